@@ -1,0 +1,35 @@
+//! The daemon's supervised actors, and the handles through which routes reach them.
+//!
+//! ```text
+//! root ─┬─ pool      keeps sandboxes warm
+//!       ├─ gc        ends idle sessions and expires retained ones
+//!       ├─ quota     ends sessions whose layers outgrow their cap
+//!       └─ session   one for each sandbox; admits runs, diffs and commits
+//! ```
+
+mod blocking;
+mod error;
+mod factory;
+mod gc;
+mod identity;
+mod log;
+mod meter;
+mod pool;
+mod probe;
+mod quota;
+mod session;
+mod sessions;
+mod shell;
+mod spec;
+mod store;
+mod supervisor;
+mod workspace_locks;
+
+pub use error::Error;
+pub use log::Log;
+pub use probe::{Capabilities, Support};
+pub use session::{Admission, CommitRequest, Diff, Run, RunRequest, Session, Status, Summary};
+pub use sessions::Sessions;
+pub use shell::{Ending, Outcome, Output, OutputEvent, Script, StopReason};
+pub use spec::{BindSpec, EnvSpec, MountSpec, SessionSpec};
+pub use supervisor::Supervisor;

@@ -1,0 +1,102 @@
+//! Measures one session's layers against its cap.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use execd_bwrap::Sandbox;
+use execd_bwrap::layer::Layer;
+use rustix::fs::{StatVfs, fstatvfs, statvfs};
+use tokio::task::spawn_blocking;
+
+pub struct Meter {
+    on_disk: Vec<Layer>,
+    /// Indices of the sandbox's mounts.
+    in_memory: Vec<usize>,
+    sandbox: Weak<Sandbox>,
+    max_bytes: u64,
+    /// As of the last scan: the layers' size on disk, and how full that disk was.
+    scanned_bytes: AtomicU64,
+    disk_used_then: AtomicU64,
+}
+
+fn used(filesystem: StatVfs) -> u64 {
+    filesystem.f_blocks.saturating_sub(filesystem.f_bfree) * filesystem.f_frsize
+}
+
+impl Meter {
+    pub fn new(
+        layers: &[Option<Layer>],
+        in_memory: Vec<usize>,
+        sandbox: Weak<Sandbox>,
+        max_bytes: u64,
+    ) -> Self {
+        let on_disk = layers.iter().flatten().cloned().collect();
+        let mut meter = Self {
+            on_disk,
+            in_memory,
+            sandbox,
+            max_bytes,
+            scanned_bytes: 0.into(),
+            disk_used_then: 0.into(),
+        };
+        meter.disk_used_then = meter.disk_used().into();
+        meter
+    }
+
+    pub fn max_bytes(&self) -> u64 {
+        self.max_bytes
+    }
+
+    pub fn has_layers(&self) -> bool {
+        !self.on_disk.is_empty() || !self.in_memory.is_empty()
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        self.scanned_bytes.load(Relaxed)
+    }
+
+    // These two read counters that a local filesystem keeps in memory, so they do not block.
+    fn disk_used(&self) -> u64 {
+        self.on_disk.first().and_then(|layer| statvfs(&layer.directory).ok()).map_or(0, used)
+    }
+
+    fn memory_used(&self) -> u64 {
+        let Some(view) = self.sandbox.upgrade().and_then(|sandbox| sandbox.view()) else { return 0 };
+        self.in_memory.iter().flat_map(|index| fstatvfs(&view.mounts[*index])).map(used).sum()
+    }
+
+    /// A quick guess that charges the session for all growth of the disk since the last scan. It
+    /// is too low only if something else was deleted meanwhile.
+    pub fn estimate(&self) -> u64 {
+        self.stored_bytes()
+            + self.disk_used().saturating_sub(self.disk_used_then.load(Relaxed))
+            + self.memory_used()
+    }
+
+    /// The layers' true size. This walks them.
+    pub async fn scan(self: &Arc<Self>) -> u64 {
+        if !self.on_disk.is_empty() {
+            let meter = self.clone();
+            let walk = spawn_blocking(move || {
+                let disk_used = meter.disk_used();
+                meter.scanned_bytes.store(meter.on_disk.iter().map(Layer::usage).sum(), Relaxed);
+                meter.disk_used_then.store(disk_used, Relaxed);
+            });
+            drop(walk.await);
+        }
+        self.stored_bytes() + self.memory_used()
+    }
+
+    /// Scans only if the estimate gives cause.
+    pub async fn is_over(self: &Arc<Self>) -> bool {
+        self.estimate() > self.max_bytes && self.scan().await > self.max_bytes
+    }
+
+    /// Whether any process but the idle shell could be writing.
+    pub async fn has_writers(&self) -> bool {
+        match self.sandbox.upgrade() {
+            Some(sandbox) => sandbox.census().await.is_ok_and(|count| count > 1),
+            None => false,
+        }
+    }
+}

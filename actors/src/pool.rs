@@ -1,0 +1,195 @@
+//! Keeps sandboxes warm. Each is used once.
+//!
+//! For each recent kind of session there is a shelf of bare sandboxes. A blueprint that comes a
+//! second time also gets a shelf of finished ones, whose overlays are mounted but unread: they
+//! have cached nothing, so they show the workspace as it is when they are claimed.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
+
+use crate::factory::{Bare, Blueprint, Built, Factory, Kind};
+
+const MAX_KINDS: usize = 4;
+const MAX_BLUEPRINTS: usize = 8;
+/// A finished sandbox keeps its workspace's filesystem busy, so an unused shelf is cleared.
+const SHELF_LIFE: Duration = Duration::from_secs(300);
+/// Starting a sandbox takes both cores of a small machine for a moment. Refilling waits this long
+/// after a claim, so that the new session's first run does not have to share them.
+const REFILL_DELAY: Duration = Duration::from_millis(3);
+
+pub enum Claimed {
+    Built(Box<Built>),
+    Bare(Box<Bare>),
+    Nothing,
+}
+
+pub enum Message {
+    Claim(Arc<Blueprint>, RpcReplyPort<Claimed>),
+    MadeBare(Kind, io::Result<Box<Bare>>),
+    MadeBuilt(Arc<Blueprint>, io::Result<Box<Built>>),
+    Expire,
+}
+
+#[derive(Clone)]
+pub struct Config {
+    pub factory: Arc<Factory>,
+    pub size: usize,
+    /// Always kept warm.
+    pub default_kind: Kind,
+}
+
+struct Shelf<K, T> {
+    key: K,
+    stock: VecDeque<T>,
+    wanted: usize,
+    last_used: Instant,
+}
+
+/// Most recently used first.
+struct Shelves<K, T>(Vec<Shelf<K, T>>);
+
+impl<K: PartialEq + Clone, T> Shelves<K, T> {
+    /// Moves a shelf to the front. One that was there already may then hold one more, up to `size`.
+    fn touch(&mut self, key: &K, first_wanted: usize, size: usize, limit: usize) -> &mut Shelf<K, T> {
+        let shelf = match self.0.iter().position(|shelf| shelf.key == *key).map(|index| self.0.remove(index))
+        {
+            Some(shelf) => Shelf { wanted: size.min(shelf.wanted + 1), last_used: Instant::now(), ..shelf },
+            None => Shelf {
+                key: key.clone(),
+                stock: VecDeque::new(),
+                wanted: size.min(first_wanted),
+                last_used: Instant::now(),
+            },
+        };
+        self.0.truncate(limit - 1);
+        self.0.insert(0, shelf);
+        &mut self.0[0]
+    }
+
+    fn short(&self) -> Option<K> {
+        self.0.iter().find(|shelf| shelf.stock.len() < shelf.wanted).map(|shelf| shelf.key.clone())
+    }
+
+    fn deliver(&mut self, key: &K, made: io::Result<T>) {
+        let Some(shelf) = self.0.iter_mut().find(|shelf| shelf.key == *key) else { return };
+        match made {
+            Ok(item) => shelf.stock.push_back(item),
+            Err(error) => {
+                // The next claim tries again, and a create reports the cause.
+                tracing::warn!(%error, "cannot warm a sandbox");
+                shelf.wanted = 0;
+            }
+        }
+    }
+}
+
+pub struct State {
+    config: Config,
+    bare: Shelves<Kind, Box<Bare>>,
+    built: Shelves<Arc<Blueprint>, Box<Built>>,
+    /// One at a time, so that refilling never takes more than one core.
+    refilling: bool,
+}
+
+impl State {
+    fn claim(&mut self, blueprint: &Arc<Blueprint>) -> Claimed {
+        let (size, layout) = (self.config.size, &blueprint.layout);
+        // These can never match again: the host has changed under them.
+        self.built.0.retain(|shelf| {
+            let old = &shelf.key.layout;
+            old.epoch >= layout.epoch
+                && (old == layout || (&old.workspaces, &old.binds) != (&layout.workspaces, &layout.binds))
+        });
+        for shelf in &mut self.bare.0 {
+            shelf.stock.retain(|bare| bare.epoch >= layout.epoch && bare.launcher.sandbox.is_alive());
+        }
+        let bare = self.bare.touch(&blueprint.kind, 1, size, MAX_KINDS);
+        let finished = &mut self.built.touch(blueprint, 0, size, MAX_BLUEPRINTS).stock;
+        finished.retain(|built| built.shell.is_ready());
+        match finished.pop_front() {
+            Some(built) => Claimed::Built(built),
+            // A shell must start inside the root that it will use.
+            None if layout.replaces_root() => Claimed::Nothing,
+            None => bare.stock.pop_front().map_or(Claimed::Nothing, Claimed::Bare),
+        }
+    }
+
+    fn refill(&mut self, pool: ActorRef<Message>, delay: Duration) {
+        let (blueprint, kind, factory) = (self.built.short(), self.bare.short(), self.config.factory.clone());
+        if self.refilling || blueprint.is_none() && kind.is_none() {
+            return;
+        }
+        self.refilling = true;
+        tokio::spawn(async move {
+            if !delay.is_zero() {
+                tokio::time::sleep(delay).await;
+            }
+            if let Some(blueprint) = blueprint {
+                let mut made = factory.build(&blueprint, None).await.map(Box::new);
+                if let Ok(built) = &mut made {
+                    built.snapshot = built.shell.settle().await;
+                }
+                drop(pool.cast(Message::MadeBuilt(blueprint, made)));
+            } else if let Some(kind) = kind {
+                let made = factory.bare(&kind).await.map(Box::new);
+                drop(pool.cast(Message::MadeBare(kind, made)));
+            }
+        });
+    }
+}
+
+pub struct Pool;
+
+impl Actor for Pool {
+    type Msg = Message;
+    type State = State;
+    type Arguments = Config;
+
+    async fn pre_start(
+        &self,
+        myself: ActorRef<Message>,
+        config: Config,
+    ) -> Result<State, ActorProcessingErr> {
+        let mut bare = Shelves(Vec::new());
+        bare.touch(&config.default_kind, config.size, config.size, MAX_KINDS);
+        myself.send_interval(SHELF_LIFE / 10, || Message::Expire);
+        let mut state = State { config, bare, built: Shelves(Vec::new()), refilling: false };
+        state.refill(myself, Duration::ZERO);
+        Ok(state)
+    }
+
+    async fn handle(
+        &self,
+        myself: ActorRef<Message>,
+        message: Message,
+        state: &mut State,
+    ) -> Result<(), ActorProcessingErr> {
+        let mut delay = Duration::ZERO;
+        match message {
+            Message::Claim(blueprint, reply) => {
+                drop(reply.send(state.claim(&blueprint)));
+                delay = REFILL_DELAY;
+            }
+            Message::MadeBare(kind, made) => {
+                state.refilling = false;
+                state.bare.deliver(&kind, made);
+            }
+            Message::MadeBuilt(blueprint, made) => {
+                state.refilling = false;
+                state.built.deliver(&blueprint, made);
+            }
+            Message::Expire => {
+                state.built.0.retain(|shelf| shelf.last_used.elapsed() < SHELF_LIFE);
+                state.bare.0.retain(|shelf| {
+                    shelf.last_used.elapsed() < SHELF_LIFE || shelf.key == state.config.default_kind
+                });
+            }
+        }
+        state.refill(myself, delay);
+        Ok(())
+    }
+}

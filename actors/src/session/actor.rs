@@ -1,0 +1,295 @@
+//! The session actor's state and mailbox. No handler waits for anything.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use execd_bwrap::layer::Layer;
+use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
+use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use super::admission::{Admission, Gate, Lease, Work};
+use super::{Cause, Run, Status, Summary};
+use crate::Error;
+use crate::factory::Blueprint;
+use crate::sessions::Shared;
+use crate::shell::{Launcher, Shell, Snapshot};
+use crate::store::{Manifest, SessionDirectory};
+
+/// How many finished runs can still be looked up.
+const KEPT_BACKGROUND_RUNS: usize = 256;
+const KEPT_FOREGROUND_RUNS: usize = 8;
+
+pub type Reply<T> = RpcReplyPort<Result<T, Error>>;
+
+pub enum Message {
+    Admit(Work, Reply<Admission>),
+    /// An admission was dropped.
+    Leave,
+    /// A waiter has given up.
+    Review,
+    /// `own_shell` says whether the session's shell ran it, and so is now saving its state.
+    RunEnded {
+        id: Uuid,
+        own_shell: bool,
+    },
+    ShellBack(Option<Box<Shell>>, Option<Snapshot>),
+    FindRun(Uuid, Reply<Arc<Run>>),
+    LayerReplaced(usize, Box<Layer>),
+    End(Cause, Reply<()>),
+}
+
+/// Where the session's own shell is.
+enum Seat {
+    /// `None` if it has ended. The next run starts another.
+    Free(Option<Box<Shell>>),
+    Lent,
+    /// Nothing is admitted now, so that what comes next sees the state that the last run left.
+    Saving,
+}
+
+/// What only a session with a sandbox has.
+pub struct Live {
+    pub launcher: Arc<Launcher>,
+    blueprint: Arc<Blueprint>,
+    seat: Seat,
+    snapshot: Option<Snapshot>,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl Live {
+    pub fn new(
+        launcher: Arc<Launcher>,
+        blueprint: Arc<Blueprint>,
+        shell: Shell,
+        snapshot: Option<Snapshot>,
+        slot: OwnedSemaphorePermit,
+    ) -> Self {
+        Self { launcher, blueprint, seat: Seat::Free(Some(Box::new(shell))), snapshot, _slot: slot }
+    }
+
+    /// The session's own shell if it is wanted and free, or else the means to start a spare.
+    fn lend(&mut self, actor: &ActorRef<Message>, wants_own: bool) -> Lease {
+        let (owner, shell) = match &mut self.seat {
+            Seat::Free(shell) if wants_own => (Some(actor.clone()), shell.take().map(|shell| *shell)),
+            _ => (None, None),
+        };
+        if owner.is_some() {
+            self.seat = Seat::Lent;
+        }
+        Lease {
+            owner,
+            launcher: self.launcher.clone(),
+            blueprint: self.blueprint.clone(),
+            shell,
+            snapshot: self.snapshot.clone(),
+        }
+    }
+}
+
+impl Drop for Live {
+    fn drop(&mut self) {
+        // Runs in progress hold the sandbox too, so dropping our share would not end it.
+        self.launcher.sandbox.kill();
+    }
+}
+
+pub struct State {
+    pub id: Uuid,
+    pub shared: Arc<Shared>,
+    pub manifest: Manifest,
+    pub directory: Option<Arc<SessionDirectory>>,
+    layers: Arc<[Option<Layer>]>,
+    pub damage: Option<String>,
+    pub live: Option<Live>,
+    gate: Gate<(Work, Reply<Admission>)>,
+    pub running: Vec<Arc<Run>>,
+    finished: VecDeque<Arc<Run>>,
+    pub deleted: CancellationToken,
+    /// When work last ended or, for an ended session, when it is to be removed.
+    pub clock: Instant,
+    pub summary: Summary,
+    published: watch::Sender<Summary>,
+}
+
+impl State {
+    pub fn new(
+        id: Uuid,
+        shared: Arc<Shared>,
+        manifest: Manifest,
+        directory: Option<SessionDirectory>,
+        layers: Vec<Option<Layer>>,
+    ) -> Self {
+        let summary = Summary {
+            status: Status::Active,
+            ended_by: None,
+            last_run_at: manifest.created_at,
+            expires: None,
+            working: false,
+            activity: 0,
+        };
+        Self {
+            id,
+            shared,
+            manifest,
+            directory: directory.map(Arc::new),
+            layers: layers.into(),
+            damage: None,
+            live: None,
+            gate: Gate::new(),
+            running: Vec::new(),
+            finished: VecDeque::new(),
+            deleted: CancellationToken::new(),
+            clock: Instant::now(),
+            published: watch::Sender::new(summary.clone()),
+            summary,
+        }
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Summary> {
+        self.published.subscribe()
+    }
+
+    pub fn publish(&mut self) {
+        let idle_timeout = self.manifest.spec.idle_timeout;
+        self.summary.working = self.gate.is_in_use() || !self.running.is_empty();
+        self.summary.expires = match self.summary.status {
+            _ if self.summary.working => None,
+            Status::Active => (!idle_timeout.is_zero()).then(|| self.clock + idle_timeout),
+            _ => Some(self.clock),
+        };
+        self.published.send_replace(self.summary.clone());
+    }
+
+    fn note_activity(&mut self) {
+        self.summary.activity += 1;
+        if self.live.is_some() {
+            self.clock = Instant::now();
+        }
+    }
+
+    fn admit_waiters(&mut self, myself: &ActorRef<Message>) {
+        while !matches!(self.live, Some(Live { seat: Seat::Saving, .. })) {
+            let Some((work, reply)) = self.gate.admit(|(_, reply)| reply.is_closed()) else { return };
+            self.note_activity();
+            let mut admission = Admission {
+                actor: myself.clone(),
+                layers: self.layers.clone(),
+                _directory: self.directory.clone(),
+                damage: self.damage.clone(),
+                sandbox: self.live.as_ref().map(|live| live.launcher.sandbox.clone()),
+                lease: None,
+                deleted: self.deleted.clone(),
+            };
+            drop(reply.send(self.equip(work, myself).map(|lease| {
+                admission.lease = lease;
+                admission
+            })));
+        }
+    }
+
+    fn equip(&mut self, work: Work, myself: &ActorRef<Message>) -> Result<Option<Lease>, Error> {
+        let limit = self.shared.settings.max_runs_per_session;
+        match (work, &mut self.live) {
+            (Work::Shared, _) | (Work::Exclusive, None) => Ok(None),
+            (Work::Exclusive, Some(live)) => Ok(Some(live.lend(myself, true))),
+            (Work::Run(_), None) => {
+                Err(Error::Ended(self.summary.ended_by.as_deref().unwrap_or_default().into()))
+            }
+            (Work::Run(_), _) if self.running.len() >= limit => Err(Error::TooMany(format!(
+                "max_runs_per_session ({limit}) is reached; wait for a run or stop one"
+            ))),
+            (Work::Run(run), Some(live)) => {
+                let lease = live.lend(myself, !run.is_background());
+                self.summary.last_run_at = SystemTime::now();
+                self.running.push(run);
+                Ok(Some(lease))
+            }
+        }
+    }
+
+    fn retire(&mut self, id: Uuid) {
+        let Some(run) = self.running.extract_if(.., |run| run.id == id).next() else { return };
+        self.summary.last_run_at = SystemTime::now();
+        self.note_activity();
+        let is_alike = |other: &Arc<Run>| other.is_background() == run.is_background();
+        let kept = if run.is_background() { KEPT_BACKGROUND_RUNS } else { KEPT_FOREGROUND_RUNS };
+        if self.finished.iter().filter(|other| is_alike(other)).count() >= kept {
+            let oldest = self.finished.iter().position(is_alike);
+            oldest.and_then(|index| self.finished.remove(index));
+        }
+        self.finished.push_back(run);
+    }
+}
+
+pub struct SessionActor;
+
+impl Actor for SessionActor {
+    type Msg = Message;
+    type State = State;
+    type Arguments = State;
+
+    async fn pre_start(
+        &self,
+        myself: ActorRef<Message>,
+        mut state: State,
+    ) -> Result<State, ActorProcessingErr> {
+        if let Some(live) = &mut state.live {
+            if matches!(&live.seat, Seat::Free(Some(shell)) if !shell.is_ready()) {
+                tokio::spawn(live.lend(&myself, true).settle());
+                live.seat = Seat::Saving;
+            }
+            let gone = live.launcher.sandbox.gone();
+            tokio::spawn(async move {
+                gone.await;
+                drop(myself.cast(Message::End(Cause::Crashed, oneshot::channel().0.into())));
+            });
+        }
+        state.publish();
+        Ok(state)
+    }
+
+    async fn handle(
+        &self,
+        myself: ActorRef<Message>,
+        message: Message,
+        state: &mut State,
+    ) -> Result<(), ActorProcessingErr> {
+        match message {
+            Message::Admit(work, reply) => state.gate.enqueue(matches!(work, Work::Exclusive), (work, reply)),
+            Message::Leave => {
+                state.gate.leave();
+                state.note_activity();
+            }
+            Message::Review => {}
+            Message::RunEnded { id, own_shell } => {
+                state.retire(id);
+                if let Some(Live { seat: seat @ Seat::Lent, .. }) = state.live.as_mut().filter(|_| own_shell)
+                {
+                    *seat = Seat::Saving;
+                }
+            }
+            Message::ShellBack(shell, snapshot) => {
+                if let Some(live) = &mut state.live {
+                    (live.seat, live.snapshot) = (Seat::Free(shell), snapshot);
+                }
+            }
+            Message::FindRun(id, reply) => {
+                let run = state.running.iter().chain(&state.finished).find(|run| run.id == id).cloned();
+                drop(reply.send(run.ok_or_else(|| Error::NotFound(format!("the session has no run {id}")))));
+            }
+            Message::LayerReplaced(index, layer) => Arc::make_mut(&mut state.layers)[index] = Some(*layer),
+            Message::End(cause, reply) => {
+                if state.end(cause, reply) {
+                    myself.stop(None);
+                    return Ok(());
+                }
+            }
+        }
+        state.admit_waiters(&myself);
+        state.publish();
+        Ok(())
+    }
+}

@@ -1,0 +1,170 @@
+//! The order in which a session's work goes ahead, and the tokens that it holds meanwhile.
+
+use std::collections::VecDeque;
+use std::path::Path;
+use std::sync::Arc;
+
+use execd_bwrap::Sandbox;
+use execd_bwrap::layer::Layer;
+use ractor::ActorRef;
+use tokio_util::sync::CancellationToken;
+
+use super::Run;
+use super::actor::Message;
+use crate::factory::Blueprint;
+use crate::shell::{Launcher, Shell, Snapshot};
+use crate::store::SessionDirectory;
+
+pub enum Work {
+    Shared,
+    /// Shared too, and comes with a shell.
+    Run(Arc<Run>),
+    /// Comes with the session's own shell.
+    Exclusive,
+}
+
+/// A first-come, first-served readers-writer gate. Nothing overtakes, so exclusive work is not starved.
+pub struct Gate<T> {
+    waiting: VecDeque<(bool, T)>,
+    shared: usize,
+    exclusive: bool,
+}
+
+impl<T> Gate<T> {
+    pub fn new() -> Self {
+        Self { waiting: VecDeque::new(), shared: 0, exclusive: false }
+    }
+
+    pub fn enqueue(&mut self, exclusive: bool, waiter: T) {
+        self.waiting.push_back((exclusive, waiter));
+    }
+
+    /// The next waiter, if it may go ahead now. It must `leave` later.
+    pub fn admit(&mut self, has_given_up: impl Fn(&T) -> bool) -> Option<T> {
+        while self.waiting.pop_front_if(|(_, waiter)| has_given_up(waiter)).is_some() {}
+        let (exclusive, waiter) =
+            self.waiting.pop_front_if(|(exclusive, _)| !(self.exclusive || *exclusive && self.shared > 0))?;
+        self.exclusive = exclusive;
+        self.shared += usize::from(!exclusive);
+        Some(waiter)
+    }
+
+    pub fn leave(&mut self) {
+        if !std::mem::take(&mut self.exclusive) {
+            self.shared -= 1;
+        }
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.exclusive || self.shared > 0 || !self.waiting.is_empty()
+    }
+}
+
+/// A turn in a session. Dropping it lets the next in.
+pub struct Admission {
+    pub(super) actor: ActorRef<Message>,
+    pub(super) layers: Arc<[Option<Layer>]>,
+    /// Keeps the layers on disk until the work is done, even if the session is deleted.
+    pub(super) _directory: Option<Arc<SessionDirectory>>,
+    pub(super) damage: Option<String>,
+    pub(super) sandbox: Option<Arc<Sandbox>>,
+    pub(super) lease: Option<Lease>,
+    /// Cancelled when the session is deleted. Long work should give up then.
+    pub deleted: CancellationToken,
+}
+
+impl Admission {
+    pub(super) fn layer(&self, index: usize) -> Result<Layer, crate::Error> {
+        self.layers.get(index).cloned().flatten().ok_or_else(|| {
+            let cause = self.damage.as_deref().unwrap_or("they are missing");
+            execd_bwrap::layer::LayerError::Refused(format!("the session's layers may be damaged: {cause}"))
+                .into()
+        })
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        // The shell goes back first, so that the next in line finds it.
+        self.lease = None;
+        drop(self.actor.cast(Message::Leave));
+    }
+}
+
+/// The use of a shell: the session's own, which goes back when this is dropped, or a spare one.
+pub struct Lease {
+    /// Set for the session's own shell.
+    pub owner: Option<ActorRef<Message>>,
+    pub launcher: Arc<Launcher>,
+    pub blueprint: Arc<Blueprint>,
+    pub shell: Option<Shell>,
+    pub snapshot: Option<Snapshot>,
+}
+
+impl Lease {
+    fn workspace(&self) -> &Path {
+        self.blueprint.workspace()
+    }
+
+    /// The shell, started from the last snapshot if it has ended or never began.
+    pub async fn ready_shell(&mut self) -> std::io::Result<&mut Shell> {
+        let shell = match self.shell.take().filter(Shell::is_ready) {
+            Some(shell) => shell,
+            None => {
+                self.launcher.resume(self.workspace(), self.snapshot.as_ref(), self.owner.is_none()).await?
+            }
+        };
+        Ok(self.shell.insert(shell))
+    }
+
+    /// Waits for the shell to save its state, then gives it back.
+    pub async fn settle(mut self) {
+        if let Some(shell) = &mut self.shell
+            && let Some(snapshot) = shell.settle().await
+        {
+            self.snapshot = Some(snapshot);
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(owner) = &self.owner {
+            let shell = self.shell.take().filter(Shell::is_ready).map(Box::new);
+            drop(owner.cast(Message::ShellBack(shell, self.snapshot.take())));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn admit_all(gate: &mut Gate<&'static str>) -> Vec<&'static str> {
+        std::iter::from_fn(|| gate.admit(|name| *name == "gone")).collect()
+    }
+
+    #[test]
+    fn shared_work_overlaps_and_exclusive_work_keeps_its_place() {
+        let mut gate = Gate::new();
+        for (exclusive, name) in [(false, "run"), (false, "diff"), (true, "commit"), (false, "later")] {
+            gate.enqueue(exclusive, name);
+        }
+        assert_eq!(admit_all(&mut gate), ["run", "diff"]);
+        gate.leave();
+        assert!(admit_all(&mut gate).is_empty());
+        gate.leave();
+        assert_eq!(admit_all(&mut gate), ["commit"]);
+        gate.leave();
+        assert_eq!(admit_all(&mut gate), ["later"]);
+    }
+
+    #[test]
+    fn a_waiter_that_gave_up_holds_no_one_back() {
+        let mut gate = Gate::new();
+        for (exclusive, name) in [(false, "run"), (true, "gone"), (false, "later")] {
+            gate.enqueue(exclusive, name);
+        }
+        assert_eq!(admit_all(&mut gate), ["run", "later"]);
+    }
+}

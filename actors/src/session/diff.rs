@@ -1,0 +1,88 @@
+//! Streams a layer's export from a blocking thread, in constant memory.
+
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+
+use super::Session;
+use crate::Error;
+
+const CHUNK_BYTES: usize = 128 << 10;
+const CHUNKS_IN_FLIGHT: usize = 2;
+
+/// A tar.gz in pieces.
+pub struct Diff {
+    chunks: mpsc::Receiver<Bytes>,
+    verdict: oneshot::Receiver<Result<(), Error>>,
+}
+
+impl Diff {
+    /// `None` only after a whole archive. After an error, the transfer must be broken off.
+    pub async fn next(&mut self) -> Option<Result<Bytes, Error>> {
+        match self.chunks.recv().await {
+            Some(chunk) => Some(Ok(chunk)),
+            None if self.verdict.is_terminated() => None,
+            None => (&mut self.verdict)
+                .await
+                .unwrap_or_else(|_| Err(io::Error::other("the export failed").into()))
+                .err()
+                .map(Err),
+        }
+    }
+}
+
+struct Sink {
+    chunks: mpsc::Sender<Bytes>,
+    deleted: CancellationToken,
+    stall_timeout: Duration,
+}
+
+impl Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let send = self.chunks.send_timeout(Bytes::copy_from_slice(bytes), self.stall_timeout);
+        match Handle::current().block_on(self.deleted.run_until_cancelled(send)) {
+            Some(Ok(())) => Ok(bytes.len()),
+            Some(Err(_)) => {
+                // The buffer in front of this retries when dropped, and should not wait again.
+                self.deleted.cancel();
+                Err(io::Error::other("the client stopped reading"))
+            }
+            None => Err(io::Error::other("the session was deleted")),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Session {
+    /// The changes to the overlay at `path`, or else to the first that is persisted.
+    pub async fn diff(&self, path: Option<&Path>) -> Result<Diff, Error> {
+        let index = self.persisted(path)?[0];
+        let admission = self.share().await?;
+        let (layer, shared, id) = (admission.layer(index)?, self.0.shared.clone(), self.id());
+        let (max_bytes, stall_timeout) =
+            (shared.settings.diff_max_bytes.ceiling(), shared.settings.stall_timeout.0);
+        let export =
+            spawn_blocking(move || layer.export(shared.host.protected(&layer.origin.workspace), max_bytes))
+                .await??;
+
+        let ((sender, chunks), (judge, verdict)) = (mpsc::channel(CHUNKS_IN_FLIGHT), oneshot::channel());
+        let sink = Sink { chunks: sender, deleted: admission.deleted.child_token(), stall_timeout };
+        spawn_blocking(move || {
+            let written = export.write_to(BufWriter::with_capacity(CHUNK_BYTES, sink));
+            if let Err(error) = &written {
+                tracing::warn!(%id, %error, "a diff was broken off");
+            }
+            drop((admission, judge.send(written.map_err(Into::into))));
+        });
+        Ok(Diff { chunks, verdict })
+    }
+}

@@ -1,0 +1,109 @@
+//! How a session ends, and what becomes of its layers.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use super::Status;
+use super::actor::{Reply, State};
+use crate::{Ending, Error, StopReason};
+
+/// How long a delete waits for the processes and layers to go. After that they go unwatched.
+const TEARDOWN_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Deleted,
+    /// Deleted without retention.
+    Purged,
+    /// The idle timeout or the retention has passed.
+    Expired,
+    Quota,
+    Crashed,
+    Shutdown,
+}
+
+impl State {
+    pub fn mark_ended(&mut self, status: Status, cause: &str, kept_for: Duration) {
+        tracing::info!(id = %self.id, cause, "session ended");
+        self.summary.status = status;
+        self.summary.ended_by = Some(cause.into());
+        self.summary.activity += 1;
+        self.clock = Instant::now() + kept_for;
+    }
+
+    /// Returns true if nothing is left of the session, so that its actor should stop.
+    pub fn end(&mut self, cause: Cause, reply: Reply<()>) -> bool {
+        let (spec, status) = (self.manifest.spec.clone(), self.summary.status);
+        let retention = spec.retain.filter(|retain| !retain.is_zero() && self.directory.is_some());
+        let lingering = retention.unwrap_or(self.shared.settings.retain.0);
+        // The status to stay around in, if any, and for how long.
+        let (why, afterlife) = match (cause, status) {
+            (Cause::Deleted, Status::Destroyed) => {
+                let message = format!(
+                    "session {} is deleted already; `?purge=true` removes its retained layers",
+                    self.id
+                );
+                drop(reply.send(Err(Error::NotFound(message))));
+                return false;
+            }
+            (Cause::Expired, _) if self.summary.expires.is_none_or(|at| at > Instant::now()) => return false,
+            (Cause::Quota, Status::Active) => (
+                format!("its layers outgrew their cap of {} bytes", spec.layer_max_bytes),
+                Some((Status::Dead, lingering)),
+            ),
+            (Cause::Crashed, Status::Active) => {
+                ("its sandbox was killed".into(), Some((Status::Dead, lingering)))
+            }
+            (Cause::Quota | Cause::Crashed, _) => return false,
+            (Cause::Deleted, _) => ("it was deleted".into(), retention.map(|kept| (Status::Destroyed, kept))),
+            (Cause::Expired, Status::Active) => {
+                ("it was idle".into(), retention.map(|kept| (Status::Destroyed, kept)))
+            }
+            (Cause::Expired, _) => ("its retention is over".into(), None),
+            (Cause::Purged, _) => ("it was deleted".into(), None),
+            (Cause::Shutdown, _) => ("the daemon is shutting down".into(), None),
+        };
+
+        let ending =
+            if cause == Cause::Quota { Ending::Stopped(StopReason::Quota) } else { Ending::Terminated };
+        self.running.iter().for_each(|run| run.demand(ending.clone()));
+        let gone = self.live.take().map(|live| live.launcher.sandbox.gone());
+        let (status, kept_for) = afterlife.unwrap_or((Status::Destroyed, Duration::ZERO));
+        self.mark_ended(status, &why, kept_for);
+        if status == Status::Destroyed {
+            std::mem::take(&mut self.deleted).cancel();
+        }
+        self.publish();
+
+        let mut manifest = self.manifest.clone();
+        manifest.retained_until = Some(SystemTime::now() + kept_for);
+        let directory = if afterlife.is_some() { self.directory.clone() } else { self.directory.take() };
+        if afterlife.is_none() {
+            self.shared.registry.remove(&self.id);
+        }
+        let removed = directory
+            .as_ref()
+            .filter(|_| afterlife.is_none() && cause != Cause::Shutdown)
+            .map(|directory| directory.discard());
+        let teardown = tokio::spawn(async move {
+            if let Some(gone) = gone {
+                gone.await;
+            }
+            if let Some(directory) = directory.filter(|_| afterlife.is_some())
+                && let Ok(Err(error)) = spawn_blocking(move || directory.record_again(&manifest)).await
+            {
+                tracing::warn!(%error, "the retention will start again at the next restart");
+            }
+            if let Some(removed) = removed {
+                removed.await;
+            }
+        });
+        tokio::spawn(async move {
+            drop(timeout(TEARDOWN_PATIENCE, teardown).await);
+            drop(reply.send(Ok(())));
+        });
+        afterlife.is_none()
+    }
+}

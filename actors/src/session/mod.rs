@@ -1,0 +1,212 @@
+//! An isolated session: the handle that routes use, and the actor behind it.
+//!
+//! The actor only decides who may go ahead. Runs, diffs and commits do their work in tasks, so
+//! that a delete is answered at once whatever is going on.
+
+mod actor;
+mod admission;
+mod commit;
+mod diff;
+mod ending;
+mod run;
+
+use std::io;
+use std::path::Path;
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant, SystemTime};
+
+use execd_bwrap::Sandbox;
+use ractor::{ActorRef, RpcReplyPort};
+use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+use tokio::task::spawn_blocking;
+use uuid::Uuid;
+
+use self::actor::{Live, Message, SessionActor, State};
+pub use self::admission::Admission;
+use self::admission::Work;
+pub use self::commit::CommitRequest;
+pub use self::diff::Diff;
+pub(crate) use self::ending::Cause;
+pub use self::run::{Run, RunRequest};
+use crate::factory::{Blueprint, Built};
+use crate::meter::Meter;
+use crate::sessions::Shared;
+use crate::store::{Manifest, Stored};
+use crate::{Error, SessionSpec};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Active,
+    /// Its sandbox ended without being asked to.
+    Dead,
+    /// It was deleted or expired, and its layers are retained.
+    Destroyed,
+}
+
+/// The actor's state as it last published it.
+#[derive(Clone, Debug)]
+pub struct Summary {
+    pub status: Status,
+    /// Why the session is not active.
+    pub ended_by: Option<Arc<str>>,
+    pub last_run_at: SystemTime,
+    /// When it is ended for idleness or, if it has ended, removed. Never while it is working.
+    pub expires: Option<Instant>,
+    pub working: bool,
+    /// Grows whenever the layers may have changed.
+    pub(crate) activity: u64,
+}
+
+#[derive(Clone)]
+pub struct Session(Arc<Inner>);
+
+struct Inner {
+    id: Uuid,
+    manifest: Manifest,
+    shared: Arc<Shared>,
+    actor: ActorRef<Message>,
+    summary: watch::Receiver<Summary>,
+    meter: Arc<Meter>,
+    /// Absent for a session that was found on disk.
+    blueprint: Option<Arc<Blueprint>>,
+    sandbox: Weak<Sandbox>,
+}
+
+impl Session {
+    pub(crate) async fn start(
+        shared: Arc<Shared>,
+        manifest: Manifest,
+        blueprint: Arc<Blueprint>,
+        built: Built,
+        slot: OwnedSemaphorePermit,
+    ) -> io::Result<Self> {
+        let Built { id, launcher, shell, snapshot, directory, layers } = built;
+        let sandbox = Arc::downgrade(&launcher.sandbox);
+        let meter = Meter::new(&layers, blueprint.layers_in_memory(), sandbox, blueprint.layer_max_bytes);
+        let mut state = State::new(id, shared, manifest, directory, layers);
+        state.live = Some(Live::new(launcher, blueprint.clone(), shell, snapshot, slot));
+        tracing::info!(%id, workspace = ?blueprint.workspace(), "session created");
+        Self::spawn(state, meter, Some(blueprint)).await
+    }
+
+    /// Serves the layers of a session whose sandbox is gone.
+    pub(crate) async fn revive(shared: Arc<Shared>, stored: Stored, cause: &str) -> io::Result<Self> {
+        let Stored { id, manifest, directory, layers, damage } = stored;
+        let meter = Meter::new(&layers, Vec::new(), Weak::new(), u64::MAX);
+        let left = manifest.retained_until.and_then(|until| until.duration_since(SystemTime::now()).ok());
+        let mut state = State::new(id, shared, manifest, Some(directory), layers);
+        state.damage = damage;
+        state.mark_ended(Status::Destroyed, cause, left.unwrap_or_default());
+        Self::spawn(state, meter, None).await
+    }
+
+    async fn spawn(state: State, meter: Meter, blueprint: Option<Arc<Blueprint>>) -> io::Result<Self> {
+        let (id, shared, manifest, summary) =
+            (state.id, state.shared.clone(), state.manifest.clone(), state.subscribe());
+        let sandbox =
+            state.live.as_ref().map_or_else(Weak::new, |live| Arc::downgrade(&live.launcher.sandbox));
+        let after_panic = shared.clone();
+        let actor =
+            shared.supervisor.spawn(SessionActor, state, move || Self::salvage(after_panic, id)).await?;
+        let session = Self(Arc::new(Inner {
+            id,
+            manifest,
+            shared,
+            actor,
+            summary,
+            meter: Arc::new(meter),
+            blueprint,
+            sandbox,
+        }));
+        session.0.shared.registry.insert(id, session.clone());
+        Ok(session)
+    }
+
+    /// Dropping a failed actor's state killed its sandbox. Its layers are served as after a crash.
+    fn salvage(shared: Arc<Shared>, id: Uuid) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+        Box::pin(async move {
+            shared.registry.remove(&id);
+            let (Some(store), retention) = (shared.store.clone(), shared.settings.retain.0) else { return };
+            if let Ok(Ok(Some(stored))) = spawn_blocking(move || store.load(id, retention)).await {
+                drop(Self::revive(shared, stored, "its actor failed").await);
+            }
+        })
+    }
+
+    pub fn id(&self) -> Uuid {
+        self.0.id
+    }
+
+    pub fn spec(&self) -> &SessionSpec {
+        &self.0.manifest.spec
+    }
+
+    pub fn created_at(&self) -> SystemTime {
+        self.0.manifest.created_at
+    }
+
+    pub fn summary(&self) -> Summary {
+        self.0.summary.borrow().clone()
+    }
+
+    pub(crate) fn meter(&self) -> &Arc<Meter> {
+        &self.0.meter
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        message: impl FnOnce(RpcReplyPort<Result<T, Error>>) -> Message,
+    ) -> Result<T, Error> {
+        let (reply, answer) = oneshot::channel();
+        drop(self.0.actor.cast(message(reply.into())));
+        answer.await.unwrap_or_else(|_| Err(Error::no_session(self.id())))
+    }
+
+    /// Waits for a turn beside other shared work, such as runs and diffs.
+    pub async fn share(&self) -> Result<Admission, Error> {
+        self.ask(|reply| Message::Admit(Work::Shared, reply)).await
+    }
+
+    /// Waits, for a bounded time, until nothing else is admitted.
+    async fn exclude(&self) -> Result<Admission, Error> {
+        let patience = self.0.shared.settings.commit_wait.0;
+        // Even with no patience, the actor needs a moment to say yes.
+        let admitted = self.ask(|reply| Message::Admit(Work::Exclusive, reply));
+        tokio::time::timeout(patience.max(Duration::from_millis(100)), admitted).await.unwrap_or_else(|_| {
+            drop(self.0.actor.cast(Message::Review));
+            Err(Error::Busy(format!(
+                "a run or transfer was still in progress after {patience:?}; wait for it or stop it"
+            )))
+        })
+    }
+
+    /// The mounts with a stored layer: the one at `path`, or else all.
+    fn persisted(&self, path: Option<&Path>) -> Result<Vec<usize>, Error> {
+        let mounts = &self.spec().mounts;
+        if let Some(path) = path.filter(|path| !mounts.iter().any(|mount| mount.path == *path)) {
+            return Err(Error::Invalid(format!("path {path:?} is none of the session's mounts")));
+        }
+        let is_chosen =
+            |index: &usize| mounts[*index].persist && path.is_none_or(|path| mounts[*index].path == path);
+        match (0..mounts.len()).filter(is_chosen).collect::<Vec<_>>() {
+            chosen if chosen.is_empty() => Err(Error::NotFound(
+                "there is no stored layer: that takes mode `overlay` with `persist`".into(),
+            )),
+            chosen => Ok(chosen),
+        }
+    }
+
+    /// Asks the actor to end the session. The answer comes when its processes are gone.
+    pub(crate) fn end(&self, cause: Cause) -> oneshot::Receiver<Result<(), Error>> {
+        let (reply, answer) = oneshot::channel();
+        drop(self.0.actor.cast(Message::End(cause, reply.into())));
+        answer
+    }
+
+    /// Stops whatever is running. `purge` also removes layers that would be, or are, retained.
+    pub async fn delete(&self, purge: bool) -> Result<(), Error> {
+        self.ask(|reply| Message::End(if purge { Cause::Purged } else { Cause::Deleted }, reply)).await
+    }
+}

@@ -1,0 +1,198 @@
+//! One run, from its admission to its outcome.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use ractor::ActorRef;
+use tokio::sync::{oneshot, watch};
+use uuid::Uuid;
+
+use super::actor::Message;
+use super::admission::{Lease, Work};
+use super::{Cause, Session, Status};
+use crate::shell::Shell;
+use crate::{Ending, Error, Log, Outcome, Output, Script, StopReason};
+
+pub struct RunRequest {
+    pub script: Script,
+    /// For a foreground run; zero means none. If absent, the session's default applies.
+    pub timeout: Option<Duration>,
+}
+
+pub struct Run {
+    pub id: Uuid,
+    pub started_at: SystemTime,
+    /// Only a background run has one.
+    pub log: Option<Log>,
+    /// The ending that was asked for first.
+    demanded: watch::Sender<Option<Ending>>,
+    outcome: watch::Sender<Option<Outcome>>,
+}
+
+impl Run {
+    fn new(log: Option<Log>) -> Arc<Self> {
+        let (demanded, outcome) = Default::default();
+        Arc::new(Self { id: Uuid::new_v4(), started_at: SystemTime::now(), log, demanded, outcome })
+    }
+
+    pub fn is_background(&self) -> bool {
+        self.log.is_some()
+    }
+
+    /// `None` while it runs.
+    pub fn outcome(&self) -> Option<Outcome> {
+        self.outcome.borrow().clone()
+    }
+
+    pub(super) fn demand(&self, ending: Ending) {
+        self.demanded.send_modify(|demanded| *demanded = demanded.take().or(Some(ending)));
+    }
+
+    async fn demanded(&self) {
+        drop(self.demanded.subscribe().wait_for(Option::is_some).await);
+    }
+
+    /// Ends the run and every process that it started, and waits for that.
+    pub async fn stop(&self) {
+        self.demand(Ending::Stopped(StopReason::Interrupted));
+        drop(self.outcome.subscribe().wait_for(Option::is_some).await);
+    }
+}
+
+/// Tells the actor that a run is over, however its task ends.
+struct Attendance {
+    actor: ActorRef<Message>,
+    id: Uuid,
+    own_shell: bool,
+}
+
+impl Drop for Attendance {
+    fn drop(&mut self) {
+        drop(self.actor.cast(Message::RunEnded { id: self.id, own_shell: self.own_shell }));
+    }
+}
+
+/// A run's output if it is in the foreground, or why it did not start.
+type Started = oneshot::Sender<Result<Option<Output>, Error>>;
+
+impl Session {
+    /// Dropping the output before its end interrupts the run.
+    pub async fn run(&self, request: RunRequest) -> Result<(Arc<Run>, Output), Error> {
+        let run = Run::new(None);
+        let output = self.launch(run.clone(), request).await?;
+        Ok((run, output.expect("a foreground run hands over its output")))
+    }
+
+    pub async fn run_in_background(&self, script: Script) -> Result<Arc<Run>, Error> {
+        let run = Run::new(Some(Log::new(self.0.shared.spill_directory())));
+        self.launch(run.clone(), RunRequest { script, timeout: Some(Duration::ZERO) }).await?;
+        Ok(run)
+    }
+
+    pub async fn find_run(&self, id: &str) -> Result<Arc<Run>, Error> {
+        let id = id.parse().map_err(|_| Error::NotFound(format!("the session has no run {id}")))?;
+        self.ask(|reply| Message::FindRun(id, reply)).await
+    }
+
+    async fn launch(&self, run: Arc<Run>, request: RunRequest) -> Result<Option<Output>, Error> {
+        request.script.check().map_err(Error::Invalid)?;
+        let (started, start) = oneshot::channel();
+        let session = self.clone();
+        tokio::spawn(async move {
+            session.conduct(&run, request, started).await;
+            // For a run that never started, in case someone is waiting to stop it.
+            if run.outcome().is_none() {
+                run.outcome.send_replace(Some(Ending::Terminated.into()));
+            }
+        });
+        match (start.await.unwrap_or_else(|_| Err(Error::no_session(self.id()))), self.summary()) {
+            (Err(Error::Io(_)), summary) if summary.status != Status::Active => {
+                Err(Error::Ended(summary.ended_by.as_deref().unwrap_or_default().into()))
+            }
+            (started, _) => started,
+        }
+    }
+
+    async fn conduct(&self, run: &Arc<Run>, mut request: RunRequest, started: Started) {
+        let mut admission = match self.ask(|reply| Message::Admit(Work::Run(run.clone()), reply)).await {
+            Ok(admission) => admission,
+            Err(error) => return drop(started.send(Err(error))),
+        };
+        let mut lease: Lease = admission.lease.take().expect("a run is admitted with a lease");
+        let attendance =
+            Attendance { actor: self.0.actor.clone(), id: run.id, own_shell: lease.owner.is_some() };
+        if started.is_closed() {
+            // The client left while the run waited for its turn.
+            return drop(attendance);
+        }
+        let begun = async {
+            let shell = lease.ready_shell().await?;
+            let (output, finish) = shell.begin(&mut request.script).await?;
+            Ok::<_, Error>((shell, output, finish))
+        };
+        let (shell, output, mut finish) = match begun.await {
+            Ok(begun) => begun,
+            Err(error) => {
+                drop((attendance, admission, started.send(Err(error))));
+                return lease.settle().await;
+            }
+        };
+        let timeout = request.timeout.unwrap_or(self.spec().run_timeout);
+        drop(request);
+
+        // A background run holds no admission, so it cannot hold off a commit.
+        let (admission, recorder) = match run.log.clone() {
+            Some(log) => {
+                drop((admission, started.send(Ok(None))));
+                (None, Some(tokio::spawn(async move { log.record(output).await })))
+            }
+            None => {
+                drop(started.send(Ok(Some(output))));
+                (Some(admission), None)
+            }
+        };
+        let outcome = Outcome::from(self.supervise(run, shell, timeout, &mut finish).await);
+        // The actor must hear of the end before the client does, or the client's next run would
+        // count as overlapping this one, and its changes to the shell's state would be dropped.
+        drop((attendance, admission));
+        drop(finish.send(outcome.clone()));
+        if let Some(recorder) = recorder {
+            drop(recorder.await);
+        }
+        run.outcome.send_replace(Some(outcome));
+        lease.settle().await;
+    }
+
+    async fn supervise(
+        &self,
+        run: &Run,
+        shell: &mut Shell,
+        timeout: Duration,
+        reader: &mut oneshot::Sender<Outcome>,
+    ) -> Ending {
+        let finished = tokio::select! {
+            biased;
+            () = run.demanded() => None,
+            ending = shell.finished() => Some(ending),
+            () = reader.closed() => None,
+            () = tokio::time::sleep(timeout), if !timeout.is_zero() => {
+                run.demand(Ending::Stopped(StopReason::Timeout));
+                None
+            }
+        };
+        let ending = match finished {
+            Some(Ending::Terminated) => run.demanded.borrow().clone().unwrap_or(Ending::Terminated),
+            Some(ending) => ending,
+            None => {
+                shell.stop().await;
+                run.demanded.borrow().clone().unwrap_or(Ending::Stopped(StopReason::Interrupted))
+            }
+        };
+        // A quick writer can finish between two of the quota actor's scans.
+        if ending != Ending::Terminated && self.meter().is_over().await {
+            drop(self.end(Cause::Quota).await);
+            return Ending::Stopped(StopReason::Quota);
+        }
+        ending
+    }
+}

@@ -1,0 +1,280 @@
+//! The entry point to isolated sessions: start-up, create, look-up and shutdown.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use dashmap::DashMap;
+use execd_bwrap::{Access, Base, Bind, Bubblewrap, Host, Policy, Seccomp, Workspace};
+use execd_conf::{Profile, Settings, UidMode, WorkspaceMode};
+use ractor::ActorRef;
+use ractor::rpc::CallResult;
+use tokio::sync::{Semaphore, watch};
+use tokio::task::spawn_blocking;
+use uuid::Uuid;
+
+use crate::factory::{Blueprint, Built, Factory, Kind};
+use crate::gc::Gc;
+use crate::pool::{self, Claimed, Pool};
+use crate::quota::Quota;
+use crate::session::Cause;
+use crate::store::{Manifest, Store, StoreError};
+use crate::workspace_locks::WorkspaceLocks;
+use crate::{Capabilities, EnvSpec, Error, Session, SessionSpec, Supervisor, identity, probe, shell};
+
+/// What every session and housekeeping actor can reach.
+pub struct Shared {
+    pub settings: Arc<Settings>,
+    pub supervisor: Supervisor,
+    pub registry: DashMap<Uuid, Session>,
+    pub host: Arc<Host>,
+    pub store: Option<Arc<Store>>,
+    pub commits: WorkspaceLocks,
+    /// The size of all layers on disk, as last measured.
+    pub stored_bytes: AtomicU64,
+}
+
+impl Shared {
+    /// Where long logs go.
+    pub fn spill_directory(&self) -> PathBuf {
+        self.store.as_ref().map_or_else(std::env::temp_dir, |store| store.path().into())
+    }
+}
+
+pub struct Sessions {
+    shared: Arc<Shared>,
+    capabilities: Capabilities,
+    /// Absent where there is no isolator.
+    factory: Option<Arc<Factory>>,
+    pool: watch::Receiver<Option<ActorRef<pool::Message>>>,
+    /// One for each live session.
+    slots: Arc<Semaphore>,
+}
+
+/// The daemon's own files. An editor that replaces a file also removes the mask on it, so a
+/// directory that is plainly ours is hidden whole.
+fn private_paths(settings: &Settings) -> Vec<PathBuf> {
+    let sources = settings.sources.iter().map(|file| match file.parent() {
+        Some(directory) if directory == std::path::Path::new("/etc/execd") => directory.into(),
+        _ => file.clone(),
+    });
+    sources.chain([settings.upper_root.clone()]).chain(settings.log_file.clone()).collect()
+}
+
+impl Sessions {
+    /// Recovers stored sessions and probes the host. Missing isolation is no error: `capabilities` says why.
+    pub async fn start(settings: Arc<Settings>, supervisor: Supervisor) -> io::Result<Self> {
+        let found = settings.clone();
+        let (host, store, factory) = spawn_blocking(move || find_parts(&found)).await??;
+        let has_store = store.as_ref().map(drop).map_err(ToString::to_string);
+        let shared = Arc::new(Shared {
+            settings: settings.clone(),
+            supervisor: supervisor.clone(),
+            registry: DashMap::new(),
+            host,
+            store: store.ok(),
+            commits: WorkspaceLocks::default(),
+            stored_bytes: AtomicU64::new(0),
+        });
+        if let Some(store) = shared.store.clone() {
+            let retention = settings.retain.0;
+            for stored in spawn_blocking(move || store.recover(retention)).await?? {
+                Session::revive(shared.clone(), stored, "the daemon restarted").await?;
+            }
+        }
+        let capabilities = match &factory {
+            Ok(factory) => probe::probe(factory, &settings, has_store).await,
+            Err(error) => Capabilities::none(&error.to_string()),
+        };
+
+        let (for_gc, for_quota) = (shared.clone(), shared.clone());
+        supervisor.keep_running(Arc::new(move || (Gc(for_gc.clone()), ())), Arc::new(drop)).await;
+        supervisor.keep_running(Arc::new(move || (Quota(for_quota.clone()), ())), Arc::new(drop)).await;
+        let (announce, pool) = watch::channel(None);
+        let factory = factory.ok().map(Arc::new);
+        if let Some(factory) =
+            factory.clone().filter(|_| settings.pool_size > 0 && capabilities.setpriv.is_ok())
+        {
+            let (identity, home) = spawn_blocking(|| identity::resolve(None, None, UidMode::Setpriv)).await?;
+            let base = Base {
+                share_net: true,
+                share_tmp: false,
+                identity,
+                home,
+                scratch_bytes: settings.scratch_max_bytes.0,
+            };
+            let config = pool::Config {
+                factory,
+                size: settings.pool_size,
+                default_kind: Kind { base, env: EnvSpec::default() },
+            };
+            let announce = Arc::new(move |pool| drop(announce.send_replace(Some(pool))));
+            supervisor.keep_running(Arc::new(move || (Pool, config.clone())), announce).await;
+        }
+        let slots = Arc::new(Semaphore::new(settings.max_sessions.min(Semaphore::MAX_PERMITS)));
+        Ok(Self { shared, capabilities, factory, pool, slots })
+    }
+
+    pub fn capabilities(&self) -> &Capabilities {
+        &self.capabilities
+    }
+
+    pub fn get(&self, id: &str) -> Result<Session, Error> {
+        let found =
+            id.parse().ok().and_then(|id: Uuid| self.shared.registry.get(&id).map(|entry| entry.clone()));
+        found.ok_or_else(|| {
+            self.capabilities.available().err().map_or_else(|| Error::no_session(id), Error::Unavailable)
+        })
+    }
+
+    /// Oldest first, retained ones included.
+    pub fn list(&self) -> Vec<Session> {
+        let mut sessions: Vec<_> = self.shared.registry.iter().map(|entry| entry.clone()).collect();
+        sessions.sort_by_key(Session::created_at);
+        sessions
+    }
+
+    pub async fn create(self: &Arc<Self>, spec: SessionSpec) -> Result<Session, Error> {
+        self.capabilities.check(&spec)?;
+        // In a task, so that a client who leaves cannot stop it half way.
+        let sessions = self.clone();
+        tokio::spawn(async move { sessions.create_checked(Arc::new(spec)).await }).await?
+    }
+
+    async fn create_checked(&self, spec: Arc<SessionSpec>) -> Result<Session, Error> {
+        let settings = &self.shared.settings;
+        let slot = self.slots.clone().try_acquire_owned().map_err(|error| match error {
+            tokio::sync::TryAcquireError::Closed => Error::Unavailable("the daemon is shutting down".into()),
+            _ => Error::TooMany(format!(
+                "max_sessions ({}) is reached; delete a session first",
+                settings.max_sessions
+            )),
+        })?;
+        let total = settings.upper_total_max_bytes.ceiling();
+        if spec.persists() && self.shared.stored_bytes.load(Ordering::Relaxed) >= total {
+            return Err(io::Error::other(format!(
+                "the stored layers have reached upper_total_max_bytes ({total})"
+            ))
+            .into());
+        }
+        let (shared, requested) = (self.shared.clone(), spec.clone());
+        let blueprint = Arc::new(spawn_blocking(move || blueprint(&shared, &requested)).await??);
+        let mut built = self.obtain(&blueprint).await?;
+        let manifest = Manifest::new(spec);
+        if let Some(directory) = built.directory.take() {
+            let manifest = manifest.clone();
+            built.directory =
+                Some(spawn_blocking(move || directory.record(&manifest).map(|()| directory)).await??);
+        }
+        Ok(Session::start(self.shared.clone(), manifest, blueprint, built, slot).await?)
+    }
+
+    async fn obtain(&self, blueprint: &Arc<Blueprint>) -> io::Result<Built> {
+        let factory = self.factory.as_ref().expect("capabilities allow no session without a factory");
+        let pool = self.pool.borrow().clone();
+        if let Some(pool) = pool
+            && let Ok(CallResult::Success(claimed)) =
+                pool.call(|reply| pool::Message::Claim(blueprint.clone(), reply), None).await
+        {
+            match claimed {
+                Claimed::Built(built) => return Ok(*built),
+                // If it fails, a cold start either works or gives the true cause.
+                Claimed::Bare(bare) => {
+                    if let Ok(built) = factory.build(blueprint, Some(*bare)).await {
+                        return Ok(built);
+                    }
+                }
+                Claimed::Nothing => {}
+            }
+        }
+        factory.build(blueprint, None).await
+    }
+
+    /// Ends every session, lets commits finish, and leaves the persisted layers for the next start.
+    pub async fn shut_down(&self) {
+        self.slots.close();
+        let pool = self.pool.borrow().clone();
+        if let Some(pool) = pool {
+            drop(pool.stop_and_wait(None, None).await);
+        }
+        let endings: Vec<_> = self.list().iter().map(|session| session.end(Cause::Shutdown)).collect();
+        for ending in endings {
+            drop(ending.await);
+        }
+        let _no_commit_in_progress = self.shared.commits.lock(vec!["/".into()]).await;
+        if let Some(store) = self.shared.store.clone()
+            && let Ok(Err(error)) = spawn_blocking(move || store.flush()).await
+        {
+            tracing::warn!(%error, "the stored layers may not survive a reboot");
+        }
+    }
+}
+
+type Parts = (Arc<Host>, io::Result<Arc<Store>>, io::Result<Factory>);
+
+fn find_parts(settings: &Settings) -> io::Result<Parts> {
+    let store = match Store::open(&settings.upper_root) {
+        Ok(store) => Ok(Arc::new(store)),
+        Err(StoreError::Unusable(error)) => Err(error),
+        Err(foreign) => return Err(io::Error::other(foreign)),
+    };
+    let host = Arc::new(Host::new(private_paths(settings)));
+    let factory = Bubblewrap::find(&settings.bwrap_path).and_then(|isolator| {
+        Ok(Factory {
+            isolator: Arc::new(isolator),
+            seccomp: Seccomp::new(settings.seccomp_deny.as_deref(), &settings.seccomp_profile)?,
+            shell: shell::find_program(settings.shell.as_deref()),
+            host: host.clone(),
+            store: store.as_ref().ok().cloned(),
+        })
+    });
+    Ok((host, store, factory))
+}
+
+/// Checks a request against the host and the allowlists. This blocks.
+fn blueprint(shared: &Shared, spec: &SessionSpec) -> Result<Blueprint, Error> {
+    let settings = &shared.settings;
+    let (identity, home) = identity::resolve(spec.uid, spec.gid, spec.uid_mode);
+    let share_tmp = spec.profile == Profile::Balanced;
+    let base = Base {
+        share_net: spec.share_net,
+        share_tmp,
+        identity,
+        home,
+        scratch_bytes: settings.scratch_max_bytes.0,
+    };
+    let access = |mode| match mode {
+        WorkspaceMode::Rw => Access::ReadWrite,
+        WorkspaceMode::Overlay => Access::CopyOnWrite,
+        WorkspaceMode::Ro => Access::ReadOnly,
+    };
+    let workspaces: Vec<_> = spec
+        .mounts
+        .iter()
+        .map(|mount| Workspace { path: mount.path.clone(), access: access(mount.mode) })
+        .collect();
+    let writable = spec.extra_writable.iter().flatten().map(|path| Bind {
+        source: path.clone(),
+        target: path.clone(),
+        writable: true,
+    });
+    let binds = spec.binds.iter().flatten().map(|bind| Bind {
+        source: bind.source.clone(),
+        target: bind.dest.clone().unwrap_or_else(|| bind.source.clone()),
+        writable: bind.readonly != Some(true),
+    });
+    let policy =
+        Policy { workspaces: settings.allowed_workspaces.as_deref(), writable: &settings.allowed_writable };
+    Ok(Blueprint {
+        layout: shared.host.lay_out(
+            &policy,
+            &base,
+            &workspaces,
+            &writable.chain(binds).collect::<Vec<_>>(),
+        )?,
+        kind: Kind { base, env: spec.env.clone() },
+        persist: spec.mounts.iter().map(|mount| mount.persist).collect(),
+        layer_max_bytes: spec.layer_max_bytes,
+    })
+}

@@ -1,0 +1,283 @@
+//! Drives a shell inside a sandbox. Code, control and output each have their own channel.
+
+mod output;
+mod script;
+mod spool;
+
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use execd_bwrap::{Exit, Process, Program, Sandbox, Tag};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+pub use self::output::{Ending, Outcome, Output, OutputEvent, StopReason};
+pub use self::script::Script;
+use self::script::{Dialect, Driver};
+use self::spool::ShellFiles;
+pub use self::spool::Snapshot;
+use crate::Error;
+
+/// For a step of our own, such as saving the state. A shell that takes longer is replaced.
+const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_REPORT_BYTES: usize = 64;
+
+/// The shell that sessions run: `chosen`, else bash, else sh. This blocks.
+pub fn find_program(chosen: Option<&Path>) -> PathBuf {
+    let on_path = std::env::var_os("PATH").unwrap_or_default();
+    let places = ["/bin", "/usr/bin"].map(PathBuf::from).into_iter().chain(std::env::split_paths(&on_path));
+    let bash = || places.map(|place| place.join("bash")).find(|path| path.is_absolute() && path.is_file());
+    chosen.map(Into::into).or_else(bash).unwrap_or_else(|| "/bin/sh".into())
+}
+
+/// Starts the shells of one sandbox.
+pub struct Launcher {
+    pub sandbox: Arc<Sandbox>,
+    program: PathBuf,
+    env: Vec<(OsString, OsString)>,
+    serials: AtomicU64,
+}
+
+impl Launcher {
+    pub fn new(sandbox: Sandbox, program: PathBuf, env: Vec<(OsString, OsString)>) -> Self {
+        Self { sandbox: Arc::new(sandbox), program, env, serials: AtomicU64::new(0) }
+    }
+
+    fn serial(&self) -> u64 {
+        self.serials.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// A shell that is ready for a run, with the state of `snapshot` unless that breaks it.
+    /// A `single_use` shell exits when its run does.
+    pub async fn resume(
+        self: &Arc<Self>,
+        workspace: &Path,
+        snapshot: Option<&Snapshot>,
+        single_use: bool,
+    ) -> io::Result<Shell> {
+        for snapshot in snapshot.map(Some).into_iter().chain([None]) {
+            let mut shell = self.start(workspace, snapshot, single_use).await?;
+            shell.settle().await;
+            if shell.is_ready() {
+                return Ok(shell);
+            }
+        }
+        Err(io::Error::other(format!("the shell {:?} does not start", self.program)))
+    }
+
+    async fn start(
+        self: &Arc<Self>,
+        workspace: &Path,
+        snapshot: Option<&Snapshot>,
+        single_use: bool,
+    ) -> io::Result<Shell> {
+        let (sandbox, serial) = (&self.sandbox, self.serial());
+        let is_bash = self.program.file_name().is_some_and(|name| name == "bash");
+        let driver = Driver {
+            dialect: if is_bash { Dialect::Bash } else { Dialect::Posix },
+            files: sandbox.inbound().path.join(serial.to_string()),
+            state_file: sandbox.outbound().path.join(serial.to_string()),
+            workspace: workspace.into(),
+        };
+        let files = ShellFiles { sandbox: sandbox.clone(), serial };
+        // A snapshot holds the whole environment, and leaves out what was unset.
+        let (start, env) = match snapshot {
+            Some(snapshot) => ([snapshot, driver.after_restore().as_bytes()].concat(), Vec::new()),
+            None => (driver.enter_workspace().into(), self.env.clone()),
+        };
+        files.write("start", start).await?;
+        files.write("next", driver.next()).await?;
+        files.write("save", driver.save()).await?;
+
+        let (control, theirs) = std::os::unix::net::UnixStream::pair()?;
+        control.set_nonblocking(true)?;
+        let name = if is_bash { "bash" } else { "sh" };
+        let argv =
+            vec![self.program.clone().into(), "-c".into(), driver.command(single_use).into(), name.into()];
+        let program = Program { argv, env, fd_numbers: vec![driver.control_fd()] };
+        let process = sandbox.spawn(program, vec![theirs.into()]).await?;
+        let control = UnixStream::from_std(control)?;
+        let tag = Tag::new(serial);
+        Ok(Shell {
+            launcher: self.clone(),
+            driver,
+            files,
+            process,
+            control,
+            heard: Vec::new(),
+            tag,
+            state: State::Working,
+        })
+    }
+}
+
+/// A line from the shell's control socket.
+enum Report {
+    Ready,
+    Refused(usize),
+    Exit(i32),
+    Saved,
+}
+
+#[derive(PartialEq)]
+enum State {
+    /// It has a job, or has yet to say `saved`.
+    Working,
+    Ready,
+    Gone,
+}
+
+pub struct Shell {
+    launcher: Arc<Launcher>,
+    driver: Driver,
+    files: ShellFiles,
+    process: Process,
+    control: UnixStream,
+    heard: Vec<u8>,
+    /// That of its latest job.
+    tag: Tag,
+    state: State,
+}
+
+impl Shell {
+    pub fn pid(&self) -> i32 {
+        self.process.pid
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.state == State::Ready && self.process.is_running()
+    }
+
+    /// The next report, or else how the shell ended. This is cancel safe.
+    async fn report(&mut self) -> Result<Report, Option<Exit>> {
+        let mut connected = true;
+        loop {
+            if let Some(end) = self.heard.iter().position(|byte| *byte == b'\n') {
+                let line: Vec<u8> = self.heard.drain(..=end).collect();
+                let report = match *String::from_utf8_lossy(&line).split_whitespace().collect::<Vec<_>>() {
+                    ["ready"] => Some(Report::Ready),
+                    ["refused", index] => index.parse().ok().map(Report::Refused),
+                    ["exit", code] => code.parse().ok().map(Report::Exit),
+                    ["saved"] => Some(Report::Saved),
+                    _ => None,
+                };
+                match report {
+                    Some(report) => return Ok(report),
+                    None => continue,
+                }
+            }
+            if self.heard.len() > MAX_REPORT_BYTES {
+                self.heard.clear();
+            }
+            // Subshells hold the socket too, so its end says nothing about the shell's.
+            tokio::select! {
+                biased;
+                read = self.control.read_buf(&mut self.heard), if connected => connected = matches!(read, Ok(1..)),
+                exit = self.process.wait() => return Err(exit),
+            }
+        }
+    }
+
+    async fn send(&mut self, job: String) -> io::Result<()> {
+        self.files.write("job", job).await?;
+        self.state = State::Working;
+        self.control.write_all(b"\n").await
+    }
+
+    /// Starts a run on a ready shell. Whatever this returns, `settle` must follow.
+    pub async fn begin(&mut self, script: &mut Script) -> Result<(Output, oneshot::Sender<Outcome>), Error> {
+        if let Some(stdin) = &mut script.stdin {
+            // A process from an earlier run may still be reading the old file.
+            self.files.remove("in");
+            self.files.write("in", std::mem::take(stdin)).await?;
+        }
+        let stderr = script.separate_stderr.then(|| self.files.fifo("err")).transpose()?;
+        let output = Output::new(self.files.fifo("out")?, stderr);
+        self.tag = Tag::new(self.launcher.serial());
+        self.send(self.driver.job(script, self.tag)).await?;
+        if script.has_conditions() {
+            match timeout(ERRAND_TIMEOUT, self.report()).await {
+                Ok(Ok(Report::Ready)) => {}
+                Ok(Ok(Report::Refused(index))) => return Err(Error::Invalid(script.refusal(index))),
+                _ => {
+                    self.stop().await;
+                    return Err(io::Error::other("the shell failed to take `cwd` and `envs`").into());
+                }
+            }
+        }
+        Ok(output)
+    }
+
+    /// Waits for the run's code to end. This is cancel safe.
+    pub async fn finished(&mut self) -> Ending {
+        loop {
+            return match self.report().await {
+                Ok(Report::Exit(code)) | Err(Some(Exit::Code(code))) => Ending::Exit(code),
+                Err(Some(Exit::Signal(signal))) => Ending::Signal(signal),
+                Err(None) => Ending::Terminated,
+                Ok(_) => continue,
+            };
+        }
+    }
+
+    /// Ends the shell and all that its latest run started. Jobs from earlier runs go on.
+    pub async fn stop(&mut self) {
+        self.state = State::Gone;
+        // This fails only if the sandbox is gone, which does the job too.
+        let _ = self.launcher.sandbox.stop(self.tag, self.process.pid).await;
+    }
+
+    /// Waits until the shell is ready or gone. Returns the state that it saved on the way.
+    pub async fn settle(&mut self) -> Option<Snapshot> {
+        if self.state == State::Working {
+            let saved = async {
+                loop {
+                    match self.report().await {
+                        Ok(Report::Saved) => return State::Ready,
+                        Ok(_) => {}
+                        Err(_) => return State::Gone,
+                    }
+                }
+            };
+            match timeout(ERRAND_TIMEOUT, saved).await {
+                Ok(state) => self.state = state,
+                Err(_) => {
+                    // What its run left in the background is not to blame.
+                    self.tag = Tag::new(self.launcher.serial());
+                    self.stop().await;
+                }
+            }
+        }
+        self.files.take_snapshot().await
+    }
+
+    /// Sends a ready shell into `workspace`, without waiting for it. `settle` must follow.
+    pub async fn enter_workspace(&mut self, workspace: &Path) -> io::Result<()> {
+        self.driver.workspace = workspace.into();
+        self.send(Driver::errand(&self.driver.enter_workspace())).await
+    }
+
+    /// Has a ready shell let go of its directory until `step_in`.
+    pub async fn step_out(&mut self) {
+        self.errand(self.driver.step_out()).await;
+    }
+
+    pub async fn step_in(&mut self) {
+        self.errand(self.driver.step_in()).await;
+    }
+
+    async fn errand(&mut self, work: String) {
+        if self.is_ready() && self.send(Driver::errand(&work)).await.is_ok() {
+            self.settle().await;
+        } else {
+            self.tag = Tag::new(self.launcher.serial());
+            self.stop().await;
+        }
+    }
+}

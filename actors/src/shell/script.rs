@@ -1,0 +1,266 @@
+//! The shell code that drives a long-lived shell.
+//!
+//! The shell loops: it reports the last run's status on its control socket, saves its state to a
+//! file, waits for a newline, sources the job file, and evaluates the code that this defines.
+//! Between runs it keeps no function or variable of ours, so a run cannot break the loop by
+//! accident. Users' text appears only inside single quotes.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::os::fd::RawFd;
+use std::path::{Path, PathBuf};
+
+use execd_bwrap::Tag;
+
+/// The last line of a whole snapshot.
+pub const SNAPSHOT_END: &str = "# end\n";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    Bash,
+    Posix,
+}
+
+/// One run, as its caller gave it.
+#[derive(Clone, Debug, Default)]
+pub struct Script {
+    pub code: String,
+    pub envs: BTreeMap<String, String>,
+    /// A relative one starts at the workspace.
+    pub cwd: Option<PathBuf>,
+    pub stdin: Option<String>,
+    pub separate_stderr: bool,
+}
+
+impl Script {
+    /// Finds what no shell could take.
+    pub fn check(&self) -> Result<(), String> {
+        let is_name = |name: &str| {
+            let starts_well =
+                name.starts_with(|first: char| !first.is_ascii_digit()) && !name.starts_with("__execd_");
+            starts_well && name.bytes().all(|byte| byte == b'_' || byte.is_ascii_alphanumeric())
+        };
+        if let Some(name) = self.envs.keys().find(|name| !is_name(name)) {
+            return Err(format!("envs: {name:?} is not a valid variable name"));
+        }
+        let cwd = self.cwd.as_deref().and_then(Path::to_str);
+        let texts = [("code", self.code.as_str())].into_iter().chain(cwd.map(|cwd| ("cwd", cwd)));
+        match texts
+            .chain(self.envs.values().map(|value| ("envs", value.as_str())))
+            .find(|(_, text)| text.contains('\0'))
+        {
+            Some((field, _)) => Err(format!("{field} holds a NUL character")),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the shell may refuse it, and so first answers `ready` or `refused`.
+    pub fn has_conditions(&self) -> bool {
+        self.cwd.is_some() || !self.envs.is_empty()
+    }
+
+    /// Explains a `refused` line, which gives the index of the variable or else of `cwd`.
+    pub fn refusal(&self, index: usize) -> String {
+        match (self.envs.keys().nth(index), &self.cwd) {
+            (Some(name), _) => format!("envs: {name} is read-only in this shell"),
+            (None, cwd) => format!(
+                "cwd {:?} is not a directory that the session can enter",
+                cwd.clone().unwrap_or_default()
+            ),
+        }
+    }
+}
+
+fn quote(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+fn quote_path(path: &Path) -> String {
+    quote(&path.to_string_lossy())
+}
+
+/// Writes the code for one shell. Its files are `files` plus an extension.
+pub struct Driver {
+    pub dialect: Dialect,
+    pub files: PathBuf,
+    pub state_file: PathBuf,
+    pub workspace: PathBuf,
+}
+
+impl Driver {
+    pub fn control_fd(&self) -> RawFd {
+        match self.dialect {
+            // Clear of the descriptors that scripts pick by hand.
+            Dialect::Bash => 59,
+            Dialect::Posix => 9,
+        }
+    }
+
+    /// The word that reaches a builtin past any function or alias of the same name.
+    fn builtin(&self) -> &'static str {
+        match self.dialect {
+            Dialect::Bash => r"\builtin",
+            Dialect::Posix => r"\command",
+        }
+    }
+
+    fn file(&self, extension: &str) -> String {
+        quote_path(&self.files.with_extension(extension))
+    }
+
+    /// The argument of `-c`. It is one line, so that messages give the run's own line numbers.
+    pub fn command(&self, single_use: bool) -> String {
+        let (b, control) = (self.builtin(), self.control_fd());
+        let (out, err) = (control - 2, control - 1);
+        // `set -x` traces a command before redirecting it, so `eval` itself is traced to nowhere.
+        // The shell's own descriptors are the run's too, for the sake of a user's EXIT trap.
+        let evaluate = format!(
+            r#"{{ {b} eval " $__execd_code" >&{out} 2>&{err} {out}>&- {err}>&- {control}>&-; }} {out}>&1 {err}>&2 >/dev/null 2>&1"#
+        );
+        let (start, next, save) = (self.file("start"), self.file("next"), self.file("save"));
+        let advance = format!(
+            r"{{ __execd_status=$? __execd_flags=$-; {b} set +xe; }} >/dev/null 2>&1; \command exec </dev/null >/dev/null 2>&1; {b} . {next} || {b} exit 126"
+        );
+        if single_use {
+            return format!("{b} . {start}; {advance}; {evaluate}");
+        }
+        let on_exit = quote(&format!("{{ {b} set +e; {b} . {save}; }} >/dev/null 2>&1"));
+        // Two loops, so that a stray `break` ends only its run. They are `until` loops because
+        // under `set -n` every command succeeds, and `while` would spin for ever.
+        format!(
+            "{b} . {start}; {b} trap {on_exit} EXIT; until {b} false; do {b} true; until ! {{ {advance}; }}; do {evaluate}; done; done"
+        )
+    }
+
+    pub fn next(&self) -> String {
+        let (b, control, save, job) =
+            (self.builtin(), self.control_fd(), self.file("save"), self.file("job"));
+        format!(
+            r#"{b} echo "exit $__execd_status" >&{control} || {b} exit "$__execd_status"
+case $__execd_flags in *x*) {b} set -x;; esac
+{b} unset __execd_status __execd_flags
+{b} . {save} || {b} exit
+{b} echo saved >&{control}
+TMOUT=0 {b} read -r _ <&{control} || {{ {b} trap - EXIT; {b} exit 0; }}
+{b} . {job}
+"#
+        )
+    }
+
+    /// Takes back one run's `envs` and `cwd`, then writes a script that recreates the shell's state.
+    /// Each command has its own redirection, so that a DEBUG trap cannot write into the snapshot.
+    pub fn save(&self) -> String {
+        let (b, fd, state) = (self.builtin(), self.control_fd() - 1, quote_path(&self.state_file));
+        let dump: &[&str] = match self.dialect {
+            Dialect::Bash => &[
+                // Functions may use extended patterns whether or not the option is still on.
+                r"printf '%s\n' 'shopt -u ${BASHOPTS//:/ }; set +o ${SHELLOPTS//:/ +o }; shopt -s extglob'",
+                "declare -p",
+                "alias -p",
+                "umask -p",
+                "declare -f",
+                r#"printf '\\builtin %s\n' 'shopt -u extglob' "shopt -s ${BASHOPTS//:/ }" "set -o ${SHELLOPTS//:/ -o }""#,
+            ],
+            Dialect::Posix => &["set", "export -p", "printf 'umask '", "umask", "set +o"],
+        };
+        let end = format!("printf %s {}", quote(SNAPSHOT_END));
+        let steps: Vec<_> =
+            dump.iter().chain([&end.as_str()]).map(|command| format!("{b} {command} >&{fd}")).collect();
+        format!(
+            "{b} eval \"${{__execd_undo-}}\"\n{b} unset __execd_undo __execd_code\n{{ {}; }} {fd}>|{state}\n",
+            steps.join(" &&\n")
+        )
+    }
+
+    /// Notes the shell's directory under `name`, for `come_back`.
+    fn note_directory(name: &str) -> String {
+        format!("__execd_{name}=${{PWD-}} __execd_{name}_old=${{OLDPWD-}}\n")
+    }
+
+    fn come_back(&self, name: &str) -> String {
+        let (b, workspace) = (self.builtin(), quote_path(&self.workspace));
+        format!(
+            r#"{b} cd -- "${{__execd_{name}:-/dev/null}}" || {b} cd -- {workspace} || {b} true
+case $__execd_{name}_old in '') {b} unset OLDPWD;; *) OLDPWD=$__execd_{name}_old;; esac
+{b} unset __execd_{name} __execd_{name}_old
+"#
+        )
+    }
+
+    /// What follows a snapshot in the start file.
+    pub fn after_restore(&self) -> String {
+        Self::note_directory("saved") + &self.come_back("saved")
+    }
+
+    /// Makes a shell that has been waiting in the pool look newly started in the workspace.
+    pub fn enter_workspace(&self) -> String {
+        let restart_clock = if self.dialect == Dialect::Bash { "SECONDS=0\n" } else { "" };
+        format!("__execd_start= __execd_start_old=\n{}{restart_clock}", self.come_back("start"))
+    }
+
+    /// Lets go of the current directory, so that the mount under it can change.
+    pub fn step_out(&self) -> String {
+        format!("{}{} cd /\n", Self::note_directory("left"), self.builtin())
+    }
+
+    pub fn step_in(&self) -> String {
+        self.come_back("left")
+    }
+
+    /// A job that does `work` and has no code.
+    pub fn errand(work: &str) -> String {
+        format!("{work}__execd_code=\n")
+    }
+
+    pub fn job(&self, script: &Script, tag: Tag) -> String {
+        let (b, control, limit) = (self.builtin(), self.control_fd(), tag.limit());
+        let or_refuse =
+            |index| format!("|| {{ {b} echo refused {index} >&{control}; __execd_code=; {b} return 0; }}\n");
+        let (mut notes, mut changes, mut undo) = (String::new(), String::new(), String::new());
+        for (index, (name, value)) in script.envs.iter().enumerate() {
+            // `declare -p` cannot be captured without a fork, and `${name@a}` needs bash 4.4.
+            let _ = writeln!(notes, "__execd_had{index}=${{{name}+x}} __execd_was{index}=${{{name}-}}");
+            if self.dialect == Dialect::Bash {
+                let _ = writeln!(
+                    notes,
+                    "case $__execd_had{index} in x) {b} eval '__execd_had{index}=-${{{name}@a}}';; esac"
+                );
+            }
+            let _ = write!(changes, "{b} export {name}={} {}", quote(value), or_refuse(index));
+            let restore = format!("{b} export {name}=\"$__execd_was{index}\"");
+            let _ = writeln!(
+                undo,
+                "case $__execd_had{index} in '') {b} unset -v {name};; *x*) {restore};; *) {restore}; {b} export -n {name};; esac"
+            );
+            let _ = writeln!(undo, "{b} unset __execd_had{index} __execd_was{index}");
+        }
+        if let Some(cwd) = &script.cwd {
+            notes += &Self::note_directory("run");
+            let _ = write!(
+                changes,
+                "{b} cd -- {} {}",
+                quote_path(&self.workspace.join(cwd)),
+                or_refuse(script.envs.len())
+            );
+            undo += &self.come_back("run");
+        }
+        if script.has_conditions() {
+            let _ = writeln!(changes, "{b} echo ready >&{control}");
+        }
+        let stdin = if script.stdin.is_some() { self.file("in") } else { "/dev/null".into() };
+        let stderr = if script.separate_stderr { format!("|{}", self.file("err")) } else { "&1".into() };
+        // Under `set -a` our variables would be exported, and a long script would break every exec.
+        format!(
+            r"{b} ulimit -S -x {limit} || {b} ulimit -S -w {limit}
+case $- in *a*) {b} set +a; __execd_all=1;; esac
+{notes}__execd_undo={undo}
+__execd_code={code}
+case ${{__execd_all-}} in 1) {b} unset __execd_all; {b} set -a;; esac
+{changes}\command exec <{stdin} >|{stdout} 2>{stderr} || {b} exit 126
+",
+            undo = quote(&undo),
+            code = quote(&script.code),
+            stdout = self.file("out"),
+        )
+    }
+}

@@ -1,0 +1,232 @@
+//! The state directory. `docs/architecture.md` gives its format. Everything here blocks.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, SystemTime};
+
+use execd_bwrap::Context;
+use execd_bwrap::layer::{Layer, remove_tree};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use uuid::Uuid;
+
+use crate::SessionSpec;
+
+const FORMAT_VERSION: &str = "1";
+const MANIFEST: &str = "session.json";
+/// Present once nothing writes to a session's layers and all of them is on disk.
+const FLUSHED: &str = "flushed";
+
+static BOOT_ID: LazyLock<String> =
+    LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into());
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    /// The daemon can run without stored layers.
+    #[error(transparent)]
+    Unusable(#[from] io::Error),
+    /// The daemon must not start: the data there is someone else's.
+    #[error("{0}")]
+    Foreign(String),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Manifest {
+    pub spec: Arc<SessionSpec>,
+    pub created_at: SystemTime,
+    /// Set when the session ends.
+    pub retained_until: Option<SystemTime>,
+    boot_id: String,
+}
+
+impl Manifest {
+    pub fn new(spec: Arc<SessionSpec>) -> Self {
+        Self { spec, created_at: SystemTime::now(), retained_until: None, boot_id: BOOT_ID.clone() }
+    }
+}
+
+/// A session found on disk.
+pub struct Stored {
+    pub id: Uuid,
+    pub manifest: Manifest,
+    pub directory: SessionDirectory,
+    pub layers: Vec<Option<Layer>>,
+    /// Why its layers cannot be trusted.
+    pub damage: Option<String>,
+}
+
+pub struct Store {
+    sessions: PathBuf,
+    /// Locked for as long as the daemon runs.
+    lock: File,
+}
+
+impl Store {
+    pub fn open(root: &Path) -> Result<Self, StoreError> {
+        let step = format_args!("use upper_root {root:?}");
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(root).step(step)?;
+        let lock = File::options().create(true).append(true).open(root.join("lock")).step(step)?;
+        if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(StoreError::Foreign(format!(
+                "another execd uses upper_root {root:?}; give this one its own"
+            )));
+        }
+        match fs::read_to_string(root.join("format")).unwrap_or_default().trim() {
+            FORMAT_VERSION => {}
+            "" => fs::write(root.join("format"), format!("{FORMAT_VERSION}\n")).step(step)?,
+            other => {
+                let message = format!(
+                    "upper_root {root:?} has format {other:?}; this execd reads format {FORMAT_VERSION}"
+                );
+                return Err(StoreError::Foreign(message));
+            }
+        }
+        let sessions = fs::canonicalize(root).step(step)?.join("sessions");
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&sessions).step(step)?;
+        Ok(Self { sessions, lock })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.sessions
+    }
+
+    /// The place for a new session's layers. It is made along with the first of them.
+    pub fn directory(&self, id: Uuid) -> SessionDirectory {
+        let path = self.sessions.join(id.to_string());
+        SessionDirectory { path, keep: AtomicBool::new(false), removed: Some(watch::Sender::new(())) }
+    }
+
+    fn ids(&self) -> io::Result<Vec<Uuid>> {
+        let names = fs::read_dir(&self.sessions)?.flatten().map(|entry| entry.file_name());
+        Ok(names.filter_map(|name| name.to_str()?.parse().ok()).collect())
+    }
+
+    /// Loads what an earlier daemon left, and removes the sandboxes that no session had claimed.
+    pub fn recover(&self, default_retention: Duration) -> io::Result<Vec<Stored>> {
+        let mut sessions = Vec::new();
+        for id in self.ids()? {
+            match self.load(id, default_retention) {
+                Ok(Some(stored)) => sessions.push(stored),
+                Ok(None) => {
+                    if let Err(error) = remove_tree(&self.sessions.join(id.to_string())) {
+                        tracing::warn!(%error, "an unused layer stays");
+                    }
+                }
+                Err(error) => {
+                    tracing::warn!(%id, %error, "a stored session cannot be read; leaving it as it is")
+                }
+            }
+        }
+        self.flush()?;
+        Ok(sessions)
+    }
+
+    /// Loads a session that has no sandbox any more, and starts its retention if need be.
+    pub fn load(&self, id: Uuid, default_retention: Duration) -> io::Result<Option<Stored>> {
+        let path = self.sessions.join(id.to_string());
+        let Some(mut manifest) = read_manifest(&path)? else { return Ok(None) };
+        let directory = self.directory(id);
+        directory.keep.store(true, Ordering::Relaxed);
+        if manifest.retained_until.is_none() {
+            manifest.retained_until =
+                Some(SystemTime::now() + manifest.spec.retain.unwrap_or(default_retention));
+            if let Err(error) = directory.record_again(&manifest) {
+                tracing::warn!(%id, %error, "the retention will start again at the next restart");
+            }
+        }
+        let mounts = manifest.spec.mounts.iter().enumerate();
+        let layers = mounts
+            .map(|(index, mount)| mount.persist.then(|| Layer::open(directory.layer(index))).transpose());
+        let (layers, damage) = match layers.collect::<io::Result<Vec<_>>>() {
+            _ if manifest.boot_id != *BOOT_ID && !path.join(FLUSHED).exists() => {
+                (Vec::new(), Some("the host went down before they were flushed to disk".into()))
+            }
+            Ok(layers) => (layers, None),
+            Err(error) => (Vec::new(), Some(error.to_string())),
+        };
+        Ok(Some(Stored { id, manifest, directory, layers, damage }))
+    }
+
+    /// Makes every session of this boot survive a reboot. None of them may be running.
+    pub fn flush(&self) -> io::Result<()> {
+        let is_pending = |path: &PathBuf| {
+            !path.join(FLUSHED).exists()
+                && matches!(read_manifest(path), Ok(Some(manifest)) if manifest.boot_id == *BOOT_ID)
+        };
+        let pending: Vec<_> =
+            self.ids()?.iter().map(|id| self.sessions.join(id.to_string())).filter(is_pending).collect();
+        if !pending.is_empty() {
+            rustix::fs::syncfs(&self.lock)?;
+            // On a full disk these fail, and the sessions are still good until the next boot.
+            pending.iter().for_each(|path| drop(File::create(path.join(FLUSHED))));
+            rustix::fs::syncfs(&self.lock)?;
+        }
+        Ok(())
+    }
+}
+
+fn read_manifest(directory: &Path) -> io::Result<Option<Manifest>> {
+    match fs::read(directory.join(MANIFEST)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        read => Ok(Some(serde_json::from_slice(&read?)?)),
+    }
+}
+
+/// One session's place in the store. Unless it has a manifest, it is removed when dropped.
+pub struct SessionDirectory {
+    path: PathBuf,
+    keep: AtomicBool,
+    removed: Option<watch::Sender<()>>,
+}
+
+impl SessionDirectory {
+    pub fn layer(&self, index: usize) -> PathBuf {
+        self.path.join(index.to_string())
+    }
+
+    /// Gives the directory its manifest, and so makes it a session's.
+    pub fn record(&self, manifest: &Manifest) -> io::Result<()> {
+        self.record_again(manifest)?;
+        self.keep.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub fn record_again(&self, manifest: &Manifest) -> io::Result<()> {
+        let draft = self.path.join(MANIFEST).with_extension("new");
+        fs::write(&draft, serde_json::to_vec(manifest)?)
+            .and_then(|()| fs::rename(&draft, self.path.join(MANIFEST)))
+            .step("record the session")
+    }
+
+    /// Has the directory removed once its last user drops it. The future resolves when it is gone.
+    pub fn discard(&self) -> impl Future<Output = ()> + use<> {
+        self.keep.store(false, Ordering::Relaxed);
+        let removed = self.removed.as_ref().map(watch::Sender::subscribe);
+        async move {
+            if let Some(mut removed) = removed {
+                let _ = removed.changed().await;
+            }
+        }
+    }
+}
+
+impl Drop for SessionDirectory {
+    fn drop(&mut self) {
+        let (Ok(runtime), false) = (tokio::runtime::Handle::try_current(), *self.keep.get_mut()) else {
+            return;
+        };
+        let (path, removed) = (std::mem::take(&mut self.path), self.removed.take());
+        runtime.spawn_blocking(move || {
+            // First, so that a half-removed layer is never taken for a session.
+            let _ = fs::remove_file(path.join(MANIFEST));
+            if let Err(error) = remove_tree(&path) {
+                tracing::warn!(%error, "a discarded layer stays until the next start");
+            }
+            drop(removed);
+        });
+    }
+}

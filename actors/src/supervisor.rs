@@ -1,0 +1,156 @@
+//! The root of the supervision tree. A child that ends or panics never disturbs another.
+
+use std::collections::HashMap;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use ractor::{Actor, ActorId, ActorProcessingErr, ActorRef, SupervisionEvent};
+
+/// What to do after a child has panicked or failed.
+type Recovery = Box<dyn FnOnce() -> Pin<Box<dyn Future<Output = ()> + Send>> + Send>;
+
+#[derive(Clone)]
+pub struct Supervisor(ActorRef<(ActorId, Recovery)>);
+
+impl Supervisor {
+    pub async fn start() -> io::Result<Self> {
+        Ok(Self(Actor::spawn(None, Root, ()).await.map_err(io::Error::other)?.0))
+    }
+
+    /// Starts a child. If it panics or fails, its state is dropped and `recover` runs.
+    pub async fn spawn<A: Actor, F: Future<Output = ()> + Send + 'static>(
+        &self,
+        actor: A,
+        arguments: A::Arguments,
+        recover: impl FnOnce() -> F + Send + 'static,
+    ) -> io::Result<ActorRef<A::Msg>> {
+        let (child, _) =
+            Actor::spawn_linked(None, actor, arguments, self.0.get_cell()).await.map_err(io::Error::other)?;
+        drop(self.0.cast((child.get_id(), Box::new(move || Box::pin(recover())))));
+        Ok(child)
+    }
+
+    /// Starts a child from `make`, and another whenever that one fails. `started` is given each.
+    pub fn keep_running<A: Actor>(
+        &self,
+        make: Arc<dyn Fn() -> (A, A::Arguments) + Send + Sync>,
+        started: Arc<dyn Fn(ActorRef<A::Msg>) + Send + Sync>,
+    ) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+        let supervisor = self.clone();
+        Box::pin(async move {
+            let ((actor, arguments), again, announce) = (make(), supervisor.clone(), started.clone());
+            match supervisor.spawn(actor, arguments, move || again.keep_running(make, started)).await {
+                Ok(child) => announce(child),
+                Err(error) => {
+                    tracing::error!(%error, actor = std::any::type_name::<A>(), "an actor does not start")
+                }
+            }
+        })
+    }
+}
+
+enum Child {
+    Running(Recovery),
+    /// Supervision events overtake messages, so a child's end can be heard of before its start.
+    Ended {
+        failed: bool,
+    },
+}
+
+struct Root;
+
+impl Actor for Root {
+    type Msg = (ActorId, Recovery);
+    type State = HashMap<ActorId, Child>;
+    type Arguments = ();
+
+    async fn pre_start(&self, _: ActorRef<Self::Msg>, (): ()) -> Result<Self::State, ActorProcessingErr> {
+        Ok(HashMap::new())
+    }
+
+    async fn handle(
+        &self,
+        _: ActorRef<Self::Msg>,
+        (id, recovery): Self::Msg,
+        children: &mut Self::State,
+    ) -> Result<(), ActorProcessingErr> {
+        note(children, id, Child::Running(recovery));
+        Ok(())
+    }
+
+    // The default would stop this actor, and so every other child.
+    async fn handle_supervisor_evt(
+        &self,
+        _: ActorRef<Self::Msg>,
+        event: SupervisionEvent,
+        children: &mut Self::State,
+    ) -> Result<(), ActorProcessingErr> {
+        match event {
+            SupervisionEvent::ActorTerminated(child, ..) => {
+                note(children, child.get_id(), Child::Ended { failed: false })
+            }
+            SupervisionEvent::ActorFailed(child, error) => {
+                tracing::error!(%error, "an actor failed");
+                note(children, child.get_id(), Child::Ended { failed: true });
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+fn note(children: &mut HashMap<ActorId, Child>, id: ActorId, news: Child) {
+    match (children.remove(&id), news) {
+        (None, news) => drop(children.insert(id, news)),
+        (Some(Child::Running(recover)), Child::Ended { failed: true })
+        | (Some(Child::Ended { failed: true }), Child::Running(recover)) => drop(tokio::spawn(recover())),
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ractor::RpcReplyPort;
+    use tokio::sync::mpsc;
+
+    use super::*;
+
+    /// Answers a port, and panics at `None`.
+    struct Fragile;
+
+    impl Actor for Fragile {
+        type Msg = Option<RpcReplyPort<()>>;
+        type State = ();
+        type Arguments = ();
+
+        async fn pre_start(&self, _: ActorRef<Self::Msg>, (): ()) -> Result<(), ActorProcessingErr> {
+            Ok(())
+        }
+
+        async fn handle(
+            &self,
+            _: ActorRef<Self::Msg>,
+            port: Self::Msg,
+            (): &mut (),
+        ) -> Result<(), ActorProcessingErr> {
+            Ok(port.expect("asked to panic").send(())?)
+        }
+    }
+
+    #[tokio::test]
+    async fn a_panic_restarts_its_actor_and_spares_the_others() {
+        let supervisor = Supervisor::start().await.unwrap();
+        let sibling = supervisor.spawn(Fragile, (), async || {}).await.unwrap();
+        let (announce, mut started) = mpsc::unbounded_channel();
+        supervisor
+            .keep_running(Arc::new(|| (Fragile, ())), Arc::new(move |child| announce.send(child).unwrap()))
+            .await;
+        for _ in 0..2 {
+            started.recv().await.unwrap().cast(None).unwrap();
+        }
+        for actor in [started.recv().await.unwrap(), sibling] {
+            assert!(actor.call(Some, None).await.unwrap().is_success());
+        }
+    }
+}

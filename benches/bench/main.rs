@@ -1,0 +1,20 @@
+//! The benchmark: the release binary over keep-alive HTTP, each figure beside a baseline from the
+//! same run. Arguments pick sections by name.
+
+mod client;
+mod daemon;
+mod report;
+mod sessions;
+
+const SECTIONS: &[(&str, fn())] = &[("create", sessions::create), ("memory", sessions::memory)];
+
+fn main() {
+    let chosen: Vec<String> =
+        std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    for (name, section) in
+        SECTIONS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|wanted| wanted == name))
+    {
+        println!("\n## {name}\n");
+        section();
+    }
+}

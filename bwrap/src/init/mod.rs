@@ -1,0 +1,202 @@
+//! PID 1 of a sandbox: this same binary, started under a hidden command.
+//!
+//! Init has one thread. It finishes the sandbox's filesystem, starts the workload's processes with
+//! their privileges dropped, reaps them and stops them. It exits when the daemon closes its socket,
+//! and the kernel then kills everything else in the namespace.
+//!
+//! Init keeps the capability to mount, since layers are swapped under a live session. The workload
+//! cannot reach it: the kernel refuses signals to PID 1, and refuses `ptrace` and `/proc/1/*` to a
+//! process with fewer capabilities.
+
+mod attach;
+mod enter;
+mod fixtures;
+mod mounting;
+mod processes;
+mod workload;
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io::{self, Stdin};
+use std::os::fd::OwnedFd;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{
+    DumpableBehavior, PidfdFlags, WaitOptions, getpid, pidfd_open, set_dumpable_behavior, wait,
+};
+
+use self::attach::Mounts;
+use self::enter::Entry;
+pub(crate) use self::fixtures::{inbound_path, outbound_path};
+use self::processes::{Pause, Stop};
+use self::workload::Workload;
+use crate::protocol::{Incoming, Outgoing, Reply, Request, Setup};
+use crate::{Context, Exit, sys};
+
+pub(crate) const ENTER_COMMAND: &str = "--sandbox-enter";
+const INIT_COMMAND: &str = "--sandbox-init";
+
+/// Does a sandbox's work if the arguments ask for it. Returns `None` in every other process.
+///
+/// This must be the first thing that `main` does.
+pub fn run_if_asked() -> Option<ExitCode> {
+    let mut arguments = std::env::args_os().skip(1);
+    let stage = match arguments.next()?.to_str()? {
+        ENTER_COMMAND => enter::enter,
+        INIT_COMMAND => serve,
+        _ => return None,
+    };
+    #[allow(unsafe_code)]
+    // SAFETY: `main` has only just begun, so nothing owns a descriptor.
+    let inherited = unsafe { sys::inherited_descriptors() };
+    match inherited.and_then(|fds| stage(arguments.collect(), fds)) {
+        Ok(()) => Some(ExitCode::SUCCESS),
+        Err(error) => {
+            eprintln!("{error}");
+            Some(ExitCode::FAILURE)
+        }
+    }
+}
+
+fn serve(arguments: Vec<OsString>, inherited: Vec<OwnedFd>) -> io::Result<()> {
+    // Outside a pid namespace of its own, pausing "every process" would reach the host's.
+    if !getpid().is_init() {
+        return Err(io::Error::other("the sandbox's init must be PID 1"));
+    }
+    let entry = Entry::recover(&arguments, inherited)?;
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    rustix::thread::set_name(c"execd-init")?;
+    rustix::process::setsid()?;
+    workload::shed_unused_capabilities().step("drop init's capabilities")?;
+    sys::default_signal_dispositions();
+    let children = SigSet::from(Signal::SIGCHLD);
+    children.thread_block()?;
+    let children = SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+
+    let socket = io::stdin();
+    let mut incoming = Incoming::default();
+    loop {
+        if let Some((id, Request::Prepare(setup), _)) = incoming.next()? {
+            return Init::prepare(socket, id, entry, setup)?.serve(incoming, &children);
+        }
+        if !incoming.fill(&socket)? {
+            return Ok(());
+        }
+    }
+}
+
+struct Init {
+    socket: Stdin,
+    mounts: Mounts,
+    workload: Workload,
+    /// The id of the request that started each child.
+    children: HashMap<i32, u64>,
+    stops: Vec<(u64, Stop)>,
+    pause: Option<Pause>,
+}
+
+impl Init {
+    fn prepare(socket: Stdin, id: u64, entry: Entry, setup: Setup) -> io::Result<Self> {
+        let workload = Workload::new(&setup, entry.in_user_namespace)?;
+        let mounts = Mounts::new(entry)?;
+        let fixtures = fixtures::install(&mounts, &setup.base, workload.owner())?;
+        let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).step("open a pidfd (Linux 5.12 is needed)")?;
+        let init =
+            Self { socket, mounts, workload, children: HashMap::new(), stops: Vec::new(), pause: None };
+        init.reply(id, &Reply::Home(fixtures.home), vec![pidfd, fixtures.inbound, fixtures.outbound])?;
+        Ok(init)
+    }
+
+    fn serve(mut self, mut incoming: Incoming, children: &SignalFd) -> io::Result<()> {
+        loop {
+            let deadline = self.stops.iter().map(|(_, stop)| stop.next_step()).min();
+            let patience =
+                deadline.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
+            let mut ready = [PollFd::new(&self.socket, PollFlags::IN), PollFd::new(children, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(&mut ready, patience.as_ref()))?;
+            let [has_request, has_signal] = ready.map(|fd| !fd.revents().is_empty());
+            if has_signal {
+                children.read_signal()?;
+                self.reap()?;
+            }
+            if has_request && !incoming.fill(&self.socket)? {
+                return Ok(());
+            }
+            while let Some((id, request, fds)) = incoming.next()? {
+                match self.handle(id, request, fds) {
+                    Ok(Some((reply, fds))) => self.reply(id, &reply, fds)?,
+                    Ok(None) => {}
+                    Err(error) => self.reply(id, &Reply::Failed(error.to_string()), Vec::new())?,
+                }
+            }
+            let finished: Vec<_> = self.stops.extract_if(.., |(_, stop)| stop.advance()).collect();
+            for (id, _) in finished {
+                self.reply(id, &Reply::Done, Vec::new())?;
+            }
+        }
+    }
+
+    /// Returns the reply, or `None` if it comes later.
+    fn handle(
+        &mut self,
+        id: u64,
+        request: Request,
+        fds: Vec<OwnedFd>,
+    ) -> io::Result<Option<(Reply, Vec<OwnedFd>)>> {
+        let reply = match request {
+            Request::Prepare(_) => return Err(io::Error::other("the sandbox is prepared already")),
+            Request::Attach(attachment) => return Ok(Some((Reply::Done, self.mounts.attach(attachment)?))),
+            Request::Swap(index, mount) => return Ok(Some((Reply::Done, self.mounts.swap(index, &mount)?))),
+            Request::Refresh => self.mounts.refresh().map(|()| Reply::Done)?,
+            Request::Spawn(program) => {
+                let pid = self.workload.spawn(program, fds)?;
+                self.children.insert(pid, id);
+                Reply::Pid(pid)
+            }
+            Request::Stop { tag, leader } => {
+                // Once reaped, the leader's pid may belong to another process.
+                self.stops
+                    .push((id, Stop::begin(tag, self.children.contains_key(&leader).then_some(leader))));
+                return Ok(None);
+            }
+            Request::Pause => {
+                if self.pause.is_none() {
+                    self.pause = Some(Pause::begin()?);
+                }
+                Reply::Done
+            }
+            Request::Resume => {
+                self.pause = None;
+                Reply::Done
+            }
+            Request::Census => Reply::Count(processes::all().count()),
+            Request::Holders { mounts, shell } => {
+                let mount_ids = self.mounts.ids(&mounts)?;
+                Reply::Names(self.workload.as_inspector(|| processes::holders(&mount_ids, shell)))
+            }
+        };
+        Ok(Some((reply, Vec::new())))
+    }
+
+    fn reap(&mut self) -> io::Result<()> {
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            if let Some(id) = self.children.remove(&pid.as_raw_pid()) {
+                let by_signal = || Exit::Signal(status.terminating_signal().unwrap_or(0));
+                self.reply(
+                    id,
+                    &Reply::Exited(status.exit_status().map_or_else(by_signal, Exit::Code)),
+                    Vec::new(),
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn reply(&self, id: u64, reply: &Reply, fds: Vec<OwnedFd>) -> io::Result<()> {
+        Outgoing::new(id, reply, fds)?.send(&self.socket)
+    }
+}

@@ -1,0 +1,133 @@
+//! Building blocks over the descriptor-based mount calls. A mount is made detached, then placed.
+//! See <https://docs.kernel.org/filesystems/overlayfs.html>.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
+use rustix::io::Errno;
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, fsconfig_create,
+    fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount, open_tree, unmount,
+};
+
+use crate::{Context, descriptor_path, layer, sys};
+
+const HARMLESS: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+
+/// Opens a path that was resolved earlier. A symlink in it now means that someone swapped it.
+pub fn open_exact(path: &Path) -> Result<OwnedFd, Errno> {
+    openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
+pub fn is_directory(fd: impl AsFd) -> io::Result<bool> {
+    Ok(FileType::from_raw_mode(fstat(fd)?.st_mode).is_dir())
+}
+
+/// A detached copy of what is mounted at `source`, with its flags unchanged.
+pub fn clone_tree(source: impl AsFd, recursive: bool) -> io::Result<OwnedFd> {
+    let mut flags =
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+    flags.set(OpenTreeFlags::AT_RECURSIVE, recursive);
+    Ok(open_tree(source, "", flags)?)
+}
+
+/// A detached copy of `path`, without setuid programs or devices.
+pub fn bind(path: &Path, writable: bool, recursive: bool) -> io::Result<OwnedFd> {
+    let tree = clone_tree(open_exact(path)?, recursive)?;
+    sys::set_mount_flags(&tree, HARMLESS | if writable { 0 } else { libc::MOUNT_ATTR_RDONLY }, 0, recursive)?;
+    Ok(tree)
+}
+
+pub fn set_read_only(mount: impl AsFd, recursive: bool) -> io::Result<()> {
+    sys::set_mount_flags(mount, libc::MOUNT_ATTR_RDONLY, 0, recursive)
+}
+
+fn new_filesystem(kind: &str, options: &[(&str, &str)]) -> io::Result<OwnedFd> {
+    let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_set_string(&context, "source", kind)?;
+    for (key, value) in options {
+        if value.is_empty() {
+            fsconfig_set_flag(&context, *key)
+        } else {
+            fsconfig_set_string(&context, *key, *value)
+        }?;
+    }
+    fsconfig_create(&context)?;
+    let attributes = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
+    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
+}
+
+/// A `max_bytes` of 0 leaves the size to the kernel.
+pub fn tmpfs(mode: &str, max_bytes: u64) -> io::Result<OwnedFd> {
+    let size = if max_bytes == 0 { "50%".into() } else { max_bytes.min(1 << 60).to_string() };
+    new_filesystem("tmpfs", &[("mode", mode), ("size", &size)]).step("mount a tmpfs")
+}
+
+/// An overlay whose `upper` and `work` directories lie in `layer`. Paths go to the kernel as
+/// descriptors, so no character in them can be taken for an option.
+pub fn overlay(lower: &OwnedFd, layer: &OwnedFd, in_user_namespace: bool) -> io::Result<OwnedFd> {
+    let (lower, layer) = (descriptor_path(lower), descriptor_path(layer));
+    let (upper, work) = (layer.join(layer::UPPER), layer.join(layer::WORK));
+    let options = [
+        ("lowerdir", &*lower.to_string_lossy()),
+        ("upperdir", &*upper.to_string_lossy()),
+        ("workdir", &*work.to_string_lossy()),
+        // Diff and commit rely on each changed file being whole, under its own name.
+        ("index", "off"),
+        ("metacopy", "off"),
+        // Without this, unmounting syncs the whole filesystem under the layer.
+        ("volatile", ""),
+        // Redirects let a lower directory be renamed; the kernel allows them only to real root.
+        if in_user_namespace { ("userxattr", "") } else { ("redirect_dir", "on") },
+    ];
+    new_filesystem("overlay", &options)
+}
+
+/// An overlay whose changes stay in memory. Call it only in the host's namespace copy.
+pub fn overlay_in_memory(lower: &OwnedFd, max_bytes: u64, in_user_namespace: bool) -> io::Result<OwnedFd> {
+    let memory = tmpfs("700", max_bytes)?;
+    layer::make_directories(&descriptor_path(&memory), &descriptor_path(lower))?;
+    // Before Linux 6.15 a layer must be attached somewhere. This place is never a workspace.
+    place_on(&memory, open_exact(Path::new("/proc/sys"))?)?;
+    let merged = overlay(lower, &memory, in_user_namespace);
+    detach(&memory)?;
+    merged
+}
+
+pub fn place_on(tree: impl AsFd, point: impl AsFd) -> io::Result<()> {
+    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    Ok(move_mount(tree, "", point, "", flags)?)
+}
+
+/// Mounts `tree` at `target`, making the mount point if a private directory hides it.
+pub fn place(tree: &OwnedFd, target: &Path) -> io::Result<()> {
+    let point = match open_exact(target) {
+        Err(Errno::NOENT) => {
+            if is_directory(tree)? {
+                make_directories(target)?;
+            } else {
+                make_directories(target.parent().unwrap_or(target))?;
+                fs::File::create_new(target)?;
+            }
+            open_exact(target)
+        }
+        opened => opened,
+    };
+    place_on(tree, point?)
+}
+
+/// Like `mkdir -p`, with mode 0755 whatever the umask.
+pub fn make_directories(path: &Path) -> io::Result<()> {
+    let umask = rustix::process::umask(Mode::empty());
+    let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(path);
+    rustix::process::umask(umask);
+    made
+}
+
+pub fn detach(mount: impl AsFd) -> io::Result<()> {
+    Ok(unmount(descriptor_path(mount), UnmountFlags::DETACH)?)
+}

@@ -1,0 +1,151 @@
+//! Starts the workload's processes, and takes their privileges away first.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::signal::SigSet;
+use nix::unistd::{Gid, Uid, setfsgid, setfsuid, setgroups, setresgid, setresuid};
+use rustix::io::Errno;
+use rustix::process::{
+    DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit, setsid,
+};
+use rustix::thread::{
+    CapabilitySet, CapabilitySets, capabilities, clear_ambient_capability_set,
+    remove_capability_from_bounding_set, set_capabilities,
+};
+
+use super::enter::map_own_ids;
+use super::mounting::{clone_tree, open_exact};
+use crate::protocol::Setup;
+use crate::{Context, Identity, Program, Seccomp, sys};
+
+/// What a root workload keeps.
+const FILE_WORK: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID);
+
+/// Keeps what mounting, switching identity and signalling take. An overlay copies files up with
+/// the capabilities of whoever mounted it, hence `MKNOD` and `SETFCAP`.
+pub fn shed_unused_capabilities() -> io::Result<()> {
+    use CapabilitySet as Set;
+    let mounting = FILE_WORK | Set::SYS_ADMIN | Set::SYS_CHROOT | Set::MKNOD | Set::SETFCAP;
+    keep_capabilities(mounting | Set::SETUID | Set::SETGID | Set::SETPCAP | Set::KILL | Set::SYS_PTRACE)
+}
+
+fn keep_capabilities(wanted: CapabilitySet) -> io::Result<()> {
+    let kept = capabilities(None)?.permitted & wanted;
+    clear_ambient_capability_set()?;
+    Ok(set_capabilities(
+        None,
+        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
+    )?)
+}
+
+#[derive(Clone)]
+pub struct Workload {
+    identity: Identity,
+    /// A writable `/proc`, if each process needs a user namespace to get its ids from.
+    mapping_proc: Option<Arc<OwnedFd>>,
+    seccomp: Arc<Seccomp>,
+    descriptor_limit: Option<u64>,
+}
+
+impl Workload {
+    pub fn new(setup: &Setup, in_user_namespace: bool) -> io::Result<Self> {
+        let identity = setup.base.identity;
+        let mapping_proc = if identity.mapped || in_user_namespace {
+            Some(Arc::new(clone_tree(open_exact(Path::new("/proc"))?, true)?))
+        } else {
+            None
+        };
+        Ok(Self {
+            identity,
+            mapping_proc,
+            seccomp: Arc::new(setup.seccomp.clone()),
+            descriptor_limit: setup.descriptor_limit,
+        })
+    }
+
+    /// The uid and gid that the workload has in init's view.
+    pub fn owner(&self) -> (u32, u32) {
+        match self.mapping_proc {
+            Some(_) => (Uid::effective().as_raw(), Gid::effective().as_raw()),
+            None => (self.identity.uid, self.identity.gid),
+        }
+    }
+
+    /// Runs `inspect` with the right to read the workload's `/proc` entries. Containers seldom
+    /// grant `CAP_SYS_PTRACE`; having the workload's own ids does as well.
+    pub fn as_inspector<T>(&self, inspect: impl FnOnce() -> T) -> T {
+        let (uid, gid) = self.owner();
+        let (own_gid, own_uid) = (setfsgid(gid.into()), setfsuid(uid.into()));
+        let result = inspect();
+        setfsuid(own_uid);
+        setfsgid(own_gid);
+        // Changing ids resets this to the system's default.
+        let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+        result
+    }
+
+    pub fn spawn(&self, program: Program, fds: Vec<OwnedFd>) -> io::Result<i32> {
+        let (name, arguments) =
+            program.argv.split_first().ok_or_else(|| io::Error::other("no program was named"))?;
+        let mut command = Command::new(name);
+        command.args(arguments).env_clear().envs(program.env);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        let workload = self.clone();
+        #[allow(unsafe_code)]
+        // SAFETY: init has one thread, so the forked child inherits no held lock.
+        unsafe {
+            sys::before_exec(&mut command, program.fd_numbers.into_iter().zip(fds), move || {
+                workload.confine()
+            })
+        }?;
+        let Identity { uid, gid, .. } = self.identity;
+        let child = command.spawn().step(format_args!("start {name:?} as uid {uid} and gid {gid}"))?;
+        Ok(child.id().cast_signed())
+    }
+
+    /// Runs in the child. Each step needs a privilege that a later one takes away.
+    fn confine(&self) -> io::Result<()> {
+        let Identity { uid, gid, .. } = self.identity;
+        // Its own session: no controlling terminal, and `kill 0` reaches only its own.
+        setsid()?;
+        SigSet::empty().thread_set_mask()?;
+        setrlimit(
+            Resource::Nofile,
+            Rlimit { current: self.descriptor_limit, ..getrlimit(Resource::Nofile) },
+        )?;
+
+        let (outer_uid, outer_gid) = self.owner();
+        let cleared = setgroups(&[]);
+        if let Some(proc) = &self.mapping_proc {
+            unshare(CloneFlags::CLONE_NEWUSER)?;
+            map_own_ids(proc, (uid, outer_uid), (gid, outer_gid))?;
+        } else if (uid, gid) != (Uid::effective().as_raw(), Gid::effective().as_raw()) {
+            cleared?;
+        }
+
+        // Root regains the bounding set at exec, so that is the set to trim.
+        let kept = if uid == 0 { FILE_WORK } else { CapabilitySet::empty() };
+        for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
+            match (!kept.contains(capability)).then(|| remove_capability_from_bounding_set(capability)) {
+                // Past the last capability that this kernel has.
+                Some(Err(Errno::INVAL)) => break,
+                // Without CAP_SETPCAP, `no_new_privs` still keeps exec from granting any.
+                Some(Err(Errno::PERM)) => break,
+                outcome => outcome.transpose()?,
+            };
+        }
+        setresgid(gid.into(), gid.into(), gid.into())?;
+        setresuid(uid.into(), uid.into(), uid.into())?;
+        keep_capabilities(kept)?;
+        // Last, because it forbids calls that the steps above make.
+        self.seccomp.apply()
+    }
+}

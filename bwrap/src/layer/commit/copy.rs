@@ -1,0 +1,99 @@
+//! Copies one file, symlink or special file with all that belongs to it.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
+use rustix::io::Errno;
+
+use super::CommitReport;
+use crate::descriptor_path;
+use crate::layer::directory::Directory;
+use crate::layer::meta::{self, Attributes, Meta, is_privileged_xattr};
+
+const SET_ID_BITS: u32 = 0o6000;
+
+/// Takes away what would grant privilege on the host, and reports it.
+pub struct Filter<'a> {
+    pub privileged: bool,
+    pub path: &'a Path,
+    pub report: &'a mut CommitReport,
+}
+
+impl Filter<'_> {
+    pub fn xattrs(&mut self, attributes: &mut Attributes) {
+        let dropped =
+            attributes.xattrs.extract_if(.., |(name, _)| !self.privileged && is_privileged_xattr(name));
+        let names = dropped.map(|(name, _)| name).collect();
+        self.note_xattrs(names);
+    }
+
+    pub fn note_xattrs(&mut self, names: Vec<OsString>) {
+        for name in names {
+            self.report.note_drop(self.path, format!("attribute {}", name.display()));
+        }
+    }
+}
+
+/// Creates `to_name` in `to`. Returns the new file if it is a regular one.
+pub fn copy(
+    from: &Directory,
+    name: &OsStr,
+    meta: &Meta,
+    to: &Directory,
+    to_name: &OsStr,
+    mut filter: Filter,
+) -> io::Result<Option<File>> {
+    match meta.kind {
+        FileType::RegularFile => {
+            let (source, meta, mut attributes) = from.open_file(name)?;
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let file = File::from(fs::openat(to, to_name, flags, Mode::RUSR | Mode::WUSR)?);
+            copy_content(&source, &meta, &file)?;
+            if !filter.privileged && attributes.mode & SET_ID_BITS != 0 {
+                attributes.mode &= !SET_ID_BITS;
+                filter.report.note_drop(filter.path, "setuid or setgid bit");
+            }
+            filter.xattrs(&mut attributes);
+            filter.note_xattrs(attributes.apply(&file)?);
+            meta::set_times(&file, &meta)?;
+            return Ok(Some(file));
+        }
+        FileType::Symlink => fs::symlinkat(from.read_link(name)?, to, to_name)?,
+        kind => fs::mknodat(to, to_name, kind, Mode::empty(), fs::makedev(meta.device.0, meta.device.1))?,
+    }
+    // Opening these for real would follow the link, block, or wake a driver.
+    let pinned = fs::openat(to, to_name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+    fs::chownat(
+        &pinned,
+        "",
+        Some(Uid::from_raw(meta.uid)),
+        Some(Gid::from_raw(meta.gid)),
+        AtFlags::EMPTY_PATH,
+    )?;
+    if meta.kind != FileType::Symlink {
+        fs::chmod(descriptor_path(&pinned), Mode::from_raw_mode(meta.mode))?;
+    }
+    fs::utimensat(to, to_name, &meta.timestamps(), AtFlags::SYMLINK_NOFOLLOW)?;
+    Ok(None)
+}
+
+/// Holes stay holes.
+fn copy_content(mut source: &File, meta: &Meta, mut file: &File) -> io::Result<()> {
+    if meta.allocated >= meta.size {
+        return io::copy(&mut source, &mut file).map(drop);
+    }
+    let mut end = 0;
+    loop {
+        let start = match fs::seek(source, fs::SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return file.set_len(meta.size),
+            found => found?,
+        };
+        end = fs::seek(source, fs::SeekFrom::Hole(start))?;
+        source.seek(SeekFrom::Start(start))?;
+        file.seek(SeekFrom::Start(start))?;
+        io::copy(&mut source.take(end - start), &mut file)?;
+    }
+}

@@ -1,0 +1,205 @@
+//! What the kernel records about a file: its status and its extended attributes.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::buffer::spare_capacity;
+use rustix::fs::{
+    self, AtFlags, FileType, Gid, Mode, StatxAttributes, StatxFlags, Timespec, Timestamps, Uid, XattrFlags,
+};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+/// The kernel's limit on an attribute's value, and on the list of names.
+const MAX_XATTR_BYTES: usize = 64 << 10;
+
+/// Seconds and nanoseconds since 1970.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Time(pub i64, pub u32);
+
+impl Time {
+    pub const NEVER: Self = Self(i64::MAX, 0);
+}
+
+#[derive(Clone, Debug)]
+pub struct Meta {
+    pub kind: FileType,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub size: u64,
+    pub allocated: u64,
+    pub inode: u64,
+    pub links: u32,
+    /// For a device node, its major and minor number.
+    pub device: (u32, u32),
+    pub accessed: Time,
+    pub modified: Time,
+    pub changed: Time,
+    pub born: Option<Time>,
+    pub is_mount_point: bool,
+}
+
+impl Meta {
+    pub fn is_dir(&self) -> bool {
+        self.kind.is_dir()
+    }
+
+    /// How an overlay records a deletion.
+    pub fn is_whiteout(&self) -> bool {
+        self.kind == FileType::CharacterDevice && self.device == (0, 0)
+    }
+
+    pub fn timestamps(&self) -> Timestamps {
+        let timespec = |Time(tv_sec, nanoseconds)| Timespec { tv_sec, tv_nsec: nanoseconds.into() };
+        Timestamps { last_access: timespec(self.accessed), last_modification: timespec(self.modified) }
+    }
+}
+
+/// The status of `name` in `directory`, or of `directory` itself if the name is empty.
+pub fn stat(directory: impl AsFd, name: impl AsRef<Path>) -> io::Result<Meta> {
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH | AtFlags::NO_AUTOMOUNT;
+    let status = fs::statx(directory, name.as_ref(), flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME)?;
+    let time = |stamp: fs::StatxTimestamp| Time(stamp.tv_sec, stamp.tv_nsec);
+    Ok(Meta {
+        kind: FileType::from_raw_mode(status.stx_mode.into()),
+        mode: u32::from(status.stx_mode) & 0o7777,
+        uid: status.stx_uid,
+        gid: status.stx_gid,
+        size: status.stx_size,
+        allocated: status.stx_blocks * 512,
+        inode: status.stx_ino,
+        links: status.stx_nlink,
+        device: (status.stx_rdev_major, status.stx_rdev_minor),
+        accessed: time(status.stx_atime),
+        modified: time(status.stx_mtime),
+        changed: time(status.stx_ctime),
+        born: (status.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(status.stx_btime)),
+        is_mount_point: status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT),
+    })
+}
+
+pub fn set_times(file: impl AsFd, meta: &Meta) -> io::Result<()> {
+    Ok(fs::futimens(file, &meta.timestamps())?)
+}
+
+/// The namespace in which an overlay keeps its own attributes, which depends on who mounted it.
+/// The other one holds whatever the workload put there, and means nothing.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Markers {
+    Trusted,
+    User,
+}
+
+impl Markers {
+    fn opaque(self) -> &'static str {
+        match self {
+            Self::Trusted => "trusted.overlay.opaque",
+            Self::User => "user.overlay.opaque",
+        }
+    }
+
+    /// Whether this upper directory hides the lower one of the same name.
+    pub fn is_opaque(self, directory: impl AsFd) -> io::Result<bool> {
+        Ok(xattr(directory, self.opaque().as_ref())?.is_some_and(|value| value == b"y"))
+    }
+
+    pub fn make_opaque(self, directory: impl AsFd) -> io::Result<()> {
+        Ok(fs::fsetxattr(directory, self.opaque(), b"y", XattrFlags::empty())?)
+    }
+
+    /// The lower directory that this one was renamed from: a sibling's name, or a path from the root.
+    pub fn redirect(self, directory: impl AsFd) -> io::Result<Option<OsString>> {
+        let Self::Trusted = self else { return Ok(None) };
+        Ok(xattr(directory, "trusted.overlay.redirect".as_ref())?
+            .map(|value| OsStr::from_bytes(&value).into()))
+    }
+}
+
+fn xattr(file: impl AsFd, name: &OsStr) -> io::Result<Option<Vec<u8>>> {
+    let mut value = Vec::with_capacity(MAX_XATTR_BYTES);
+    match fs::fgetxattr(file, name, spare_capacity(&mut value)) {
+        Ok(_) => Ok(Some(value.as_slice().to_vec())),
+        Err(Errno::NODATA | Errno::NOTSUP) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// The names of a file's attributes, less those that belong to its filesystem and not to it.
+fn xattr_names(file: impl AsFd) -> io::Result<Vec<OsString>> {
+    let mut list = Vec::with_capacity(MAX_XATTR_BYTES);
+    match fs::flistxattr(file, spare_capacity(&mut list)) {
+        Ok(_) | Err(Errno::NOTSUP) => {}
+        Err(errno) => return Err(errno.into()),
+    }
+    let is_the_files_own = |name: &&[u8]| {
+        let foreign: [&[u8]; 3] = [b"trusted.overlay.", b"user.overlay.", b"security.selinux"];
+        !name.is_empty() && !foreign.iter().any(|prefix| name.starts_with(prefix))
+    };
+    let mut names: Vec<OsString> = list
+        .split(|byte| *byte == 0)
+        .filter(is_the_files_own)
+        .map(|name| OsStr::from_bytes(name).into())
+        .collect();
+    names.sort();
+    Ok(names)
+}
+
+pub fn is_privileged_xattr(name: &OsStr) -> bool {
+    name.as_bytes().starts_with(b"security.") || name.as_bytes().starts_with(b"trusted.")
+}
+
+/// Permissions, owner and extended attributes, which include access control lists.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attributes {
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub xattrs: Vec<(OsString, Vec<u8>)>,
+}
+
+impl Attributes {
+    /// Those of an open file or directory. `meta` gives the mode, in case permission is on loan.
+    pub fn read(file: impl AsFd, meta: &Meta) -> io::Result<Self> {
+        let mut xattrs = Vec::new();
+        for name in xattr_names(&file)? {
+            xattrs.extend(xattr(&file, &name)?.map(|value| (name, value)));
+        }
+        Ok(Self { mode: meta.mode, uid: meta.uid, gid: meta.gid, xattrs })
+    }
+
+    /// Gives an open file these attributes, touching only what differs. Privileged extended
+    /// attributes that it already has stay. Returns the names that its filesystem cannot hold.
+    pub fn apply(&self, file: impl AsFd) -> io::Result<Vec<OsString>> {
+        let now = Self::read(&file, &stat(&file, "")?)?;
+        let mut unsupported = Vec::new();
+        if now == *self {
+            return Ok(unsupported);
+        }
+        // In this order: a change of owner clears setuid bits, and a mode can forbid the rest.
+        if (now.uid, now.gid) != (self.uid, self.gid) {
+            fs::fchown(&file, Some(Uid::from_raw(self.uid)), Some(Gid::from_raw(self.gid)))?;
+        }
+        for (name, _) in &now.xattrs {
+            if !is_privileged_xattr(name)
+                && self.xattrs.binary_search_by_key(&name, |(name, _)| name).is_err()
+            {
+                fs::fremovexattr(&file, name)?;
+            }
+        }
+        // An access control list is a mode too, so it goes after the others.
+        for (name, value) in self.xattrs.iter().rev().filter(|xattr| now.xattrs.binary_search(xattr).is_err())
+        {
+            match fs::fsetxattr(&file, name, value, XattrFlags::empty()) {
+                Err(Errno::NOTSUP) => unsupported.push(name.clone()),
+                outcome => outcome?,
+            }
+        }
+        fs::fchmod(&file, Mode::from_raw_mode(self.mode))?;
+        Ok(unsupported)
+    }
+}

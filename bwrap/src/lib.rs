@@ -1,0 +1,28 @@
+//! Everything that isolates: sandboxes, the init inside them, and their copy-on-write layers.
+//!
+//! An [`Isolator`] starts a sandbox whose PID 1 is [`init`]. The daemon holds it as a [`Sandbox`]
+//! and asks it to attach mounts, start processes and stop them. What a session writes lands in a
+//! [`layer::Layer`], which can be exported or committed.
+
+mod bubblewrap;
+mod error;
+mod host;
+pub mod init;
+mod isolator;
+pub mod layer;
+mod mount_table;
+mod protocol;
+mod sandbox;
+mod seccomp;
+mod spec;
+mod sys;
+
+pub use bubblewrap::Bubblewrap;
+pub use error::Context;
+pub use host::{Bind, Host, Layout, PathError, Policy, Workspace};
+pub use isolator::{Isolator, Launch};
+pub use protocol::{Exit, Program};
+pub use sandbox::{Process, Sandbox, Spool, View};
+pub use seccomp::Seccomp;
+pub use spec::{Access, Attachment, Base, Identity, Mount, RUNTIME_DIR, Source, Tag, Upper};
+pub use sys::{descriptor_path, may_mount, raise_descriptor_limit};

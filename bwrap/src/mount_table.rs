@@ -1,0 +1,105 @@
+//! The mounts of the calling process's namespace.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use crate::Context;
+
+#[derive(Debug)]
+struct Entry {
+    device: Vec<u8>,
+    /// The directory of the filesystem that is mounted.
+    root: PathBuf,
+    point: PathBuf,
+}
+
+#[derive(Debug, Default)]
+pub struct MountTable(Vec<Entry>);
+
+impl MountTable {
+    pub const PATH: &str = "/proc/self/mountinfo";
+
+    pub fn read() -> io::Result<Self> {
+        Ok(Self::parse(&std::fs::read(Self::PATH).step("read the mount table")?))
+    }
+
+    // The procfs crate would leave escapes in place and fail on names that are not UTF-8.
+    fn parse(text: &[u8]) -> Self {
+        let entry = |line: &[u8]| {
+            let mut fields = line.split(|byte| *byte == b' ').skip(2);
+            Some(Entry {
+                device: fields.next()?.to_vec(),
+                root: unescape(fields.next()?),
+                point: unescape(fields.next()?),
+            })
+        };
+        Self(text.split(|byte| *byte == b'\n').filter_map(entry).collect())
+    }
+
+    /// The mount points strictly inside `directory` that lie in no other such mount.
+    pub fn children(&self, directory: &Path) -> Vec<PathBuf> {
+        let points = self.0.iter().map(|entry| &entry.point);
+        let mut inside: Vec<_> =
+            points.filter(|point| point.starts_with(directory) && *point != directory).collect();
+        inside.sort();
+        inside.dedup_by(|later, earlier| later.starts_with(earlier));
+        inside.into_iter().cloned().collect()
+    }
+
+    /// Every path at which the file at `path` may be seen, since a filesystem can be mounted twice.
+    pub fn aliases(&self, path: &Path) -> Vec<PathBuf> {
+        let holders =
+            self.0.iter().filter_map(|entry| Some((entry, rebase(path, &entry.point, &entry.root)?)));
+        let Some((holder, in_filesystem)) = holders.max_by_key(|(entry, _)| entry.point.as_os_str().len())
+        else {
+            return vec![path.into()];
+        };
+        let same_filesystem = self.0.iter().filter(|entry| entry.device == holder.device);
+        same_filesystem.filter_map(|entry| rebase(&in_filesystem, &entry.root, &entry.point)).collect()
+    }
+}
+
+/// `path` with its prefix `from` replaced by `to`.
+pub fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
+    Some(to.components().chain(path.strip_prefix(from).ok()?.components()).collect())
+}
+
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::with_capacity(field.len());
+    loop {
+        field = match field {
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                bytes.push((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'));
+                rest
+            }
+            [byte, rest @ ..] => {
+                bytes.push(*byte);
+                rest
+            }
+            [] => return OsString::from_vec(bytes).into(),
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TABLE: &[u8] = b"1 0 8:1 / / rw - ext4 /dev/a rw\n\
+        2 1 0:5 / /w/my\\040data rw - tmpfs t rw\n\
+        3 2 0:6 / /w/my\\040data/inner rw - tmpfs t rw\n\
+        4 1 8:1 /var /mnt/var rw - ext4 /dev/a rw\n";
+
+    #[test]
+    fn children_are_the_outermost_mounts() {
+        assert_eq!(MountTable::parse(TABLE).children(Path::new("/w")), [Path::new("/w/my data")]);
+    }
+
+    #[test]
+    fn aliases_follow_bind_mounts() {
+        let aliases = MountTable::parse(TABLE).aliases(Path::new("/var/state"));
+        assert_eq!(aliases, [Path::new("/var/state"), Path::new("/mnt/var/state")]);
+    }
+}

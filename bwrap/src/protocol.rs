@@ -1,0 +1,167 @@
+//! The messages between the daemon and a sandbox's init.
+//!
+//! A frame is a length, a count of descriptors, and a postcard body. The descriptors travel with
+//! the frame's first byte. Both ends are always the same binary.
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::PathBuf;
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Attachment, Base, Mount, Seccomp, Tag};
+
+const HEADER_BYTES: usize = 5;
+const MAX_DESCRIPTORS: usize = 128;
+const MAX_FRAME_BYTES: usize = 16 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Always first. The reply is `Home`, with init's pidfd and the two spool directories.
+    Prepare(Setup),
+    /// The reply carries the root directory, then each mount.
+    Attach(Attachment),
+    /// Replaces the mount at this index of the attachment. The reply is as for `Attach`.
+    Swap(usize, Mount),
+    /// Makes the overlays forget what they cached of their lower directories.
+    Refresh,
+    /// Carries the program's descriptors. The reply is `Pid`; `Exited` follows under the same id.
+    Spawn(Program),
+    /// Ends the tagged processes and `leader`. The reply comes when they are gone.
+    Stop {
+        tag: Tag,
+        leader: i32,
+    },
+    Pause,
+    Resume,
+    /// The reply is `Count`, of every process but init.
+    Census,
+    /// The reply is `Names`, of the processes that use these mounts. `shell` may have one as its root.
+    Holders {
+        mounts: Vec<usize>,
+        shell: Option<i32>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Setup {
+    pub base: Base,
+    pub seccomp: Seccomp,
+    pub descriptor_limit: Option<u64>,
+}
+
+/// A process for init to start as the workload. Standard streams that it is not given are `/dev/null`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Program {
+    pub argv: Vec<OsString>,
+    pub env: Vec<(OsString, OsString)>,
+    /// The number, below 64, that each descriptor sent along gets.
+    pub fd_numbers: Vec<RawFd>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Home(PathBuf),
+    Pid(i32),
+    Count(usize),
+    Names(Vec<String>),
+    Exited(Exit),
+    Failed(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+/// A frame on its way out.
+pub struct Outgoing {
+    bytes: Vec<u8>,
+    sent: usize,
+    fds: Vec<OwnedFd>,
+}
+
+impl Outgoing {
+    pub fn new(id: u64, message: &impl Serialize, fds: Vec<OwnedFd>) -> io::Result<Self> {
+        let mut bytes = postcard::to_extend(&(id, message), vec![0; HEADER_BYTES])
+            .map_err(|_| io::Error::other("a path for the sandbox is not valid UTF-8"))?;
+        let length = bytes.len() - HEADER_BYTES;
+        match (u32::try_from(length), u8::try_from(fds.len())) {
+            (Ok(short_length), Ok(count)) if length <= MAX_FRAME_BYTES && fds.len() <= MAX_DESCRIPTORS => {
+                bytes[..4].copy_from_slice(&short_length.to_le_bytes());
+                bytes[4] = count;
+                Ok(Self { bytes, sent: 0, fds })
+            }
+            _ => Err(io::Error::other("a message for the sandbox is too large")),
+        }
+    }
+
+    /// Sends what remains. After `WouldBlock`, call it again.
+    pub fn send(&mut self, socket: impl AsFd) -> io::Result<()> {
+        while self.sent < self.bytes.len() {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            let fds: Vec<BorrowedFd> = self.fds.iter().map(AsFd::as_fd).collect();
+            if self.sent == 0 && !fds.is_empty() {
+                control.push(SendAncillaryMessage::ScmRights(&fds));
+            }
+            let rest = [IoSlice::new(&self.bytes[self.sent..])];
+            self.sent +=
+                rustix::io::retry_on_intr(|| sendmsg(&socket, &rest, &mut control, SendFlags::NOSIGNAL))?;
+        }
+        Ok(())
+    }
+}
+
+/// Bytes and descriptors received, until they make a frame.
+#[derive(Default)]
+pub struct Incoming {
+    bytes: Vec<u8>,
+    fds: VecDeque<OwnedFd>,
+}
+
+impl Incoming {
+    /// Reads once. Returns false when the other end has closed.
+    pub fn fill(&mut self, socket: impl AsFd) -> io::Result<bool> {
+        let mut chunk = [0; 4096];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let received = rustix::io::retry_on_intr(|| {
+            recvmsg(&socket, &mut [IoSliceMut::new(&mut chunk)], &mut control, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        if received.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(io::Error::other("out of file descriptors"));
+        }
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(fds) = message {
+                self.fds.extend(fds);
+            }
+        }
+        self.bytes.extend_from_slice(&chunk[..received.bytes]);
+        Ok(received.bytes > 0)
+    }
+
+    pub fn next<T: DeserializeOwned>(&mut self) -> io::Result<Option<(u64, T, Vec<OwnedFd>)>> {
+        let Some((&[length @ .., count], rest)) = self.bytes.split_first_chunk::<HEADER_BYTES>() else {
+            return Ok(None);
+        };
+        let (length, count) = (u32::from_le_bytes(length) as usize, usize::from(count));
+        if length > MAX_FRAME_BYTES || count > self.fds.len() {
+            return Err(io::Error::other("malformed frame"));
+        }
+        let Some((body, rest)) = rest.split_at_checked(length) else { return Ok(None) };
+        let (id, message) = postcard::from_bytes(body).map_err(io::Error::other)?;
+        self.bytes = rest.to_vec();
+        Ok(Some((id, message, self.fds.drain(..count).collect())))
+    }
+}

@@ -1,0 +1,308 @@
+//! The daemon's handle on a running sandbox.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group, pidfd_send_signal};
+use tokio::io::{AsyncReadExt, Interest};
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+
+use crate::protocol::{Incoming, Outgoing, Reply, Request, Setup};
+use crate::{Attachment, Base, Exit, Isolator, Launch, Mount, Program, Seccomp, Tag};
+
+/// Init answers in milliseconds, unless a filesystem under it hangs.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+
+type Answer = (Reply, Vec<OwnedFd>);
+
+/// Open handles on the filesystem as the workload sees it.
+pub struct View {
+    pub root: OwnedFd,
+    /// In the order of the attachment.
+    pub mounts: Vec<OwnedFd>,
+}
+
+/// A directory that the daemon and the workload both reach.
+pub struct Spool {
+    pub handle: OwnedFd,
+    /// Where the workload finds it.
+    pub path: PathBuf,
+}
+
+/// A sandbox. Dropping it kills every process inside.
+pub struct Sandbox {
+    link: Link,
+    init: OwnedFd,
+    home: PathBuf,
+    inbound: Spool,
+    outbound: Spool,
+    view: Mutex<Option<Arc<View>>>,
+    gone: watch::Receiver<()>,
+}
+
+/// A process that init started.
+pub struct Process {
+    pub pid: i32,
+    exit: watch::Receiver<Option<Exit>>,
+}
+
+impl Process {
+    /// How the process ended, or `None` if the sandbox went with it.
+    pub async fn wait(&mut self) -> Option<Exit> {
+        self.exit.wait_for(Option::is_some).await.ok().and_then(|exit| *exit)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.exit.borrow().is_none() && self.exit.has_changed().is_ok()
+    }
+}
+
+impl Sandbox {
+    pub async fn start(isolator: Arc<dyn Isolator>, base: Base, seccomp: Seccomp) -> io::Result<Self> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let link = Link::new(UnixStream::from_std(ours)?);
+        let setup = Setup { base: base.clone(), seccomp, descriptor_limit: crate::raise_descriptor_limit() };
+        let Launch(mut child) = spawn_blocking(move || isolator.launch(&base, theirs.into())).await??;
+
+        let prepared = link.call(Request::Prepare(setup), Vec::new(), None).await;
+        let (home, [init, inbound, outbound]) = match prepared {
+            Ok((Reply::Home(home), fds)) => (home, fds.try_into().map_err(|_| unexpected())?),
+            Ok(_) => return Err(unexpected()),
+            Err(error) => return Err(explain_failure(child, error).await),
+        };
+        drop(child.stderr.take());
+        let (alive, gone) = watch::channel(());
+        tokio::spawn(async move {
+            let _ = child.wait().await;
+            drop(alive);
+        });
+        let inbound = Spool { handle: inbound, path: crate::init::inbound_path() };
+        let outbound = Spool { handle: outbound, path: crate::init::outbound_path() };
+        Ok(Self { link, init, home, inbound, outbound, view: Mutex::default(), gone })
+    }
+
+    /// The workload's home directory.
+    pub fn home(&self) -> &Path {
+        &self.home
+    }
+
+    /// Files for the workload, which can read them but change nothing.
+    pub fn inbound(&self) -> &Spool {
+        &self.inbound
+    }
+
+    /// Files from the workload. Trust nothing in it.
+    pub fn outbound(&self) -> &Spool {
+        &self.outbound
+    }
+
+    /// `None` until mounts are attached.
+    pub fn view(&self) -> Option<Arc<View>> {
+        self.view_slot().clone()
+    }
+
+    fn view_slot(&self) -> MutexGuard<'_, Option<Arc<View>>> {
+        self.view.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn set_view(&self, view: Option<View>) {
+        let old = std::mem::replace(&mut *self.view_slot(), view.map(Arc::new));
+        if let (Some(old), Ok(runtime)) = (old, tokio::runtime::Handle::try_current()) {
+            // Closing the last handle on a mount tears its filesystem down, which can take long.
+            runtime.spawn_blocking(move || drop(old));
+        }
+    }
+
+    async fn call(&self, request: Request) -> io::Result<Answer> {
+        self.link.call(request, Vec::new(), None).await
+    }
+
+    pub async fn attach(&self, attachment: Attachment) -> io::Result<()> {
+        self.remount(Request::Attach(attachment)).await
+    }
+
+    /// Puts `mount` in place of the one at `index`. Whatever still uses the old one keeps it.
+    pub async fn swap(&self, index: usize, mount: Mount) -> io::Result<()> {
+        self.remount(Request::Swap(index, mount)).await
+    }
+
+    async fn remount(&self, request: Request) -> io::Result<()> {
+        let mut handles = self.call(request).await?.1.into_iter();
+        self.set_view(Some(View { root: handles.next().ok_or_else(unexpected)?, mounts: handles.collect() }));
+        Ok(())
+    }
+
+    /// Makes the overlays show what has changed in the workspaces beneath them.
+    pub async fn refresh(&self) -> io::Result<()> {
+        self.call(Request::Refresh).await.map(drop)
+    }
+
+    pub async fn spawn(&self, program: Program, fds: Vec<OwnedFd>) -> io::Result<Process> {
+        let (exited, exit) = watch::channel(None);
+        match self.link.call(Request::Spawn(program), fds, Some(exited)).await? {
+            (Reply::Pid(pid), _) => Ok(Process { pid, exit }),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Ends `leader` and every process with `tag`: SIGTERM, and SIGKILL after a short grace.
+    pub async fn stop(&self, tag: Tag, leader: i32) -> io::Result<()> {
+        self.call(Request::Stop { tag, leader }).await.map(drop)
+    }
+
+    /// Stops every process until `resume`.
+    pub async fn pause(&self) -> io::Result<()> {
+        self.call(Request::Pause).await.map(drop)
+    }
+
+    pub async fn resume(&self) -> io::Result<()> {
+        self.call(Request::Resume).await.map(drop)
+    }
+
+    /// How many processes there are, not counting init.
+    pub async fn census(&self) -> io::Result<usize> {
+        match self.call(Request::Census).await? {
+            (Reply::Count(count), _) => Ok(count),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Names the processes that could still write to `mounts` after a swap.
+    pub async fn holders(&self, mounts: Vec<usize>, shell: Option<i32>) -> io::Result<Vec<String>> {
+        match self.call(Request::Holders { mounts, shell }).await? {
+            (Reply::Names(names), _) => Ok(names),
+            _ => Err(unexpected()),
+        }
+    }
+
+    /// Kills init, and with it every process inside.
+    pub fn kill(&self) {
+        let _ = pidfd_send_signal(&self.init, Signal::KILL);
+    }
+
+    /// Resolves once no process of the sandbox remains.
+    pub fn gone(&self) -> impl Future<Output = ()> + use<> {
+        let mut gone = self.gone.clone();
+        async move { while gone.changed().await.is_ok() {} }
+    }
+
+    pub fn is_alive(&self) -> bool {
+        !self.link.calls.is_closed()
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        self.kill();
+        self.set_view(None);
+    }
+}
+
+fn unexpected() -> io::Error {
+    io::Error::other("the sandbox gave an unexpected reply")
+}
+
+/// Ends a failed launch, and prefers its own account of the failure to ours.
+async fn explain_failure(mut child: tokio::process::Child, error: io::Error) -> io::Error {
+    if let Some(group) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
+        let _ = kill_process_group(group, Signal::KILL);
+    }
+    let mut message = Vec::new();
+    if let Some(stderr) = child.stderr.take() {
+        let _ = timeout(Duration::from_secs(1), stderr.take(4096).read_to_end(&mut message)).await;
+    }
+    let _ = timeout(Duration::from_secs(1), child.wait()).await;
+    if message.is_empty() {
+        error
+    } else {
+        io::Error::other(String::from_utf8_lossy(&message).trim().to_owned())
+    }
+}
+
+struct Call {
+    request: Request,
+    fds: Vec<OwnedFd>,
+    answer: oneshot::Sender<Answer>,
+    exited: Option<watch::Sender<Option<Exit>>>,
+}
+
+/// Matches init's replies to their callers. Dropping it closes the socket, which ends init.
+struct Link {
+    calls: mpsc::UnboundedSender<Call>,
+}
+
+impl Link {
+    fn new(socket: UnixStream) -> Self {
+        let (calls, queue) = mpsc::unbounded_channel();
+        tokio::spawn(Self::relay(socket, queue));
+        Self { calls }
+    }
+
+    async fn call(
+        &self,
+        request: Request,
+        fds: Vec<OwnedFd>,
+        exited: Option<watch::Sender<Option<Exit>>>,
+    ) -> io::Result<Answer> {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.calls.send(Call { request, fds, answer, exited });
+        match timeout(ANSWER_TIMEOUT, answered).await {
+            Ok(Ok((Reply::Failed(message), _))) => Err(io::Error::other(message)),
+            Ok(Ok(answer)) => Ok(answer),
+            Ok(Err(_)) => Err(io::Error::new(io::ErrorKind::BrokenPipe, "the sandbox has ended")),
+            Err(_) => Err(io::Error::new(io::ErrorKind::TimedOut, "the sandbox does not answer")),
+        }
+    }
+
+    async fn relay(socket: UnixStream, mut queue: mpsc::UnboundedReceiver<Call>) -> io::Result<()> {
+        let mut waiting: HashMap<u64, oneshot::Sender<Answer>> = HashMap::new();
+        let mut running: HashMap<u64, watch::Sender<Option<Exit>>> = HashMap::new();
+        let mut incoming = Incoming::default();
+        let mut outgoing: Option<Outgoing> = None;
+        let mut last_id = 0;
+        loop {
+            let sending = outgoing.is_some();
+            let send = || outgoing.as_mut().map_or(Ok(()), |frame| frame.send(&socket));
+            tokio::select! {
+                call = queue.recv(), if !sending => {
+                    let Some(Call { request, fds, answer, exited }) = call else { return Ok(()) };
+                    last_id += 1;
+                    match Outgoing::new(last_id, &request, fds) {
+                        Ok(frame) => {
+                            outgoing = Some(frame);
+                            waiting.insert(last_id, answer);
+                            running.extend(exited.map(|exited| (last_id, exited)));
+                        }
+                        Err(error) => drop(answer.send((Reply::Failed(error.to_string()), Vec::new()))),
+                    }
+                }
+                sent = socket.async_io(Interest::WRITABLE, send), if sending => {
+                    sent?;
+                    outgoing = None;
+                }
+                open = socket.async_io(Interest::READABLE, || incoming.fill(&socket)) => {
+                    if !open? {
+                        return Ok(());
+                    }
+                    while let Some((id, reply, fds)) = incoming.next()? {
+                        if matches!(reply, Reply::Exited(_) | Reply::Failed(_))
+                            && let (Some(exited), Reply::Exited(exit)) = (running.remove(&id), &reply)
+                        {
+                            exited.send_replace(Some(*exit));
+                        } else if let Some(answer) = waiting.remove(&id) {
+                            drop(answer.send((reply, fds)));
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

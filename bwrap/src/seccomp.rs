@@ -1,0 +1,128 @@
+//! The system calls that a workload may not make.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use seccompiler::{
+    SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule, sock_filter,
+};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use syscalls::Sysno;
+
+use crate::Context;
+
+const DEFAULT_DENY: &str = "mount umount2 chroot pivot_root ptrace process_vm_readv process_vm_writev kcmp \
+    init_module finit_module delete_module bpf seccomp personality add_key request_key keyctl iopl ioperm \
+    reboot syslog swapon swapoff setns unshare name_to_handle_at open_by_handle_at userfaultfd kexec_load \
+    kexec_file_load acct";
+
+/// Denying `mount` means little while these work.
+const NEWER_MOUNT_CALLS: [&str; 7] =
+    ["fsopen", "fsconfig", "fsmount", "fspick", "open_tree", "move_mount", "mount_setattr"];
+
+const MAX_INSTRUCTIONS: usize = 4096;
+
+type Instruction = (u16, u8, u8, u32);
+
+/// Compiled filters, in the order of loading.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seccomp {
+    filters: Vec<Vec<Instruction>>,
+    profile_sha256: Option<String>,
+}
+
+impl Seccomp {
+    /// Compiles `deny`, or else the built-in list, and adds the filter at `profile` if there is one.
+    pub fn new(deny: Option<&[String]>, profile: &Path) -> io::Result<Self> {
+        let names: Vec<&str> = match deny {
+            Some(names) => names.iter().map(String::as_str).collect(),
+            None => DEFAULT_DENY.split_whitespace().collect(),
+        };
+        for name in deny.into_iter().flatten().filter(|name| name.parse::<Sysno>().is_err()) {
+            tracing::warn!(?name, "seccomp_deny names a system call that is unknown here; skipping it");
+        }
+        let deny_list = compile(names).map_err(io::Error::other).step("compile the seccomp deny list")?;
+        match std::fs::read(profile) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Ok(Self { filters: vec![deny_list], profile_sha256: None })
+            }
+            read => {
+                let load = |bytes: Vec<u8>| Ok((parse(&bytes)?, Sha256::digest(&bytes)));
+                let (filter, hash) = read.and_then(load).step(format_args!("load {profile:?}"))?;
+                let profile_sha256 = Some(hash.iter().map(|byte| format!("{byte:02x}")).collect());
+                // The deny list goes last: it forbids loading another filter.
+                Ok(Self { filters: vec![filter, deny_list], profile_sha256 })
+            }
+        }
+    }
+
+    pub fn profile_sha256(&self) -> Option<&str> {
+        self.profile_sha256.as_deref()
+    }
+
+    /// Confines the calling thread and its future children. This also sets `no_new_privs`.
+    pub(crate) fn apply(&self) -> io::Result<()> {
+        for filter in &self.filters {
+            let program: Vec<_> =
+                filter.iter().map(|&(code, jt, jf, k)| sock_filter { code, jt, jf, k }).collect();
+            seccompiler::apply_filter(&program).map_err(|_| io::Error::last_os_error())?;
+        }
+        Ok(())
+    }
+}
+
+fn parse(bytes: &[u8]) -> io::Result<Vec<Instruction>> {
+    match bytes.as_chunks::<8>() {
+        (instructions, []) if (1..=MAX_INSTRUCTIONS).contains(&instructions.len()) => Ok(instructions
+            .iter()
+            .map(|&[c0, c1, jt, jf, k @ ..]| (u16::from_ne_bytes([c0, c1]), jt, jf, u32::from_ne_bytes(k)))
+            .collect()),
+        _ => {
+            Err(io::Error::other(format!("it is not a BPF program of 1 to {MAX_INSTRUCTIONS} instructions")))
+        }
+    }
+}
+
+fn compile(mut names: Vec<&str>) -> Result<Vec<Instruction>, seccompiler::BackendError> {
+    let first_argument = |operator, value| {
+        SeccompRule::new(vec![SeccompCondition::new(0, SeccompCmpArgLen::Dword, operator, value)?])
+    };
+    let number = |call: Sysno| i64::from(call.id());
+    let mut rules = BTreeMap::new();
+    // A root workload shares init's uid, which is all that changing init's limits takes.
+    rules.insert(number(Sysno::prlimit64), vec![first_argument(SeccompCmpOp::Eq, 1)?]);
+    let deny_namespaces = names.contains(&"unshare");
+    if deny_namespaces {
+        // Every other kind of namespace needs a capability that the workload lacks.
+        let flag = u64::from(libc::CLONE_NEWUSER.cast_unsigned());
+        rules.insert(number(Sysno::clone), vec![first_argument(SeccompCmpOp::MaskedEq(flag), flag)?]);
+    }
+    if names.contains(&"mount") {
+        names.extend(NEWER_MOUNT_CALLS);
+    }
+    rules.extend(names.iter().filter_map(|name| name.parse().ok()).map(|call| (number(call), Vec::new())));
+
+    let denied = SeccompAction::Errno(libc::EACCES.cast_unsigned());
+    let filter = SeccompFilter::new(rules, SeccompAction::Allow, denied, std::env::consts::ARCH.try_into()?)?;
+    let program = seccompiler::BpfProgram::try_from(filter)?;
+    let body = program.into_iter().map(|step| (step.code, step.jt, step.jf, step.k));
+    Ok(preamble(deny_namespaces).into_iter().chain(body).collect())
+}
+
+/// The two checks that seccompiler cannot express.
+fn preamble(hide_clone3: bool) -> Vec<Instruction> {
+    const LOAD_CALL_NUMBER: Instruction = (0x20, 0, 0, 0);
+    const X32_BIT: u32 = 0x4000_0000;
+    let if_at_least = |value| (0x35, 0, 1, value);
+    let if_equal = |value| (0x15, 0, 1, value);
+    let fail_with = |errno: i32| (0x06, 0, 0, libc::SECCOMP_RET_ERRNO | errno.cast_unsigned());
+    // The x32 ABI offers every call again under a second number.
+    let mut program = vec![LOAD_CALL_NUMBER, if_at_least(X32_BIT), fail_with(libc::EACCES)];
+    if hide_clone3 {
+        // A filter cannot read clone3's flags. On ENOSYS, C libraries fall back to clone.
+        program.extend([if_equal(Sysno::clone3.id().cast_unsigned()), fail_with(libc::ENOSYS)]);
+    }
+    program
+}

@@ -1,0 +1,96 @@
+//! What a sandbox is made of.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// Where a sandbox finds the files that the daemon hands to its shells.
+pub const RUNTIME_DIR: &str = "/run/execd";
+
+/// What is fixed when a sandbox starts. Mounts come later, in an [`Attachment`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Base {
+    pub share_net: bool,
+    pub share_tmp: bool,
+    pub identity: Identity,
+    /// The host directory that shows through the session's discardable home.
+    pub home: Option<PathBuf>,
+    /// Size of each private scratch directory; 0 leaves it to the kernel.
+    pub scratch_bytes: u64,
+}
+
+/// Who the workload is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub uid: u32,
+    pub gid: u32,
+    /// Whether the ids exist only in a user namespace, where they stand for the daemon's own.
+    pub mapped: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    ReadWrite,
+    ReadOnly,
+    CopyOnWrite,
+}
+
+/// Where an overlay keeps its changes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Upper {
+    Memory {
+        max_bytes: u64,
+    },
+    /// A host directory that holds `upper` and `work`.
+    Disk(PathBuf),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Source {
+    Bind {
+        writable: bool,
+    },
+    /// An overlay does not show what is mounted inside its lower directory, so `nested` lists
+    /// those mount points, to be shown read-only.
+    Overlay {
+        upper: Upper,
+        nested: Vec<PathBuf>,
+    },
+}
+
+/// One host path made visible in a sandbox. Both paths are free of symlinks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub host_path: PathBuf,
+    pub target: PathBuf,
+    pub source: Source,
+}
+
+/// The part of a sandbox that is bound late.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attachment {
+    /// In any order; shallow targets are mounted first.
+    pub mounts: Vec<Mount>,
+    /// Paths to cover with an empty directory or file, after everything else.
+    pub masks: Vec<PathBuf>,
+    /// Symlinks, as link and target, to recreate where a private directory hides them.
+    pub links: Vec<(PathBuf, PathBuf)>,
+}
+
+/// Marks the processes of one run.
+///
+/// A shell sets it as its soft limit on file locks. Linux has not enforced that limit since 2.4.25,
+/// yet every descendant inherits it, through `setsid`, double forks and cleared environments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tag(u64);
+
+impl Tag {
+    pub fn new(serial: u64) -> Self {
+        // Large, so that the limit would be harmless if it were enforced.
+        Self((1 << 30) + serial % (1 << 30))
+    }
+
+    pub fn limit(self) -> u64 {
+        self.0
+    }
+}

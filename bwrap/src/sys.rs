@@ -1,0 +1,122 @@
+//! The few system calls that no safe crate wraps, and small helpers over descriptors.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::OnceLock;
+
+use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+/// A path that names exactly the file behind `fd`, for calls that take no descriptor.
+pub fn descriptor_path(fd: impl AsFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
+}
+
+/// Whether this process can mount without a user namespace.
+pub fn may_mount() -> bool {
+    geteuid().is_root()
+        && capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
+}
+
+/// Lets this process use as many descriptors as it may. Returns the soft limit that it started
+/// with, which workloads get back: programs that call `select` break above 1024.
+pub fn raise_descriptor_limit() -> Option<u64> {
+    static ORIGINAL: OnceLock<Option<u64>> = OnceLock::new();
+    *ORIGINAL.get_or_init(|| {
+        let limit = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+        limit.current
+    })
+}
+
+/// Sets and clears `MOUNT_ATTR_*` flags of a mount, and of those below it if `recursive`. The
+/// mounts also become private, so that no later host mount appears inside one, writable.
+pub fn set_mount_flags(mount: impl AsFd, set: u64, clear: u64, recursive: bool) -> io::Result<()> {
+    #[allow(clippy::useless_conversion, reason = "MS_PRIVATE is 32 bits wide on some targets")]
+    let attributes = libc::mount_attr {
+        attr_set: set,
+        attr_clr: clear,
+        propagation: libc::MS_PRIVATE.into(),
+        userns_fd: 0,
+    };
+    let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
+    // SAFETY: the kernel only reads the two pointers, which outlive the call: a NUL-terminated
+    // path, and a `mount_attr` whose true size is passed with it.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_fd().as_raw_fd(),
+            c"".as_ptr(),
+            flags,
+            &raw const attributes,
+            size_of::<libc::mount_attr>(),
+        )
+    };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Lists the descriptors above standard error that are open now.
+fn open_descriptors() -> io::Result<Vec<RawFd>> {
+    let names: Vec<_> = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.path()).collect();
+    // The listing's own descriptor is closed by now, so its link is gone.
+    let open = names.iter().filter(|path| path.is_symlink());
+    Ok(open.filter_map(|path| path.file_name()?.to_str()?.parse().ok()).filter(|fd| *fd > 2).collect())
+}
+
+/// Takes ownership of every inherited descriptor above standard error.
+///
+/// # Safety
+///
+/// Nothing in this process may own a descriptor yet.
+pub unsafe fn inherited_descriptors() -> io::Result<Vec<OwnedFd>> {
+    let adopt = |number| {
+        // SAFETY: the descriptor is open, and by the caller's promise it has no other owner.
+        let fd = unsafe { OwnedFd::from_raw_fd(number) };
+        fcntl_setfd(&fd, FdFlags::CLOEXEC)?;
+        Ok(fd)
+    };
+    open_descriptors()?.into_iter().map(adopt).collect()
+}
+
+/// Undoes any "ignore" that was inherited, as from `nohup` or a shell's `&`. SIGPIPE stays ignored;
+/// `Command` restores it in children.
+pub fn default_signal_dispositions() {
+    for signal in (1..=libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE) {
+        // SAFETY: `SIG_DFL` installs no handler, so no code of ours can run in signal context.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+}
+
+/// Has `command` run `prepare` between fork and exec, and start with each of `fds` at its number.
+///
+/// # Safety
+///
+/// Unless this process has one thread, `prepare` may make only async-signal-safe calls.
+pub unsafe fn before_exec(
+    command: &mut Command,
+    fds: impl IntoIterator<Item = (RawFd, OwnedFd)>,
+    mut prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
+) -> io::Result<()> {
+    // Above every target, so that placing one descriptor cannot overwrite another.
+    const PARKING: RawFd = 64;
+    let park = |(number, fd)| Ok((number, fcntl_dupfd_cloexec(&fd, PARKING)?));
+    let parked: Vec<(RawFd, OwnedFd)> = fds.into_iter().map(park).collect::<io::Result<_>>()?;
+    let in_child = move || {
+        prepare()?;
+        for (number, fd) in &parked {
+            // SAFETY: exec follows at once, so nothing will use a descriptor that this replaces.
+            if unsafe { libc::dup2(fd.as_raw_fd(), *number) } < 0 {
+                return Err(io::Error::last_os_error());
+            }
+        }
+        Ok(())
+    };
+    // SAFETY: `dup2` is async-signal-safe, and the caller answers for `prepare`.
+    unsafe { command.pre_exec(in_child) };
+    Ok(())
+}

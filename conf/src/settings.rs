@@ -1,0 +1,143 @@
+//! Every setting, declared once: its key, type, default, flag and variable.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use crate::values::{IsolatorChoice, LineEndings, List, LogLevel, Secret, Size, Span};
+
+macro_rules! settings {
+    (@field $type:ty) => { Option<$type> };
+    (@field $type:ty, $default:expr) => { $type };
+    (@value $given:expr) => { $given };
+    (@value $given:expr, $default:expr) => { $given.unwrap_or_else(|| $default) };
+    ($(#[doc = $doc:literal] $key:ident: $type:ty $(= $default:expr)?, ($($argument:tt)*);)*) => {
+        /// The settings in force. One without a default is an `Option`.
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct Settings {
+            $(#[doc = $doc] pub $key: settings!(@field $type $(, $default)?),)*
+            /// The files that these settings were read from. Sessions cannot see them.
+            pub sources: Vec<PathBuf>,
+            /// The hardening layers that the TOML file switches on.
+            pub requested_hardening: Vec<&'static str>,
+        }
+
+        /// The settings that one source gives.
+        #[derive(Clone, Debug, Default, clap::Args, Deserialize)]
+        #[serde(deny_unknown_fields)]
+        pub(crate) struct Overrides {
+            $(#[doc = $doc] #[arg(long, hide_env_values = true, $($argument)*)] pub $key: Option<$type>,)*
+        }
+
+        impl Overrides {
+            pub fn or(self, weaker: Self) -> Self {
+                Self { $($key: self.$key.or(weaker.$key),)* }
+            }
+
+            pub fn or_defaults(self) -> Settings {
+                Settings {
+                    $($key: settings!(@value self.$key $(, $default)?),)*
+                    sources: Vec::new(),
+                    requested_hardening: Vec::new(),
+                }
+            }
+        }
+    };
+}
+
+settings! {
+    /// Address to listen on [default: 127.0.0.1, or 0.0.0.0 when OPENSANDBOX_ID is set]
+    host: IpAddr = default_host(), (env = "EXECD_HOST");
+    /// Port to listen on; 0 picks a free one [default: 44772]
+    port: u16 = 44772, (env = "EXECD_PORT");
+    /// Token that every request must carry [default: none]
+    access_token: Secret = Secret::default(), (env = "EXECD_ACCESS_TOKEN");
+    /// error, warn, info, debug, or a syslog number from 0 to 7 [default: info]
+    log_level: LogLevel = LogLevel::Info, (env = "EXECD_LOG_LEVEL");
+    /// File to append logs to [default: standard output]
+    log_file: PathBuf, (env = "EXECD_LOG_FILE");
+    /// How long replies in progress may take to finish after SIGTERM [default: 5s]
+    graceful_shutdown_timeout: Span = Span::seconds(5), (env = "EXECD_API_GRACE_SHUTDOWN");
+    /// Whether output events keep their line endings [default: keep]
+    line_endings: LineEndings = LineEndings::Keep, (env = "EXECD_LINE_ENDINGS");
+    /// Largest JSON request body [default: 16MiB]
+    max_body_bytes: Size = Size(16 << 20), (env = "EXECD_MAX_BODY_BYTES");
+
+    /// Back end that builds sandboxes [default: auto]
+    isolator: IsolatorChoice = IsolatorChoice::Auto, (env = "EXECD_ISOLATOR");
+    /// The bubblewrap program [default: bwrap, on PATH]
+    bwrap_path: PathBuf = "bwrap".into(), (env = "EXECD_BWRAP_PATH");
+    /// The shell that sessions run [default: bash, or sh where there is none]
+    shell: PathBuf, (env = "EXECD_SHELL");
+    /// Warm sandboxes kept for each kind of session in recent use; 0 turns the pool off [default: 4]
+    pool_size: usize = 4, (env = "EXECD_POOL_SIZE");
+    /// Most live isolated sessions [default: 1024]
+    max_sessions: usize = 1024, (env = "EXECD_MAX_SESSIONS");
+    /// Most runs in progress in one session [default: 64]
+    max_runs_per_session: usize = 64, (env = "EXECD_MAX_RUNS_PER_SESSION");
+    /// Directories that may hold workspaces [default: any]
+    allowed_workspaces: List<PathBuf>, (env = "EXECD_ALLOWED_WORKSPACES");
+    /// Directories that may hold `binds` and `extra_writable` [default: /workspace,/mnt,/media,/data]
+    allowed_writable: List<PathBuf> = List(["/workspace", "/mnt", "/media", "/data"].map(Into::into).into()),
+        (env = "EXECD_ALLOWED_WRITABLE", alias = "isolation-allowed-writable");
+    /// System calls that sessions may not make; replaces the built-in list
+    seccomp_deny: List<String>, (env = "EXECD_SECCOMP_DENY");
+    /// A compiled seccomp filter, loaded on top of the deny list if it exists [default: /etc/execd/seccomp.bpf]
+    seccomp_profile: PathBuf = "/etc/execd/seccomp.bpf".into(), (env = "EXECD_SECCOMP_PROFILE");
+    /// Idle timeout of a session that names none; 0 is none [default: by request form]
+    idle_timeout: Span, (env = "EXECD_IDLE_TIMEOUT");
+    /// Timeout of a run that names none; 0 is none [default: by request form]
+    run_timeout: Span, (env = "EXECD_RUN_TIMEOUT");
+
+    /// State directory, which holds the layers [default: /var/lib/execd/isolation for root, else ~/.local/state/execd]
+    upper_root: PathBuf = default_upper_root(), (env = "EXECD_UPPER_ROOT", alias = "isolation-upper-root");
+    /// Most that one session's layers may hold; 0 is unlimited [default: 8GiB]
+    upper_max_bytes: Size = Size(8 << 30), (env = "EXECD_UPPER_MAX_BYTES", alias = "isolation-upper-max-bytes");
+    /// Size of all stored layers at which creating more is refused; 0 is unlimited [default: 64GiB]
+    upper_total_max_bytes: Size = Size(64 << 30), (env = "EXECD_UPPER_TOTAL_MAX_BYTES");
+    /// Size of each private /tmp, /var/tmp, /dev/shm and home directory; 0 is half the memory [default: 8GiB]
+    scratch_max_bytes: Size = Size(8 << 30), (env = "EXECD_SCRATCH_MAX_BYTES");
+    /// Largest diff, before compression; 0 is unlimited [default: 4GiB]
+    diff_max_bytes: Size = Size(4 << 30), (env = "EXECD_DIFF_MAX_BYTES", alias = "isolation-diff-max-bytes");
+    /// How long a layer is retained where its session names no time [default: 1h]
+    retain: Span = Span::seconds(3600), (env = "EXECD_RETAIN");
+    /// Whether sessions may commit [default: true]
+    allow_commit: bool = true, (env = "EXECD_ALLOW_COMMIT");
+    /// Whether commit keeps setuid bits, security attributes and device nodes [default: false]
+    allow_privileged_commit: bool = false, (env = "EXECD_ALLOW_PRIVILEGED_COMMIT");
+    /// How long a commit waits for work in progress [default: 10s]
+    commit_wait: Span = Span::seconds(10), (env = "EXECD_COMMIT_WAIT");
+    /// How long a transfer may make no progress before it is cut off [default: 60s]
+    stall_timeout: Span = Span::seconds(60), (env = "EXECD_STALL_TIMEOUT");
+
+    /// URL of the Jupyter server
+    jupyter_host: String, (env = "JUPYTER_HOST");
+    /// Token of the Jupyter server
+    jupyter_token: Secret = Secret::default(), (env = "JUPYTER_TOKEN");
+    /// Accepted for compatibility; nothing is polled
+    jupyter_idle_poll_interval: Span, (env = "EXECD_JUPYTER_IDLE_POLL_INTERVAL");
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Overrides::default().or_defaults()
+    }
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+fn default_host() -> IpAddr {
+    // The control plane sets this, passes no flags, and connects from outside.
+    if variable("OPENSANDBOX_ID").is_some() { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST }.into()
+}
+
+fn default_upper_root() -> PathBuf {
+    let user_state = variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")));
+    match user_state {
+        Some(state) if !rustix::process::geteuid().is_root() => state.join("execd"),
+        _ => "/var/lib/execd/isolation".into(),
+    }
+}

@@ -1,0 +1,208 @@
+//! Event streams: how output and outcomes go over the wire, for every route that streams.
+
+use std::convert::Infallible;
+use std::io::{self, Write};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use execd_actors::{Outcome, Output, OutputEvent};
+use execd_conf::LineEndings;
+use futures_util::{Stream, StreamExt, stream};
+use hyper::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE, HeaderName, HeaderValue};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::time::{Instant, MissedTickBehavior, interval_at};
+use warp::Reply;
+use warp::reply::Response;
+
+use crate::error::ApiError;
+use crate::lines::LineSplitter;
+use crate::request::Query;
+
+/// The Python SDK gives up after 30 s of silence.
+const PING_INTERVAL: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum Encoding {
+    /// One event for each line. Bytes that are not UTF-8 become U+FFFD.
+    #[default]
+    #[serde(rename = "utf-8", alias = "utf8", alias = "text")]
+    Text,
+    /// The exact bytes, as they come.
+    #[serde(rename = "base64")]
+    Base64,
+}
+
+/// Collects framed events.
+pub struct Frames {
+    bytes: Vec<u8>,
+    /// Set for standard SSE. Otherwise a frame is bare JSON, the only form that every SDK reads.
+    next_id: Option<u64>,
+}
+
+impl Frames {
+    pub fn for_query(query: &Query) -> Result<Self, ApiError> {
+        match query.get("sse") {
+            None => Ok(Self { bytes: Vec::new(), next_id: None }),
+            Some("standard") => Ok(Self { bytes: Vec::new(), next_id: Some(0) }),
+            Some(other) => Err(ApiError::invalid(format!("sse must be \"standard\", not {other:?}"))),
+        }
+    }
+
+    fn frame(&mut self, write_json: impl FnOnce(&mut Vec<u8>)) {
+        if let Some(id) = &mut self.next_id {
+            let _ = write!(self.bytes, "id: {id}\ndata: ");
+            *id += 1;
+        }
+        write_json(&mut self.bytes);
+        self.bytes.extend_from_slice(b"\n\n");
+    }
+
+    /// `fields` must serialize as a map.
+    pub fn event(&mut self, kind: &str, fields: impl Serialize) {
+        #[derive(Serialize)]
+        struct Event<'a, T> {
+            r#type: &'a str,
+            #[serde(flatten)]
+            fields: T,
+            timestamp: u128,
+        }
+        self.frame(|bytes| {
+            write_json(bytes, &Event { r#type: kind, fields, timestamp: unix_milliseconds() })
+        });
+    }
+
+    /// A writer of `kind` events that share one timestamp. This is the hot path of output.
+    fn texts(&mut self, kind: &str, line_endings: LineEndings) -> impl FnMut(&[u8]) {
+        let head = format!(r#"{{"type":"{kind}","timestamp":{},"text":"#, unix_milliseconds());
+        move |line| {
+            let text = match line.strip_suffix(b"\n").filter(|_| line_endings == LineEndings::Strip) {
+                // An empty text would be dropped by clients, so a blank line keeps its newline.
+                Some(b"" | b"\r") => b"\n",
+                Some(text) => text.strip_suffix(b"\r").unwrap_or(text),
+                None => line,
+            };
+            self.frame(|bytes| {
+                bytes.extend_from_slice(head.as_bytes());
+                write_json(bytes, &String::from_utf8_lossy(text));
+                bytes.push(b'}');
+            });
+        }
+    }
+
+    pub fn take(&mut self) -> Bytes {
+        std::mem::take(&mut self.bytes).into()
+    }
+}
+
+fn unix_milliseconds() -> u128 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis()
+}
+
+fn write_json(bytes: &mut Vec<u8>, value: &impl Serialize) {
+    value
+        .serialize(&mut serde_json::Serializer::with_formatter(bytes, OneLine))
+        .expect("an event is plain data");
+}
+
+/// Also escapes the characters at which Python's `splitlines` would cut an event in two.
+struct OneLine;
+
+impl serde_json::ser::Formatter for OneLine {
+    fn write_string_fragment<W: Write + ?Sized>(&mut self, writer: &mut W, fragment: &str) -> io::Result<()> {
+        let mut written = 0;
+        if !fragment.is_ascii() {
+            for (index, character) in
+                fragment.char_indices().filter(|(_, c)| matches!(c, '\u{85}' | '\u{2028}' | '\u{2029}'))
+            {
+                write!(writer, "{}\\u{:04x}", &fragment[written..index], u32::from(character))?;
+                written = index + character.len_utf8();
+            }
+        }
+        writer.write_all(&fragment.as_bytes()[written..])
+    }
+}
+
+/// Turns a process's output into events.
+pub struct OutputEncoder {
+    pub frames: Frames,
+    encoding: Encoding,
+    line_endings: LineEndings,
+    stdout: LineSplitter,
+    stderr: LineSplitter,
+}
+
+impl OutputEncoder {
+    pub fn new(frames: Frames, encoding: Encoding, line_endings: LineEndings) -> Self {
+        Self {
+            frames,
+            encoding,
+            line_endings,
+            stdout: LineSplitter::default(),
+            stderr: LineSplitter::default(),
+        }
+    }
+
+    /// Returns the outcome, once all output before it is framed.
+    pub fn push(&mut self, event: OutputEvent) -> Option<Outcome> {
+        let (kind, splitter, bytes) = match event {
+            OutputEvent::Stdout(bytes) => ("stdout", &mut self.stdout, bytes),
+            OutputEvent::Stderr(bytes) => ("stderr", &mut self.stderr, bytes),
+            OutputEvent::Finished(outcome) => {
+                self.stdout.finish(self.frames.texts("stdout", self.line_endings));
+                self.stderr.finish(self.frames.texts("stderr", self.line_endings));
+                return Some(outcome);
+            }
+        };
+        match self.encoding {
+            Encoding::Text => splitter.push(&bytes, self.frames.texts(kind, self.line_endings)),
+            Encoding::Base64 => self
+                .frames
+                .event(kind, json!({ "text": BASE64_STANDARD.encode(bytes), "encoding": "base64" })),
+        }
+        None
+    }
+}
+
+/// Streams `init` with `id`, the output with pings in between, and whatever `conclude` writes.
+pub fn stream_output(
+    id: String,
+    output: Output,
+    mut encoder: OutputEncoder,
+    conclude: impl FnOnce(&mut Frames, Outcome) + Send + Sync + 'static,
+) -> Response {
+    let ping = |frames: &mut Frames| frames.event("ping", json!({ "text": "pong" }));
+    encoder.frames.event("init", json!({ "text": id }));
+    ping(&mut encoder.frames);
+    let opening = encoder.frames.take();
+    let mut pings = interval_at(Instant::now() + PING_INTERVAL, PING_INTERVAL);
+    pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+
+    let rest = stream::unfold(Some((output, encoder, pings, conclude)), move |state| async move {
+        let (mut output, mut encoder, mut pings, conclude) = state?;
+        while encoder.frames.bytes.is_empty() {
+            tokio::select! {
+                event = output.next() => if let Some(outcome) = encoder.push(event?) {
+                    conclude(&mut encoder.frames, outcome);
+                    return Some((encoder.frames.take(), None));
+                },
+                _ = pings.tick() => ping(&mut encoder.frames),
+            }
+        }
+        Some((encoder.frames.take(), Some((output, encoder, pings, conclude))))
+    });
+    event_stream(stream::iter([opening]).chain(rest))
+}
+
+pub fn event_stream(frames: impl Stream<Item = Bytes> + Send + Sync + 'static) -> Response {
+    let mut response = warp::reply::stream(frames.map(Ok::<_, Infallible>)).into_response();
+    let headers = [
+        (CONTENT_TYPE, "text/event-stream"),
+        (CACHE_CONTROL, "no-cache"),
+        (CONNECTION, "keep-alive"),
+        (HeaderName::from_static("x-accel-buffering"), "no"),
+    ];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}

@@ -1,0 +1,73 @@
+//! Cuts a byte stream into lines.
+
+/// A longer line goes out in pieces. Even with every byte escaped, a piece stays under the 4 MiB
+/// that Go clients accept.
+const MAX_LINE_BYTES: usize = 512 << 10;
+
+/// Holds back an unfinished line, since clients put a newline after any event that lacks one.
+#[derive(Default)]
+pub struct LineSplitter {
+    unfinished: Vec<u8>,
+}
+
+impl LineSplitter {
+    /// Gives `emit` each line that `bytes` completes, with its ending.
+    pub fn push(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8])) {
+        while !bytes.is_empty() {
+            let room = &bytes[..bytes.len().min(MAX_LINE_BYTES - self.unfinished.len())];
+            let end = memchr::memchr(b'\n', room);
+            let (piece, rest) = bytes.split_at(end.map_or(room.len(), |end| end + 1));
+            bytes = rest;
+            if end.is_some() && self.unfinished.is_empty() {
+                emit(piece);
+                continue;
+            }
+            self.unfinished.extend_from_slice(piece);
+            if end.is_some() {
+                self.finish(&mut emit);
+            } else if self.unfinished.len() == MAX_LINE_BYTES {
+                let whole = last_character_start(&self.unfinished);
+                emit(&self.unfinished[..whole]);
+                self.unfinished.drain(..whole);
+            }
+        }
+    }
+
+    /// Gives `emit` the unfinished line, if there is one.
+    pub fn finish(&mut self, mut emit: impl FnMut(&[u8])) {
+        if !self.unfinished.is_empty() {
+            emit(&self.unfinished);
+            self.unfinished.clear();
+        }
+    }
+}
+
+/// A place to cut `bytes`, near its end, that splits no UTF-8 character.
+fn last_character_start(bytes: &[u8]) -> usize {
+    (bytes.len() - 4..bytes.len()).rev().find(|index| bytes[*index] & 0xc0 != 0x80).unwrap_or(bytes.len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_chunking_gives_the_same_text_in_bounded_pieces() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let text = format!("a\n\nb\r\n{}\ntail", "€".repeat(400_000));
+        for largest_chunk in [3, 4096, 2 << 20] {
+            let (mut splitter, mut pieces, mut rest) = (LineSplitter::default(), Vec::new(), text.as_bytes());
+            let mut collect = |piece: &[u8]| pieces.push(String::from_utf8(piece.to_vec()).unwrap());
+            while !rest.is_empty() {
+                splitter.push(
+                    rest.split_off(..random.usize(1..=largest_chunk).min(rest.len())).unwrap(),
+                    &mut collect,
+                );
+            }
+            splitter.finish(&mut collect);
+            assert_eq!(pieces[..3], ["a\n", "\n", "b\r\n"]);
+            assert!(pieces.iter().all(|piece| piece.len() <= MAX_LINE_BYTES));
+            assert_eq!(pieces.concat(), text);
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! execd: isolated shell sessions over HTTP.
+
+mod error;
+mod events;
+mod guard;
+mod lines;
+mod logging;
+mod request;
+mod routes;
+mod server;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use execd_actors::{Sessions, Supervisor};
+use execd_conf::{Cli, Settings};
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::server::Server;
+
+/// For the last events of ended runs to reach their clients, and for layers to be removed.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+/// What the routes work with.
+pub struct App {
+    pub settings: Arc<Settings>,
+    pub sessions: Arc<Sessions>,
+}
+
+fn main() -> ExitCode {
+    if let Some(code) = execd_bwrap::init::run_if_asked() {
+        return code;
+    }
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("execd: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run() -> anyhow::Result<()> {
+    let settings = Arc::new(Cli::from_process().settings()?);
+    let _flush_logs_on_exit = logging::start(&settings)?;
+    execd_bwrap::raise_descriptor_limit();
+    let runtime = tokio::runtime::Runtime::new().context("cannot start the runtime")?;
+    let served = runtime.block_on(serve(settings));
+    runtime.shutdown_timeout(LAST_WORDS);
+    served
+}
+
+async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let sessions = Arc::new(Sessions::start(settings.clone(), Supervisor::start().await?).await?);
+    for shortcoming in sessions.capabilities().shortcomings() {
+        tracing::warn!("{shortcoming}");
+    }
+    for layer in &settings.requested_hardening {
+        tracing::warn!("the isolation config enables {layer}, which this version does not provide");
+    }
+    if settings.access_token.expose().is_none() && !settings.host.is_loopback() {
+        tracing::warn!("no access token is set: whoever reaches this port controls this machine");
+    }
+
+    let address = (settings.host, settings.port);
+    let listener = TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {}:{}", address.0, address.1))?;
+    tracing::info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
+    let server = Server::new(Arc::new(App { settings: settings.clone(), sessions: sessions.clone() }));
+    tokio::select! {
+        () = server.accept(listener) => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+
+    tracing::info!("shutting down");
+    tokio::select! {
+        () = server.drain(settings.graceful_shutdown_timeout.0) => {}
+        _ = interrupt.recv() => {}
+    }
+    sessions.shut_down().await;
+    server.drain(LAST_WORDS).await;
+    Ok(())
+}

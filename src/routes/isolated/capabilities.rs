@@ -1,0 +1,66 @@
+//! What this daemon can do on this host, and why not the rest.
+
+use std::sync::Arc;
+
+use execd_conf::{Defaults, Profile, RequestForm, Settings};
+use hyper::StatusCode;
+use serde_json::{Value, json};
+use warp::reply::Response;
+
+use crate::App;
+use crate::routes::json_reply;
+
+pub fn get(app: Arc<App>) -> Response {
+    let (found, settings) = (app.sessions.capabilities(), &app.settings);
+    let (isolator, version) = found.isolator.clone().unzip();
+    let mut reply = json!({
+        "available": found.available().is_ok(),
+        "isolator": isolator,
+        "version": version,
+        "message": Some(found.shortcomings().join("; ")).filter(|message| !message.is_empty()),
+        "profiles": [Profile::Strict, Profile::Balanced],
+        "setpriv_available": found.setpriv.is_ok(),
+        "userns_available": found.userns.is_ok(),
+        "setpriv_net_available": found.setpriv_net.is_ok(),
+        "userns_net_available": found.userns_net.is_ok(),
+        "identity_switch_available": found.identity_switch.is_ok(),
+        "overlay_available": found.overlay.is_ok(),
+        "share_net_overridable": found.setpriv_net.is_ok() || found.userns_net.is_ok(),
+        "diff_supported": found.persist.is_ok(),
+        "commit_supported": found.persist.is_ok() && settings.allow_commit,
+        "allowed_workspaces": settings.allowed_workspaces.as_deref().unwrap_or(&["/".into()]),
+        "allowed_extra_writable_prefixes": *settings.allowed_writable,
+        "seccomp_profile_sha256": found.seccomp_profile_sha256.as_deref().unwrap_or_default(),
+        "persist": {
+            "available": found.persist.is_ok(),
+            "message": found.persist.as_ref().err(),
+            "max_size_bytes_default": Defaults::new(RequestForm::Nested, Profile::Strict, settings).layer_max_bytes,
+            "max_size_bytes_limit": settings.upper_max_bytes.0,
+            "retain_seconds_default": settings.retain.0.as_secs(),
+        },
+        "hardening": hardening(settings),
+    });
+    remove_nulls(&mut reply);
+    json_reply(StatusCode::OK, &reply)
+}
+
+/// This describes workloads outside isolated sessions, which have their own confinement.
+fn hardening(settings: &Settings) -> Value {
+    let mut report = json!({ "init_mode": "none", "signal_shield": false });
+    for layer in ["cap_drop", "seccomp", "landlock", "ebpf"] {
+        report[layer] = if settings.requested_hardening.contains(&layer) {
+            json!({ "state": "unsupported", "message": "this version does not provide it" })
+        } else {
+            json!({ "state": "disabled", "message": "it is not enabled" })
+        };
+    }
+    report
+}
+
+/// The generated SDK models take a missing field, but not a null one.
+fn remove_nulls(value: &mut Value) {
+    if let Value::Object(fields) = value {
+        fields.retain(|_, field| !field.is_null());
+        fields.values_mut().for_each(remove_nulls);
+    }
+}

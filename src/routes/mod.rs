@@ -1,0 +1,69 @@
+//! The router. Each group of routes is boxed, which keeps warp's types small.
+
+mod endpoints;
+mod isolated;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use hyper::StatusCode;
+use serde::Serialize;
+use warp::filters::BoxedFilter;
+use warp::reject::MethodNotAllowed;
+use warp::reply::Response;
+use warp::{Filter, Rejection, Reply};
+
+use crate::App;
+use crate::error::ApiError;
+
+pub type Routes = BoxedFilter<(Response,)>;
+pub type Answer = Result<Response, ApiError>;
+
+pub fn all(app: &Arc<App>) -> Routes {
+    let ping = route(warp::path!("ping").and(warp::get()).map(warp::reply));
+    first_of([ping, isolated::routes(app), endpoints::routes(app)]).recover(unmatched).unify().boxed()
+}
+
+fn route(
+    filter: impl Filter<Extract = (impl Reply + 'static,), Error = Rejection> + Send + Sync + 'static,
+) -> Routes {
+    filter.map(Reply::into_response).boxed()
+}
+
+fn first_of(routes: impl IntoIterator<Item = Routes>) -> Routes {
+    routes
+        .into_iter()
+        .reduce(|earlier, later| earlier.or(later).unify().boxed())
+        .expect("a group has a route")
+}
+
+fn with(app: &Arc<App>) -> impl Filter<Extract = (Arc<App>,), Error = Infallible> + Clone + use<> {
+    let app = app.clone();
+    warp::any().map(move || app.clone())
+}
+
+async fn unmatched(rejection: Rejection) -> Result<Response, Rejection> {
+    let error = match rejection.find::<MethodNotAllowed>() {
+        Some(_) => ApiError::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "METHOD_NOT_ALLOWED",
+            "this route takes another method",
+        ),
+        None => ApiError::new(StatusCode::NOT_FOUND, "NOT_FOUND", "there is no such route"),
+    };
+    Ok(error.into_response())
+}
+
+pub fn json_reply(status: StatusCode, body: &impl Serialize) -> Response {
+    warp::reply::with_status(warp::reply::json(body), status).into_response()
+}
+
+/// Success with no data: 200 and `Content-Length: 0`.
+fn done() -> Answer {
+    Ok(warp::reply().into_response())
+}
+
+fn rfc3339(time: SystemTime) -> String {
+    humantime::format_rfc3339_micros(time).to_string()
+}
