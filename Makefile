@@ -1,0 +1,37 @@
+# `make run` and `make test` install what they need. Pass flags as in `make run ARGS="--port 8080"`.
+export PATH := $(PATH):$(HOME)/.cargo/bin
+VENV := .venv
+# The tests switch users and make mount namespaces, so they run as root.
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
+AS_ROOT := $(if $(SUDO),--config 'target."cfg(all())".runner="$(SUDO)"')
+
+.PHONY: run test lint bench build-tools test-tools
+
+run: build-tools
+	cargo run --release --locked -- $(ARGS)
+
+test: test-tools $(VENV)/installed
+	cargo test --workspace --locked --no-fail-fast $(AS_ROOT)
+	cargo build --locked
+	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk
+
+lint: test-tools $(VENV)/installed
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	shellcheck .ci/run scripts/*.sh
+
+bench: build-tools
+	cargo bench --locked --bench bench -- $(ARGS)
+
+build-tools:
+	@scripts/install-tools.sh build
+
+test-tools:
+	@scripts/install-tools.sh test
+
+$(VENV)/installed: tests/sdk/requirements.txt | test-tools
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -r $<
+	touch $@

@@ -1,0 +1,41 @@
+#!/bin/sh
+# Installs the system packages that building ("build") or testing ("test") needs, if any is missing.
+set -eu
+
+missing=
+# need PACKAGE COMMAND...: the package is missing unless the command succeeds.
+need() {
+    package=$1
+    shift
+    "$@" >/dev/null 2>&1 || missing="$missing $package"
+}
+
+need build-essential command -v cc
+need bubblewrap command -v bwrap
+command -v cargo >/dev/null || need curl command -v curl
+if [ "$1" = test ]; then
+    need python3 test -x /usr/bin/python3
+    need python3-venv python3 -c 'import ensurepip'
+    need acl command -v setfacl
+    need attr command -v getfattr
+    need curl command -v curl
+    need git test -x /usr/bin/git
+    need procps command -v pgrep
+    need shellcheck command -v shellcheck
+fi
+
+if [ -n "$missing" ]; then
+    if ! command -v apt-get >/dev/null; then
+        echo "Install your system's equivalents of these Debian packages, then try again:$missing" >&2
+        exit 1
+    fi
+    as_root=
+    [ "$(id -u)" = 0 ] || as_root=sudo
+    $as_root apt-get update -qq
+    # shellcheck disable=SC2086 # One word for each package.
+    $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq $missing
+fi
+
+if ! command -v cargo >/dev/null; then
+    curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path
+fi

@@ -1,0 +1,5 @@
+//! Black-box tests: each starts the real binary and talks to it over loopback.
+
+mod support;
+
+mod shell;

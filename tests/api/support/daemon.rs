@@ -1,0 +1,215 @@
+//! Starts the binary under test.
+
+use std::fs::{self, Permissions};
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use super::{PATIENCE, host};
+
+/// A uid and gid with no account.
+pub const UNPRIVILEGED: u32 = 54321;
+
+#[derive(Clone)]
+pub struct Builder {
+    directory: Arc<TempDir>,
+    args: Vec<String>,
+    env: Vec<(String, String)>,
+    prelude: Option<String>,
+    unprivileged: bool,
+}
+
+impl Builder {
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// In arguments and variables, `{dir}` stands for the temporary directory.
+    pub fn args<'a>(mut self, args: impl IntoIterator<Item = &'a str>) -> Self {
+        self.args.extend(args.into_iter().map(Into::into));
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Gives the daemon a private mount namespace, and runs `code` there first.
+    pub fn prelude(self, code: &str) -> Self {
+        Self { prelude: Some(code.into()), ..self }
+    }
+
+    pub fn unprivileged(self, unprivileged: bool) -> Self {
+        Self { unprivileged, ..self }
+    }
+
+    pub fn command(&self) -> Command {
+        let (directory, binary) = (self.directory.path(), self.path("execd"));
+        let expand = |text: &String| text.replace("{dir}", directory.to_str().unwrap());
+        let mut words = Vec::new();
+        if let Some(prelude) = &self.prelude {
+            let script = format!("{}\nexec \"$@\"", expand(prelude));
+            words.extend(["unshare", "--mount", "bash", "-ec", &script, "prelude"].map(String::from));
+        }
+        if self.unprivileged {
+            for owned in [directory, &self.path("home")] {
+                chown(owned, Some(UNPRIVILEGED), Some(UNPRIVILEGED)).unwrap();
+            }
+            words.extend(
+                format!("setpriv --reuid={UNPRIVILEGED} --regid={UNPRIVILEGED} --clear-groups")
+                    .split(' ')
+                    .map(String::from),
+            );
+        }
+        words.push(binary.to_str().unwrap().into());
+        let mut command = Command::new(&words[0]);
+        command
+            .args(&words[1..])
+            .args(self.args.iter().map(expand))
+            .current_dir(directory)
+            .stdin(Stdio::null());
+        command
+            .env_clear()
+            .env("PATH", "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin")
+            .env("HOME", self.path("home"));
+        command
+            .env("EXECD_PORT", "0")
+            .env("EXECD_UPPER_ROOT", self.path("state"))
+            .env("EXECD_POOL_SIZE", "1");
+        // Lets the whole suite run with, say, another bubblewrap.
+        command.envs(std::env::vars().filter_map(|(name, value)| {
+            Some((format!("EXECD_{}", name.strip_prefix("TEST_EXECD_")?), value))
+        }));
+        command.envs(self.env.iter().map(|(name, value)| (name, expand(value))));
+        command
+    }
+
+    pub fn start(self) -> Daemon {
+        let mut child = self.command().stdout(Stdio::piped()).spawn().unwrap();
+        let (log, (announce, address)) = (Arc::new(Mutex::new(String::new())), mpsc::channel());
+        let (lines, written) = (BufReader::new(child.stdout.take().unwrap()).lines(), log.clone());
+        std::thread::spawn(move || {
+            for line in lines.map_while(Result::ok) {
+                *written.lock().unwrap() += &format!("{line}\n");
+                if let Some((_, rest)) = line.split_once("listening address=") {
+                    let _ = announce.send(rest.split(' ').next().unwrap().to_owned());
+                }
+            }
+        });
+        let token =
+            self.env.iter().find(|(name, _)| name == "EXECD_ACCESS_TOKEN").map(|(_, token)| token.clone());
+        let mut daemon = Daemon {
+            child,
+            address: String::new(),
+            token,
+            log,
+            builder: self,
+            workspaces: AtomicUsize::new(0),
+        };
+        daemon.address = address.recv_timeout(PATIENCE).expect("the daemon does not listen");
+        daemon
+    }
+}
+
+pub struct Daemon {
+    child: Child,
+    /// Host and port.
+    pub address: String,
+    /// Sent with every request.
+    pub token: Option<String>,
+    log: Arc<Mutex<String>>,
+    /// Starts another daemon over the same directory.
+    pub builder: Builder,
+    workspaces: AtomicUsize,
+}
+
+impl Daemon {
+    pub fn builder() -> Builder {
+        assert!(rustix::process::geteuid().is_root(), "THESE TESTS NEED ROOT: run them with `make test`");
+        let directory = tempfile::Builder::new().prefix("execd-test-").tempdir_in("/tmp").unwrap();
+        fs::set_permissions(&directory, Permissions::from_mode(0o755)).unwrap();
+        fs::create_dir(directory.path().join("home")).unwrap();
+        // The build directory may be closed to other users. A child copies, because a file that
+        // this process had open for writing could leak into a parallel test's fork, and be busy.
+        host(
+            directory.path(),
+            &format!("ln '{0}' execd 2>/dev/null || cp '{0}' execd", env!("CARGO_BIN_EXE_execd")),
+        );
+        Builder {
+            directory: Arc::new(directory),
+            args: Vec::new(),
+            env: Vec::new(),
+            prelude: None,
+            unprivileged: false,
+        }
+    }
+
+    pub fn start() -> Self {
+        Self::builder().start()
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.builder.path(name)
+    }
+
+    pub fn log(&self) -> String {
+        self.log.lock().unwrap().clone()
+    }
+
+    /// A new directory, filled by `code` and owned by the daemon's user.
+    pub fn workspace(&self, code: &str) -> PathBuf {
+        let path = self.path(&format!("w{}-{}", self.pid(), self.workspaces.fetch_add(1, Ordering::Relaxed)));
+        fs::create_dir(&path).unwrap();
+        host(&path, code);
+        if self.builder.unprivileged {
+            host(&path, &format!("chown -hR {UNPRIVILEGED}:{UNPRIVILEGED} ."));
+        }
+        path
+    }
+
+    /// Runs `code` in the mount namespace that `prelude` gave the daemon.
+    pub fn in_namespace(&self, code: &str) -> String {
+        assert!(self.builder.prelude.is_some(), "this daemon shares the host's mounts");
+        host(
+            Path::new("/"),
+            &format!("nsenter --mount --target {} bash -ec '{}'", self.pid(), code.replace('\'', r"'\''")),
+        )
+    }
+
+    /// A field of the daemon's `/proc/<pid>/status`, in kB.
+    pub fn memory_kb(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.split_whitespace().nth(1)?.parse().ok())
+            .unwrap()
+    }
+
+    pub fn signal(&mut self, signal: Signal) -> ExitStatus {
+        if self.child.try_wait().unwrap().is_none() {
+            kill_process(Pid::from_child(&self.child), signal).unwrap();
+        }
+        self.child.wait().unwrap()
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        // The sandboxes end with it.
+        self.signal(Signal::KILL);
+        if std::thread::panicking() {
+            eprintln!("--- daemon log ---\n{}", self.log());
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! What the tests share. Every path that a test touches lies in its daemon's temporary directory.
+
+mod daemon;
+mod http;
+mod session;
+
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub use daemon::{Builder, Daemon, UNPRIVILEGED};
+pub use http::{Events, Reply, Transcript};
+pub use session::Session;
+
+/// Generous, because it bounds a hang and measures nothing.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Waits for something that the daemon gives no event for.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never came true that {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Runs `code` on the host, in `directory`, and returns what it printed. It must succeed.
+#[track_caller]
+pub fn host(directory: &Path, code: &str) -> String {
+    let output = Command::new("bash").args(["-ec", code]).current_dir(directory).output().unwrap();
+    assert!(output.status.success(), "`{code}` failed: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
