@@ -132,6 +132,7 @@ impl Factory {
             let layers =
                 persist.iter().enumerate().map(|(index, persist)| persist.then(|| create(index)).transpose());
             let layers = layers.collect::<io::Result<_>>()?;
+            directory.prepare()?;
             Ok((Some(directory), layers))
         })
         .await?

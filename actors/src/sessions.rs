@@ -160,13 +160,7 @@ impl Sessions {
         }
         let (shared, requested) = (self.shared.clone(), spec.clone());
         let blueprint = Arc::new(spawn_blocking(move || blueprint(&shared, &requested)).await??);
-        let mut built = self.obtain(&blueprint).await?;
-        let manifest = Manifest::new(spec);
-        if let Some(directory) = built.directory.take() {
-            let manifest = manifest.clone();
-            built.directory =
-                Some(spawn_blocking(move || directory.record(&manifest).map(|()| directory)).await??);
-        }
+        let (built, manifest) = (self.obtain(&blueprint).await?, Manifest::new(spec));
         Ok(Session::start(self.shared.clone(), manifest, blueprint, built, slot).await?)
     }
 

@@ -1,7 +1,7 @@
 //! The state directory. `docs/architecture.md` gives its format. Everything here blocks.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -130,7 +130,7 @@ impl Store {
         let path = self.sessions.join(id.to_string());
         let Some(mut manifest) = read_manifest(&path)? else { return Ok(None) };
         let directory = self.directory(id);
-        directory.keep.store(true, Ordering::Relaxed);
+        directory.claim();
         if manifest.retained_until.is_none() {
             manifest.retained_until =
                 Some(SystemTime::now() + manifest.spec.retain.unwrap_or(default_retention));
@@ -172,11 +172,12 @@ impl Store {
 fn read_manifest(directory: &Path) -> io::Result<Option<Manifest>> {
     match fs::read(directory.join(MANIFEST)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Ok(bytes) if bytes.is_empty() => Ok(None),
         read => Ok(Some(serde_json::from_slice(&read?)?)),
     }
 }
 
-/// One session's place in the store. Unless it has a manifest, it is removed when dropped.
+/// One session's place in the store. Unless it is claimed, it is removed when dropped.
 pub struct SessionDirectory {
     path: PathBuf,
     keep: AtomicBool,
@@ -188,11 +189,20 @@ impl SessionDirectory {
         self.path.join(index.to_string())
     }
 
-    /// Gives the directory its manifest, and so makes it a session's.
-    pub fn record(&self, manifest: &Manifest) -> io::Result<()> {
-        self.record_again(manifest)?;
+    /// Makes the manifest's file ahead of time, which is most of the cost of writing it.
+    pub fn prepare(&self) -> io::Result<()> {
+        File::create(self.path.join(MANIFEST)).map(drop).step("record the session")
+    }
+
+    /// Makes the directory a session's, to be kept.
+    pub fn claim(&self) {
         self.keep.store(true, Ordering::Relaxed);
-        Ok(())
+    }
+
+    /// Writes the first manifest, unless `record_again` got there before.
+    pub fn record(&self, manifest: &Manifest) -> io::Result<()> {
+        let mut file = File::options().write(true).open(self.path.join(MANIFEST))?;
+        if file.metadata()?.len() > 0 { Ok(()) } else { file.write_all(&serde_json::to_vec(manifest)?) }
     }
 
     pub fn record_again(&self, manifest: &Manifest) -> io::Result<()> {

@@ -189,6 +189,9 @@ impl Host {
                 policy.workspaces.map(|list| ("allowed_workspaces", list)),
             )?;
             check_target("workspace", &path, &layout)?;
+            if path.exists() && !path.is_dir() {
+                return refuse("workspace", given, "is not a directory");
+            }
             if path != *given {
                 layout.links.push((given.clone(), path.clone()));
             }
@@ -214,9 +217,7 @@ impl Host {
             });
             let meta =
                 made.or_else(|error| refuse("workspace", path, format!("cannot be created: {error}")))?;
-            if !meta.is_dir() {
-                return refuse("workspace", path, "is not a directory");
-            }
+
             // An overlay copies its root's attributes when it is mounted.
             let edits = [meta.ctime(), meta.ctime_nsec(), meta.mode().into()];
             layout.fingerprint.push((

@@ -86,9 +86,15 @@ pub unsafe fn inherited_descriptors() -> io::Result<Vec<OwnedFd>> {
 /// Undoes any "ignore" that was inherited, as from `nohup` or a shell's `&`. SIGPIPE stays ignored;
 /// `Command` restores it in children.
 pub fn default_signal_dispositions() {
+    // All zeros mean `SIG_DFL`, no flags and no mask, in every architecture's layout. The C library
+    // would refuse the two signals that it reserves, which its own `posix_spawn` leaves ignored.
+    let (default_action, mask_bytes) = ([0_u64; 8], size_of::<u64>());
     for signal in (1..=libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE) {
-        // SAFETY: `SIG_DFL` installs no handler, so no code of ours can run in signal context.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
+        // SAFETY: the kernel only reads the action, which is larger than its `sigaction`, and the
+        // default installs no handler, so no code of ours can run in signal context.
+        unsafe {
+            libc::syscall(libc::SYS_rt_sigaction, signal, default_action.as_ptr(), 0_usize, mask_bytes)
+        };
     }
 }
 

@@ -7,6 +7,7 @@ use std::time::{Instant, SystemTime};
 use execd_bwrap::layer::Layer;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
@@ -28,6 +29,8 @@ pub enum Message {
     Admit(Work, Reply<Admission>),
     /// An admission was dropped.
     Leave,
+    /// The manifest is written.
+    Recorded(std::io::Result<()>),
     /// A waiter has given up.
     Review,
     /// `own_shell` says whether the session's shell ran it, and so is now saving its state.
@@ -104,6 +107,7 @@ pub struct State {
     layers: Arc<[Option<Layer>]>,
     pub damage: Option<String>,
     pub live: Option<Live>,
+    recording: bool,
     gate: Gate<(Work, Reply<Admission>)>,
     pub running: Vec<Arc<Run>>,
     finished: VecDeque<Arc<Run>>,
@@ -138,6 +142,7 @@ impl State {
             layers: layers.into(),
             damage: None,
             live: None,
+            recording: false,
             gate: Gate::new(),
             running: Vec::new(),
             finished: VecDeque::new(),
@@ -171,7 +176,7 @@ impl State {
     }
 
     fn admit_waiters(&mut self, myself: &ActorRef<Message>) {
-        while !matches!(self.live, Some(Live { seat: Seat::Saving, .. })) {
+        while !self.recording && !matches!(self.live, Some(Live { seat: Seat::Saving, .. })) {
             let Some((work, reply)) = self.gate.admit(|(_, reply)| reply.is_closed()) else { return };
             self.note_activity();
             let mut admission = Admission {
@@ -241,6 +246,13 @@ impl Actor for SessionActor {
                 tokio::spawn(live.lend(&myself, true).settle());
                 live.seat = Seat::Saving;
             }
+            if let Some(directory) = state.directory.clone() {
+                // Work waits for this, so that nothing is written to a layer that a restart would not find.
+                state.recording = true;
+                directory.claim();
+                let (manifest, myself) = (state.manifest.clone(), myself.clone());
+                spawn_blocking(move || drop(myself.cast(Message::Recorded(directory.record(&manifest)))));
+            }
             let gone = live.launcher.sandbox.gone();
             tokio::spawn(async move {
                 gone.await;
@@ -264,6 +276,12 @@ impl Actor for SessionActor {
                 state.note_activity();
             }
             Message::Review => {}
+            Message::Recorded(written) => {
+                state.recording = false;
+                if let Err(error) = written {
+                    tracing::warn!(id = %state.id, %error, "the session's layers will not survive a restart");
+                }
+            }
             Message::RunEnded { id, own_shell } => {
                 state.retire(id);
                 if let Some(Live { seat: seat @ Seat::Lent, .. }) = state.live.as_mut().filter(|_| own_shell)

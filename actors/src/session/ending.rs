@@ -26,7 +26,11 @@ pub enum Cause {
 
 impl State {
     pub fn mark_ended(&mut self, status: Status, cause: &str, kept_for: Duration) {
-        tracing::info!(id = %self.id, cause, "session ended");
+        if status == Status::Dead {
+            tracing::warn!(id = %self.id, cause, "session died");
+        } else {
+            tracing::debug!(id = %self.id, cause, "session ended");
+        }
         self.summary.status = status;
         self.summary.ended_by = Some(cause.into());
         self.summary.activity += 1;

@@ -87,7 +87,7 @@ impl Session {
         let meter = Meter::new(&layers, blueprint.layers_in_memory(), sandbox, blueprint.layer_max_bytes);
         let mut state = State::new(id, shared, manifest, directory, layers);
         state.live = Some(Live::new(launcher, blueprint.clone(), shell, snapshot, slot));
-        tracing::info!(%id, workspace = ?blueprint.workspace(), "session created");
+        tracing::debug!(%id, workspace = ?blueprint.workspace(), "session created");
         Self::spawn(state, meter, Some(blueprint)).await
     }
 

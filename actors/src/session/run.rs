@@ -160,6 +160,8 @@ impl Session {
             drop(recorder.await);
         }
         run.outcome.send_replace(Some(outcome));
+        // Lets the reply go out before the shell starts on its snapshot.
+        tokio::task::yield_now().await;
         lease.settle().await;
     }
 

@@ -127,8 +127,11 @@ enum Report {
 
 #[derive(PartialEq)]
 enum State {
-    /// It has a job, or has yet to say `saved`.
+    /// It has a job.
     Working,
+    /// Its job is done, and it waits for leave to save its state.
+    Done,
+    Saving,
     Ready,
     Gone,
 }
@@ -168,7 +171,12 @@ impl Shell {
                     _ => None,
                 };
                 match report {
-                    Some(report) => return Ok(report),
+                    Some(report) => {
+                        if matches!(report, Report::Exit(_)) && self.state == State::Working {
+                            self.state = State::Done;
+                        }
+                        return Ok(report);
+                    }
                     None => continue,
                 }
             }
@@ -235,9 +243,14 @@ impl Shell {
 
     /// Waits until the shell is ready or gone. Returns the state that it saved on the way.
     pub async fn settle(&mut self) -> Option<Snapshot> {
-        if self.state == State::Working {
+        if matches!(self.state, State::Working | State::Done) {
             let saved = async {
                 loop {
+                    if self.state == State::Done {
+                        self.state = State::Saving;
+                        // If this fails the shell has ended, which the next report says.
+                        drop(self.control.write_all(b"\n").await);
+                    }
                     match self.report().await {
                         Ok(Report::Saved) => return State::Ready,
                         Ok(_) => {}
@@ -260,7 +273,7 @@ impl Shell {
     /// Sends a ready shell into `workspace`, without waiting for it. `settle` must follow.
     pub async fn enter_workspace(&mut self, workspace: &Path) -> io::Result<()> {
         self.driver.workspace = workspace.into();
-        self.send(Driver::errand(&self.driver.enter_workspace())).await
+        self.send(self.driver.errand(&self.driver.enter_workspace())).await
     }
 
     /// Has a ready shell let go of its directory until `step_in`.
@@ -273,7 +286,7 @@ impl Shell {
     }
 
     async fn errand(&mut self, work: String) {
-        if self.is_ready() && self.send(Driver::errand(&work)).await.is_ok() {
+        if self.is_ready() && self.send(self.driver.errand(&work)).await.is_ok() {
             self.settle().await;
         } else {
             self.tag = Tag::new(self.launcher.serial());

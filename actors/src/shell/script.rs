@@ -1,7 +1,7 @@
 //! The shell code that drives a long-lived shell.
 //!
-//! The shell loops: it reports the last run's status on its control socket, saves its state to a
-//! file, waits for a newline, sources the job file, and evaluates the code that this defines.
+//! The shell loops: it reports the last run's status on its control socket, waits for a newline,
+//! saves its state to a file, waits for another, sources the job file, and evaluates its code.
 //! Between runs it keeps no function or variable of ours, so a run cannot break the loop by
 //! accident. Users' text appears only inside single quotes.
 
@@ -112,14 +112,15 @@ impl Driver {
     pub fn command(&self, single_use: bool) -> String {
         let (b, control) = (self.builtin(), self.control_fd());
         let (out, err) = (control - 2, control - 1);
-        // `set -x` traces a command before redirecting it, so `eval` itself is traced to nowhere.
-        // The shell's own descriptors are the run's too, for the sake of a user's EXIT trap.
+        // `set -x` traces a command before redirecting it, so the longer form traces `eval` itself
+        // to nowhere. The shell's own descriptors are the run's, for the sake of a user's EXIT trap.
+        let eval = format!(r#"{b} eval " $__execd_code""#);
         let evaluate = format!(
-            r#"{{ {b} eval " $__execd_code" >&{out} 2>&{err} {out}>&- {err}>&- {control}>&-; }} {out}>&1 {err}>&2 >/dev/null 2>&1"#
+            "case $__execd_flags in *x*) {{ {b} set -x; {eval} >&{out} 2>&{err} {out}>&- {err}>&- {control}>&-; }} {out}>&1 {err}>&2 >/dev/null 2>&1;; *) {eval} {control}>&-;; esac"
         );
         let (start, next, save) = (self.file("start"), self.file("next"), self.file("save"));
         let advance = format!(
-            r"{{ __execd_status=$? __execd_flags=$-; {b} set +xe; }} >/dev/null 2>&1; \command exec </dev/null >/dev/null 2>&1; {b} . {next} || {b} exit 126"
+            r#"{{ __execd_status=$? __execd_flags=$-; {b} set +xe; }} >/dev/null 2>&1; {b} echo "exit $__execd_status" >&{control} || {b} exit "$__execd_status"; {b} . {next} || {b} exit 126"#
         );
         if single_use {
             return format!("{b} . {start}; {advance}; {evaluate}");
@@ -135,15 +136,21 @@ impl Driver {
     pub fn next(&self) -> String {
         let (b, control, save, job) =
             (self.builtin(), self.control_fd(), self.file("save"), self.file("job"));
+        let wait = format!("TMOUT=0 {b} read -r _ <&{control} || {{ {b} trap - EXIT; {b} exit 0; }}");
+        // The first wait leaves the processor to the daemon until the run's reply has gone.
         format!(
-            r#"{b} echo "exit $__execd_status" >&{control} || {b} exit "$__execd_status"
+            r"\command exec </dev/null >/dev/null 2>&1
+{wait}
 case $__execd_flags in *x*) {b} set -x;; esac
 {b} unset __execd_status __execd_flags
 {b} . {save} || {b} exit
 {b} echo saved >&{control}
-TMOUT=0 {b} read -r _ <&{control} || {{ {b} trap - EXIT; {b} exit 0; }}
+{wait}
+case $- in *a*) {b} set +a; __execd_all=1;; esac
+__execd_flags=$-
+{b} set +x
 {b} . {job}
-"#
+"
         )
     }
 
@@ -167,7 +174,7 @@ TMOUT=0 {b} read -r _ <&{control} || {{ {b} trap - EXIT; {b} exit 0; }}
         let steps: Vec<_> =
             dump.iter().chain([&end.as_str()]).map(|command| format!("{b} {command} >&{fd}")).collect();
         format!(
-            "{b} eval \"${{__execd_undo-}}\"\n{b} unset __execd_undo __execd_code\n{{ {}; }} {fd}>|{state}\n",
+            "{b} eval \"${{__execd_undo-}}\"\n{b} unset __execd_undo __execd_code __execd_flags\n{{ {}; }} {fd}>|{state}\n",
             steps.join(" &&\n")
         )
     }
@@ -208,8 +215,15 @@ case $__execd_{name}_old in '') {b} unset OLDPWD;; *) OLDPWD=$__execd_{name}_old
     }
 
     /// A job that does `work` and has no code.
-    pub fn errand(work: &str) -> String {
-        format!("{work}__execd_code=\n")
+    pub fn errand(&self, work: &str) -> String {
+        format!("{work}__execd_code=\n{}", self.restore_allexport())
+    }
+
+    /// `next` switches `set -a` off: our variables would be exported, and a long script would then
+    /// break every exec.
+    fn restore_allexport(&self) -> String {
+        let b = self.builtin();
+        format!("case ${{__execd_all-}} in 1) {b} unset __execd_all; {b} set -a;; esac\n")
     }
 
     pub fn job(&self, script: &Script, tag: Tag) -> String {
@@ -247,17 +261,15 @@ case $__execd_{name}_old in '') {b} unset OLDPWD;; *) OLDPWD=$__execd_{name}_old
         if script.has_conditions() {
             let _ = writeln!(changes, "{b} echo ready >&{control}");
         }
-        let stdin = if script.stdin.is_some() { self.file("in") } else { "/dev/null".into() };
+        let stdin = if script.stdin.is_some() { format!("<{}", self.file("in")) } else { String::new() };
         let stderr = if script.separate_stderr { format!("|{}", self.file("err")) } else { "&1".into() };
-        // Under `set -a` our variables would be exported, and a long script would break every exec.
         format!(
             r"{b} ulimit -S -x {limit} || {b} ulimit -S -w {limit}
-case $- in *a*) {b} set +a; __execd_all=1;; esac
 {notes}__execd_undo={undo}
 __execd_code={code}
-case ${{__execd_all-}} in 1) {b} unset __execd_all; {b} set -a;; esac
-{changes}\command exec <{stdin} >|{stdout} 2>{stderr} || {b} exit 126
+{allexport}{changes}\command exec {stdin} >|{stdout} 2>{stderr} || {b} exit 126
 ",
+            allexport = self.restore_allexport(),
             undo = quote(&undo),
             code = quote(&script.code),
             stdout = self.file("out"),

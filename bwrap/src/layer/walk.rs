@@ -63,9 +63,9 @@ impl Frame {
         Attributes::read(self.source(true), &self.meta)
     }
 
-    /// Whether some of its content lies elsewhere in the workspace.
-    pub fn is_moved(&self) -> bool {
-        self.hidden_since.is_some() && self.lower.is_some()
+    /// Where in the workspace its content is, if that is elsewhere.
+    pub fn moved_from(&self) -> Option<&Path> {
+        self.lower.as_ref().filter(|_| self.hidden_since.is_some()).map(|(_, origin)| origin.as_path())
     }
 
     /// The entries of `target` that this directory hides, with nothing in their place.
@@ -201,7 +201,7 @@ impl Walk {
                     else {
                         continue;
                     };
-                    if let Some((_, origin)) = frame.lower.as_ref().filter(|_| frame.is_moved()) {
+                    if let Some(origin) = frame.moved_from() {
                         self.check_unprotected(origin)?;
                     }
                     self.frames.push(frame);

@@ -4,8 +4,10 @@
 //! is copied into the layer. A new directory would start to merge with its committed copy, and
 //! files deleted from it would come back. Both are then marked opaque.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io;
+use std::path::PathBuf;
 
 use rustix::fs::{AtFlags, Mode, mkdirat, utimensat};
 
@@ -16,24 +18,29 @@ use crate::layer::walk::{Visit, Walk};
 use crate::layer::{Layer, LayerError};
 use crate::{Context, descriptor_path};
 
-pub fn detach(layer: &Layer, options: &CommitOptions) -> Result<(), LayerError> {
-    if mark_opaque(layer, options, false)? {
+/// Directories of the workspace that the session knows by another name: that name, by their own.
+pub type Renames = BTreeMap<PathBuf, PathBuf>;
+
+/// Returns the renames that leave no directory at the old name.
+pub fn detach(layer: &Layer, options: &CommitOptions) -> Result<Renames, LayerError> {
+    let mut renames = mark_opaque(layer, options, false)?;
+    if !renames.is_empty() {
         copy_up(layer, options)?;
         mark_opaque(layer, options, true)?;
+        let upper = layer.open_upper()?;
+        renames.retain(|old, _| matches!(upper.child(old, Need::Read), Ok(None)));
     }
-    Ok(())
+    Ok(renames)
 }
 
-/// Returns whether any directory is renamed. Those are marked only once they are `copied`.
-fn mark_opaque(layer: &Layer, options: &CommitOptions, copied: bool) -> Result<bool, LayerError> {
-    let mut walk = Walk::new(layer, options.protected)?;
-    let mut any_moved = false;
+/// Renamed directories are marked only once they are `copied`.
+fn mark_opaque(layer: &Layer, options: &CommitOptions, copied: bool) -> Result<Renames, LayerError> {
+    let (mut walk, mut renames) = (Walk::new(layer, options.protected)?, Renames::new());
     while let Some(visit) = walk.next()? {
-        let frame = walk.frame();
-        any_moved |= frame.is_moved();
+        let (Visit::Leave, frame) = (visit, walk.frame()) else { continue };
+        renames.extend(frame.moved_from().map(|old| (old.into(), walk.path().into())));
         let is_new = frame.target.is_none() && frame.hidden_since.is_none();
-        if let (Visit::Leave, Some(upper)) = (visit, &frame.upper)
-            && (is_new || copied && frame.is_moved())
+        if let Some(upper) = frame.upper.as_ref().filter(|_| is_new || copied && frame.moved_from().is_some())
         {
             let writable = Directory::open(&descriptor_path(upper), Need::Write)?;
             layer
@@ -43,7 +50,7 @@ fn mark_opaque(layer: &Layer, options: &CommitOptions, copied: bool) -> Result<b
                 .step(format_args!("mark {:?} in the layer", walk.path()))?;
         }
     }
-    Ok(any_moved)
+    Ok(renames)
 }
 
 /// Writing behind a live overlay corrupts its view, so a mounted layer is filled through it.
@@ -89,7 +96,7 @@ fn copy_up(layer: &Layer, options: &CommitOptions) -> Result<(), LayerError> {
             }
             Visit::Leaf(_) | Visit::Deleted(_) => {}
             Visit::Leave => {
-                if frame.is_moved() && !mounted {
+                if frame.moved_from().is_some() && !mounted {
                     meta::set_times(here, &frame.meta)?;
                 }
                 stack.pop();

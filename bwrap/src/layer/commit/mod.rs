@@ -65,12 +65,12 @@ impl Layer {
     /// Adds what it does to `report`.
     pub fn commit(&self, options: &CommitOptions, report: &mut CommitReport) -> Result<(), LayerError> {
         let began = clock_gettime(ClockId::Realtime);
-        detach::detach(self, options)?;
+        let renames = detach::detach(self, options)?;
         let previous = Ledger::load(&self.directory)?;
         let plan = plan::plan(self, options, &previous, report)?;
         if !plan.steps.is_empty() {
             let workspace = self.open_workspace(Need::Write)?;
-            let before = workspace.meta()?;
+
             let stage = Stage::fill(
                 self.open_workspace(Need::Write)?,
                 self.open_upper()?,
@@ -78,7 +78,7 @@ impl Layer {
                 options.privileged,
                 report,
             )?;
-            apply::apply(workspace, &before, stage, &plan.steps, &previous, report)?;
+            apply::apply(workspace, stage, &plan.steps, renames, &previous, report)?;
         }
         if plan.ledger != previous {
             plan.ledger.save(&self.directory)?;

@@ -22,7 +22,7 @@ pub enum Step {
     /// Remove this entry, sparing what appeared in it while it was out of the session's sight.
     Remove { name: OsString, hidden_since: Time },
     /// Go back up, first giving the directory these attributes and these times.
-    Leave { attributes: Option<Attributes>, times: Option<Meta> },
+    Leave { attributes: Option<Attributes>, times: Meta },
 }
 
 pub struct Plan {
@@ -186,7 +186,11 @@ impl Planner<'_> {
             if let Some(attributes) = &mut attributes {
                 self.count_directory(walk, attributes)?;
             }
-            let times = (!same_times || frame.target.is_none()).then(|| frame.meta.clone());
+            // Renaming a file into a directory touches it, though editing the file did not.
+            let times = match &frame.target {
+                Some(target) if same_times => target.meta()?,
+                _ => frame.meta.clone(),
+            };
             self.plan.steps.push(Step::Leave { attributes, times });
         } else {
             self.plan.steps.truncate(steps_before);
