@@ -2,4 +2,13 @@
 
 mod support;
 
+mod background;
+mod commit;
+mod diff;
+mod isolation;
+mod layer_model;
+mod lifecycle;
+mod output;
+mod pool;
 mod shell;
+mod startup;

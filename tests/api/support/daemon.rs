@@ -163,6 +163,23 @@ impl Daemon {
         self.builder.path(name)
     }
 
+    pub fn is_root(&self) -> bool {
+        !self.builder.unprivileged
+    }
+
+    /// The pids of all that descends from the daemon, zombies included.
+    pub fn descendants(&self) -> Vec<i32> {
+        let (mut family, mut next) = (vec![self.pid().cast_signed()], 0);
+        while let Some(pid) = family.get(next) {
+            let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+            let children: String =
+                threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
+            family.extend(children.split_whitespace().map(|child| child.parse::<i32>().unwrap()));
+            next += 1;
+        }
+        family.split_off(1)
+    }
+
     pub fn log(&self) -> String {
         self.log.lock().unwrap().clone()
     }

@@ -15,6 +15,17 @@ pub use session::Session;
 /// Generous, because it bounds a hang and measures nothing.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+/// Runs `test` with a daemon and a `uid_mode`: both modes as root, then unprivileged.
+pub fn each_identity(test: impl Fn(&Daemon, &str)) {
+    for (unprivileged, uid_modes) in [(false, &["setpriv", "userns"][..]), (true, &["setpriv"])] {
+        let daemon = Daemon::builder().unprivileged(unprivileged).start();
+        for uid_mode in uid_modes {
+            eprintln!("unprivileged: {unprivileged}, uid_mode: {uid_mode}");
+            test(&daemon, uid_mode);
+        }
+    }
+}
+
 /// Waits for something that the daemon gives no event for.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {

@@ -1,0 +1,101 @@
+# Every setting of execd. Use it with `execd --config FILE`; flags and variables take precedence.
+# Sizes read like 32MiB or 2GB, durations like 200ms or 1h.
+
+# Address to listen on [default: 127.0.0.1, or 0.0.0.0 when OPENSANDBOX_ID is set]
+#host: 127.0.0.1
+
+# Port to listen on; 0 picks a free one
+#port: 44772
+
+# Token that every request must carry [default: none]
+#access_token: change-me
+
+# error, warn, info, debug, or a syslog number from 0 to 7
+#log_level: info
+
+# File to append logs to [default: standard output]
+#log_file: /var/log/execd.log
+
+# How long replies in progress may take to finish after SIGTERM
+#graceful_shutdown_timeout: 5s
+
+# Whether output events keep their line endings
+#line_endings: keep
+
+# Largest JSON request body
+#max_body_bytes: 16MiB
+
+# Back end that builds sandboxes
+#isolator: auto
+
+# The bubblewrap program [default: bwrap, on PATH]
+#bwrap_path: bwrap
+
+# The shell that sessions run [default: bash, or sh where there is none]
+#shell: /bin/sh
+
+# Warm sandboxes kept for each kind of session in recent use; 0 turns the pool off
+#pool_size: 4
+
+# Most live isolated sessions
+#max_sessions: 1024
+
+# Most runs in progress in one session
+#max_runs_per_session: 64
+
+# Directories that may hold workspaces [default: any]
+#allowed_workspaces: [/workspace]
+
+# Directories that may hold `binds` and `extra_writable` [default: /workspace,/mnt,/media,/data]
+#allowed_writable: [/workspace, /mnt, /media, /data]
+
+# System calls that sessions may not make; replaces the built-in list
+#seccomp_deny: [mount, unshare, ptrace, bpf]
+
+# A compiled seccomp filter, loaded on top of the deny list if it exists
+#seccomp_profile: /etc/execd/seccomp.bpf
+
+# Idle timeout of a session that names none; 0 is none [default: by request form]
+#idle_timeout: 30m
+
+# Timeout of a run that names none; 0 is none [default: by request form]
+#run_timeout: 5m
+
+# State directory, which holds the layers [default: /var/lib/execd/isolation for root, else ~/.local/state/execd]
+#upper_root: /var/lib/execd/isolation
+
+# Most that one session's layers may hold; 0 is unlimited
+#upper_max_bytes: 8GiB
+
+# Size of all stored layers at which creating more is refused; 0 is unlimited
+#upper_total_max_bytes: 64GiB
+
+# Size of each private /tmp, /var/tmp, /dev/shm and home directory; 0 is half the memory
+#scratch_max_bytes: 8GiB
+
+# Largest diff, before compression; 0 is unlimited
+#diff_max_bytes: 4GiB
+
+# How long a layer is retained where its session names no time
+#retain: 1h
+
+# Whether sessions may commit
+#allow_commit: true
+
+# Whether commit keeps setuid bits, security attributes and device nodes
+#allow_privileged_commit: false
+
+# How long a commit waits for work in progress
+#commit_wait: 10s
+
+# How long a transfer may make no progress before it is cut off
+#stall_timeout: 60s
+
+# URL of the Jupyter server
+#jupyter_host: http://127.0.0.1:44771
+
+# Token of the Jupyter server
+#jupyter_token: change-me
+
+# Accepted for compatibility; nothing is polled
+#jupyter_idle_poll_interval: 100ms

@@ -1,0 +1,93 @@
+//! A warm sandbox cannot be told from a cold one.
+
+use std::path::Path;
+
+use crate::support::{Daemon, Session, eventually};
+
+/// Returns once the pool holds a finished sandbox for `workspace`, with that sandbox's id.
+fn warm_up(daemon: &Daemon, workspace: &Path) -> String {
+    for _ in 0..2 {
+        daemon.session_on(workspace).delete("").json(200);
+    }
+    let is_mounted = |pid: &i32| {
+        let read = |name| std::fs::read_link(format!("/proc/{pid}/{name}")).unwrap_or_default();
+        read("exe").ends_with("bash") && read("cwd") == workspace
+    };
+    let spares = || {
+        std::fs::read_dir(daemon.path("state/sessions"))
+            .unwrap()
+            .flatten()
+            .map(|entry| entry.file_name())
+            .collect::<Vec<_>>()
+    };
+    eventually("a sandbox waits in the workspace", || {
+        daemon.descendants().iter().any(is_mounted) && spares().len() == 1
+    });
+    spares()[0].to_str().unwrap().into()
+}
+
+/// What a session looks like from inside. This deletes it.
+fn portrait(session: Session) -> String {
+    let look = "echo $$ $PWD $SHLVL ${OLDPWD-none} $-; env | sort; umask; id; ls -ldn . *; cat a; cut -d' ' -f5,6 /proc/self/mountinfo";
+    let seen = session.ok(look);
+    session.delete("").json(200);
+    seen
+}
+
+#[test]
+fn cold_bare_and_finished_sandboxes_look_alike() {
+    let cold = Daemon::builder().args(["--pool-size", "0", "--upper-root", "{dir}/cold"]).start();
+    let warm = cold.builder.clone().args(["--pool-size", "1", "--upper-root", "{dir}/state"]).start();
+    let workspace = cold.workspace("echo old >a");
+    eventually("a bare sandbox waits", || warm.descendants().len() == 3);
+    assert_eq!(portrait(warm.session_on(&workspace)), portrait(cold.session_on(&workspace)));
+
+    // An edit in place leaves the finished sandbox usable.
+    eventually("a finished sandbox is claimed", || {
+        let spare = warm_up(&warm, &workspace);
+        std::fs::write(workspace.join("a"), &spare).unwrap();
+        let session = warm.session_on(&workspace);
+        let was_claimed = session.created["session_id"] == spare;
+        assert_eq!(portrait(session), portrait(cold.session_on(&workspace)));
+        was_claimed
+    });
+}
+
+#[test]
+fn a_workspace_may_change_in_any_way_after_warming() {
+    let changes = [
+        ("echo new >b; mv b a", "new 755"),
+        ("chmod 750 .", "old 750"),
+        ("mv $PWD $PWD.old; mkdir $PWD; echo new >$PWD/a", "new 755"),
+        ("mount -t tmpfs -o mode=711 t $PWD; echo new >$PWD/a", "new 711"),
+        ("echo new >$PWD.file; mount --bind $PWD.file a", "new 755"),
+    ];
+    for (change, expected) in changes {
+        let daemon = Daemon::builder().prelude("").start();
+        let workspace = daemon.workspace("echo old >a; chmod 755 .");
+        warm_up(&daemon, &workspace);
+        daemon.in_namespace(&format!("cd {}; {change}", workspace.display()));
+        assert_eq!(
+            daemon.session_on(&workspace).ok("echo $(cat a; stat -c %a .)").trim(),
+            expected,
+            "{change}"
+        );
+    }
+}
+
+#[test]
+fn a_burst_larger_than_the_pool_all_succeeds() {
+    let daemon = Daemon::start();
+    let workspace = daemon.workspace("");
+    std::thread::scope(|scope| {
+        for number in 0..16 {
+            let (daemon, workspace) = (&daemon, &workspace);
+            scope.spawn(move || {
+                assert_eq!(
+                    daemon.session_on(workspace).ok(&format!("touch {number}; ls")),
+                    format!("{number}\n")
+                )
+            });
+        }
+    });
+}
