@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use execd_bwrap::layer::Layer;
-use execd_bwrap::{Access, Base, Host, Isolator, Layout, Sandbox, Seccomp, Upper};
+use execd_bwrap::{Access, Base, Cgroups, Host, Isolator, Layout, Sandbox, Seccomp, Upper};
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
@@ -70,6 +70,7 @@ pub struct Factory {
     pub seccomp: Seccomp,
     pub shell: PathBuf,
     pub host: Arc<Host>,
+    pub cgroups: Arc<Cgroups>,
     pub store: Option<Arc<Store>>,
 }
 
@@ -77,7 +78,13 @@ impl Factory {
     async fn sandbox(&self, kind: &Kind) -> io::Result<Bare> {
         let host = self.host.clone();
         let epoch = spawn_blocking(move || host.epoch()).await?;
-        let sandbox = Sandbox::start(self.isolator.clone(), kind.base.clone(), self.seccomp.clone()).await?;
+        let sandbox = Sandbox::start(
+            self.isolator.clone(),
+            kind.base.clone(),
+            self.seccomp.clone(),
+            self.cgroups.clone(),
+        )
+        .await?;
         let env =
             identity::environment(std::env::vars_os(), &kind.env, kind.base.identity.uid, sandbox.home());
         Ok(Bare { launcher: Arc::new(Launcher::new(sandbox, self.shell.clone(), env)), shell: None, epoch })

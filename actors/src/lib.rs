@@ -12,6 +12,7 @@ mod error;
 mod factory;
 mod gc;
 mod identity;
+mod limits;
 mod log;
 mod meter;
 mod pool;
@@ -26,6 +27,7 @@ mod supervisor;
 mod workspace_locks;
 
 pub use error::Error;
+pub use limits::limits;
 pub use log::Log;
 pub use probe::{Capabilities, Support};
 pub use session::{Admission, CommitRequest, Diff, Run, RunRequest, Session, Status, Summary};

@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use execd_bwrap::{Access, Base, Policy, Workspace};
+use execd_bwrap::{Access, Base, Controller, Limits, Policy, Workspace};
 use execd_conf::{Settings, UidMode};
 use rustix::fs::statfs;
 use tokio::task::spawn_blocking;
@@ -32,6 +32,9 @@ pub struct Capabilities {
     pub userns_net: Support,
     pub overlay: Support,
     pub persist: Support,
+    pub memory_limit: Support,
+    pub cpu_limit: Support,
+    pub pids_limit: Support,
 }
 
 impl Capabilities {
@@ -47,6 +50,9 @@ impl Capabilities {
             userns_net: no(),
             overlay: no(),
             persist: no(),
+            memory_limit: no(),
+            cpu_limit: no(),
+            pids_limit: no(),
         }
     }
 
@@ -62,7 +68,7 @@ impl Capabilities {
         self.features().into_iter().filter_map(|(name, support)| explain(name, support)).collect()
     }
 
-    fn features(&self) -> [(&'static str, &Support); 7] {
+    fn features(&self) -> [(&'static str, &Support); 10] {
         [
             ("uid_mode setpriv", &self.setpriv),
             ("uid_mode userns", &self.userns),
@@ -71,6 +77,9 @@ impl Capabilities {
             ("share_net: false under userns", &self.userns_net),
             ("workspace mode overlay", &self.overlay),
             ("persist", &self.persist),
+            ("limits.memory_bytes", &self.memory_limit),
+            ("limits.cpus", &self.cpu_limit),
+            ("limits.pids", &self.pids_limit),
         ]
     }
 
@@ -88,6 +97,9 @@ impl Capabilities {
             !setpriv && !spec.share_net,
             spec.mounts.iter().any(|mount| mount.mode == execd_conf::WorkspaceMode::Overlay),
             spec.persists(),
+            spec.limits.memory_bytes.is_some(),
+            spec.limits.millicpus.is_some(),
+            spec.limits.pids.is_some(),
         ];
         let mut missing = self.features().into_iter().zip(needed).filter(|(_, needed)| *needed);
         missing
@@ -158,6 +170,9 @@ pub async fn probe(factory: &Factory, settings: &Settings, store: Support) -> Ca
         userns_net,
         overlay,
         persist,
+        memory_limit: factory.cgroups.support(Controller::Memory),
+        cpu_limit: factory.cgroups.support(Controller::Cpu),
+        pids_limit: factory.cgroups.support(Controller::Pids),
     }
 }
 
@@ -170,8 +185,16 @@ async fn try_session(factory: &Factory, settings: &Settings, question: Question)
     let (host, scratch_bytes) = (factory.host.clone(), settings.scratch_max_bytes.0);
     let blueprint = spawn_blocking(move || {
         let (identity, home) = identity::resolve(question.uid, question.uid, question.mode);
-        let base = Base { share_net: question.share_net, share_tmp: false, identity, home, scratch_bytes };
-        let layout = host.lay_out(&Policy { workspaces: None, writable: &[] }, &base, &[workspace], &[])?;
+        let base = Base {
+            share_net: question.share_net,
+            share_tmp: false,
+            identity,
+            home,
+            scratch_bytes,
+            limits: Limits::default(),
+        };
+        let layout =
+            host.lay_out(&Policy { workspaces: None, writable: &[], hidden: &[] }, &base, &[workspace], &[])?;
         let kind = Kind { base, env: EnvSpec::default() };
         Ok::<_, Error>(Blueprint { kind, layout, persist: vec![question.persist], layer_max_bytes: 1 << 20 })
     });

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use dashmap::DashMap;
-use execd_bwrap::{Access, Base, Bind, Bubblewrap, Host, Policy, Seccomp, Workspace};
+use execd_bwrap::{Access, Base, Bind, Bubblewrap, Cgroups, Host, Limits, Peers, Policy, Seccomp, Workspace};
 use execd_conf::{Profile, Settings, UidMode, WorkspaceMode};
 use ractor::ActorRef;
 use ractor::rpc::CallResult;
@@ -45,6 +45,7 @@ impl Shared {
 pub struct Sessions {
     shared: Arc<Shared>,
     capabilities: Capabilities,
+    peers: Arc<Peers>,
     /// Absent where there is no isolator.
     factory: Option<Arc<Factory>>,
     pool: watch::Receiver<Option<ActorRef<pool::Message>>>,
@@ -65,8 +66,9 @@ fn private_paths(settings: &Settings) -> Vec<PathBuf> {
 impl Sessions {
     /// Recovers stored sessions and probes the host. Missing isolation is no error: `capabilities` says why.
     pub async fn start(settings: Arc<Settings>, supervisor: Supervisor) -> io::Result<Self> {
+        let default_limits = crate::limits(&settings, None, None, None).map_err(io::Error::other)?;
         let found = settings.clone();
-        let (host, store, factory) = spawn_blocking(move || find_parts(&found)).await??;
+        let Parts { host, peers, store, factory } = spawn_blocking(move || find_parts(&found)).await??;
         let has_store = store.as_ref().map(drop).map_err(ToString::to_string);
         let shared = Arc::new(Shared {
             settings: settings.clone(),
@@ -96,14 +98,9 @@ impl Sessions {
         if let Some(factory) =
             factory.clone().filter(|_| settings.pool_size > 0 && capabilities.setpriv.is_ok())
         {
-            let (identity, home) = spawn_blocking(|| identity::resolve(None, None, UidMode::Setpriv)).await?;
-            let base = Base {
-                share_net: true,
-                share_tmp: false,
-                identity,
-                home,
-                scratch_bytes: settings.scratch_max_bytes.0,
-            };
+            let found = settings.clone();
+            let base =
+                spawn_blocking(move || base(&found, None, None, UidMode::Setpriv, default_limits)).await?;
             let config = pool::Config {
                 factory,
                 size: settings.pool_size,
@@ -113,11 +110,16 @@ impl Sessions {
             supervisor.keep_running(Arc::new(move || (Pool, config.clone())), announce).await;
         }
         let slots = Arc::new(Semaphore::new(settings.max_sessions.min(Semaphore::MAX_PERMITS)));
-        Ok(Self { shared, capabilities, factory, pool, slots })
+        Ok(Self { shared, capabilities, peers, factory, pool, slots })
     }
 
     pub fn capabilities(&self) -> &Capabilities {
         &self.capabilities
+    }
+
+    /// Tells connections from inside sessions apart.
+    pub fn peers(&self) -> &Arc<Peers> {
+        &self.peers
     }
 
     pub fn get(&self, id: &str) -> Result<Session, Error> {
@@ -160,6 +162,10 @@ impl Sessions {
         }
         let (shared, requested) = (self.shared.clone(), spec.clone());
         let blueprint = Arc::new(spawn_blocking(move || blueprint(&shared, &requested)).await??);
+        if spec.share_net {
+            let identity = blueprint.kind.base.identity;
+            self.peers.watch_uid(if identity.mapped { identity::own_ids().0 } else { identity.uid });
+        }
         let (built, manifest) = (self.obtain(&blueprint).await?, Manifest::new(spec));
         Ok(Session::start(self.shared.clone(), manifest, blueprint, built, slot).await?)
     }
@@ -205,7 +211,12 @@ impl Sessions {
     }
 }
 
-type Parts = (Arc<Host>, io::Result<Arc<Store>>, io::Result<Factory>);
+struct Parts {
+    host: Arc<Host>,
+    peers: Arc<Peers>,
+    store: io::Result<Arc<Store>>,
+    factory: io::Result<Factory>,
+}
 
 fn find_parts(settings: &Settings) -> io::Result<Parts> {
     let store = match Store::open(&settings.upper_root) {
@@ -214,30 +225,36 @@ fn find_parts(settings: &Settings) -> io::Result<Parts> {
         Err(foreign) => return Err(io::Error::other(foreign)),
     };
     let host = Arc::new(Host::new(private_paths(settings)));
+    let cgroups = Arc::new(Cgroups::find(settings.cgroup_root.as_deref()));
+    let peers = Arc::new(Peers::new(cgroups.clone()));
     let factory = Bubblewrap::find(&settings.bwrap_path).and_then(|isolator| {
         Ok(Factory {
             isolator: Arc::new(isolator),
             seccomp: Seccomp::new(settings.seccomp_deny.as_deref(), &settings.seccomp_profile)?,
             shell: shell::find_program(settings.shell.as_deref()),
             host: host.clone(),
+            cgroups,
             store: store.as_ref().ok().cloned(),
         })
     });
-    Ok((host, store, factory))
+    Ok(Parts { host, peers, store, factory })
+}
+
+/// The default kind of sandbox, for this identity and these limits. This blocks.
+fn base(settings: &Settings, uid: Option<u32>, gid: Option<u32>, mode: UidMode, limits: Limits) -> Base {
+    let (identity, home) = identity::resolve(uid, gid, mode);
+    // Scratch files count as memory and outlive their writer. They must leave room for a shell.
+    let scratch_bytes = limits
+        .memory_bytes
+        .map_or(settings.scratch_max_bytes.0, |memory| settings.scratch_max_bytes.ceiling().min(memory / 2));
+    Base { share_net: true, share_tmp: false, identity, home, scratch_bytes, limits }
 }
 
 /// Checks a request against the host and the allowlists. This blocks.
 fn blueprint(shared: &Shared, spec: &SessionSpec) -> Result<Blueprint, Error> {
     let settings = &shared.settings;
-    let (identity, home) = identity::resolve(spec.uid, spec.gid, spec.uid_mode);
-    let share_tmp = spec.profile == Profile::Balanced;
-    let base = Base {
-        share_net: spec.share_net,
-        share_tmp,
-        identity,
-        home,
-        scratch_bytes: settings.scratch_max_bytes.0,
-    };
+    let usual = base(settings, spec.uid, spec.gid, spec.uid_mode, spec.limits);
+    let base = Base { share_net: spec.share_net, share_tmp: spec.profile == Profile::Balanced, ..usual };
     let access = |mode| match mode {
         WorkspaceMode::Rw => Access::ReadWrite,
         WorkspaceMode::Overlay => Access::CopyOnWrite,
@@ -258,8 +275,12 @@ fn blueprint(shared: &Shared, spec: &SessionSpec) -> Result<Blueprint, Error> {
         target: bind.dest.clone().unwrap_or_else(|| bind.source.clone()),
         writable: bind.readonly != Some(true),
     });
-    let policy =
-        Policy { workspaces: settings.allowed_workspaces.as_deref(), writable: &settings.allowed_writable };
+    let hidden = [&settings.tenant_roots[..], &spec.hide].concat();
+    let policy = Policy {
+        workspaces: settings.allowed_workspaces.as_deref(),
+        writable: &settings.allowed_writable,
+        hidden: &hidden,
+    };
     Ok(Blueprint {
         layout: shared.host.lay_out(
             &policy,

@@ -4,6 +4,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use execd_bwrap::Limits;
 use execd_conf::{EnvMode, Profile, UidMode, WorkspaceMode};
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,10 @@ pub struct SessionSpec {
     pub uid: Option<u32>,
     pub gid: Option<u32>,
     pub uid_mode: UidMode,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub hide: Vec<PathBuf>,
     /// The most that the session's layers may hold together.
     pub layer_max_bytes: u64,
     /// How long persisted layers outlive the session. Without it, they go when it is deleted.

@@ -120,7 +120,14 @@ mod tests {
 
     fn line(share_tmp: bool, share_net: bool) -> String {
         let identity = Identity { uid: 0, gid: 0, mapped: false };
-        let base = Base { share_net, share_tmp, identity, home: None, scratch_bytes: 0 };
+        let base = Base {
+            share_net,
+            share_tmp,
+            identity,
+            home: None,
+            scratch_bytes: 0,
+            limits: crate::Limits::default(),
+        };
         arguments(&base, None).join(" ".as_ref()).into_string().unwrap()
     }
 

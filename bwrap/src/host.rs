@@ -20,6 +20,8 @@ pub struct PathError {
     cause: String,
 }
 
+const HIDDEN: &str = "hidden path";
+
 fn refuse<T>(role: &'static str, path: &Path, cause: impl ToString) -> Result<T, PathError> {
     Err(PathError { role, path: path.into(), cause: cause.to_string() })
 }
@@ -41,6 +43,8 @@ pub struct Bind {
 pub struct Policy<'a> {
     pub workspaces: Option<&'a [PathBuf]>,
     pub writable: &'a [PathBuf],
+    /// Paths to mask, apart from the session's own mounts inside them.
+    pub hidden: &'a [PathBuf],
 }
 
 /// A request's mounts with every symlink resolved, as of one moment. A sandbox built for one
@@ -148,18 +152,7 @@ impl Host {
     /// The paths inside `workspace`, relative to it, that a commit must leave alone right now.
     pub fn protected(&self, workspace: &Path) -> Vec<PathBuf> {
         let mounts = self.state().mounts;
-        relative_to(workspace, mounts.children(workspace).iter().chain(&self.private_paths(&mounts)))
-    }
-
-    fn private_paths(&self, mounts: &MountTable) -> Vec<PathBuf> {
-        let identity = |path: &Path| fs::metadata(path).map(|meta| (meta.dev(), meta.ino())).ok();
-        let mut paths = Vec::new();
-        for real in self.private.iter().filter_map(|path| fs::canonicalize(path).ok()) {
-            let aliases = mounts.aliases(&real).into_iter();
-            paths.extend(aliases.filter(|alias| *alias != real && identity(alias) == identity(&real)));
-            paths.push(real);
-        }
-        paths
+        relative_to(workspace, mounts.children(workspace).iter().chain(&every_name(&mounts, &self.private)))
     }
 
     /// Checks every path, and only then creates the workspaces that are missing.
@@ -171,12 +164,20 @@ impl Host {
         binds: &[Bind],
     ) -> Result<Layout, PathError> {
         let State { epoch, mounts, .. } = self.state();
-        let private = self.private_paths(&mounts);
+        let private = every_name(&mounts, &self.private);
+        let hidden = policy
+            .hidden
+            .iter()
+            .map(|path| resolve(HIDDEN, path, &[], None))
+            .collect::<Result<Vec<_>, _>>()?;
+        // One that is missing may be about to be made, as a workspace's parent.
+        let missing = hidden.iter().filter(|path| !path.exists()).cloned().collect();
+        let masked = [private.clone(), every_name(&mounts, &hidden), missing].concat();
         let mut layout = Layout {
             workspaces: Vec::new(),
             binds: Vec::new(),
             nested: Vec::new(),
-            masks: private.clone(),
+            masks: masked.clone(),
             links: Vec::new(),
             fingerprint: Vec::new(),
             epoch,
@@ -203,9 +204,15 @@ impl Host {
             if bind.source != bind.target {
                 layout
                     .masks
-                    .extend(private.iter().filter_map(|path| rebase(path, &bind.source, &bind.target)));
+                    .extend(masked.iter().filter_map(|path| rebase(path, &bind.source, &bind.target)));
             }
             layout.binds.push(bind);
+        }
+        for path in &hidden {
+            if path.parent().is_none() || layout.binds.iter().any(|bind| bind.target == *path) {
+                return refuse(HIDDEN, path, "is one of the session's mounts");
+            }
+            check_target(HIDDEN, path, &layout)?;
         }
         for Workspace { path, access } in &layout.workspaces {
             let made = fs::metadata(path).or_else(|_| {
@@ -226,10 +233,22 @@ impl Host {
                 if *access == Access::CopyOnWrite { edits } else { [0; 3] },
             ));
         }
-        let others = layout.binds.iter().flat_map(|bind| [&bind.source, &bind.target]).chain(&private);
+        let others = layout.binds.iter().flat_map(|bind| [&bind.source, &bind.target]).chain(&masked);
         layout.fingerprint.extend(others.flat_map(fs::metadata).map(|meta| (meta.dev(), meta.ino(), [0; 3])));
         Ok(layout)
     }
+}
+
+/// The real path of each of `paths` that exists, and every other at which it is mounted.
+fn every_name(mounts: &MountTable, paths: &[PathBuf]) -> Vec<PathBuf> {
+    let identity = |path: &Path| fs::metadata(path).map(|meta| (meta.dev(), meta.ino())).ok();
+    let mut names = Vec::new();
+    for real in paths.iter().filter_map(|path| fs::canonicalize(path).ok()) {
+        let aliases = mounts.aliases(&real).into_iter();
+        names.extend(aliases.filter(|alias| *alias != real && identity(alias) == identity(&real)));
+        names.push(real);
+    }
+    names
 }
 
 fn resolver_inode() -> Option<u64> {
@@ -276,7 +295,7 @@ fn check_target(role: &'static str, target: &Path, layout: &Layout) -> Result<()
         return refuse(role, target, "would cover a directory that the sandbox needs");
     }
     if layout.workspaces.iter().any(|workspace| workspace.path == target) {
-        return refuse(role, target, "is mounted twice");
+        return refuse(role, target, "is one of the session's workspaces already");
     }
     Ok(())
 }

@@ -5,12 +5,14 @@
 //! [`layer::Layer`], which can be exported or committed.
 
 mod bubblewrap;
+mod cgroup;
 mod error;
 mod host;
 pub mod init;
 mod isolator;
 pub mod layer;
 mod mount_table;
+mod peers;
 mod protocol;
 mod sandbox;
 mod seccomp;
@@ -18,9 +20,11 @@ mod spec;
 mod sys;
 
 pub use bubblewrap::Bubblewrap;
+pub use cgroup::{Cgroups, Controller, Group, Limits, Usage};
 pub use error::Context;
 pub use host::{Bind, Host, Layout, PathError, Policy, Workspace};
 pub use isolator::{Isolator, Launch};
+pub use peers::Peers;
 pub use protocol::{Exit, Program};
 pub use sandbox::{Process, Sandbox, Spool, View};
 pub use seccomp::Seccomp;

@@ -25,7 +25,8 @@ const MAX_FRAME_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Always first. The reply is `Home`, with init's pidfd and the two spool directories.
+    /// Always first. Carries the files through which a process joins the sandbox's cgroups. The
+    /// reply is `Home`, with init's pidfd, the two spool directories and a private network's namespace.
     Prepare(Setup),
     /// The reply carries the root directory, then each mount.
     Attach(Attachment),

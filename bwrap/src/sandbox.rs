@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group, pidfd_send_signal};
@@ -15,7 +15,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::protocol::{Incoming, Outgoing, Reply, Request, Setup};
-use crate::{Attachment, Base, Exit, Isolator, Launch, Mount, Program, Seccomp, Tag};
+use crate::{Attachment, Base, Cgroups, Exit, Group, Isolator, Launch, Mount, Program, Seccomp, Tag};
 
 /// Init answers in milliseconds, unless a filesystem under it hangs.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -44,6 +44,7 @@ pub struct Sandbox {
     inbound: Spool,
     outbound: Spool,
     view: Mutex<Option<Arc<View>>>,
+    group: Weak<Group>,
     gone: watch::Receiver<()>,
 }
 
@@ -65,28 +66,53 @@ impl Process {
 }
 
 impl Sandbox {
-    pub async fn start(isolator: Arc<dyn Isolator>, base: Base, seccomp: Seccomp) -> io::Result<Self> {
+    pub async fn start(
+        isolator: Arc<dyn Isolator>,
+        base: Base,
+        seccomp: Seccomp,
+        cgroups: Arc<Cgroups>,
+    ) -> io::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let link = Link::new(UnixStream::from_std(ours)?);
         let setup = Setup { base: base.clone(), seccomp, descriptor_limit: crate::raise_descriptor_limit() };
-        let Launch(mut child) = spawn_blocking(move || isolator.launch(&base, theirs.into())).await??;
+        let launch = move || {
+            let group = (!base.limits.is_empty()).then(|| cgroups.create(base.limits)).transpose()?;
+            let doors = group.as_ref().map(Group::doors).transpose()?.unwrap_or_default();
+            io::Result::Ok((isolator.launch(&base, theirs.into())?, group.map(Arc::new), doors))
+        };
+        let (Launch(mut child), group, doors) = spawn_blocking(launch).await??;
 
-        let prepared = link.call(Request::Prepare(setup), Vec::new(), None).await;
-        let (home, [init, inbound, outbound]) = match prepared {
-            Ok((Reply::Home(home), fds)) => (home, fds.try_into().map_err(|_| unexpected())?),
+        let prepared = link.call(Request::Prepare(setup), doors, None).await;
+        let (home, mut fds) = match prepared {
+            Ok((Reply::Home(home), fds)) => (home, fds.into_iter()),
             Ok(_) => return Err(unexpected()),
             Err(error) => return Err(explain_failure(child, error).await),
         };
+        let (Some(init), Some(inbound), Some(outbound), network) =
+            (fds.next(), fds.next(), fds.next(), fds.next())
+        else {
+            return Err(unexpected());
+        };
         drop(child.stderr.take());
+        let weak_group = group.as_ref().map_or_else(Weak::new, Arc::downgrade);
         let (alive, gone) = watch::channel(());
         tokio::spawn(async move {
             let _ = child.wait().await;
+            // A private network stays pinned, and the cgroups stay, for as long as any process does.
+            if network.is_some() || group.is_some() {
+                drop(spawn_blocking(move || drop((network, group))).await);
+            }
             drop(alive);
         });
         let inbound = Spool { handle: inbound, path: crate::init::inbound_path() };
         let outbound = Spool { handle: outbound, path: crate::init::outbound_path() };
-        Ok(Self { link, init, home, inbound, outbound, view: Mutex::default(), gone })
+        Ok(Self { link, init, home, inbound, outbound, view: Mutex::default(), group: weak_group, gone })
+    }
+
+    /// The cgroups of a sandbox with limits.
+    pub fn group(&self) -> Option<Arc<Group>> {
+        self.group.upgrade()
     }
 
     /// The workload's home directory.

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Limits;
+
 /// Where a sandbox finds the files that the daemon hands to its shells.
 pub const RUNTIME_DIR: &str = "/run/execd";
 
@@ -17,6 +19,7 @@ pub struct Base {
     pub home: Option<PathBuf>,
     /// Size of each private scratch directory; 0 leaves it to the kernel.
     pub scratch_bytes: u64,
+    pub limits: Limits,
 }
 
 /// Who the workload is.
@@ -71,7 +74,7 @@ pub struct Mount {
 pub struct Attachment {
     /// In any order; shallow targets are mounted first.
     pub mounts: Vec<Mount>,
-    /// Paths to cover with an empty directory or file, after everything else.
+    /// Paths to cover with an empty directory or file. A mount may lie inside one.
     pub masks: Vec<PathBuf>,
     /// Symlinks, as link and target, to recreate where a private directory hides them.
     pub links: Vec<(PathBuf, PathBuf)>,

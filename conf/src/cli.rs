@@ -54,6 +54,7 @@ impl Cli {
         };
         let allowlists = [
             ("allowed_writable", Some(&settings.allowed_writable)),
+            ("tenant_roots", Some(&settings.tenant_roots)),
             ("allowed_workspaces", settings.allowed_workspaces.as_ref()),
         ];
         for (key, list) in allowlists {

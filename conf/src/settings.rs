@@ -81,6 +81,16 @@ settings! {
     /// Directories that may hold `binds` and `extra_writable` [default: /workspace,/mnt,/media,/data]
     allowed_writable: List<PathBuf> = List(["/workspace", "/mnt", "/media", "/data"].map(Into::into).into()),
         (env = "EXECD_ALLOWED_WRITABLE", alias = "isolation-allowed-writable");
+    /// Directories in which each session sees only its own workspaces [default: none]
+    tenant_roots: List<PathBuf> = List(Vec::new()), (env = "EXECD_TENANT_ROOTS");
+    /// Memory limit of a session that names none [default: none]
+    session_memory: Size, (env = "EXECD_SESSION_MEMORY");
+    /// Processor limit of a session that names none, such as 0.5 [default: none]
+    session_cpus: f64, (env = "EXECD_SESSION_CPUS");
+    /// Limit on the processes and threads of a session that names none [default: none]
+    session_pids: u32, (env = "EXECD_SESSION_PIDS");
+    /// A delegated cgroup v2 directory for the sessions' groups [default: the daemon's own cgroup]
+    cgroup_root: PathBuf, (env = "EXECD_CGROUP_ROOT");
     /// System calls that sessions may not make; replaces the built-in list
     seccomp_deny: List<String>, (env = "EXECD_SECCOMP_DENY");
     /// A compiled seccomp filter, loaded on top of the deny list if it exists [default: /etc/execd/seccomp.bpf]

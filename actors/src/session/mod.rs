@@ -16,7 +16,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
-use execd_bwrap::Sandbox;
+use execd_bwrap::{Group, Sandbox, Usage};
 use ractor::{ActorRef, RpcReplyPort};
 use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 use tokio::task::spawn_blocking;
@@ -149,6 +149,15 @@ impl Session {
 
     pub fn summary(&self) -> Summary {
         self.0.summary.borrow().clone()
+    }
+
+    /// What a live session with limits uses now.
+    pub fn usage(&self) -> Option<Usage> {
+        self.group().map(|group| group.usage())
+    }
+
+    fn group(&self) -> Option<Arc<Group>> {
+        self.0.sandbox.upgrade()?.group()
     }
 
     pub(crate) fn meter(&self) -> &Arc<Meter> {

@@ -125,6 +125,8 @@ impl Session {
             // The client left while the run waited for its turn.
             return drop(attendance);
         }
+        let memory_kills = || self.group().map_or(0, |group| group.memory_kills());
+        let kills_before = memory_kills();
         let begun = async {
             let shell = lease.ready_shell().await?;
             let (output, finish) = shell.begin(&mut request.script).await?;
@@ -151,7 +153,10 @@ impl Session {
                 (Some(admission), None)
             }
         };
-        let outcome = Outcome::from(self.supervise(run, shell, timeout, &mut finish).await);
+        let ending = self.supervise(run, shell, timeout, &mut finish).await;
+        let out_of_memory =
+            matches!(ending, Ending::Exit(1..) | Ending::Signal(_)) && memory_kills() > kills_before;
+        let outcome = Outcome { out_of_memory, ..ending.into() };
         // The actor must hear of the end before the client does, or the client's next run would
         // count as overlapping this one, and its changes to the shell's state would be dropped.
         drop((attendance, admission));

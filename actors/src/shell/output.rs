@@ -35,11 +35,13 @@ pub enum Ending {
 pub struct Outcome {
     pub ending: Ending,
     pub finished_at: SystemTime,
+    /// Whether it failed after the kernel had killed a process for passing the memory limit.
+    pub out_of_memory: bool,
 }
 
 impl From<Ending> for Outcome {
     fn from(ending: Ending) -> Self {
-        Self { ending, finished_at: SystemTime::now() }
+        Self { ending, finished_at: SystemTime::now(), out_of_memory: false }
     }
 }
 

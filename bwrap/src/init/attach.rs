@@ -1,5 +1,6 @@
 //! Puts workspaces, binds and masks into the sandbox, and swaps them later.
 
+use std::cmp::Reverse;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -52,27 +53,35 @@ impl Mounts {
 
     /// Returns handles on the root directory and on each mount.
     pub fn attach(&mut self, attachment: Attachment) -> io::Result<Vec<OwnedFd>> {
-        let Attachment { mounts, masks, links } = attachment;
+        let Attachment { mounts, mut masks, links } = attachment;
         let build = |(index, mount)| Ok((index, mount, self.build(mount)?, nested_trees(mount)));
         let mut built =
             self.on_host(|| mounts.iter().enumerate().map(build).collect::<io::Result<Vec<_>>>())?;
-        built.sort_by_key(|(_, mount, ..)| mount.target.components().count());
-        let mut placed = Vec::new();
+        built.sort_by_key(|(_, mount, ..)| depth(&mount.target));
+        masks.sort_by_key(|path| Reverse(depth(path)));
+        let (mut placed, mut covers) = (Vec::new(), Vec::new());
+        let mut mask_above = |limit: usize| {
+            while let Some(path) = masks.pop_if(|path| depth(path) < limit) {
+                covers.extend(mask(&path).step(format_args!("hide {path:?}"))?);
+            }
+            io::Result::Ok(())
+        };
         for (index, mount, tree, nested) in built {
+            mask_above(depth(&mount.target))?;
             // A new root takes along /proc, /dev and all else that the sandbox has.
             let inside = if is_root(&mount.target) { carry_children(&mount.target)? } else { nested };
             install(&tree, &mount.target, inside).step(format_args!("mount {:?}", mount.target))?;
             placed.push((index, (tree, matches!(mount.source, Source::Overlay { .. }))));
         }
+        mask_above(usize::MAX)?;
         placed.sort_by_key(|(index, _)| *index);
         self.attached = placed.into_iter().map(|(_, attached)| attached).collect();
 
         for (link, target) in links {
             restore_link(&link, &target).step(format_args!("recreate the symlink {link:?}"))?;
         }
-        for path in masks {
-            mask(&path).step(format_args!("hide {path:?}"))?;
-        }
+        // Only now, since mount points and links may have been made in them.
+        covers.iter().try_for_each(|cover| mounting::set_read_only(cover, false))?;
         self.handles()
     }
 
@@ -141,6 +150,10 @@ impl Mounts {
     }
 }
 
+fn depth(path: &Path) -> usize {
+    path.components().count()
+}
+
 fn is_root(path: &Path) -> bool {
     path == Path::new("/")
 }
@@ -188,10 +201,11 @@ fn restore_link(link: &Path, target: &Path) -> io::Result<()> {
     std::os::unix::fs::symlink(target, link)
 }
 
-fn mask(path: &Path) -> io::Result<()> {
+/// Returns the mount that now covers `path`.
+fn mask(path: &Path) -> io::Result<Option<OwnedFd>> {
     let point = match open_exact(path) {
         // A private directory or another mask hides it already.
-        Err(Errno::NOENT) => return Ok(()),
+        Err(Errno::NOENT) => return Ok(None),
         opened => opened?,
     };
     let cover = if mounting::is_directory(&point)? {
@@ -199,6 +213,5 @@ fn mask(path: &Path) -> io::Result<()> {
     } else {
         clone_tree(open_exact(Path::new("/dev/null"))?, false)?
     };
-    mounting::set_read_only(&cover, false)?;
-    place_on(cover, point)
+    place_on(&cover, point).map(|()| Some(cover))
 }

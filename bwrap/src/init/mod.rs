@@ -80,8 +80,8 @@ fn serve(arguments: Vec<OsString>, inherited: Vec<OwnedFd>) -> io::Result<()> {
     let socket = io::stdin();
     let mut incoming = Incoming::default();
     loop {
-        if let Some((id, Request::Prepare(setup), _)) = incoming.next()? {
-            return Init::prepare(socket, id, entry, setup)?.serve(incoming, &children);
+        if let Some((id, Request::Prepare(setup), doors)) = incoming.next()? {
+            return Init::prepare(socket, id, entry, setup, doors)?.serve(incoming, &children);
         }
         if !incoming.fill(&socket)? {
             return Ok(());
@@ -100,14 +100,24 @@ struct Init {
 }
 
 impl Init {
-    fn prepare(socket: Stdin, id: u64, entry: Entry, setup: Setup) -> io::Result<Self> {
-        let workload = Workload::new(&setup, entry.in_user_namespace)?;
+    fn prepare(
+        socket: Stdin,
+        id: u64,
+        entry: Entry,
+        setup: Setup,
+        cgroup_doors: Vec<OwnedFd>,
+    ) -> io::Result<Self> {
+        let workload = Workload::new(&setup, entry.in_user_namespace, cgroup_doors)?;
         let mounts = Mounts::new(entry)?;
         let fixtures = fixtures::install(&mounts, &setup.base, workload.owner())?;
         let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).step("open a pidfd (Linux 5.12 is needed)")?;
         let init =
             Self { socket, mounts, workload, children: HashMap::new(), stops: Vec::new(), pause: None };
-        init.reply(id, &Reply::Home(fixtures.home), vec![pidfd, fixtures.inbound, fixtures.outbound])?;
+        let mut fds = vec![pidfd, fixtures.inbound, fixtures.outbound];
+        if !setup.base.share_net {
+            fds.push(std::fs::File::open("/proc/self/ns/net")?.into());
+        }
+        init.reply(id, &Reply::Home(fixtures.home), fds)?;
         Ok(init)
     }
 

@@ -51,12 +51,13 @@ pub struct Workload {
     identity: Identity,
     /// A writable `/proc`, if each process needs a user namespace to get its ids from.
     mapping_proc: Option<Arc<OwnedFd>>,
+    cgroup_doors: Arc<[OwnedFd]>,
     seccomp: Arc<Seccomp>,
     descriptor_limit: Option<u64>,
 }
 
 impl Workload {
-    pub fn new(setup: &Setup, in_user_namespace: bool) -> io::Result<Self> {
+    pub fn new(setup: &Setup, in_user_namespace: bool, cgroup_doors: Vec<OwnedFd>) -> io::Result<Self> {
         let identity = setup.base.identity;
         let mapping_proc = if identity.mapped || in_user_namespace {
             Some(Arc::new(clone_tree(open_exact(Path::new("/proc"))?, true)?))
@@ -66,6 +67,7 @@ impl Workload {
         Ok(Self {
             identity,
             mapping_proc,
+            cgroup_doors: cgroup_doors.into(),
             seccomp: Arc::new(setup.seccomp.clone()),
             descriptor_limit: setup.descriptor_limit,
         })
@@ -114,6 +116,9 @@ impl Workload {
     /// Runs in the child. Each step needs a privilege that a later one takes away.
     fn confine(&self) -> io::Result<()> {
         let Identity { uid, gid, .. } = self.identity;
+        for door in self.cgroup_doors.iter() {
+            rustix::io::write(door, b"0")?;
+        }
         // Its own session: no controlling terminal, and `kill 0` reaches only its own.
         setsid()?;
         SigSet::empty().thread_set_mask()?;

@@ -38,6 +38,15 @@ pub fn get(app: Arc<App>) -> Response {
             "max_size_bytes_limit": settings.upper_max_bytes.0,
             "retain_seconds_default": settings.retain.0.as_secs(),
         },
+        "limits": {
+            "memory_bytes": found.memory_limit.is_ok(),
+            "cpus": found.cpu_limit.is_ok(),
+            "pids": found.pids_limit.is_ok(),
+        },
+        "session_guard": match (settings.access_token.expose(), app.sessions.peers().support()) {
+            (Some(_), _) | (_, Ok(())) => json!({ "state": "active" }),
+            (None, Err(cause)) => json!({ "state": "unsupported", "message": format!("{cause}; set an access token") }),
+        },
         "hardening": hardening(settings),
     });
     remove_nulls(&mut reply);

@@ -8,7 +8,6 @@ use execd_actors::{BindSpec, EnvSpec, MountSpec, SessionSpec};
 use execd_conf::{Defaults, EnvMode, Profile, RequestForm, Span, UidMode, WorkspaceMode};
 use hyper::StatusCode;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use super::state::describe;
 use crate::App;
@@ -18,6 +17,7 @@ use crate::routes::{Answer, json_reply};
 
 const MAX_OVERLAYS: usize = 16;
 const MAX_BINDS: usize = 64;
+const MAX_HIDDEN: usize = 256;
 const MAX_ENV_KEYS: usize = 4096;
 
 #[derive(Default, Deserialize)]
@@ -36,9 +36,17 @@ struct Fields {
     gid: Option<u32>,
     uid_mode: Option<UidMode>,
     idle_timeout_seconds: Option<u64>,
-    // Ignoring these would give less isolation than was asked for.
-    limits: Option<IgnoredAny>,
-    hide: Option<IgnoredAny>,
+    limits: Option<Limits>,
+    hide: Option<Vec<PathBuf>>,
+}
+
+/// A limit that is misspelt or unknown would go unenforced, so none is ignored.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object of `memory_bytes`, `cpus` and `pids`")]
+struct Limits {
+    memory_bytes: Option<u64>,
+    cpus: Option<f64>,
+    pids: Option<u32>,
 }
 
 #[derive(Deserialize)]
@@ -113,6 +121,7 @@ impl Fields {
         let counts = [
             (mounts, MAX_OVERLAYS, "overlays"),
             (binds, MAX_BINDS, "binds and extra_writable paths"),
+            (self.hide.iter().flatten().count(), MAX_HIDDEN, "hidden paths"),
             (keys, MAX_ENV_KEYS, "env_passthrough keys"),
         ];
         if let Some((_, limit, what)) = counts.iter().find(|(count, limit, _)| count > limit) {
@@ -129,15 +138,10 @@ impl Fields {
         if self.uid == Some(u32::MAX) || self.gid == Some(u32::MAX) {
             return Err(ApiError::invalid("uid and gid run from 0 to 4294967294"));
         }
-        let maps_owner = self.workspace.iter().chain(overlays).any(|mount| mount.map_owner == Some(true));
-        let unsupported =
-            [(self.limits.is_some(), "limits"), (self.hide.is_some(), "hide"), (maps_owner, "map_owner")];
-        match unsupported.iter().find(|(asked, _)| *asked) {
-            Some((_, field)) => {
-                Err(ApiError::not_supported(format!("this version cannot enforce `{field}`")))
-            }
-            None => Ok(()),
+        if self.workspace.iter().chain(overlays).any(|mount| mount.map_owner == Some(true)) {
+            return Err(ApiError::not_supported("this version has no `map_owner`"));
         }
+        Ok(())
     }
 }
 
@@ -153,6 +157,7 @@ fn session_spec(fields: Fields, app: &App) -> Result<SessionSpec, ApiError> {
         }
     };
     let defaults = Defaults::new(form, profile, &app.settings);
+    let Limits { memory_bytes, cpus, pids } = fields.limits.unwrap_or_default();
     let mut spec = SessionSpec {
         profile,
         mounts: Vec::new(),
@@ -165,6 +170,8 @@ fn session_spec(fields: Fields, app: &App) -> Result<SessionSpec, ApiError> {
         uid_mode: fields.uid_mode.unwrap_or_default(),
         layer_max_bytes: defaults.layer_max_bytes,
         retain: None,
+        limits: execd_actors::limits(&app.settings, memory_bytes, cpus, pids).map_err(ApiError::invalid)?,
+        hide: fields.hide.unwrap_or_default(),
         idle_timeout: fields.idle_timeout_seconds.map_or(defaults.idle_timeout, seconds),
         run_timeout: defaults.run_timeout,
     };

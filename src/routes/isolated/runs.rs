@@ -72,7 +72,7 @@ struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     exit_code: Option<i32>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    reason: Option<StopReason>,
+    reason: Option<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -94,8 +94,12 @@ fn report(run: &Run, outcome: Option<&Outcome>) -> Report {
             Ending::Signal(signal) => 128 + signal,
             Ending::Stopped(_) | Ending::Terminated => -1,
         }),
-        reason: ending
-            .and_then(|ending| if let Ending::Stopped(reason) = ending { Some(*reason) } else { None }),
+        reason: match ending {
+            Some(Ending::Stopped(StopReason::Timeout)) => Some("timeout"),
+            Some(Ending::Stopped(StopReason::Interrupted)) => Some("interrupted"),
+            Some(Ending::Stopped(StopReason::Quota)) => Some("quota"),
+            _ => outcome.is_some_and(|outcome| outcome.out_of_memory).then_some("memory"),
+        },
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use execd_actors::{BindSpec, Error, Session, Status};
+use execd_bwrap::{Limits, Usage};
 use execd_conf::{EnvMode, Profile, UidMode, WorkspaceMode};
 use hyper::StatusCode;
 use serde::Serialize;
@@ -95,6 +96,13 @@ pub struct Description<'a> {
     gid: Option<u32>,
     uid_mode: UidMode,
     idle_timeout_seconds: u64,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    hide: &'a [std::path::PathBuf],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limits: Option<serde_json::Value>,
+    /// Only from get: reading it would slow every create.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
 }
 
 pub fn describe(session: &Session) -> Description<'_> {
@@ -123,12 +131,15 @@ pub fn describe(session: &Session) -> Description<'_> {
         uid: spec.uid,
         gid: spec.gid,
         uid_mode: spec.uid_mode,
-        idle_timeout_seconds: spec.idle_timeout.as_secs(),
+        idle_timeout_seconds: spec.idle_timeout.as_secs(), hide: &spec.hide,
+limits: Some(spec.limits).filter(|limits| !limits.is_empty()).map(|Limits { memory_bytes, millicpus, pids }| json!({ "memory_bytes": memory_bytes, "cpus": millicpus.map(|count| f64::from(count) / 1000.0), "pids": pids })),
+usage: None,
     }
 }
 
 pub fn get(id: String, app: Arc<App>) -> Answer {
-    Ok(json_reply(StatusCode::OK, &describe(&app.sessions.get(&id)?)))
+    let session = app.sessions.get(&id)?;
+    Ok(json_reply(StatusCode::OK, &Description { usage: session.usage(), ..describe(&session) }))
 }
 
 pub fn list(query: Query, app: Arc<App>) -> Answer {

@@ -1,0 +1,269 @@
+//! Limits on a sandbox's memory, processors and processes, with cgroup v1 or v2.
+//!
+//! A sandbox with limits gets a group of its own in each hierarchy. Init stays outside, so it is
+//! never killed for memory and can always start a shell. Everything here but `Group::usage` and
+//! `Group::memory_kills`, which read the kernel's counters, may block.
+
+mod discover;
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use serde::{Deserialize, Serialize};
+
+use crate::Context;
+
+const NAME_PREFIX: &str = "execd-session-";
+const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub memory_bytes: Option<u64>,
+    /// In thousandths of a processor.
+    pub millicpus: Option<u32>,
+    pub pids: Option<u32>,
+}
+
+impl Limits {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Usage {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_microseconds: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pids: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Controller {
+    Memory,
+    Cpu,
+    Pids,
+    /// Only v1 has it apart from `Cpu`.
+    CpuAccounting,
+}
+
+impl Controller {
+    const ALL: [Self; 4] = [Self::Memory, Self::Cpu, Self::Pids, Self::CpuAccounting];
+
+    fn name(self) -> &'static str {
+        ["memory", "cpu", "pids", "cpuacct"][self as usize]
+    }
+}
+
+/// A directory in one hierarchy.
+#[derive(Clone, Debug)]
+struct Place {
+    path: PathBuf,
+    unified: bool,
+}
+
+/// Where the daemon makes groups, for each controller, or why it cannot.
+pub struct Cgroups {
+    parents: [Result<Place, String>; 4],
+    serials: AtomicU64,
+    /// Of the groups in the unified hierarchy that exist now.
+    ids: Arc<Mutex<HashSet<u64>>>,
+}
+
+fn lock(ids: &Mutex<HashSet<u64>>) -> MutexGuard<'_, HashSet<u64>> {
+    ids.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Cgroups {
+    /// Uses `root`, a delegated v2 directory, or else the daemon's own cgroups. Call it before the
+    /// daemon has children. It also removes the groups that a dead daemon left there.
+    pub fn find(root: Option<&Path>) -> Self {
+        let parents = discover::parents(root);
+        parents.iter().flatten().for_each(|parent| remove_abandoned(&parent.path));
+        Self { parents, serials: AtomicU64::new(0), ids: Arc::default() }
+    }
+
+    pub fn support(&self, controller: Controller) -> Result<(), String> {
+        self.parents[controller as usize].as_ref().map(drop).map_err(Clone::clone)
+    }
+
+    /// Whether this is the v2 id of a sandbox's group.
+    pub fn has_id(&self, id: u64) -> bool {
+        lock(&self.ids).contains(&id)
+    }
+
+    pub fn create(&self, limits: Limits) -> io::Result<Group> {
+        let name =
+            format!("{NAME_PREFIX}{}-{}", std::process::id(), self.serials.fetch_add(1, Ordering::Relaxed));
+        let place = |parent: &Place| Place { path: parent.path.join(&name), unified: parent.unified };
+        let places = self.parents.each_ref().map(|parent| parent.as_ref().ok().map(place));
+        let mut group = Group { places: places.clone(), held: Vec::new(), ids: self.ids.clone() };
+        for place in places.into_iter().flatten() {
+            if !group.held.iter().any(|(held, ..)| held.path == place.path) {
+                let directory =
+                    make_locked(&place.path).step(format_args!("create the cgroup {:?}", place.path))?;
+                let id = directory.metadata()?.ino();
+                lock(&self.ids).extend(place.unified.then_some(id));
+                group.held.push((place, directory, id));
+            }
+        }
+        group.limit(limits)?;
+        Ok(group)
+    }
+}
+
+/// The lock tells other daemons that the group's owner lives.
+fn make_locked(path: &Path) -> io::Result<File> {
+    for _ in 0..3 {
+        fs::create_dir_all(path)?;
+        // Another daemon that is just starting may take it for abandoned.
+        if let Ok(directory) = File::open(path)
+            && directory.lock().is_ok()
+            && path.exists()
+        {
+            return Ok(directory);
+        }
+    }
+    Err(io::Error::other("it keeps being removed"))
+}
+
+fn remove_abandoned(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(NAME_PREFIX)
+            && let Ok(directory) = File::open(entry.path())
+            && directory.try_lock().is_ok()
+        {
+            // The kernel refuses while a process is in it.
+            let _ = fs::remove_dir(entry.path());
+        }
+    }
+}
+
+/// One sandbox's groups. Dropping it removes them, so its processes must be gone by then.
+pub struct Group {
+    places: [Option<Place>; 4],
+    /// Each distinct directory, locked, and its inode.
+    held: Vec<(Place, File, u64)>,
+    ids: Arc<Mutex<HashSet<u64>>>,
+}
+
+impl Group {
+    /// The path of a controller's file, given its v1 and its v2 name.
+    fn file(&self, controller: Controller, v1: &str, v2: &str) -> Option<PathBuf> {
+        self.places[controller as usize]
+            .as_ref()
+            .map(|place| place.path.join(if place.unified { v2 } else { v1 }))
+    }
+
+    fn set(&self, controller: Controller, (v1, v2): (&str, &str), value: impl ToString) -> io::Result<()> {
+        let path = self.file(controller, v1, v2).ok_or(io::ErrorKind::Unsupported);
+        let value = value.to_string();
+        path.map_err(Into::into)
+            .and_then(|path| fs::write(path, &value))
+            .step(format_args!("set the {} limit to {value}", controller.name()))
+    }
+
+    fn is_unified(&self, controller: Controller) -> bool {
+        self.places[controller as usize].as_ref().is_some_and(|place| place.unified)
+    }
+
+    fn limit(&self, limits: Limits) -> io::Result<()> {
+        if let Some(bytes) = limits.memory_bytes {
+            self.set(Controller::Memory, ("memory.limit_in_bytes", "memory.max"), bytes)?;
+            // v1 counts memory and swap together. The file is missing where swap is not accounted.
+            let swap = if self.is_unified(Controller::Memory) { 0 } else { bytes };
+            let _ = self.set(Controller::Memory, ("memory.memsw.limit_in_bytes", "memory.swap.max"), swap);
+        }
+        if let Some(millicpus) = limits.millicpus {
+            // The period is the default one in both versions.
+            let quota = u64::from(millicpus) * CPU_PERIOD_MICROSECONDS / 1000;
+            self.set(Controller::Cpu, ("cpu.cfs_quota_us", "cpu.max"), quota)?;
+        }
+        limits.pids.map_or(Ok(()), |pids| self.set(Controller::Pids, ("pids.max", "pids.max"), pids))
+    }
+
+    /// A process with one thread joins by writing "0" to each of these.
+    pub(crate) fn doors(&self) -> io::Result<Vec<OwnedFd>> {
+        // Moving only the calling thread spares v1 a lock that takes milliseconds.
+        let door = |place: &Place| place.path.join(if place.unified { "cgroup.procs" } else { "tasks" });
+        self.held
+            .iter()
+            .map(|(place, ..)| Ok(File::options().write(true).open(door(place))?.into()))
+            .collect()
+    }
+
+    /// The number after `key` in a controller's file, or the file's one number if `key` is empty.
+    fn counter(&self, controller: Controller, (v1, v2): (&str, &str), key: &str) -> Option<u64> {
+        let text = fs::read_to_string(self.file(controller, v1, v2)?).ok()?;
+        text.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok())
+    }
+
+    pub fn usage(&self) -> Usage {
+        let cpu_v1 = || {
+            self.counter(Controller::CpuAccounting, ("cpuacct.usage", ""), "")
+                .map(|nanoseconds| nanoseconds / 1000)
+        };
+        Usage {
+            memory_bytes: self.counter(Controller::Memory, ("memory.usage_in_bytes", "memory.current"), ""),
+            cpu_microseconds: self
+                .counter(Controller::Cpu, ("cpu.stat", "cpu.stat"), "usage_usec ")
+                .or_else(cpu_v1),
+            pids: self.counter(Controller::Pids, ("pids.current", "pids.current"), ""),
+        }
+    }
+
+    /// How many processes the kernel has killed for passing the memory limit.
+    pub fn memory_kills(&self) -> u64 {
+        self.counter(Controller::Memory, ("memory.oom_control", "memory.events"), "oom_kill ").unwrap_or(0)
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        for (place, _, id) in &self.held {
+            if place.unified {
+                lock(&self.ids).remove(id);
+            }
+            if let Err(error) = fs::remove_dir(&place.path) {
+                tracing::warn!(%error, path = ?place.path, "a cgroup stays until the next start");
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A plain directory stands in for a v2 tree: this checks file names and formats, not the kernel.
+    #[test]
+    fn the_unified_hierarchy_gets_one_group_with_its_own_files() {
+        let root = tempfile::tempdir().unwrap();
+        fs::write(root.path().join("cgroup.controllers"), "cpuset cpu io memory pids\n").unwrap();
+        fs::write(root.path().join("cgroup.subtree_control"), "").unwrap();
+        let cgroups = Cgroups::find(Some(root.path()));
+        let read = |path: PathBuf| fs::read_to_string(path).unwrap();
+        assert_eq!(read(root.path().join("cgroup.subtree_control")), "+memory +cpu +pids");
+
+        let group = cgroups
+            .create(Limits { memory_bytes: Some(1 << 26), millicpus: Some(1500), pids: Some(9) })
+            .unwrap();
+        let [(place, _, id)] = &group.held[..] else { panic!("there should be one directory") };
+        let written =
+            ["memory.max", "memory.swap.max", "cpu.max", "pids.max"].map(|name| read(place.path.join(name)));
+        assert_eq!(written, ["67108864", "0", "150000", "9"]);
+        assert!(cgroups.has_id(*id));
+
+        fs::write(place.path.join("memory.events"), "oom 3\noom_kill 2\noom_group_kill 0\n").unwrap();
+        fs::write(place.path.join("cpu.stat"), "usage_usec 77\nuser_usec 70\n").unwrap();
+        assert_eq!((group.memory_kills(), group.usage().cpu_microseconds), (2, Some(77)));
+    }
+}
