@@ -49,6 +49,17 @@
 # Directories that may hold `binds` and `extra_writable` [default: /workspace,/mnt,/media,/data]
 #allowed_writable: [/workspace, /mnt, /media, /data]
 
+# Directories in which each session sees only its own workspaces
+#tenant_roots: [/workspace/tenants]
+
+# Limits of a session that names none: memory, processors, and processes with threads [default: none]
+#session_memory: 2GiB
+#session_cpus: 1.5
+#session_pids: 512
+
+# A delegated cgroup v2 directory for the sessions' groups [default: the daemon's own cgroup]
+#cgroup_root: /sys/fs/cgroup/execd
+
 # System calls that sessions may not make; replaces the built-in list
 #seccomp_deny: [mount, unshare, ptrace, bpf]
 

@@ -8,6 +8,7 @@ mod diff;
 mod isolation;
 mod layer_model;
 mod lifecycle;
+mod limits;
 mod output;
 mod pool;
 mod shell;
