@@ -13,7 +13,7 @@ pub struct Meter {
     /// Indices of the sandbox's mounts.
     in_memory: Vec<usize>,
     sandbox: Weak<Sandbox>,
-    max_bytes: u64,
+    max_bytes: AtomicU64,
     /// As of the last scan: the layers' size on disk, and how full that disk was.
     scanned_bytes: AtomicU64,
     disk_used_then: AtomicU64,
@@ -35,7 +35,7 @@ impl Meter {
             on_disk,
             in_memory,
             sandbox,
-            max_bytes,
+            max_bytes: max_bytes.into(),
             scanned_bytes: 0.into(),
             disk_used_then: 0.into(),
         };
@@ -44,7 +44,12 @@ impl Meter {
     }
 
     pub fn max_bytes(&self) -> u64 {
-        self.max_bytes
+        self.max_bytes.load(Relaxed)
+    }
+
+    /// Makes room for what the daemon itself has put in the layers.
+    pub fn raise_cap(&self, bytes: u64) {
+        self.max_bytes.store(self.max_bytes().saturating_add(bytes), Relaxed);
     }
 
     pub fn has_layers(&self) -> bool {
@@ -89,7 +94,7 @@ impl Meter {
 
     /// Scans only if the estimate gives cause.
     pub async fn is_over(self: &Arc<Self>) -> bool {
-        self.estimate() > self.max_bytes && self.scan().await > self.max_bytes
+        self.estimate() > self.max_bytes() && self.scan().await > self.max_bytes()
     }
 
     /// Whether any process but the idle shell could be writing.

@@ -311,3 +311,73 @@ fn commit_can_be_switched_off_and_takes_no_unknown_option() {
     );
     assert_eq!(session.diff_names(), ["a"]);
 }
+
+#[test]
+fn what_the_session_never_saw_survives_its_commit() {
+    let daemon = Daemon::start();
+    // The session's code and the host's take turns, and "commit" commits. The pauses let file times advance.
+    let stories: [(&str, &[&str], &str); 6] = [
+        (
+            "mkdir d",
+            &["rm -r d", "", "commit", "mkdir d; touch d/theirs", "mkdir d; touch d/mine"],
+            "d d/mine d/theirs",
+        ),
+        ("", &["! ls d", "mkdir d; touch d/theirs", "mkdir -p d; touch d/mine"], "d d/mine d/theirs"),
+        ("mkdir old; touch old/theirs", &["mkdir d", "mv old d"], "d d/theirs"),
+        ("", &["mkdir d", "", "commit", "touch d/theirs", "rm -r d; mkdir d"], "d d/theirs"),
+        (
+            "mkdir -p d/sub; touch d/old d/sub/old x",
+            &["rm -r d; mkdir d", "mv x d; touch d/sub/theirs"],
+            "d d/sub d/sub/theirs d/x",
+        ),
+        ("mkdir d", &["touch d/t; rm d/t", "rmdir d; ln -s nowhere d; touch theirs"], "d theirs"),
+    ];
+    for (fill, turns, expected) in stories {
+        let (session, workspace) = daemon.session(fill);
+        for (index, code) in turns.iter().enumerate() {
+            match (*code, index % 2) {
+                ("commit", _) => drop(session.commit()),
+                (code, 0) => drop(session.ok(code)),
+                (code, _) => drop(host(&workspace, &format!("sleep .02; {code}\nsleep .02"))),
+            }
+        }
+        session.commit();
+        assert_eq!(tree(&workspace).trim(), expected, "{turns:?}");
+        assert!(!fill.ends_with("mkdir d") || turns.len() > 2 || workspace.join("d").is_symlink());
+    }
+}
+
+#[test]
+fn stale_copies_do_not_undo_the_hosts_work() {
+    let daemon = Daemon::start();
+    let (session, workspace) = daemon.session("mkdir d m; echo old >d/a; echo old >m/a");
+    session.ok(&format!("echo session >d/a; cat m/a; ! cat m/n; {RENAME} m n"));
+    host(&workspace, "sleep .02; chmod 700 d; echo host >t; mv t m/a; touch m/n");
+    session.commit();
+    host(&workspace, "echo host >d/a");
+    session.ok("ln d/a l; rm l");
+    session.commit();
+    assert_eq!(host(&workspace, "stat -c %a d; cat d/a n/a n/n"), "700\nhost\nhost\n");
+}
+
+#[test]
+fn writes_that_leave_the_times_alone_are_committed() {
+    let daemon = Daemon::start();
+    let (session, workspace) = daemon.session("");
+    session.ok("echo 0 >mapped; echo 1 >restored; touch -d @5 restored; mkfifo /tmp/go");
+    let mapper = "import mmap; f = open('mapped', 'r+b'); m = mmap.mmap(f.fileno(), 0); m[0] = 65; open('/tmp/go').read(); m[0] = 66";
+    session.ok(&format!("python3 -c \"{mapper}\" & until grep -q A mapped; do sleep .01; done"));
+    session.commit();
+    session.ok("echo >/tmp/go; wait; echo 2 >restored; touch -d @5 restored");
+    reset(&session).json(200);
+    assert_eq!(host(&workspace, "cat mapped restored"), "B\n2\n");
+}
+
+#[test]
+fn committing_a_rename_does_not_count_against_the_cap() {
+    let daemon = Daemon::builder().args(["--upper-max-bytes", "2MiB"]).start();
+    let (session, _) = daemon.session("mkdir d; head -c 8M /dev/zero >d/big");
+    session.ok("mv d e");
+    session.commit();
+    session.ok("sleep .5; test -s e/big");
+}

@@ -239,3 +239,25 @@ fn overlapping_runs_start_from_the_last_state_and_leave_none() {
     assert_eq!(first.finish().exit_code(), 0);
     assert_eq!(session.ok("echo $A ${B-unset}"), "first unset\n");
 }
+
+#[test]
+fn a_run_starts_clean_and_ends_whole() {
+    let daemon = Daemon::start();
+    let (session, _) = daemon.session("");
+    assert_eq!(session.ok("echo $?"), "0\n");
+    session.run("f() { local PATH=/nowhere; exit 1; }; f");
+    session.ok("ls; set -v");
+    assert_eq!(session.ok("set +v"), " set +v\n");
+    // The filter gets a bounded time to pass its lines on, which a loaded machine can miss.
+    eventually("a filter's output arrives", || session.ok("exec > >(tee /tmp/log) 2>&1; echo hi") == "hi\n");
+}
+
+#[test]
+fn the_run_after_an_interrupted_one_keeps_its_state() {
+    let daemon = Daemon::start();
+    let (session, _) = daemon.session("");
+    let mut stubborn = session.start(json!({ "code": "trap 'echo stopping' TERM; echo started; while :; do sleep 1; done", "timeout_seconds": 1 }));
+    while stubborn.next_line() != "stopping\n" {}
+    session.ok("A=1");
+    assert_eq!(session.ok("echo $A"), "1\n");
+}

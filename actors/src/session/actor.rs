@@ -33,11 +33,9 @@ pub enum Message {
     Recorded(std::io::Result<()>),
     /// A waiter has given up.
     Review,
-    /// `own_shell` says whether the session's shell ran it, and so is now saving its state.
-    RunEnded {
-        id: Uuid,
-        own_shell: bool,
-    },
+    /// The run on the session's own shell has ended, or is being stopped.
+    ShellFinishing,
+    RunEnded(Uuid),
     ShellBack(Option<Box<Shell>>, Option<Snapshot>),
     FindRun(Uuid, Reply<Arc<Run>>),
     LayerReplaced(usize, Box<Layer>),
@@ -282,10 +280,9 @@ impl Actor for SessionActor {
                     tracing::warn!(id = %state.id, %error, "the session's layers will not survive a restart");
                 }
             }
-            Message::RunEnded { id, own_shell } => {
-                state.retire(id);
-                if let Some(Live { seat: seat @ Seat::Lent, .. }) = state.live.as_mut().filter(|_| own_shell)
-                {
+            Message::RunEnded(id) => state.retire(id),
+            Message::ShellFinishing => {
+                if let Some(Live { seat: seat @ Seat::Lent, .. }) = &mut state.live {
                     *seat = Seat::Saving;
                 }
             }
@@ -299,6 +296,8 @@ impl Actor for SessionActor {
                 drop(reply.send(run.ok_or_else(|| Error::NotFound(format!("the session has no run {id}")))));
             }
             Message::LayerReplaced(index, layer) => Arc::make_mut(&mut state.layers)[index] = Some(*layer),
+            // A commit may be filling the layer itself. The scan that follows it decides.
+            Message::End(Cause::Quota, _) if state.gate.is_exclusive() => {}
             Message::End(cause, reply) => {
                 if state.end(cause, reply) {
                     myself.stop(None);

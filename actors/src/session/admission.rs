@@ -55,6 +55,10 @@ impl<T> Gate<T> {
         }
     }
 
+    pub fn is_exclusive(&self) -> bool {
+        self.exclusive
+    }
+
     pub fn is_in_use(&self) -> bool {
         self.exclusive || self.shared > 0 || !self.waiting.is_empty()
     }

@@ -50,6 +50,8 @@ impl Session {
         let committed = async {
             if let Some(sandbox) = &sandbox {
                 pause(sandbox, holder_check).await?;
+                // A renamed directory is copied through the overlay, which must not copy what it has cached.
+                sandbox.refresh().await?;
             }
             let report = self.apply(layers.clone(), sandbox.clone()).await?;
             for (index, layer) in layers.into_iter().filter(|_| request.reset_after) {
@@ -77,6 +79,8 @@ impl Session {
         layers: Vec<(usize, Layer)>,
         sandbox: Option<Arc<Sandbox>>,
     ) -> Result<CommitReport, Error> {
+        let (has_writers, began, meter) =
+            (self.meter().has_writers().await, self.created_at(), self.meter().clone());
         let (shared, view) = (self.0.shared.clone(), sandbox.and_then(|sandbox| sandbox.view()));
         spawn_blocking(move || {
             let mut report = CommitReport::default();
@@ -85,8 +89,12 @@ impl Session {
                     merged: view.as_ref().map(|view| view.mounts[index].as_fd()),
                     protected: &shared.host.protected(&layer.origin.workspace),
                     privileged: shared.settings.allow_privileged_commit,
+                    began,
+                    has_writers,
                 };
-                layer.commit(&options, &mut report)?;
+                let committed = layer.commit(&options, &mut report);
+                meter.raise_cap(std::mem::take(&mut report.layer_growth));
+                committed?;
             }
             Ok(report)
         })

@@ -66,9 +66,19 @@ struct Attendance {
     own_shell: bool,
 }
 
+impl Attendance {
+    /// From now on, a new run waits for the session's shell instead of overlapping this one.
+    fn announce_end(&self) {
+        if self.own_shell {
+            drop(self.actor.cast(Message::ShellFinishing));
+        }
+    }
+}
+
 impl Drop for Attendance {
     fn drop(&mut self) {
-        drop(self.actor.cast(Message::RunEnded { id: self.id, own_shell: self.own_shell }));
+        self.announce_end();
+        drop(self.actor.cast(Message::RunEnded(self.id)));
     }
 }
 
@@ -153,7 +163,7 @@ impl Session {
                 (Some(admission), None)
             }
         };
-        let ending = self.supervise(run, shell, timeout, &mut finish).await;
+        let ending = self.supervise(run, &attendance, shell, timeout, &mut finish).await;
         let out_of_memory =
             matches!(ending, Ending::Exit(1..) | Ending::Signal(_)) && memory_kills() > kills_before;
         let outcome = Outcome { out_of_memory, ..ending.into() };
@@ -173,6 +183,7 @@ impl Session {
     async fn supervise(
         &self,
         run: &Run,
+        attendance: &Attendance,
         shell: &mut Shell,
         timeout: Duration,
         reader: &mut oneshot::Sender<Outcome>,
@@ -191,6 +202,7 @@ impl Session {
             Some(Ending::Terminated) => run.demanded.borrow().clone().unwrap_or(Ending::Terminated),
             Some(ending) => ending,
             None => {
+                attendance.announce_end();
                 shell.stop().await;
                 run.demanded.borrow().clone().unwrap_or(Ending::Stopped(StopReason::Interrupted))
             }

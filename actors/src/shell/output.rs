@@ -4,14 +4,19 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use rustix::buffer::spare_capacity;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::net::unix::pipe;
 use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
 
 const CHUNK_BYTES: usize = 64 << 10;
+/// How long a stream outlasts its code if a pipe is still held: enough for the `tee` in
+/// `exec > >(tee log)` to pass on the last lines.
+const LINGER: Duration = Duration::from_millis(25);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -58,37 +63,60 @@ pub struct Output {
     stdout: Pipe,
     stderr: Pipe,
     outcome: oneshot::Receiver<Outcome>,
-    /// Filled when the run ends.
+    /// Set when the code has ended, with the time until which its pipes may still be written.
+    lingering: Option<(Outcome, Instant)>,
+    /// Filled after that.
     ending: VecDeque<OutputEvent>,
 }
 
 impl Output {
     pub fn new(stdout: pipe::Receiver, stderr: Option<pipe::Receiver>) -> (Self, oneshot::Sender<Outcome>) {
         let (finish, outcome) = oneshot::channel();
-        (Self { stdout: Pipe(Some(stdout)), stderr: Pipe(stderr), outcome, ending: VecDeque::new() }, finish)
+        (
+            Self {
+                stdout: Pipe(Some(stdout)),
+                stderr: Pipe(stderr),
+                outcome,
+                lingering: None,
+                ending: VecDeque::new(),
+            },
+            finish,
+        )
     }
 
     /// Returns `None` after `Finished`. This is cancel safe.
     pub async fn next(&mut self) -> Option<OutputEvent> {
         if !self.outcome.is_terminated() {
-            let (stdout, stderr) = (&mut self.stdout, &mut self.stderr);
-            let either = async {
-                tokio::select! {
-                    bytes = stdout.read() => OutputEvent::Stdout(bytes),
-                    bytes = stderr.read() => OutputEvent::Stderr(bytes),
-                }
-            };
             // The outcome goes first, so that a background writer cannot keep the stream open.
             let outcome = tokio::select! {
                 biased;
                 outcome = &mut self.outcome => outcome.unwrap_or_else(|_| Ending::Terminated.into()),
-                event = either => return Some(event),
+                Some(event) = read_either(&mut self.stdout, &mut self.stderr) => return Some(event),
             };
+            self.lingering = Some((outcome, Instant::now() + LINGER));
+        }
+        if let Some((_, deadline)) = self.lingering {
+            if (self.stdout.has_writers() || self.stderr.has_writers())
+                && Instant::now() < deadline
+                && let Ok(Some(event)) =
+                    timeout_at(deadline, read_either(&mut self.stdout, &mut self.stderr)).await
+            {
+                return Some(event);
+            }
             self.ending.extend(self.stdout.pending().map(OutputEvent::Stdout));
             self.ending.extend(self.stderr.pending().map(OutputEvent::Stderr));
-            self.ending.push_back(OutputEvent::Finished(outcome));
+            self.ending.extend(self.lingering.take().map(|(outcome, _)| OutputEvent::Finished(outcome)));
         }
         self.ending.pop_front()
+    }
+}
+
+/// `None` once both pipes are at their end.
+async fn read_either(stdout: &mut Pipe, stderr: &mut Pipe) -> Option<OutputEvent> {
+    tokio::select! {
+        Some(bytes) = stdout.read() => Some(OutputEvent::Stdout(bytes)),
+        Some(bytes) = stderr.read() => Some(OutputEvent::Stderr(bytes)),
+        else => None,
     }
 }
 
@@ -96,15 +124,17 @@ impl Output {
 struct Pipe(Option<pipe::Receiver>);
 
 impl Pipe {
-    /// Waits for ever at the end of the pipe: it is the outcome that ends a run.
-    async fn read(&mut self) -> Bytes {
-        if let Some(pipe) = &self.0
-            && let Some(bytes) = read_chunk(pipe).await
-        {
-            return bytes;
-        }
-        self.0 = None;
-        std::future::pending().await
+    async fn read(&mut self) -> Option<Bytes> {
+        let chunk = read_chunk(self.0.as_ref()?).await;
+        self.0.take_if(|_| chunk.is_none());
+        chunk
+    }
+
+    fn has_writers(&self) -> bool {
+        self.0.as_ref().is_some_and(|pipe| {
+            let mut status = [PollFd::new(pipe, PollFlags::empty())];
+            poll(&mut status, Some(&Timespec::default())) == Ok(0)
+        })
     }
 
     /// What has been written up to now.

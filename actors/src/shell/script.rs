@@ -116,16 +116,19 @@ impl Driver {
         // to nowhere. The shell's own descriptors are the run's, for the sake of a user's EXIT trap.
         let eval = format!(r#"{b} eval " $__execd_code""#);
         let evaluate = format!(
-            "case $__execd_flags in *x*) {{ {b} set -x; {eval} >&{out} 2>&{err} {out}>&- {err}>&- {control}>&-; }} {out}>&1 {err}>&2 >/dev/null 2>&1;; *) {eval} {control}>&-;; esac"
+            "{b} true; case $__execd_flags in *x*) {{ {b} set -x; {eval} >&{out} 2>&{err} {out}>&- {err}>&- {control}>&-; }} {out}>&1 {err}>&2 >/dev/null 2>&1;; *) {eval} {control}>&-;; esac"
         );
         let (start, next, save) = (self.file("start"), self.file("next"), self.file("save"));
         let advance = format!(
-            r#"{{ __execd_status=$? __execd_flags=$-; {b} set +xe; }} >/dev/null 2>&1; {b} echo "exit $__execd_status" >&{control} || {b} exit "$__execd_status"; {b} . {next} || {b} exit 126"#
+            r#"{{ __execd_status=$? __execd_flags=$-; {b} set +xe; }} >/dev/null 2>&1; \command exec </dev/null >/dev/null 2>&1; {b} echo "exit $__execd_status" >&{control} || {b} exit "$__execd_status"; {b} . {next} || {b} exit 126"#
         );
         if single_use {
             return format!("{b} . {start}; {advance}; {evaluate}");
         }
-        let on_exit = quote(&format!("{{ {b} set +e; {b} . {save}; }} >/dev/null 2>&1"));
+        // Inside a function, its local variables would be saved as global ones.
+        let on_exit = quote(&format!(
+            "{{ {b} set +e; case ${{FUNCNAME-}} in '') {b} . {save};; esac; }} >/dev/null 2>&1"
+        ));
         // Two loops, so that a stray `break` ends only its run. They are `until` loops because
         // under `set -n` every command succeeds, and `while` would spin for ever.
         format!(
@@ -139,8 +142,7 @@ impl Driver {
         let wait = format!("TMOUT=0 {b} read -r _ <&{control} || {{ {b} trap - EXIT; {b} exit 0; }}");
         // The first wait leaves the processor to the daemon until the run's reply has gone.
         format!(
-            r"\command exec </dev/null >/dev/null 2>&1
-{wait}
+            r"{wait}
 case $__execd_flags in *x*) {b} set -x;; esac
 {b} unset __execd_status __execd_flags
 {b} . {save} || {b} exit
@@ -196,7 +198,9 @@ case $__execd_{name}_old in '') {b} unset OLDPWD;; *) OLDPWD=$__execd_{name}_old
 
     /// What follows a snapshot in the start file.
     pub fn after_restore(&self) -> String {
-        Self::note_directory("saved") + &self.come_back("saved")
+        // The snapshot's last random number would seed every shell alike.
+        let reseed = if self.dialect == Dialect::Bash { "RANDOM=$(($$ + ${SRANDOM:-0}))\n" } else { "" };
+        Self::note_directory("saved") + &self.come_back("saved") + reseed
     }
 
     /// Makes a shell that has been waiting in the pool look newly started in the workspace.

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::meta::{Attributes, Meta, Time};
+use super::meta::{Attributes, Time};
 use crate::Context;
 
 const FILE_NAME: &str = "ledger";
@@ -19,14 +19,17 @@ const FILE_NAME: &str = "ledger";
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stamp {
     Deleted,
-    Leaf { inode: u64, size: u64, modified: Time, changed: Time },
+    Leaf(LeafStamp),
     Directory(DirectoryStamp),
 }
 
-impl Stamp {
-    pub fn leaf(meta: &Meta) -> Self {
-        Self::Leaf { inode: meta.inode, size: meta.size, modified: meta.modified, changed: meta.changed }
-    }
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LeafStamp {
+    pub inode: u64,
+    pub modified: Time,
+    pub changed: Time,
+    /// XXH3 of its content and attributes.
+    pub digest: u128,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,15 +37,20 @@ pub struct DirectoryStamp {
     pub identity: (u64, Option<Time>),
     pub attributes: Attributes,
     pub modified: Time,
-    /// Set if the directory replaces the workspace's: since when the session has not seen that one.
-    pub hidden_since: Option<Time>,
+    /// Whether it hides the workspace's directory, instead of adding to it.
+    pub replaces: bool,
     /// Whether it hid any entry. Diff still marks it opaque once commit has removed them.
     pub hid_entries: bool,
 }
 
-/// Stamps by path from the workspace. The root's path is empty.
-#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ledger(BTreeMap<OsString, Stamp>);
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Ledger {
+    /// By path from the workspace. The root's path is empty.
+    stamps: BTreeMap<OsString, Stamp>,
+    pub committed_at: Option<Time>,
+    /// Whether processes were running then, and so may have had files mapped.
+    pub had_writers: bool,
+}
 
 impl Ledger {
     pub fn load(layer: &Path) -> io::Result<Self> {
@@ -66,7 +74,7 @@ impl Ledger {
     }
 
     pub fn get(&self, path: &Path) -> Option<&Stamp> {
-        self.0.get(path.as_os_str())
+        self.stamps.get(path.as_os_str())
     }
 
     pub fn directory(&self, path: &Path) -> Option<&DirectoryStamp> {
@@ -76,12 +84,25 @@ impl Ledger {
         }
     }
 
+    pub fn leaf(&self, path: &Path) -> Option<&LeafStamp> {
+        match self.get(path) {
+            Some(Stamp::Leaf(stamp)) => Some(stamp),
+            _ => None,
+        }
+    }
+
+    /// Whether the layer already hid the workspace's `path` from the session at the last commit.
+    pub fn was_hidden(&self, path: &Path) -> bool {
+        self.get(path)
+            .is_some_and(|stamp| !matches!(stamp, Stamp::Directory(directory) if !directory.replaces))
+    }
+
     /// Whether the last commit left something of this session's at `path`.
     pub fn has_content(&self, path: &Path) -> bool {
         self.get(path).is_some_and(|stamp| *stamp != Stamp::Deleted)
     }
 
     pub fn insert(&mut self, path: &Path, stamp: Stamp) {
-        self.0.insert(path.into(), stamp);
+        self.stamps.insert(path.into(), stamp);
     }
 }

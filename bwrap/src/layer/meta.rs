@@ -5,12 +5,14 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use rustix::buffer::spare_capacity;
 use rustix::fs::{
     self, AtFlags, FileType, Gid, Mode, StatxAttributes, StatxFlags, Timespec, Timestamps, Uid, XattrFlags,
 };
 use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 /// The kernel's limit on an attribute's value, and on the list of names.
@@ -21,7 +23,21 @@ const MAX_XATTR_BYTES: usize = 64 << 10;
 pub struct Time(pub i64, pub u32);
 
 impl Time {
+    pub const ALWAYS: Self = Self(i64::MIN, 0);
     pub const NEVER: Self = Self(i64::MAX, 0);
+
+    /// The clock that stamps files. No later change gets an earlier time.
+    pub fn last_tick() -> Self {
+        let now = clock_gettime(ClockId::RealtimeCoarse);
+        Self(now.tv_sec, now.tv_nsec.try_into().unwrap_or(0))
+    }
+}
+
+impl From<SystemTime> for Time {
+    fn from(time: SystemTime) -> Self {
+        let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self(since.as_secs().cast_signed(), since.subsec_nanos())
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -46,6 +62,12 @@ pub struct Meta {
 impl Meta {
     pub fn is_dir(&self) -> bool {
         self.kind.is_dir()
+    }
+
+    /// Whether it is a directory whose last change was to its entries. That sets both of its times;
+    /// a rename or a chmod sets only one.
+    pub fn only_gained_or_lost_entries(&self) -> bool {
+        self.is_dir() && self.changed == self.modified
     }
 
     /// How an overlay records a deletion.
@@ -106,6 +128,11 @@ impl Markers {
     /// Whether this upper directory hides the lower one of the same name.
     pub fn is_opaque(self, directory: impl AsFd) -> io::Result<bool> {
         Ok(xattr(directory, self.opaque().as_ref())?.is_some_and(|value| value == b"y"))
+    }
+
+    /// Whether the overlay copied this directory up, as opposed to the session making it.
+    pub fn is_copy(self, directory: impl AsFd) -> io::Result<bool> {
+        Ok(xattr(directory, self.opaque().replace("opaque", "origin").as_ref())?.is_some())
     }
 
     pub fn make_opaque(self, directory: impl AsFd) -> io::Result<()> {

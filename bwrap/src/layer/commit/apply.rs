@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use super::CommitReport;
 use super::copy::Filter;
 use super::detach::Renames;
-use super::plan::{Step, was_never_seen};
+use super::plan::Step;
 use super::stage::Stage;
 use crate::Context;
 use crate::layer::directory::{Directory, Need};
@@ -88,9 +88,9 @@ impl Pass<'_> {
                     outcome => outcome?,
                 }
             }
-            Step::Remove { name, hidden_since } => {
+            Step::Remove(name, sight) => {
                 tree::remove(here, name, |below, meta| {
-                    was_never_seen(self.previous, &self.path.join(below), meta, *hidden_since)
+                    sight.missed(self.previous, &self.path.join(below), meta)
                 })?;
             }
             Step::Leave { attributes, times } => {

@@ -1,12 +1,13 @@
-//! Copies one file, symlink or special file with all that belongs to it.
+//! Copies one file, symlink or special file with all that belongs to it, or fingerprints it.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
+use xxhash_rust::xxh3::Xxh3Default;
 
 use super::CommitReport;
 use crate::descriptor_path;
@@ -81,19 +82,55 @@ pub fn copy(
 }
 
 /// Holes stay holes.
-fn copy_content(mut source: &File, meta: &Meta, mut file: &File) -> io::Result<()> {
+fn copy_content(source: &File, meta: &Meta, mut file: &File) -> io::Result<()> {
+    for_each_extent(source, meta, |start, data| {
+        file.seek(SeekFrom::Start(start))?;
+        io::copy(data, &mut file).map(drop)
+    })?;
+    file.set_len(meta.size)
+}
+
+/// Gives `take` each stretch of a file that is not a hole, with its offset.
+fn for_each_extent(
+    mut file: &File,
+    meta: &Meta,
+    mut take: impl FnMut(u64, &mut io::Take<&File>) -> io::Result<()>,
+) -> io::Result<()> {
     if meta.allocated >= meta.size {
-        return io::copy(&mut source, &mut file).map(drop);
+        return take(0, &mut file.take(meta.size));
     }
     let mut end = 0;
     loop {
-        let start = match fs::seek(source, fs::SeekFrom::Data(end)) {
-            Err(Errno::NXIO) => return file.set_len(meta.size),
+        let start = match fs::seek(file, fs::SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return Ok(()),
             found => found?,
         };
-        end = fs::seek(source, fs::SeekFrom::Hole(start))?;
-        source.seek(SeekFrom::Start(start))?;
+        end = fs::seek(file, fs::SeekFrom::Hole(start))?;
         file.seek(SeekFrom::Start(start))?;
-        io::copy(&mut source.take(end - start), &mut file)?;
+        take(start, &mut file.take(end - start))?;
     }
+}
+
+/// A fingerprint of all that `copy` carries over, apart from times. The ledger stores it.
+pub fn digest(from: &Directory, name: &OsStr, meta: &Meta) -> io::Result<u128> {
+    let mut hash = Xxh3Default::new();
+    let status = (meta.kind.as_raw_mode(), meta.mode, meta.uid, meta.gid, meta.size, meta.device);
+    hash.update(&postcard::to_stdvec(&status).map_err(io::Error::other)?);
+    if meta.kind == FileType::Symlink {
+        hash.update(&from.read_link(name)?);
+    } else if meta.kind == FileType::RegularFile {
+        let (file, _, attributes) = from.open_file(name)?;
+        hash.update(&postcard::to_stdvec(&attributes).map_err(io::Error::other)?);
+        for_each_extent(&file, meta, |start, data| {
+            hash.update(&start.to_le_bytes());
+            let mut reader = BufReader::with_capacity(128 << 10, data);
+            while let chunk @ [_, ..] = reader.fill_buf()? {
+                let length = chunk.len();
+                hash.update(chunk);
+                reader.consume(length);
+            }
+            Ok(())
+        })?;
+    }
+    Ok(hash.digest128())
 }

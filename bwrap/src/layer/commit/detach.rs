@@ -22,10 +22,17 @@ use crate::{Context, descriptor_path};
 pub type Renames = BTreeMap<PathBuf, PathBuf>;
 
 /// Returns the renames that leave no directory at the old name.
-pub fn detach(layer: &Layer, options: &CommitOptions) -> Result<Renames, LayerError> {
+pub fn detach(
+    layer: &Layer,
+    options: &CommitOptions,
+    report: &mut CommitReport,
+) -> Result<Renames, LayerError> {
     let mut renames = mark_opaque(layer, options, false)?;
     if !renames.is_empty() {
-        copy_up(layer, options)?;
+        let before = layer.usage();
+        let copied = copy_up(layer, options);
+        report.layer_growth += layer.usage().saturating_sub(before);
+        copied?;
         mark_opaque(layer, options, true)?;
         let upper = layer.open_upper()?;
         renames.retain(|old, _| matches!(upper.child(old, Need::Read), Ok(None)));
@@ -40,7 +47,8 @@ fn mark_opaque(layer: &Layer, options: &CommitOptions, copied: bool) -> Result<R
         let (Visit::Leave, frame) = (visit, walk.frame()) else { continue };
         renames.extend(frame.moved_from().map(|old| (old.into(), walk.path().into())));
         let is_new = frame.target.is_none() && frame.hidden_since.is_none();
-        if let Some(upper) = frame.upper.as_ref().filter(|_| is_new || copied && frame.moved_from().is_some())
+        if let Some(upper) = &frame.upper
+            && (is_new && !layer.origin.markers.is_copy(upper)? || copied && frame.moved_from().is_some())
         {
             let writable = Directory::open(&descriptor_path(upper), Need::Write)?;
             layer

@@ -11,17 +11,17 @@ mod apply;
 mod copy;
 mod detach;
 mod plan;
+mod sight;
 mod stage;
 
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-
-use rustix::time::{ClockId, clock_gettime};
+use std::time::{Duration, SystemTime};
 
 use self::stage::Stage;
 use super::directory::Need;
 use super::ledger::Ledger;
+use super::meta::Time;
 use super::{Layer, LayerError};
 
 const MAX_LISTED_DROPS: usize = 1000;
@@ -33,6 +33,10 @@ pub struct CommitOptions<'a> {
     pub protected: &'a [PathBuf],
     /// Whether to keep setuid bits, security attributes and device nodes.
     pub privileged: bool,
+    /// When the session was created.
+    pub began: SystemTime,
+    /// Whether it has processes, paused now, that may go on writing.
+    pub has_writers: bool,
 }
 
 #[derive(Debug, Default)]
@@ -44,6 +48,8 @@ pub struct CommitReport {
     pub skipped: u64,
     /// The first thousand.
     pub dropped: Vec<Dropped>,
+    /// The bytes that were copied into the layer for renamed directories.
+    pub layer_growth: u64,
 }
 
 /// Something in the layer that the workspace did not get.
@@ -64,10 +70,9 @@ impl CommitReport {
 impl Layer {
     /// Adds what it does to `report`.
     pub fn commit(&self, options: &CommitOptions, report: &mut CommitReport) -> Result<(), LayerError> {
-        let began = clock_gettime(ClockId::Realtime);
-        let renames = detach::detach(self, options)?;
+        let renames = detach::detach(self, options, report)?;
         let previous = Ledger::load(&self.directory)?;
-        let plan = plan::plan(self, options, &previous, report)?;
+        let mut plan = plan::plan(self, options, &previous, report)?;
         if !plan.steps.is_empty() {
             let workspace = self.open_workspace(Need::Write)?;
 
@@ -80,14 +85,13 @@ impl Layer {
             )?;
             apply::apply(workspace, stage, &plan.steps, renames, &previous, report)?;
         }
-        if plan.ledger != previous {
-            plan.ledger.save(&self.directory)?;
-            // Before Linux 6.13 file times advance in ticks of some milliseconds. A write in the
-            // same tick as the last one would look like no change to the next commit.
-            while clock_gettime(ClockId::RealtimeCoarse) <= began && began <= clock_gettime(ClockId::Realtime)
-            {
-                std::thread::sleep(Duration::from_micros(500));
-            }
+        let now = Time::from(SystemTime::now());
+        (plan.ledger.committed_at, plan.ledger.had_writers) = (Some(now), options.has_writers);
+        plan.ledger.save(&self.directory)?;
+        // Before Linux 6.13 file times advance in ticks of some milliseconds. A write in the same
+        // tick as the last one would look like no change to the next commit.
+        while Time::last_tick() <= now && now <= SystemTime::now().into() {
+            std::thread::sleep(Duration::from_micros(500));
         }
         Ok(())
     }

@@ -64,7 +64,7 @@ impl Stage {
                         first_names.insert(meta.inode, staged);
                     }
                 }
-                Step::Remove { .. } => {}
+                Step::Remove(..) => {}
                 Step::Leave { .. } => {
                     stack.pop();
                     path.pop();
