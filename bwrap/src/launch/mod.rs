@@ -1,0 +1,165 @@
+//! The one way in which users' programs start on the host, outside any sandbox.
+//!
+//! It needs no privilege, no namespace and no bubblewrap.
+
+mod child;
+mod stop;
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+
+use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
+
+pub use self::stop::{signal_group, stop_job, stop_run, stop_shells};
+use crate::{Exit, Process};
+
+const TOKEN_VARIABLE: &str = "EXECD_ACCESS_TOKEN";
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub type Environment = BTreeMap<OsString, OsString>;
+
+/// The daemon's variables, without its access token. Every host process's environment starts here.
+pub fn inherited_environment() -> Environment {
+    std::env::vars_os().filter(|(name, _)| name != TOKEN_VARIABLE).collect()
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Credentials {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+/// A process to start. It leads a new session and process group, and has default signal
+/// dispositions and the descriptor limit that the daemon started with.
+#[derive(Debug, Default)]
+pub struct HostProgram {
+    /// A bare name is looked for on the `PATH` of `env`. A relative path starts at `cwd`.
+    pub program: PathBuf,
+    /// With the program's name first.
+    pub argv: Vec<OsString>,
+    pub env: Environment,
+    pub cwd: Option<PathBuf>,
+    pub user: Option<Credentials>,
+    /// Each gets its number, which is below 64. Standard streams that are not here are `/dev/null`.
+    pub fds: Vec<(RawFd, OwnedFd)>,
+    /// Makes standard input the session's controlling terminal.
+    pub controlling_terminal: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LaunchError {
+    #[error("cannot enter cwd {0:?}: {1}")]
+    Directory(PathBuf, io::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl From<LaunchError> for io::Error {
+    fn from(error: LaunchError) -> Self {
+        match error {
+            LaunchError::Io(error) => error,
+            LaunchError::Directory(_, ref cause) => Self::new(cause.kind(), error),
+        }
+    }
+}
+
+impl HostProgram {
+    /// Blocks until the program is loaded, so call it on one of the runtime's blocking threads.
+    /// The process is reaped whether or not anyone waits for it.
+    pub fn start(self) -> Result<Process, LaunchError> {
+        let pid = child::spawn(&self.locate()?, self)?;
+        let (exited, exit) = watch::channel(None);
+        tokio::spawn(async move {
+            let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok();
+            exited.send_replace(reap(pid, pidfd).await.ok());
+        });
+        Ok(Process { pid: pid.as_raw_pid(), exit })
+    }
+
+    fn locate(&self) -> io::Result<PathBuf> {
+        if self.program.as_os_str().as_bytes().contains(&b'/') {
+            return Ok(self.program.clone());
+        }
+        let path = self.env.get(OsStr::new("PATH")).map_or(OsStr::new(DEFAULT_PATH), OsString::as_os_str);
+        let is_program = |file: &PathBuf| {
+            file.is_absolute()
+                && file.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
+        };
+        std::env::split_paths(path).map(|place| place.join(&self.program)).find(is_program).ok_or_else(|| {
+            io::Error::new(
+                io::ErrorKind::NotFound,
+                format!("cannot start {:?}: not found on PATH", self.program),
+            )
+        })
+    }
+}
+
+/// Without a pidfd, as before Linux 5.3 and under gVisor, it looks again at every SIGCHLD.
+async fn reap(pid: Pid, pidfd: Option<OwnedFd>) -> io::Result<Exit> {
+    let exit = || -> io::Result<Exit> {
+        let (_, status) = waitpid(Some(pid), WaitOptions::NOHANG)?.ok_or(io::ErrorKind::WouldBlock)?;
+        Ok(status.terminating_signal().map_or(Exit::Code(status.exit_status().unwrap_or(-1)), Exit::Signal))
+    };
+    #[allow(unsafe_code)]
+    // SAFETY: the `AsyncFd` owns the descriptor, which so stays open and the same while it is registered.
+    let register =
+        |pidfd: OwnedFd| unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.ok();
+    if let Some(pidfd) = pidfd.and_then(register) {
+        return pidfd.async_io(Interest::READABLE, |_| exit()).await;
+    }
+    let mut deaths = signal(SignalKind::child())?;
+    loop {
+        match exit() {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => deaths.recv().await,
+            ended => return ended,
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use rustix::fs::{Mode, OFlags};
+
+    use super::*;
+
+    fn shell(code: &str) -> HostProgram {
+        HostProgram {
+            argv: ["sh", "-c", code].map(Into::into).into(),
+            program: "sh".into(),
+            ..Default::default()
+        }
+    }
+
+    #[tokio::test]
+    async fn a_child_is_reaped_without_a_pidfd() {
+        let pid = child::spawn("/bin/sh".as_ref(), shell("sleep 0.05; exit 7")).unwrap();
+        assert_eq!(reap(pid, None).await.unwrap(), Exit::Code(7));
+    }
+
+    #[tokio::test]
+    async fn a_terminal_becomes_the_controlling_one() {
+        use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
+        let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        unlockpt(&master).unwrap();
+        let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let slave = rustix::fs::open(ptsname(&master, Vec::new()).unwrap(), flags, Mode::empty()).unwrap();
+        let fds = vec![(0, slave.try_clone().unwrap())];
+        let program = HostProgram { fds, controlling_terminal: true, ..shell("printf ok >/dev/tty") };
+        assert_eq!(program.start().unwrap().wait().await, Some(Exit::Code(0)));
+        let mut heard = [0; 2];
+        std::fs::File::from(master).read_exact(&mut heard).unwrap();
+        assert_eq!(&heard, b"ok");
+    }
+}
