@@ -1,0 +1,130 @@
+//! Finds commands by id, and bounds what finished ones leave behind.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use ractor::{Actor, ActorProcessingErr, ActorRef};
+use uuid::Uuid;
+
+use super::Command;
+use crate::Outcome;
+
+/// How long the output of a finished foreground command waits for a client to come back.
+const RESUME_WINDOW: Duration = Duration::from_secs(600);
+/// More than this may lie in a file, and closing that can block.
+const SMALL_OUTPUT_BYTES: u64 = 16 << 10;
+
+/// Finished commands, oldest first, within a count, a size and an age.
+struct Shelf {
+    entries: VecDeque<(Arc<Command>, u64, Instant)>,
+    bytes: u64,
+    max_count: usize,
+    max_bytes: u64,
+    max_age: Duration,
+}
+
+impl Shelf {
+    fn new(max_count: usize, max_bytes: u64, max_age: Duration) -> Self {
+        Self { entries: VecDeque::new(), bytes: 0, max_count, max_bytes, max_age }
+    }
+
+    fn push(&mut self, command: &Arc<Command>, bytes: u64) {
+        self.bytes += bytes;
+        self.entries.push_back((command.clone(), bytes, Instant::now()));
+    }
+
+    fn evict(&mut self) -> Option<Arc<Command>> {
+        let is_full = self.entries.len() > self.max_count || self.bytes > self.max_bytes;
+        let (command, bytes, _) =
+            self.entries.pop_front_if(|(_, _, since)| is_full || since.elapsed() >= self.max_age)?;
+        self.bytes -= bytes;
+        Some(command)
+    }
+}
+
+/// They are separate so that many quick commands cannot push out a background command's log.
+struct Shelves {
+    foreground: Shelf,
+    foreground_output: Shelf,
+    background: Shelf,
+}
+
+pub struct Records {
+    pub by_id: DashMap<Uuid, Arc<Command>>,
+    shelves: Mutex<Shelves>,
+    retention: Duration,
+}
+
+impl Records {
+    pub fn new(retention: Duration) -> Self {
+        let shelves = Shelves {
+            foreground: Shelf::new(10_000, 32 << 20, retention),
+            foreground_output: Shelf::new(1024, 256 << 20, retention.min(RESUME_WINDOW)),
+            background: Shelf::new(4096, 1 << 30, retention),
+        };
+        Self { by_id: DashMap::new(), shelves: Mutex::new(shelves), retention }
+    }
+
+    pub fn add(&self, command: &Arc<Command>) {
+        self.by_id.insert(command.id, command.clone());
+    }
+
+    /// Publishes the outcome, and starts the clock on the record.
+    pub fn finish(&self, command: &Arc<Command>, outcome: Outcome) {
+        command.feed.finish(outcome);
+        let (text, output) = (command.content.len() as u64, command.feed.kept_bytes());
+        self.trim(|shelves| {
+            if command.background {
+                return shelves.background.push(command, text + output);
+            }
+            shelves.foreground.push(command, text);
+            match output {
+                0 => command.feed.discard(),
+                _ => shelves.foreground_output.push(command, output),
+            }
+        });
+    }
+
+    fn trim(&self, add: impl FnOnce(&mut Shelves)) {
+        let mut shelves = self.shelves.lock().unwrap_or_else(PoisonError::into_inner);
+        add(&mut shelves);
+        while let Some(command) = shelves.foreground_output.evict() {
+            discard_output(command);
+        }
+        while let Some(command) = shelves.foreground.evict().or_else(|| shelves.background.evict()) {
+            self.by_id.remove(&command.id);
+            discard_output(command);
+        }
+    }
+}
+
+fn discard_output(command: Arc<Command>) {
+    match tokio::runtime::Handle::try_current() {
+        Ok(runtime) if command.feed.kept_bytes() > SMALL_OUTPUT_BYTES => {
+            drop(runtime.spawn_blocking(move || command.feed.discard()))
+        }
+        _ => command.feed.discard(),
+    }
+}
+
+/// Expires records while no command finishes.
+pub struct Expiry(pub Arc<Records>);
+
+impl Actor for Expiry {
+    type Msg = ();
+    type State = ();
+    type Arguments = ();
+
+    async fn pre_start(&self, myself: ActorRef<()>, (): ()) -> Result<(), ActorProcessingErr> {
+        let tick = (self.0.retention / 4).clamp(Duration::from_millis(250), Duration::from_secs(60));
+        myself.send_interval(tick, || ());
+        Ok(())
+    }
+
+    async fn handle(&self, _: ActorRef<()>, (): (), (): &mut ()) -> Result<(), ActorProcessingErr> {
+        self.0.trim(|_| {});
+        Ok(())
+    }
+}

@@ -1,0 +1,303 @@
+//! A shell session on the host. Its actor lends out the shell; the runs work in tasks.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use execd_bwrap::launch::Environment;
+use ractor::{Actor, ActorProcessingErr, ActorRef};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use uuid::Uuid;
+
+use super::venue::HostVenue;
+use super::{Shared, environment};
+use crate::shell::{Launcher, Shell, Snapshot};
+use crate::{Ending, Error, Output, Script, StopReason};
+
+pub struct ShellRun {
+    pub script: Script,
+    /// As the client wrote it. It takes the place of the script's.
+    pub cwd: Option<String>,
+    /// Zero means none.
+    pub timeout: Duration,
+}
+
+type Started = oneshot::Sender<Result<Output, Error>>;
+
+enum Message {
+    Run(Box<ShellRun>, Started),
+    /// The session's own shell has finished its run, and is saving its state.
+    Saving,
+    ShellBack(Option<Box<Shell<HostVenue>>>, Option<Snapshot>),
+    Delete,
+}
+
+/// What is fixed when a session is created.
+struct Origin {
+    id: Uuid,
+    shared: Arc<Shared>,
+    directory: PathBuf,
+    env: Environment,
+    deleting: CancellationToken,
+    /// Cancelled once its processes are gone.
+    deleted: CancellationToken,
+}
+
+impl Origin {
+    async fn launcher(self: &Arc<Self>) -> Result<Arc<Launcher<HostVenue>>, Error> {
+        let origin = self.clone();
+        let venue = spawn_blocking(move || HostVenue::create(&origin.shared.spill_directory)).await??;
+        Ok(Arc::new(Launcher::new(venue, self.shared.shell.clone(), self.env.clone().into_iter().collect())))
+    }
+}
+
+#[derive(Clone)]
+pub struct ShellSession {
+    origin: Arc<Origin>,
+    actor: ActorRef<Message>,
+}
+
+impl ShellSession {
+    pub(super) async fn start(
+        shared: Arc<Shared>,
+        directory: PathBuf,
+        env: Environment,
+        slot: OwnedSemaphorePermit,
+    ) -> Result<Self, Error> {
+        let (id, (deleting, deleted)) = (Uuid::new_v4(), Default::default());
+        let origin = Arc::new(Origin { id, shared: shared.clone(), directory, env, deleting, deleted });
+        let launcher = origin.launcher().await?;
+        let mut shell = launcher.resume(&origin.directory, None, false).await?;
+        let state = State {
+            origin: origin.clone(),
+            launchers: vec![launcher],
+            snapshot: shell.settle().await,
+            seat: Seat::Free(Some(Box::new(shell))),
+            waiting: VecDeque::new(),
+            run_slots: Arc::new(Semaphore::new(
+                shared.settings.max_runs_per_session.min(Semaphore::MAX_PERMITS),
+            )),
+            runs: TaskTracker::new(),
+            slot: Some(slot),
+        };
+        let session = Self { origin, actor: shared.supervisor.spawn(ShellActor, state, async || {}).await? };
+        shared.sessions.insert(id, session.clone());
+        Ok(session)
+    }
+
+    pub fn id(&self) -> Uuid {
+        self.origin.id
+    }
+
+    /// Dropping the output before its end interrupts the run.
+    pub async fn run(&self, mut run: ShellRun) -> Result<Output, Error> {
+        if let Some(cwd) = run.cwd.take() {
+            let mut known = self.origin.env.clone();
+            environment::overlay(&mut known, &run.script.envs)?;
+            run.script.cwd =
+                Some(spawn_blocking(move || environment::expand_directory(&cwd, &known)).await??);
+        }
+        run.script.check().map_err(Error::Invalid)?;
+        let (started, start) = oneshot::channel();
+        drop(self.actor.cast(Message::Run(Box::new(run), started)));
+        start.await.unwrap_or_else(|_| Err(Error::no_session(self.id())))
+    }
+
+    /// Ends its runs, its shells and their background jobs, and waits for that.
+    pub async fn delete(&self) {
+        drop(self.actor.cast(Message::Delete));
+        self.origin.deleted.cancelled().await;
+    }
+}
+
+/// Where the session's own shell is.
+enum Seat {
+    /// `None` if it has ended. The next run starts another.
+    Free(Option<Box<Shell<HostVenue>>>),
+    Lent,
+    /// Runs wait now, so that they see the state that the last one left.
+    Saving,
+}
+
+struct State {
+    origin: Arc<Origin>,
+    /// The last is in use. There are more if a directory was removed from under the session.
+    launchers: Vec<Arc<Launcher<HostVenue>>>,
+    seat: Seat,
+    snapshot: Option<Snapshot>,
+    waiting: VecDeque<(Box<ShellRun>, Started)>,
+    run_slots: Arc<Semaphore>,
+    runs: TaskTracker,
+    slot: Option<OwnedSemaphorePermit>,
+}
+
+impl State {
+    async fn lend(&mut self, myself: &ActorRef<Message>) -> Result<Loan, Error> {
+        let slot = self.run_slots.clone().try_acquire_owned().map_err(|_| {
+            let limit = self.origin.shared.settings.max_runs_per_session;
+            Error::TooMany(format!("max_runs_per_session ({limit}) is reached; wait for a run to end"))
+        })?;
+        let intact = self.launchers.last().filter(|launcher| launcher.sandbox.is_intact()).cloned();
+        let launcher = match intact.clone() {
+            Some(launcher) => launcher,
+            None => self.origin.launcher().await.inspect(|launcher| self.launchers.push(launcher.clone()))?,
+        };
+        let (owner, shell) = match std::mem::replace(&mut self.seat, Seat::Lent) {
+            Seat::Free(shell) => {
+                (Some(myself.clone()), shell.filter(|_| intact.is_some()).map(|shell| *shell))
+            }
+            _ => (None, None),
+        };
+        let (origin, snapshot) = (self.origin.clone(), self.snapshot.clone());
+        Ok(Loan { origin, owner, launcher, shell, snapshot, slot: Some(slot) })
+    }
+}
+
+/// The clean-up is here so that it also follows a panic.
+impl Drop for State {
+    fn drop(&mut self) {
+        self.origin.shared.sessions.remove(&self.origin.id);
+        self.origin.deleting.cancel();
+        self.runs.close();
+        let deleted = self.origin.deleted.clone().drop_guard();
+        let (runs, launchers, slot) =
+            (self.runs.clone(), std::mem::take(&mut self.launchers), self.slot.take());
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(async move {
+                runs.wait().await;
+                for launcher in launchers {
+                    launcher.sandbox.clear().await;
+                }
+                drop((slot, deleted));
+            });
+        }
+    }
+}
+
+struct ShellActor;
+
+impl Actor for ShellActor {
+    type Msg = Message;
+    /// `None` after a delete: a stopped actor's state would be dropped only some time later.
+    type State = Option<State>;
+    type Arguments = State;
+
+    async fn pre_start(&self, _: ActorRef<Message>, state: State) -> Result<Self::State, ActorProcessingErr> {
+        Ok(Some(state))
+    }
+
+    async fn handle(
+        &self,
+        myself: ActorRef<Message>,
+        message: Message,
+        live: &mut Self::State,
+    ) -> Result<(), ActorProcessingErr> {
+        let Some(state) = live else { return Ok(()) };
+        match message {
+            Message::Run(run, started) => state.waiting.push_back((run, started)),
+            Message::Saving => state.seat = Seat::Saving,
+            Message::ShellBack(shell, snapshot) => {
+                (state.seat, state.snapshot) = (Seat::Free(shell), snapshot)
+            }
+            Message::Delete => {
+                *live = None;
+                myself.stop(None);
+                return Ok(());
+            }
+        }
+        while let Some((run, started)) = state.waiting.pop_front_if(|_| !matches!(state.seat, Seat::Saving)) {
+            match state.lend(&myself).await {
+                Ok(loan) => drop(state.runs.spawn(loan.conduct(*run, started))),
+                Err(error) => drop(started.send(Err(error))),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The use of a shell: the session's own, which goes back when this is dropped, or a spare one.
+struct Loan {
+    origin: Arc<Origin>,
+    /// Set for the session's own shell.
+    owner: Option<ActorRef<Message>>,
+    launcher: Arc<Launcher<HostVenue>>,
+    shell: Option<Shell<HostVenue>>,
+    snapshot: Option<Snapshot>,
+    slot: Option<OwnedSemaphorePermit>,
+}
+
+impl Loan {
+    async fn conduct(mut self, mut run: ShellRun, started: Started) {
+        if started.is_closed() {
+            return;
+        }
+        let deleting = self.origin.deleting.clone();
+        // The actor must hear of the end before the client does, or the client's next run would
+        // count as overlapping this one.
+        match self.begin(&mut run.script).await {
+            Ok((shell, (output, mut finish))) => {
+                drop((started.send(Ok(output)), run.script));
+                let ending = tokio::select! {
+                    biased;
+                    ending = shell.finished() => ending,
+                    () = deleting.cancelled() => Ending::Stopped(StopReason::Interrupted),
+                    () = finish.closed() => Ending::Stopped(StopReason::Interrupted),
+                    () = tokio::time::sleep(run.timeout), if !run.timeout.is_zero() => {
+                        Ending::Stopped(StopReason::Timeout)
+                    }
+                };
+                if matches!(ending, Ending::Stopped(_)) {
+                    shell.stop().await;
+                }
+                self.announce_end();
+                drop(finish.send(ending.into()));
+            }
+            Err(error) => {
+                self.announce_end();
+                drop(started.send(Err(error)));
+            }
+        }
+        if let Some(shell) = &mut self.shell
+            && let Some(Some(snapshot)) = deleting.run_until_cancelled(shell.settle()).await
+        {
+            self.snapshot = Some(snapshot);
+        }
+    }
+
+    async fn begin(
+        &mut self,
+        script: &mut Script,
+    ) -> Result<(&mut Shell<HostVenue>, (Output, oneshot::Sender<crate::Outcome>)), Error> {
+        let shell = match self.shell.take().filter(Shell::is_ready) {
+            Some(shell) => shell,
+            None => {
+                self.launcher
+                    .resume(&self.origin.directory, self.snapshot.as_ref(), self.owner.is_none())
+                    .await?
+            }
+        };
+        let shell = self.shell.insert(shell);
+        let begun = shell.begin(script).await?;
+        Ok((shell, begun))
+    }
+
+    fn announce_end(&mut self) {
+        self.slot = None;
+        if let Some(owner) = &self.owner {
+            drop(owner.cast(Message::Saving));
+        }
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if let Some(owner) = self.owner.take() {
+            let shell = self.shell.take().filter(Shell::is_ready);
+            drop(owner.cast(Message::ShellBack(shell.map(Box::new), self.snapshot.take())));
+        }
+    }
+}
