@@ -1,6 +1,7 @@
 # `make run` and `make test` install what they need. Pass flags as in `make run ARGS="--port 8080"`.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 VENV := .venv
+JS := tests/sdk/js
 # The tests switch users and make mount namespaces, so they run as root.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(all())".runner="$(SUDO)"')
@@ -10,7 +11,7 @@ AS_ROOT := $(if $(SUDO),--config 'target."cfg(all())".runner="$(SUDO)"')
 run: build-tools
 	cargo run --release --locked -- $(ARGS)
 
-test: test-tools $(VENV)/installed
+test: test-tools $(VENV)/installed $(JS)/node_modules
 	cargo test --workspace --locked --no-fail-fast $(AS_ROOT)
 	cargo build --locked
 	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk
@@ -34,4 +35,8 @@ test-tools:
 $(VENV)/installed: tests/sdk/requirements.txt | test-tools
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet -r $<
+	touch $@
+
+$(JS)/node_modules: $(JS)/package-lock.json | test-tools
+	cd $(JS) && npm ci --silent --ignore-scripts --no-audit --no-fund
 	touch $@

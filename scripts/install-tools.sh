@@ -18,8 +18,11 @@ if [ "$1" = test ]; then
     need python3-venv python3 -c 'import ensurepip'
     need acl command -v setfacl
     need attr command -v getfattr
+    need busybox command -v busybox
     need curl command -v curl
+    need dash command -v dash
     need git test -x /usr/bin/git
+    need npm command -v npm
     need procps command -v pgrep
     need shellcheck command -v shellcheck
 fi

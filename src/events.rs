@@ -17,6 +17,7 @@ use warp::Reply;
 use warp::reply::Response;
 
 use crate::error::ApiError;
+use crate::event_id::EventId;
 use crate::lines::LineSplitter;
 use crate::request::Query;
 
@@ -39,23 +40,37 @@ pub struct Frames {
     bytes: Vec<u8>,
     /// Set for standard SSE. Otherwise a frame is bare JSON, the only form that every SDK reads.
     next_id: Option<u64>,
+    /// Set in a stream that can be resumed. It takes the place of `next_id`'s count.
+    pub event_id: Option<EventId>,
 }
 
 impl Frames {
     pub fn for_query(query: &Query) -> Result<Self, ApiError> {
         match query.get("sse") {
-            None => Ok(Self { bytes: Vec::new(), next_id: None }),
-            Some("standard") => Ok(Self { bytes: Vec::new(), next_id: Some(0) }),
+            None => Ok(Self { bytes: Vec::new(), next_id: None, event_id: None }),
+            Some("standard") => Ok(Self { bytes: Vec::new(), next_id: Some(0), event_id: None }),
             Some(other) => Err(ApiError::invalid(format!("sse must be \"standard\", not {other:?}"))),
         }
     }
 
     fn frame(&mut self, write_json: impl FnOnce(&mut Vec<u8>)) {
         if let Some(id) = &mut self.next_id {
-            let _ = write!(self.bytes, "id: {id}\ndata: ");
+            self.bytes.extend_from_slice(b"id: ");
+            match self.event_id {
+                Some(event_id) => event_id.write(&mut self.bytes),
+                None => drop(write!(self.bytes, "{id}")),
+            }
+            self.bytes.extend_from_slice(b"\ndata: ");
             *id += 1;
         }
         write_json(&mut self.bytes);
+        if let Some(event_id) = self.event_id {
+            // It goes inside the object's closing brace.
+            self.bytes.pop();
+            self.bytes.extend_from_slice(br#","event_id":""#);
+            event_id.write(&mut self.bytes);
+            self.bytes.extend_from_slice(br#""}"#);
+        }
         self.bytes.extend_from_slice(b"\n\n");
     }
 
@@ -76,8 +91,14 @@ impl Frames {
     /// A writer of `kind` events that share one timestamp. This is the hot path of output.
     fn texts(&mut self, kind: &str, line_endings: LineEndings) -> impl FnMut(&[u8]) {
         let head = format!(r#"{{"type":"{kind}","timestamp":{},"text":"#, unix_milliseconds());
+        let is_stderr = kind == "stderr";
         move |line| {
-            let text = match line.strip_suffix(b"\n").filter(|_| line_endings == LineEndings::Strip) {
+            self.advance(is_stderr, line.len());
+            let text = match line
+                .strip_suffix(b"\n")
+                .or(line.strip_suffix(b"\r"))
+                .filter(|_| line_endings == LineEndings::Strip)
+            {
                 // An empty text would be dropped by clients, so a blank line keeps its newline.
                 Some(b"" | b"\r") => b"\n",
                 Some(text) => text.strip_suffix(b"\r").unwrap_or(text),
@@ -88,6 +109,12 @@ impl Frames {
                 write_json(bytes, &String::from_utf8_lossy(text));
                 bytes.push(b'}');
             });
+        }
+    }
+
+    fn advance(&mut self, is_stderr: bool, bytes: usize) {
+        if let Some(event_id) = &mut self.event_id {
+            event_id.advance(is_stderr, bytes);
         }
     }
 
@@ -144,6 +171,12 @@ impl OutputEncoder {
         }
     }
 
+    /// Makes a lone `\r` end a line too.
+    pub fn cutting_at_returns(mut self) -> Self {
+        (self.stdout.cuts_at_return, self.stderr.cuts_at_return) = (true, true);
+        self
+    }
+
     /// Returns the outcome, once all output before it is framed.
     pub fn push(&mut self, event: OutputEvent) -> Option<Outcome> {
         let (kind, splitter, bytes) = match event {
@@ -157,11 +190,25 @@ impl OutputEncoder {
         };
         match self.encoding {
             Encoding::Text => splitter.push(&bytes, self.frames.texts(kind, self.line_endings)),
-            Encoding::Base64 => self
-                .frames
-                .event(kind, json!({ "text": BASE64_STANDARD.encode(bytes), "encoding": "base64" })),
+            Encoding::Base64 => {
+                self.frames.advance(kind == "stderr", bytes.len());
+                self.frames
+                    .event(kind, json!({ "text": BASE64_STANDARD.encode(bytes), "encoding": "base64" }));
+            }
         }
         None
+    }
+}
+
+/// Where a stream's output comes from.
+pub trait Source: Send + Sync + 'static {
+    /// `None` before `Finished` means that the rest is lost. This must be cancel safe.
+    fn next(&mut self) -> impl Future<Output = Option<OutputEvent>> + Send + Sync;
+}
+
+impl Source for Output {
+    fn next(&mut self) -> impl Future<Output = Option<OutputEvent>> + Send + Sync {
+        self.next()
     }
 }
 
@@ -172,8 +219,17 @@ pub fn stream_output(
     mut encoder: OutputEncoder,
     conclude: impl FnOnce(&mut Frames, Outcome) + Send + Sync + 'static,
 ) -> Response {
-    let ping = |frames: &mut Frames| frames.event("ping", json!({ "text": "pong" }));
     encoder.frames.event("init", json!({ "text": id }));
+    continue_output(output, encoder, conclude)
+}
+
+/// Streams what `encoder` holds already, then goes on as `stream_output` does.
+pub fn continue_output(
+    output: impl Source,
+    mut encoder: OutputEncoder,
+    conclude: impl FnOnce(&mut Frames, Outcome) + Send + Sync + 'static,
+) -> Response {
+    let ping = |frames: &mut Frames| frames.event("ping", json!({ "text": "pong" }));
     ping(&mut encoder.frames);
     let opening = encoder.frames.take();
     let mut pings = interval_at(Instant::now() + PING_INTERVAL, PING_INTERVAL);
@@ -183,8 +239,16 @@ pub fn stream_output(
         let (mut output, mut encoder, mut pings, conclude) = state?;
         while encoder.frames.bytes.is_empty() {
             tokio::select! {
-                event = output.next() => if let Some(outcome) = encoder.push(event?) {
-                    conclude(&mut encoder.frames, outcome);
+                event = output.next() => {
+                    match event.map(|event| encoder.push(event)) {
+                        Some(None) => continue,
+                        Some(Some(outcome)) => conclude(&mut encoder.frames, outcome),
+                        None => encoder.frames.event("error", json!({ "error": {
+                            "ename": "OutputExpired",
+                            "evalue": "this reader fell behind the output that is kept",
+                            "traceback": [],
+                        } })),
+                    }
                     return Some((encoder.frames.take(), None));
                 },
                 _ = pings.tick() => ping(&mut encoder.frames),

@@ -8,14 +8,32 @@ const MAX_LINE_BYTES: usize = 512 << 10;
 #[derive(Default)]
 pub struct LineSplitter {
     unfinished: Vec<u8>,
+    /// Whether a lone `\r` ends a line too, so that a progress bar streams.
+    pub cuts_at_return: bool,
 }
 
 impl LineSplitter {
+    /// The index of the first line's last byte. A final `\r` waits to see if `\n` follows.
+    fn line_end(&self, bytes: &[u8]) -> Option<usize> {
+        if !self.cuts_at_return {
+            return memchr::memchr(b'\n', bytes);
+        }
+        let end = memchr::memchr2(b'\n', b'\r', bytes)?;
+        match bytes[end..] {
+            [b'\r'] => None,
+            [b'\r', b'\n', ..] => Some(end + 1),
+            _ => Some(end),
+        }
+    }
+
     /// Gives `emit` each line that `bytes` completes, with its ending.
     pub fn push(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8])) {
         while !bytes.is_empty() {
+            if self.cuts_at_return && self.unfinished.ends_with(b"\r") && bytes[0] != b'\n' {
+                self.finish(&mut emit);
+            }
             let room = &bytes[..bytes.len().min(MAX_LINE_BYTES - self.unfinished.len())];
-            let end = memchr::memchr(b'\n', room);
+            let end = self.line_end(room);
             let (piece, rest) = bytes.split_at(end.map_or(room.len(), |end| end + 1));
             bytes = rest;
             if end.is_some() && self.unfinished.is_empty() {

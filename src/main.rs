@@ -1,6 +1,7 @@
 //! execd: isolated shell sessions over HTTP.
 
 mod error;
+mod event_id;
 mod events;
 mod guard;
 mod lines;
@@ -14,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use execd_actors::{Sessions, Supervisor};
+use execd_actors::{Commands, Sessions, Supervisor};
 use execd_conf::{Cli, Settings};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -28,6 +29,7 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 pub struct App {
     pub settings: Arc<Settings>,
     pub sessions: Arc<Sessions>,
+    pub commands: Arc<Commands>,
 }
 
 fn main() -> ExitCode {
@@ -55,7 +57,9 @@ fn run() -> anyhow::Result<()> {
 
 async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let sessions = Arc::new(Sessions::start(settings.clone(), Supervisor::start().await?).await?);
+    let supervisor = Supervisor::start().await?;
+    let sessions = Arc::new(Sessions::start(settings.clone(), supervisor.clone()).await?);
+    let commands = Arc::new(Commands::start(settings.clone(), supervisor, sessions.spill_directory()).await?);
     for shortcoming in sessions.capabilities().shortcomings() {
         tracing::warn!("{shortcoming}");
     }
@@ -71,7 +75,11 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
         .await
         .with_context(|| format!("cannot listen on {}:{}", address.0, address.1))?;
     tracing::info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
-    let server = Server::new(Arc::new(App { settings: settings.clone(), sessions: sessions.clone() }));
+    let server = Server::new(Arc::new(App {
+        settings: settings.clone(),
+        sessions: sessions.clone(),
+        commands: commands.clone(),
+    }));
     tokio::select! {
         () = server.accept(listener) => {}
         _ = terminate.recv() => {}
@@ -83,7 +91,7 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
         () = server.drain(settings.graceful_shutdown_timeout.0) => {}
         _ = interrupt.recv() => {}
     }
-    sessions.shut_down().await;
+    tokio::join!(sessions.shut_down(), commands.shut_down());
     server.drain(LAST_WORDS).await;
     Ok(())
 }

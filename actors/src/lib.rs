@@ -4,6 +4,9 @@
 //! root ─┬─ pool      keeps sandboxes warm
 //!       ├─ gc        ends idle sessions and expires retained ones
 //!       ├─ quota     ends sessions whose layers outgrow their cap
+//!       ├─ expiry    forgets finished commands
+//!       ├─ command   one for each command running on the host
+//!       ├─ shell     one for each shell session on the host
 //!       └─ session   one for each sandbox; admits runs, diffs and commits
 //! ```
 
@@ -11,6 +14,7 @@ mod blocking;
 mod error;
 mod factory;
 mod gc;
+mod host;
 mod identity;
 mod log;
 mod meter;
@@ -26,6 +30,8 @@ mod supervisor;
 mod workspace_locks;
 
 pub use error::Error;
+pub use host::{Command, CommandRequest, Commands, FollowError, Follower, Invocation, Offsets};
+pub use host::{ShellRun, ShellSession};
 pub use log::Log;
 pub use probe::{Capabilities, Support};
 pub use session::{Admission, CommitRequest, Diff, Run, RunRequest, Session, Status, Summary};

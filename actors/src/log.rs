@@ -40,11 +40,26 @@ impl Log {
         spawn_blocking(move || work(&mut ring.lock().unwrap_or_else(PoisonError::into_inner))).await?
     }
 
+    pub async fn append(&self, bytes: Bytes) -> io::Result<()> {
+        // While it fits in memory, nothing can block.
+        if let Ok(mut ring) = self.0.try_lock()
+            && ring.end + bytes.len() as u64 <= IN_MEMORY_BYTES as u64
+        {
+            return ring.append(&bytes);
+        }
+        self.with_ring(move |ring| ring.append(&bytes)).await
+    }
+
+    /// The offset of the first byte that a log of this length still has.
+    pub fn oldest_kept(length: u64) -> u64 {
+        length.saturating_sub(CAPACITY)
+    }
+
     /// Records `output` until it finishes.
     pub async fn record(&self, mut output: Output) {
         let mut warned = false;
         while let Some(OutputEvent::Stdout(bytes) | OutputEvent::Stderr(bytes)) = output.next().await {
-            if let Err(error) = self.with_ring(move |ring| ring.append(&bytes)).await
+            if let Err(error) = self.append(bytes).await
                 && !std::mem::replace(&mut warned, true)
             {
                 tracing::warn!(%error, "a background run's output is being lost");
@@ -54,7 +69,11 @@ impl Log {
 
     /// The bytes from `cursor`, or from the oldest that is kept, and the cursor to go on from.
     pub async fn read(&self, cursor: u64) -> io::Result<(Bytes, u64)> {
-        self.with_ring(move |ring| ring.read(cursor)).await
+        self.read_at_most(cursor, CAPACITY).await
+    }
+
+    pub async fn read_at_most(&self, cursor: u64, limit: u64) -> io::Result<(Bytes, u64)> {
+        self.with_ring(move |ring| ring.read(cursor, limit)).await
     }
 }
 
@@ -71,12 +90,13 @@ impl Ring {
         Ok(())
     }
 
-    fn read(&mut self, cursor: u64) -> io::Result<(Bytes, u64)> {
-        let mut cursor = cursor.max(self.end.saturating_sub(CAPACITY));
+    fn read(&mut self, cursor: u64, limit: u64) -> io::Result<(Bytes, u64)> {
+        let mut cursor = cursor.max(Log::oldest_kept(self.end));
+        let end = self.end.min(cursor.saturating_add(limit));
         let mut bytes = Vec::new();
-        while cursor < self.end {
+        while cursor < end {
             let position = self.file.seek(SeekFrom::Start(cursor % CAPACITY))?;
-            let length = (self.end - cursor).min(CAPACITY - position);
+            let length = (end - cursor).min(CAPACITY - position);
             (&mut self.file).take(length).read_to_end(&mut bytes)?;
             cursor += length;
         }

@@ -116,6 +116,10 @@ impl Sessions {
         Ok(Self { shared, capabilities, factory, pool, slots })
     }
 
+    pub fn spill_directory(&self) -> PathBuf {
+        self.shared.spill_directory()
+    }
+
     pub fn capabilities(&self) -> &Capabilities {
         &self.capabilities
     }

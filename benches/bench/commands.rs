@@ -19,6 +19,13 @@ fn shell_session(client: &mut Client) -> String {
     format!("/session/{}/run", reply["session_id"].as_str().unwrap())
 }
 
+/// Without the library path that Cargo sets, which would slow the baseline.
+fn bash(code: &str) -> Command {
+    let mut bash = Command::new("/bin/bash");
+    bash.args(["-c", code]).env_remove("LD_LIBRARY_PATH");
+    bash
+}
+
 pub fn start() {
     let daemon = Daemon::start(&[]);
     let mut client = daemon.client();
@@ -27,7 +34,7 @@ pub fn start() {
         let events = client.call("POST", url, r#"{"command":"true"}"#);
         assert!(events.contains("execution_complete"), "{events}");
     };
-    let bare = || assert!(Command::new("/bin/bash").args(["-c", "true"]).status().unwrap().success());
+    let bare = || assert!(bash("true").status().unwrap().success());
     header();
     for (pace, pause, rounds) in [("back to back", None, 2000), ("on an idle machine", Some(PAUSE), 150)] {
         let [mut baseline, mut command, mut in_session] = <[Samples; 3]>::default();
@@ -64,8 +71,7 @@ impl Write for Newlines {
 }
 
 fn through_sed(code: &str) {
-    let mut pipeline = Command::new("bash");
-    pipeline.args(["-c", &format!("{code} | sed 's/.*/{{text:&}}/'")]);
+    let mut pipeline = bash(&format!("{code} | sed 's/.*/{{text:&}}/'"));
     // The locale in which sed is fastest.
     pipeline.env("LC_ALL", "C");
     let (mut child, mut newlines) = (pipeline.stdout(Stdio::piped()).spawn().unwrap(), Newlines(0));

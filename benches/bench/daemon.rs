@@ -20,6 +20,8 @@ impl Daemon {
         let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_execd"));
         command.args(["--port", "0", "--upper-root"]).arg(directory.path().join("state")).args(args);
+        // Cargo sets this, and it slows the start of every program.
+        command.env_remove("LD_LIBRARY_PATH");
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(child.stdout.take().unwrap()).lines().map_while(Result::ok);
         let address =

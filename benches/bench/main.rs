@@ -2,11 +2,17 @@
 //! same run. Arguments pick sections by name.
 
 mod client;
+mod commands;
 mod daemon;
 mod report;
 mod sessions;
 
-const SECTIONS: &[(&str, fn())] = &[("create", sessions::create), ("memory", sessions::memory)];
+const SECTIONS: &[(&str, fn())] = &[
+    ("create", sessions::create),
+    ("memory", sessions::memory),
+    ("command", commands::start),
+    ("stream", commands::stream),
+];
 
 fn main() {
     let chosen: Vec<String> =

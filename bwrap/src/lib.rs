@@ -9,6 +9,7 @@ mod error;
 mod host;
 pub mod init;
 mod isolator;
+pub mod launch;
 pub mod layer;
 mod mount_table;
 mod protocol;

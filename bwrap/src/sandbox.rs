@@ -47,10 +47,11 @@ pub struct Sandbox {
     gone: watch::Receiver<()>,
 }
 
-/// A process that init started.
+/// A process that init, or the launcher on the host, started.
+#[derive(Clone)]
 pub struct Process {
     pub pid: i32,
-    exit: watch::Receiver<Option<Exit>>,
+    pub(crate) exit: watch::Receiver<Option<Exit>>,
 }
 
 impl Process {

@@ -90,6 +90,11 @@ impl Tag {
         Self((1 << 30) + serial % (1 << 30))
     }
 
+    /// For the host, where only a random `start` keeps one session's tags apart from another's.
+    pub fn on_host(start: u64, serial: u64) -> Self {
+        Self((1 << 61) + start % (1 << 61) + serial)
+    }
+
     pub fn limit(self) -> u64 {
         self.0
     }

@@ -64,11 +64,20 @@ settings! {
     /// Largest JSON request body [default: 16MiB]
     max_body_bytes: Size = Size(16 << 20), (env = "EXECD_MAX_BODY_BYTES");
 
+    /// File of variables that host commands and shell sessions get [default: envs, in the state directory]
+    envs_file: PathBuf, (env = "EXECD_ENVS");
+    /// Most commands running at once on the host [default: 1024]
+    max_commands: usize = 1024, (env = "EXECD_MAX_COMMANDS");
+    /// Most shell sessions on the host [default: 1024]
+    max_shell_sessions: usize = 1024, (env = "EXECD_MAX_SHELL_SESSIONS");
+    /// How long a finished command's status and log are kept [default: 24h]
+    command_retention: Span = Span::seconds(24 * 3600), (env = "EXECD_COMMAND_RETENTION");
+
     /// Back end that builds sandboxes [default: auto]
     isolator: IsolatorChoice = IsolatorChoice::Auto, (env = "EXECD_ISOLATOR");
     /// The bubblewrap program [default: bwrap, on PATH]
     bwrap_path: PathBuf = "bwrap".into(), (env = "EXECD_BWRAP_PATH");
-    /// The shell that sessions run [default: bash, or sh where there is none]
+    /// The shell that commands and sessions run [default: bash, or sh where there is none]
     shell: PathBuf, (env = "EXECD_SHELL");
     /// Warm sandboxes kept for each kind of session in recent use; 0 turns the pool off [default: 4]
     pool_size: usize = 4, (env = "EXECD_POOL_SIZE");

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde_json::json;
 
-use crate::support::{Daemon, Events, HostDaemon, Route, Transcript, eventually};
+use crate::support::{Daemon, Events, HostDaemon, Route, Shell, Transcript, eventually};
 
 fn resume(daemon: &Daemon, id: &str, after: &str) -> Events {
     Events::from(daemon.open("GET", &format!("/command/{id}/events?after={after}"), &[], b""))
@@ -48,6 +48,22 @@ fn a_stream_resumes_from_any_event_without_loss_or_repeats() {
         daemon.get(&format!("{url}?after={foreign}")).assert_error(400, "INVALID_REQUEST_BODY", foreign);
     }
     daemon.get("/command/none/events").assert_error(404, "INVALID_REQUEST_BODY", "none");
+}
+
+#[test]
+fn a_carriage_return_ends_a_commands_line() {
+    let code = r"printf '1%%\r2%%\r'; sleep .1; printf 'a\r'; sleep .1; printf '\n\nb\r\nc'";
+    let kept = ["1%\r", "2%\r", "a\r\n", "\n", "b\r\n", "c"];
+    for (endings, expected) in [("keep", kept), ("strip", ["1%", "2%", "a", "\n", "b", "c"])] {
+        let daemon = Daemon::builder().args(["--line-endings", endings]).start_with(Shell::Bash);
+        let run = daemon.stream("/command", json!({ "command": code })).finish();
+        assert_eq!(run.texts("stdout"), expected);
+        let after = run.0.iter().find(|event| event["text"] == expected[2]).unwrap()["event_id"].as_str();
+        assert_eq!(
+            resume(&daemon, run.texts("init")[0], after.unwrap()).finish().texts("stdout"),
+            expected[3..]
+        );
+    }
 }
 
 #[test]

@@ -212,3 +212,28 @@ fn events_restore_the_output() {
         assert!(raw.contains(r#""a\u2028b\u2029c\u0085d\n""#), "{raw}");
     });
 }
+
+#[test]
+fn the_shell_setting_overrides_bash() {
+    let daemon = Daemon::builder().args(["--shell", "/bin/dash"]).start_with(Shell::Bash);
+    for route in ALL {
+        daemon.runner(*route).ok("cmp /proc/$$/exe /bin/dash || exit");
+    }
+}
+
+#[test]
+fn an_isolated_sh_takes_input_runs_in_the_background_and_commits() {
+    for shell in [Shell::Dash, Shell::BusyBox] {
+        let daemon = Daemon::builder().start_with(shell);
+        let (session, workspace) = daemon.session("mkdir d");
+        let body = json!({ "code": "cd d; A=1; cat >a; echo e >&2", "stdin": "in", "separate_stderr": true });
+        assert_eq!(session.start(body).finish().texts("stderr"), ["e\n"]);
+        let run = session.background("echo $A; cat a; exit 7");
+        eventually("it has finished", || session.get(&run).json(200)["exit_code"] == 7);
+        assert_eq!(session.get(&format!("{run}/logs")).text(), "1\nin");
+        session.post("/commit", json!({ "reset_upper_after": true })).json(200);
+        session.ok("cp a b");
+        session.commit();
+        assert_eq!(std::fs::read_to_string(workspace.join("d/b")).unwrap(), "in");
+    }
+}

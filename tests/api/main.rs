@@ -2,4 +2,8 @@
 
 mod support;
 
+mod command;
+mod command_stream;
+mod every_shell;
 mod shell;
+mod shell_session;

@@ -1,8 +1,9 @@
-//! Drives a shell inside a sandbox. Code, control and output each have their own channel.
+//! Drives a shell in a sandbox or on the host. Code, control and output each have their own channel.
 
 mod output;
 mod script;
 mod spool;
+mod venue;
 
 use std::ffi::OsString;
 use std::io;
@@ -22,6 +23,7 @@ pub use self::script::Script;
 use self::script::{Dialect, Driver};
 use self::spool::ShellFiles;
 pub use self::spool::Snapshot;
+pub use self::venue::Venue;
 use crate::Error;
 
 /// For a step of our own, such as saving the state. A shell that takes longer is replaced.
@@ -36,21 +38,25 @@ pub fn find_program(chosen: Option<&Path>) -> PathBuf {
     chosen.map(Into::into).or_else(bash).unwrap_or_else(|| "/bin/sh".into())
 }
 
-/// Starts the shells of one sandbox.
-pub struct Launcher {
-    pub sandbox: Arc<Sandbox>,
+/// Starts the shells of one session.
+pub struct Launcher<V: Venue = Sandbox> {
+    pub sandbox: Arc<V>,
     program: PathBuf,
     env: Vec<(OsString, OsString)>,
     serials: AtomicU64,
 }
 
-impl Launcher {
-    pub fn new(sandbox: Sandbox, program: PathBuf, env: Vec<(OsString, OsString)>) -> Self {
+impl<V: Venue> Launcher<V> {
+    pub fn new(sandbox: V, program: PathBuf, env: Vec<(OsString, OsString)>) -> Self {
         Self { sandbox: Arc::new(sandbox), program, env, serials: AtomicU64::new(0) }
     }
 
     fn serial(&self) -> u64 {
         self.serials.fetch_add(1, Ordering::Relaxed)
+    }
+
+    fn new_tag(&self) -> Tag {
+        self.sandbox.tag(self.serial())
     }
 
     /// A shell that is ready for a run, with the state of `snapshot` unless that breaks it.
@@ -60,7 +66,7 @@ impl Launcher {
         workspace: &Path,
         snapshot: Option<&Snapshot>,
         single_use: bool,
-    ) -> io::Result<Shell> {
+    ) -> io::Result<Shell<V>> {
         for snapshot in snapshot.map(Some).into_iter().chain([None]) {
             let mut shell = self.start(workspace, snapshot, single_use).await?;
             shell.settle().await;
@@ -76,7 +82,7 @@ impl Launcher {
         workspace: &Path,
         snapshot: Option<&Snapshot>,
         single_use: bool,
-    ) -> io::Result<Shell> {
+    ) -> io::Result<Shell<V>> {
         let (sandbox, serial) = (&self.sandbox, self.serial());
         let is_bash = self.program.file_name().is_some_and(|name| name == "bash");
         let driver = Driver {
@@ -103,7 +109,7 @@ impl Launcher {
         let program = Program { argv, env, fd_numbers: vec![driver.control_fd()] };
         let process = sandbox.spawn(program, vec![theirs.into()]).await?;
         let control = UnixStream::from_std(control)?;
-        let tag = Tag::new(serial);
+        let tag = sandbox.tag(serial);
         Ok(Shell {
             launcher: self.clone(),
             driver,
@@ -133,10 +139,10 @@ enum State {
     Gone,
 }
 
-pub struct Shell {
-    launcher: Arc<Launcher>,
+pub struct Shell<V: Venue = Sandbox> {
+    launcher: Arc<Launcher<V>>,
     driver: Driver,
-    files: ShellFiles,
+    files: ShellFiles<V>,
     process: Process,
     control: UnixStream,
     heard: Vec<u8>,
@@ -145,7 +151,7 @@ pub struct Shell {
     state: State,
 }
 
-impl Shell {
+impl<V: Venue> Shell<V> {
     pub fn pid(&self) -> i32 {
         self.process.pid
     }
@@ -199,7 +205,7 @@ impl Shell {
         }
         let stderr = script.separate_stderr.then(|| self.files.fifo("err")).transpose()?;
         let output = Output::new(self.files.fifo("out")?, stderr);
-        self.tag = Tag::new(self.launcher.serial());
+        self.tag = self.launcher.new_tag();
         self.send(self.driver.job(script, self.tag)).await?;
         if script.has_conditions() {
             match timeout(ERRAND_TIMEOUT, self.report()).await {
@@ -229,8 +235,7 @@ impl Shell {
     /// Ends the shell and all that its latest run started. Jobs from earlier runs go on.
     pub async fn stop(&mut self) {
         self.state = State::Gone;
-        // This fails only if the sandbox is gone, which does the job too.
-        let _ = self.launcher.sandbox.stop(self.tag, self.process.pid).await;
+        self.launcher.sandbox.stop(self.tag, &self.process).await;
     }
 
     /// Waits until the shell is ready or gone. Returns the state that it saved on the way.
@@ -249,7 +254,7 @@ impl Shell {
                 Ok(state) => self.state = state,
                 Err(_) => {
                     // What its run left in the background is not to blame.
-                    self.tag = Tag::new(self.launcher.serial());
+                    self.tag = self.launcher.new_tag();
                     self.stop().await;
                 }
             }
@@ -276,7 +281,7 @@ impl Shell {
         if self.is_ready() && self.send(Driver::errand(&work)).await.is_ok() {
             self.settle().await;
         } else {
-            self.tag = Tag::new(self.launcher.serial());
+            self.tag = self.launcher.new_tag();
             self.stop().await;
         }
     }

@@ -28,6 +28,8 @@ pub struct Script {
     pub envs: BTreeMap<String, String>,
     /// A relative one starts at the workspace.
     pub cwd: Option<PathBuf>,
+    /// Whether the directory in which the run ends is kept even if `cwd` was given.
+    pub keeps_cwd: bool,
     pub stdin: Option<String>,
     pub separate_stderr: bool,
 }
@@ -225,24 +227,36 @@ case $__execd_{name}_old in '') {b} unset OLDPWD;; *) OLDPWD=$__execd_{name}_old
                     notes,
                     "case $__execd_had{index} in x) {b} eval '__execd_had{index}=-${{{name}@a}}';; esac"
                 );
+            } else {
+                // sh has no way to ask but its list of exports.
+                let _ = writeln!(
+                    notes,
+                    "case $__execd_had{index} in x) case $({b} export -p) in *'export {name}='*) ;; *) __execd_had{index}=-;; esac;; esac"
+                );
             }
             let _ = write!(changes, "{b} export {name}={} {}", quote(value), or_refuse(index));
             let restore = format!("{b} export {name}=\"$__execd_was{index}\"");
+            let unexport = match self.dialect {
+                Dialect::Bash => format!("{restore}; {b} export -n {name}"),
+                Dialect::Posix => format!("{b} unset -v {name} && {name}=$__execd_was{index}"),
+            };
             let _ = writeln!(
                 undo,
-                "case $__execd_had{index} in '') {b} unset -v {name};; *x*) {restore};; *) {restore}; {b} export -n {name};; esac"
+                "case $__execd_had{index} in '') {b} unset -v {name};; *x*) {restore};; *) {unexport};; esac"
             );
             let _ = writeln!(undo, "{b} unset __execd_had{index} __execd_was{index}");
         }
         if let Some(cwd) = &script.cwd {
-            notes += &Self::note_directory("run");
+            if !script.keeps_cwd {
+                notes += &Self::note_directory("run");
+                undo += &self.come_back("run");
+            }
             let _ = write!(
                 changes,
                 "{b} cd -- {} {}",
                 quote_path(&self.workspace.join(cwd)),
                 or_refuse(script.envs.len())
             );
-            undo += &self.come_back("run");
         }
         if script.has_conditions() {
             let _ = writeln!(changes, "{b} echo ready >&{control}");

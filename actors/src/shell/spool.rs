@@ -5,10 +5,10 @@ use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use execd_bwrap::Sandbox;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, fchmod, mknodat, openat, unlinkat};
 use tokio::net::unix::pipe;
 
+use super::Venue;
 use super::script::SNAPSHOT_END;
 use crate::blocking::in_memory;
 
@@ -19,12 +19,12 @@ const MAX_SNAPSHOT_BYTES: u64 = 16 << 20;
 pub type Snapshot = Arc<[u8]>;
 
 /// Its files are named `<serial>.<extension>`, and are removed when it is dropped.
-pub struct ShellFiles {
-    pub sandbox: Arc<Sandbox>,
+pub struct ShellFiles<V: Venue> {
+    pub sandbox: Arc<V>,
     pub serial: u64,
 }
 
-impl ShellFiles {
+impl<V: Venue> ShellFiles<V> {
     fn name(&self, extension: &str) -> String {
         format!("{}.{extension}", self.serial)
     }
@@ -76,7 +76,7 @@ impl ShellFiles {
     }
 }
 
-impl Drop for ShellFiles {
+impl<V: Venue> Drop for ShellFiles<V> {
     fn drop(&mut self) {
         ["start", "next", "save", "job", "in", "out", "err"]
             .iter()

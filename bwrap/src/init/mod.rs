@@ -12,7 +12,7 @@ mod attach;
 mod enter;
 mod fixtures;
 mod mounting;
-mod processes;
+pub(crate) mod processes;
 mod workload;
 
 use std::collections::HashMap;

@@ -15,9 +15,9 @@ use rustix::io::Errno;
 use crate::Tag;
 
 /// Between SIGTERM and SIGKILL: enough to remove a lock file, too little to notice.
-const GRACE: Duration = Duration::from_millis(250);
+pub const GRACE: Duration = Duration::from_millis(250);
 /// A process in uninterruptible sleep can outlast SIGKILL, or SIGSTOP, for any time.
-const PATIENCE: Duration = Duration::from_secs(2);
+pub const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_NAMED_HOLDERS: usize = 8;
 const EVERYONE: Pid = Pid::from_raw(-1);
 
@@ -27,10 +27,18 @@ pub fn all() -> impl Iterator<Item = Process> {
 }
 
 /// The scheduler state of each thread that has not exited.
-fn thread_states(process: &Process) -> impl Iterator<Item = char> {
+pub fn thread_states(process: &Process) -> impl Iterator<Item = char> {
     let states =
         process.tasks().into_iter().flatten().flatten().filter_map(|task| Some(task.stat().ok()?.state));
     states.filter(|state| !matches!(state, 'Z' | 'X'))
+}
+
+/// The limit that holds a process's tag.
+pub fn tag_limit(process: &Process) -> Option<u64> {
+    match process.limits().ok()?.max_file_locks.soft_limit {
+        LimitValue::Value(value) => Some(value),
+        LimitValue::Unlimited => None,
+    }
 }
 
 fn signal(pid: i32, signal: Signal) {
@@ -58,10 +66,7 @@ impl Stop {
     }
 
     fn remaining(&self) -> Vec<i32> {
-        let is_tagged = |process: &Process| {
-            let limit = process.limits().map(|limits| limits.max_file_locks.soft_limit);
-            matches!(limit, Ok(LimitValue::Value(value)) if value == self.tag.limit())
-        };
+        let is_tagged = |process: &Process| tag_limit(process) == Some(self.tag.limit());
         let ours = all().filter(|process| Some(process.pid) == self.leader || is_tagged(process));
         ours.filter(|process| thread_states(process).next().is_some()).map(|process| process.pid).collect()
     }

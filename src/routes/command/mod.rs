@@ -129,7 +129,7 @@ fn open(frames: &mut Frames, command: &Command) {
 }
 
 fn follow(command: Arc<Command>, follower: Follower, encoder: OutputEncoder) -> Response {
-    continue_output(follower, encoder, move |frames, ended| {
+    continue_output(follower, encoder.cutting_at_returns(), move |frames, ended| {
         frames.event_id = Some(EventId::End);
         match &command.start_failure {
             Some(message) => outcome::start_failure(frames, message),

@@ -47,6 +47,7 @@ pub async fn start(id: String, query: Query, body: Body, app: Arc<App>) -> Answe
         code: fields.code,
         envs: fields.envs.unwrap_or_default(),
         cwd: fields.cwd.filter(|cwd| !cwd.as_os_str().is_empty()),
+        keeps_cwd: false,
         stdin: fields.stdin,
         separate_stderr: fields.separate_stderr == Some(true) && !background,
     };

@@ -84,7 +84,13 @@ impl Daemon {
     /// Posts `body` and follows the events of the reply.
     #[track_caller]
     pub fn stream(&self, path: &str, body: Value) -> Events {
-        let mut response = self.open("POST", path, &[], body.to_string().as_bytes());
+        self.open("POST", path, &[], body.to_string().as_bytes()).into()
+    }
+}
+
+impl From<Response<ureq::Body>> for Events {
+    #[track_caller]
+    fn from(mut response: Response<ureq::Body>) -> Self {
         assert_eq!(response.status(), 200, "{:?}", response.body_mut().read_to_string());
         assert_eq!(response.headers()["content-type"], "text/event-stream");
         Events(BufReader::new(response.into_body().into_reader()))

@@ -2,6 +2,7 @@
 
 mod daemon;
 mod http;
+mod runner;
 mod session;
 
 use std::path::Path;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 pub use daemon::{Builder, Daemon, UNPRIVILEGED};
 pub use http::{Events, Reply, Transcript};
+pub use runner::{HostDaemon, Route, Runner, Shell};
 pub use session::Session;
 
 /// Generous, because it bounds a hang and measures nothing.
