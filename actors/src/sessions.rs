@@ -113,6 +113,10 @@ impl Sessions {
         Ok(Self { shared, capabilities, peers, factory, pool, slots })
     }
 
+    pub fn spill_directory(&self) -> PathBuf {
+        self.shared.spill_directory()
+    }
+
     pub fn capabilities(&self) -> &Capabilities {
         &self.capabilities
     }

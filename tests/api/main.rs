@@ -13,3 +13,7 @@ mod output;
 mod pool;
 mod shell;
 mod startup;
+mod command;
+mod command_stream;
+mod every_shell;
+mod shell_session;
