@@ -1,0 +1,121 @@
+//! A terminal's shell inside a session. Like a background run, it keeps the session working and holds
+//! no admission.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use execd_bwrap::terminal::JobControl;
+use execd_bwrap::{Exit, Process, Program};
+use ractor::ActorRef;
+use tokio::time::timeout;
+
+use super::actor::{Message, State};
+use super::{Session, Status};
+use crate::Error;
+use crate::shell::Launcher;
+use crate::terminal::{Mode, Recipe, Streams, TerminalRequest};
+
+/// The directory is entered after exec. Before it, a path through `/proc/self/fd` could name one of
+/// init's own descriptors.
+const ENTER_DIRECTORY: &str = r#"cd "$1" && unset OLDPWD && shift && exec "$@""#;
+const MAKE_DIRECTORY: &str = r#"{ [ -d "$1" ] || command -p mkdir -p "$1"; } && cd "$1""#;
+const MAKE_DIRECTORY_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Keeps the session from idling out, and its layers watched, until it is dropped.
+pub struct Presence {
+    actor: ActorRef<Message>,
+    launcher: Arc<Launcher>,
+}
+
+impl Drop for Presence {
+    fn drop(&mut self) {
+        drop(self.actor.cast(Message::TerminalLeft));
+    }
+}
+
+impl State {
+    pub(super) fn seat_terminal(&mut self, myself: &ActorRef<Message>) -> Result<Presence, Error> {
+        let ended = || Error::Ended(self.summary.ended_by.as_deref().unwrap_or_default().into());
+        let launcher = self.live.as_ref().ok_or_else(ended)?.launcher.clone();
+        self.terminals += 1;
+        Ok(Presence { actor: myself.clone(), launcher })
+    }
+}
+
+/// A process that a terminal has in a session.
+pub struct Guest {
+    process: Process,
+    presence: Presence,
+}
+
+impl Guest {
+    /// How it ended, or `None` if the session did. This is cancel safe.
+    pub async fn wait(&mut self) -> Option<Exit> {
+        self.process.wait().await
+    }
+
+    pub async fn control(&self, control: JobControl) {
+        // This fails only if the sandbox is gone, and the process with it.
+        drop(self.presence.launcher.sandbox.control_jobs(self.process.pid, control).await);
+    }
+}
+
+impl Session {
+    /// Fills in `request` from this session's shell, environment and workspace, and makes its directory.
+    pub(crate) async fn prepare_terminal(&self, request: TerminalRequest) -> Result<Recipe, Error> {
+        let launcher = self.ask(Message::SeatTerminal).await?.launcher.clone();
+        let workspace = self.0.blueprint.as_ref().map_or(Path::new("/"), |blueprint| blueprint.workspace());
+        let recipe = Recipe::new(request, &launcher.program, launcher.env.clone(), workspace)?;
+        if recipe.cwd == workspace {
+            return Ok(recipe);
+        }
+        let (streams, mut guest) = self.start_script(MAKE_DIRECTORY, &recipe, Mode::Pipe).await?;
+        let cause = match timeout(MAKE_DIRECTORY_TIMEOUT, guest.wait()).await {
+            Ok(Some(Exit::Code(0))) => return Ok(recipe),
+            Ok(_) => streams.leftovers().into_iter().flat_map(|(_, bytes)| bytes).collect(),
+            Err(_) => {
+                guest.control(JobControl::HangUp).await;
+                b"its filesystem does not answer".to_vec()
+            }
+        };
+        Err(recipe.unusable_directory(String::from_utf8_lossy(&cause).trim()))
+    }
+
+    pub(crate) async fn start_terminal(
+        &self,
+        recipe: &Recipe,
+        mode: Mode,
+    ) -> Result<(Streams, Guest), Error> {
+        self.start_script(ENTER_DIRECTORY, recipe, mode).await
+    }
+
+    /// `script` gets the recipe's directory and then its command line as arguments.
+    async fn start_script(
+        &self,
+        script: &str,
+        recipe: &Recipe,
+        mode: Mode,
+    ) -> Result<(Streams, Guest), Error> {
+        // Held while starting only, so that no process appears in the middle of a commit.
+        let _admission = self.share().await?;
+        let presence = self.ask(Message::SeatTerminal).await?;
+        let sandbox = &presence.launcher.sandbox;
+        let view = sandbox.view().ok_or_else(|| io::Error::other("the sandbox has no filesystem"))?;
+        let (streams, theirs) = Streams::open(mode, Some(view.root.as_fd()))?;
+        let wrapper: [OsString; 5] =
+            [recipe.argv[0].clone(), "-c".into(), script.into(), "sh".into(), recipe.cwd.clone().into()];
+        let argv = [&wrapper, &recipe.argv[..]].concat();
+        let program = Program { argv, env: recipe.env.clone(), fd_numbers: vec![0, 1, 2] };
+        let process = sandbox.spawn(program, theirs.into()).await?;
+        Ok((streams, Guest { process, presence }))
+    }
+
+    /// Resolves once the session has no sandbox.
+    pub(crate) async fn ended(&self) {
+        drop(self.0.summary.clone().wait_for(|summary| summary.status != Status::Active).await);
+    }
+}

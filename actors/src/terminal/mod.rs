@@ -1,0 +1,197 @@
+//! Terminals: shells that outlive their connections, with one holder and any viewers.
+//!
+//! The actor decides who attaches and when a shell starts. Bytes never pass through its mailbox: a
+//! task for each shell moves them between its streams, the record and the holder.
+
+mod actor;
+mod attachment;
+mod life;
+mod process;
+mod recipe;
+mod record;
+mod streams;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use execd_conf::Settings;
+use ractor::{ActorRef, RpcReplyPort};
+use tokio::sync::{Mutex, oneshot, watch};
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+use uuid::Uuid;
+
+use self::actor::{Message, State, TerminalActor};
+pub use self::attachment::{Attachment, Event, Feed, Refusal, Role};
+pub use self::life::Life;
+pub(crate) use self::recipe::Recipe;
+pub use self::recipe::TerminalRequest;
+use self::record::Record;
+pub(crate) use self::streams::Streams;
+pub use self::streams::{Channel, Mode};
+use crate::{Error, Session, Supervisor, shell};
+
+/// How long a delete waits for the shell to go, and a shutdown for clients to hear of it.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+type Registry = Arc<DashMap<Uuid, Terminal>>;
+
+pub struct Terminals {
+    supervisor: Supervisor,
+    registry: Registry,
+    limit: usize,
+    host_shell: PathBuf,
+    /// Held from counting the terminals to adding one.
+    adding: Mutex<()>,
+    clients: TaskTracker,
+}
+
+impl Terminals {
+    pub async fn start(settings: &Settings, supervisor: Supervisor) -> io::Result<Self> {
+        let chosen = settings.shell.clone();
+        Ok(Self {
+            supervisor,
+            registry: Registry::default(),
+            limit: settings.max_terminals,
+            host_shell: spawn_blocking(move || shell::find_program(chosen.as_deref())).await?,
+            adding: Mutex::default(),
+            clients: TaskTracker::new(),
+        })
+    }
+
+    pub fn get(&self, id: &str) -> Option<Terminal> {
+        self.registry.get(&id.parse().ok()?).map(|entry| entry.clone())
+    }
+
+    /// Starts nothing: the first holder does. The terminal is on the host unless there is a `session`.
+    pub async fn create(
+        self: &Arc<Self>,
+        request: TerminalRequest,
+        session: Option<Session>,
+    ) -> Result<Terminal, Error> {
+        let terminals = self.clone();
+        // In a task, so that a client who leaves cannot stop it half way.
+        tokio::spawn(async move {
+            let recipe = match &session {
+                Some(session) => session.prepare_terminal(request).await?,
+                None => Recipe::for_host(request, terminals.host_shell.clone()).await?,
+            };
+            terminals.add(recipe, session).await
+        })
+        .await?
+    }
+
+    async fn add(&self, recipe: Recipe, session: Option<Session>) -> Result<Terminal, Error> {
+        let _adding = self.adding.lock().await;
+        self.make_room().await?;
+        let (id, record, deleted) = (Uuid::new_v4(), watch::Sender::default(), CancellationToken::new());
+        let state = State::new(recipe, session.clone(), record.clone(), deleted.clone());
+        // Dropping a failed actor's state cancels `deleted`, which is all the recovery it needs.
+        let actor = self.supervisor.spawn(TerminalActor, state, async || {}).await?;
+        let session_id = session.as_ref().map(Session::id);
+        let terminal = Terminal { id, session_id, actor, record, deleted, registry: self.registry.clone() };
+        self.registry.insert(id, terminal.clone());
+        tracing::info!(%id, session = session_id.map(tracing::field::display), "terminal created");
+        tokio::spawn(terminal.clone().end_with(session));
+        Ok(terminal)
+    }
+
+    /// Terminals never expire, so at the limit the one whose shell exited longest ago gives way.
+    async fn make_room(&self) -> Result<(), Error> {
+        if self.registry.len() < self.limit {
+            return Ok(());
+        }
+        let exited = self.registry.iter().filter_map(|entry| Some((entry.exited_at()?, entry.clone())));
+        let (_, oldest) = exited.min_by_key(|(at, _)| *at).ok_or_else(|| {
+            Error::TooMany(format!("max_terminals ({}) is reached; delete a terminal first", self.limit))
+        })?;
+        oldest.delete().await;
+        Ok(())
+    }
+
+    /// A connection holds this until it has closed, and a shutdown gives it a moment to.
+    pub fn client(&self) -> TaskTrackerToken {
+        self.clients.token()
+    }
+
+    pub async fn shut_down(&self) {
+        let terminals = self.registry.iter().map(|entry| entry.clone());
+        let deletes: JoinSet<_> = terminals.map(|terminal| async move { terminal.delete().await }).collect();
+        deletes.join_all().await;
+        self.clients.close();
+        drop(timeout(PATIENCE, self.clients.wait()).await);
+    }
+}
+
+#[derive(Clone)]
+pub struct Terminal {
+    pub id: Uuid,
+    /// The isolated session that it is in.
+    pub session_id: Option<Uuid>,
+    actor: ActorRef<Message>,
+    record: watch::Sender<Record>,
+    deleted: CancellationToken,
+    registry: Registry,
+}
+
+impl Terminal {
+    pub fn is_running(&self) -> bool {
+        self.record.borrow().life.is_some()
+    }
+
+    /// How many bytes its shells have ever written.
+    pub fn output_offset(&self) -> u64 {
+        self.record.borrow().end()
+    }
+
+    fn exited_at(&self) -> Option<Instant> {
+        let record = self.record.borrow();
+        record.exited_at.filter(|_| record.life.is_none())
+    }
+
+    async fn ask<T: Send + 'static>(
+        &self,
+        message: impl FnOnce(RpcReplyPort<Result<T, Refusal>>) -> Message,
+    ) -> Result<T, Refusal> {
+        let (reply, answer) = oneshot::channel();
+        drop(self.actor.cast(message(reply.into())));
+        answer.await.unwrap_or(Err(Refusal::Deleted))
+    }
+
+    /// Whether `attach` would be refused now. This changes nothing.
+    pub async fn check(&self, role: Role) -> Result<(), Refusal> {
+        self.ask(|reply| Message::Check(role, reply)).await
+    }
+
+    /// Attaches, with a replay from the offset `since`. A holder starts the shell if none is running.
+    pub async fn attach(&self, role: Role, since: u64) -> Result<Attachment, Refusal> {
+        let attachment = self.ask(|reply| Message::Attach(role, since, reply)).await?;
+        attachment.life.started().await.map_err(Refusal::StartFailed)?;
+        Ok(attachment)
+    }
+
+    /// Forgets the terminal and hangs up on its shell. Its clients get the last output and the exit.
+    pub async fn delete(&self) {
+        if self.registry.remove(&self.id).is_some() {
+            tracing::info!(id = %self.id, "terminal deleted");
+        }
+        self.deleted.cancel();
+        self.actor.stop(None);
+        drop(timeout(PATIENCE, self.record.subscribe().wait_for(|record| record.life.is_none())).await);
+    }
+
+    /// Deletes the terminal when its session ends or its actor fails.
+    async fn end_with(self, session: Option<Session>) {
+        match session {
+            Some(session) => drop(self.deleted.run_until_cancelled(session.ended()).await),
+            None => self.deleted.cancelled().await,
+        }
+        self.delete().await;
+    }
+}

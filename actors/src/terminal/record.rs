@@ -1,0 +1,107 @@
+//! A terminal's recent output, and who is there to receive more.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio_util::sync::CancellationToken;
+
+use super::{Channel, Event, Life};
+
+const REPLAY_BYTES: usize = 1 << 20;
+
+/// An event, and the room that it takes up until the holder has read it.
+pub type Delivery = (Event, Option<OwnedSemaphorePermit>);
+
+#[derive(Default)]
+pub struct Record {
+    kept: VecDeque<u8>,
+    end: u64,
+    holder: Option<(mpsc::UnboundedSender<Delivery>, CancellationToken)>,
+    /// The shell that is starting or running.
+    pub life: Option<Arc<Life>>,
+    pub exited_at: Option<Instant>,
+}
+
+impl Record {
+    /// The offset of the oldest byte that is kept.
+    pub fn start(&self) -> u64 {
+        self.end - self.kept.len() as u64
+    }
+
+    pub fn end(&self) -> u64 {
+        self.end
+    }
+
+    /// Keeps `bytes`, which are at most a chunk, and passes them on to the holder.
+    pub fn append(&mut self, channel: Channel, bytes: Vec<u8>, room: Option<OwnedSemaphorePermit>) {
+        self.kept.drain(..(self.kept.len() + bytes.len()).saturating_sub(REPLAY_BYTES));
+        // Growing by powers of two lands exactly on the limit.
+        self.kept.reserve_exact((self.kept.len() + bytes.len()).next_power_of_two() - self.kept.len());
+        self.kept.extend(&bytes);
+        self.end += bytes.len() as u64;
+        self.tell_holder((Event::Output(channel, bytes), room));
+    }
+
+    /// As much of `range` as is kept, unless that is nothing.
+    pub fn read(&self, range: Range<u64>) -> Option<Event> {
+        let offset = range.start.max(self.start());
+        let index = |offset: u64| usize::try_from(offset.min(self.end).checked_sub(self.start())?).ok();
+        let (from, to) = (index(offset)?, index(range.end)?);
+        (from < to).then(|| Event::Recorded { offset, bytes: self.kept.range(from..to).copied().collect() })
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.holder.as_ref().is_some_and(|(events, _)| !events.is_closed())
+    }
+
+    /// Evicts the holder, if there is one. Returns the new one's events and its sign of eviction.
+    pub fn seat_holder(&mut self) -> (mpsc::UnboundedReceiver<Delivery>, CancellationToken) {
+        let ((events, feed), evicted) = (mpsc::unbounded_channel(), CancellationToken::new());
+        if let Some((_, previous)) = &self.holder {
+            previous.cancel();
+        }
+        self.holder = Some((events, evicted.clone()));
+        (feed, evicted)
+    }
+
+    pub fn tell_holder(&self, delivery: Delivery) {
+        if let Some((events, _)) = &self.holder {
+            drop(events.send(delivery));
+        }
+    }
+
+    /// The holder's place is free from now, though it may have yet to read its last events.
+    pub fn note_exit(&mut self, code: i32) {
+        self.tell_holder((Event::Exit(code), None));
+        (self.holder, self.life, self.exited_at) = (None, None, Some(Instant::now()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_range_reads_as_it_would_from_the_whole_output() {
+        let mut random = fastrand::Rng::with_seed(4);
+        let (mut record, mut whole) = (Record::default(), Vec::new());
+        for _ in 0..200 {
+            let mut bytes = vec![0; random.usize(1..=32 << 10)];
+            random.fill(&mut bytes);
+            whole.extend_from_slice(&bytes);
+            record.append(Channel::Stdout, bytes, None);
+            assert!(record.kept.capacity() <= REPLAY_BYTES);
+
+            let asked = random.usize(..whole.len() + 9);
+            let asked = asked..asked + random.usize(..100_000);
+            let kept = asked.start.max(whole.len().saturating_sub(REPLAY_BYTES))..asked.end.min(whole.len());
+            let expected = (!kept.is_empty())
+                .then(|| Event::Recorded { offset: kept.start as u64, bytes: whole[kept].to_vec() });
+            assert_eq!(record.read(asked.start as u64..asked.end as u64), expected);
+        }
+        assert_eq!(record.end() - record.start(), REPLAY_BYTES as u64);
+    }
+}
