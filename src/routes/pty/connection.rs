@@ -1,0 +1,156 @@
+//! One WebSocket at a terminal. Reading and writing go on independently, so a client that is behind
+//! with output can still type Ctrl-C.
+
+use std::time::Duration;
+
+use execd_actors::terminal::{Attachment, Event, Feed, Life, Role, Terminal};
+use futures_util::stream::{SplitSink, SplitStream};
+use futures_util::{FutureExt, SinkExt, StreamExt};
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+use tokio_tungstenite::tungstenite::protocol::CloseFrame;
+use tokio_tungstenite::tungstenite::{Error, Message};
+
+use super::classify;
+use super::frames::{self, Request};
+use crate::websocket::Socket;
+
+/// A viewer is dropped at this many attempts to write.
+const MAX_VIOLATIONS: usize = 5;
+const MIN_PING_INTERVAL: Duration = Duration::from_millis(100);
+
+/// How a connection ends.
+enum Parting {
+    /// The client has closed it, or vanished, or stalled.
+    Gone,
+    /// After these messages. Unless the last is a close frame, the client sees an abnormal closure.
+    After(Vec<Message>),
+}
+
+fn close(code: u16, reason: &'static str) -> Message {
+    Message::Close(Some(CloseFrame { code: code.into(), reason: reason.into() }))
+}
+
+/// `patience` bounds each write, and the time for which the client may send nothing, not even a pong.
+pub async fn serve(socket: Socket, terminal: Terminal, role: Role, since: u64, patience: Duration) {
+    let (mut sink, mut stream) = socket.split();
+    let parting = match terminal.attach(role, since).await {
+        Ok(Attachment { replay, life, feed, evicted }) => {
+            let connected = frames::connected(terminal.id, life.mode, role);
+            let opening = replay.map(|replay| frames::event(&replay)).into_iter().chain([connected]);
+            let (reply, replies) = mpsc::channel(MAX_VIOLATIONS);
+            tokio::select! {
+                biased;
+                () = evicted.cancelled() => Parting::After(vec![close(4001, "TAKEN_OVER")]),
+                parting = listen(&mut stream, &life, role, reply, patience) => parting,
+                parting = speak(&mut sink, opening, feed, replies, patience) => parting.unwrap_or(Parting::Gone),
+            }
+        }
+        Err(refusal) => Parting::After(vec![frames::error(classify(&refusal).1, &refusal.to_string())]),
+    };
+    // The feed is dropped by now, so a client that sees the end can attach again at once.
+    drop(timeout(patience, part(sink, stream, parting)).await);
+}
+
+async fn part(
+    mut sink: SplitSink<Socket, Message>,
+    stream: SplitStream<Socket>,
+    parting: Parting,
+) -> Option<()> {
+    let Parting::After(messages) = parting else {
+        // This answers the client's close frame, if it sent one.
+        return sink.flush().now_or_never()?.ok();
+    };
+    for message in messages {
+        sink.send(message).await.ok()?;
+    }
+    // Closing with unread input would reset the connection, and the client could lose its last messages.
+    let mut connection = sink.reunite(stream).ok()?.into_inner();
+    connection.shutdown().await.ok()?;
+    tokio::io::copy(&mut connection, &mut tokio::io::sink()).await.ok().map(drop)
+}
+
+/// `Err` is an answer that ends the connection. It queues behind the others.
+type Reply = Result<Message, Message>;
+
+async fn listen(
+    stream: &mut SplitStream<Socket>,
+    life: &Life,
+    role: Role,
+    replies: mpsc::Sender<Reply>,
+    patience: Duration,
+) -> Parting {
+    let mut violations = 0;
+    loop {
+        // Buffered messages are ready at once, and a flood of them must not hold the thread.
+        tokio::task::consume_budget().await;
+        let message = match timeout(patience, stream.next()).await {
+            Ok(Some(Ok(message))) if !message.is_close() => message,
+            Ok(Some(Err(Error::Capacity(_)))) => {
+                return Parting::After(vec![close(1009, "the message exceeds max_body_bytes")]);
+            }
+            Ok(Some(Err(Error::Utf8(_)))) => {
+                return Parting::After(vec![close(1007, "a text frame must be UTF-8")]);
+            }
+            _ => return Parting::Gone,
+        };
+        let Some(request) = frames::parse(&message) else { continue };
+        let reply = match request {
+            Request::Ping => Ok(frames::pong()),
+            Request::Unknown => {
+                Ok(frames::error("INVALID_FRAME", "type must be stdin, resize, signal or ping"))
+            }
+            _ if role == Role::Viewer => {
+                violations += 1;
+                let error = frames::error("READ_ONLY", "a viewer cannot type, resize or signal");
+                if violations < MAX_VIOLATIONS { Ok(error) } else { Err(error) }
+            }
+            request => {
+                obey(life, request).await;
+                continue;
+            }
+        };
+        drop(replies.send(reply).await);
+    }
+}
+
+async fn obey(life: &Life, request: Request) {
+    match request {
+        Request::Stdin(bytes) => life.write(bytes).await,
+        Request::Resize(Some((columns, rows))) => life.resize(columns, rows).await,
+        Request::Signal(name) => life.signal(&name).await,
+        _ => {}
+    }
+}
+
+/// `None` if a write fails or stalls.
+async fn speak(
+    sink: &mut SplitSink<Socket, Message>,
+    opening: impl Iterator<Item = Message>,
+    mut feed: Feed,
+    mut replies: mpsc::Receiver<Reply>,
+    patience: Duration,
+) -> Option<Parting> {
+    for message in opening {
+        timeout(patience, sink.send(message)).await.ok()?.ok()?;
+    }
+    let interval = (patience / 2).max(MIN_PING_INTERVAL);
+    let mut pings = interval_at(Instant::now() + interval, interval);
+    pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        let message = tokio::select! {
+            Some(event) = feed.next() => match (frames::event(&event), event) {
+                (exit, Event::Exit(_)) => return Some(Parting::After(vec![exit, close(1000, "process exited")])),
+                (error, Event::InputFailed(_)) => return Some(Parting::After(vec![error])),
+                (output, _) => output,
+            },
+            Some(reply) = replies.recv() => match reply {
+                Ok(message) => message,
+                Err(last) => return Some(Parting::After(vec![last])),
+            },
+            _ = pings.tick() => Message::Ping(Default::default()),
+        };
+        timeout(patience, sink.send(message)).await.ok()?.ok()?;
+    }
+}
