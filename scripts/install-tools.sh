@@ -18,10 +18,12 @@ if [ "$1" = test ]; then
     need python3-venv python3 -c 'import ensurepip'
     need acl command -v setfacl
     need attr command -v getfattr
+    need busybox command -v busybox
     need curl command -v curl
     need git test -x /usr/bin/git
     need procps command -v pgrep
     need shellcheck command -v shellcheck
+    need vim command -v vim
 fi
 
 if [ -n "$missing" ]; then

@@ -73,6 +73,11 @@ impl Frames {
         });
     }
 
+    /// A frame that holds `value` alone, with no type.
+    pub fn record(&mut self, value: &impl Serialize) {
+        self.frame(|bytes| write_json(bytes, value));
+    }
+
     /// A writer of `kind` events that share one timestamp. This is the hot path of output.
     fn texts(&mut self, kind: &str, line_endings: LineEndings) -> impl FnMut(&[u8]) {
         let head = format!(r#"{{"type":"{kind}","timestamp":{},"text":"#, unix_milliseconds());
@@ -96,7 +101,7 @@ impl Frames {
     }
 }
 
-fn unix_milliseconds() -> u128 {
+pub fn unix_milliseconds() -> u128 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis()
 }
 

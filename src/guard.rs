@@ -14,7 +14,7 @@ use crate::routes::json_reply;
 
 pub const TOKEN_HEADER: &str = "X-EXECD-ACCESS-TOKEN";
 /// How the SDKs send their API key, which serves as the token when there is no control plane.
-const API_KEY_HEADER: &str = "OPEN-SANDBOX-API-KEY";
+pub const API_KEY_HEADER: &str = "OPEN-SANDBOX-API-KEY";
 
 pub fn refusal(settings: &Settings, headers: &HeaderMap) -> Option<Response> {
     if let Some(token) = settings.access_token.expose() {

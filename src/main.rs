@@ -3,22 +3,27 @@
 mod error;
 mod events;
 mod guard;
+mod host_metrics;
 mod lines;
 mod logging;
+mod proxy;
 mod request;
 mod routes;
 mod server;
+mod websocket;
 
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use execd_actors::terminal::Terminals;
 use execd_actors::{Sessions, Supervisor};
 use execd_conf::{Cli, Settings};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::host_metrics::HostMetrics;
 use crate::server::Server;
 
 /// For the last events of ended runs to reach their clients, and for layers to be removed.
@@ -28,6 +33,8 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 pub struct App {
     pub settings: Arc<Settings>,
     pub sessions: Arc<Sessions>,
+    pub terminals: Arc<Terminals>,
+    pub host_metrics: HostMetrics,
 }
 
 fn main() -> ExitCode {
@@ -55,7 +62,9 @@ fn run() -> anyhow::Result<()> {
 
 async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let sessions = Arc::new(Sessions::start(settings.clone(), Supervisor::start().await?).await?);
+    let supervisor = Supervisor::start().await?;
+    let sessions = Arc::new(Sessions::start(settings.clone(), supervisor.clone()).await?);
+    let terminals = Arc::new(Terminals::start(&settings, supervisor.clone()).await?);
     for shortcoming in sessions.capabilities().shortcomings() {
         tracing::warn!("{shortcoming}");
     }
@@ -71,7 +80,12 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
         .await
         .with_context(|| format!("cannot listen on {}:{}", address.0, address.1))?;
     tracing::info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
-    let server = Server::new(Arc::new(App { settings: settings.clone(), sessions: sessions.clone() }));
+    let server = Server::new(Arc::new(App {
+        settings: settings.clone(),
+        sessions: sessions.clone(),
+        terminals: terminals.clone(),
+        host_metrics: HostMetrics::start(),
+    }));
     tokio::select! {
         () = server.accept(listener) => {}
         _ = terminate.recv() => {}
@@ -83,7 +97,7 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
         () = server.drain(settings.graceful_shutdown_timeout.0) => {}
         _ = interrupt.recv() => {}
     }
-    sessions.shut_down().await;
+    tokio::join!(terminals.shut_down(), sessions.shut_down());
     server.drain(LAST_WORDS).await;
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http_body_util::Either;
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -11,7 +12,9 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use warp::Reply;
 
+use crate::proxy::{self, Proxy};
 use crate::routes::Routes;
 use crate::{App, guard, routes};
 
@@ -24,6 +27,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 pub struct Server {
     app: Arc<App>,
     routes: Routes,
+    proxy: Arc<Proxy>,
     connections: TaskTracker,
     closing: CancellationToken,
 }
@@ -32,6 +36,7 @@ impl Server {
     pub fn new(app: Arc<App>) -> Self {
         Self {
             routes: routes::all(&app),
+            proxy: Arc::new(Proxy::new()),
             app,
             connections: TaskTracker::new(),
             closing: CancellationToken::new(),
@@ -55,17 +60,24 @@ impl Server {
         // Events are small, and each should leave at once.
         let _ = stream.set_nodelay(true);
         let (app, routes) = (self.app.clone(), TowerToHyperService::new(warp::service(self.routes.clone())));
-        let service = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
+        let (Ok(own), Ok(peer)) = (stream.local_addr(), stream.peer_addr()) else { return };
+        let proxy = self.proxy.clone();
+        let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
             tracing::debug!(method = %request.method(), path = request.uri().path(), "request");
-            let routed = match guard::refusal(&app.settings, request.headers()) {
-                Some(refusal) => Err(refusal),
-                None => Ok(routes.call(request)),
-            };
+            let (app, routes, proxy) = (app.clone(), routes.clone(), proxy.clone());
             async move {
-                match routed {
-                    Ok(reply) => reply.await,
-                    Err(refusal) => Ok::<_, Infallible>(refusal),
+                if let Some(refusal) = guard::refusal(&app.settings, request.headers()) {
+                    return Ok::<_, Infallible>(refusal.map(Either::Left));
                 }
+                let reply = match proxy::destination(&mut request, own.port()) {
+                    Ok(None) => routes.call(request).await?,
+                    Ok(Some(port)) => match proxy.forward(request, port, peer.ip(), &app.settings).await {
+                        Ok(reply) => return Ok(reply.map(Either::Right)),
+                        Err(failure) => failure.into_response(),
+                    },
+                    Err(failure) => failure.into_response(),
+                };
+                Ok(reply.map(Either::Left))
             }
         });
         let closing = self.closing.clone();

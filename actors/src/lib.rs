@@ -4,6 +4,7 @@
 //! root ─┬─ pool      keeps sandboxes warm
 //!       ├─ gc        ends idle sessions and expires retained ones
 //!       ├─ quota     ends sessions whose layers outgrow their cap
+//!       ├─ terminal  one for each `/pty` terminal; seats its holder and viewers
 //!       └─ session   one for each sandbox; admits runs, diffs and commits
 //! ```
 
@@ -23,6 +24,7 @@ mod shell;
 mod spec;
 mod store;
 mod supervisor;
+pub mod terminal;
 mod workspace_locks;
 
 pub use error::Error;

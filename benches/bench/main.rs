@@ -5,8 +5,14 @@ mod client;
 mod daemon;
 mod report;
 mod sessions;
+mod terminals;
 
-const SECTIONS: &[(&str, fn())] = &[("create", sessions::create), ("memory", sessions::memory)];
+const SECTIONS: &[(&str, fn())] = &[
+    ("create", sessions::create),
+    ("memory", sessions::memory),
+    ("keystroke", terminals::keystroke),
+    ("proxy", terminals::proxy),
+];
 
 fn main() {
     let chosen: Vec<String> =

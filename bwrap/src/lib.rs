@@ -16,6 +16,7 @@ mod sandbox;
 mod seccomp;
 mod spec;
 mod sys;
+pub mod terminal;
 
 pub use bubblewrap::Bubblewrap;
 pub use error::Context;

@@ -17,6 +17,7 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::terminal::JobControl;
 use crate::{Attachment, Base, Mount, Seccomp, Tag};
 
 const HEADER_BYTES: usize = 5;
@@ -40,6 +41,8 @@ pub enum Request {
         tag: Tag,
         leader: i32,
     },
+    /// Acts on the jobs under this process, which `Spawn` started.
+    ControlJobs(i32, JobControl),
     Pause,
     Resume,
     /// The reply is `Count`, of every process but init.

@@ -15,6 +15,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::protocol::{Incoming, Outgoing, Reply, Request, Setup};
+use crate::terminal::JobControl;
 use crate::{Attachment, Base, Exit, Isolator, Launch, Mount, Program, Seccomp, Tag};
 
 /// Init answers in milliseconds, unless a filesystem under it hangs.
@@ -156,6 +157,10 @@ impl Sandbox {
     /// Ends `leader` and every process with `tag`: SIGTERM, and SIGKILL after a short grace.
     pub async fn stop(&self, tag: Tag, leader: i32) -> io::Result<()> {
         self.call(Request::Stop { tag, leader }).await.map(drop)
+    }
+
+    pub async fn control_jobs(&self, leader: i32, control: JobControl) -> io::Result<()> {
+        self.call(Request::ControlJobs(leader, control)).await.map(drop)
     }
 
     /// Stops every process until `resume`.

@@ -2,6 +2,8 @@
 
 mod endpoints;
 mod isolated;
+mod metrics;
+mod pty;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -22,7 +24,10 @@ pub type Answer = Result<Response, ApiError>;
 
 pub fn all(app: &Arc<App>) -> Routes {
     let ping = route(warp::path!("ping").and(warp::get()).map(warp::reply));
-    first_of([ping, isolated::routes(app), endpoints::routes(app)]).recover(unmatched).unify().boxed()
+    first_of([ping, isolated::routes(app), pty::routes(app), metrics::routes(app), endpoints::routes(app)])
+        .recover(unmatched)
+        .unify()
+        .boxed()
 }
 
 fn route(

@@ -2,4 +2,9 @@
 
 mod support;
 
+mod metrics;
+mod proxy;
 mod shell;
+mod terminal_clients;
+mod terminal_in_session;
+mod terminals;

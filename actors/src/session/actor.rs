@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::admission::{Admission, Gate, Lease, Work};
+use super::terminal::Presence;
 use super::{Cause, Run, Status, Summary};
 use crate::Error;
 use crate::factory::Blueprint;
@@ -38,6 +39,9 @@ pub enum Message {
     ShellBack(Option<Box<Shell>>, Option<Snapshot>),
     FindRun(Uuid, Reply<Arc<Run>>),
     LayerReplaced(usize, Box<Layer>),
+    SeatTerminal(Reply<Presence>),
+    /// A `Presence` was dropped.
+    TerminalLeft,
     End(Cause, Reply<()>),
 }
 
@@ -107,6 +111,8 @@ pub struct State {
     gate: Gate<(Work, Reply<Admission>)>,
     pub running: Vec<Arc<Run>>,
     finished: VecDeque<Arc<Run>>,
+    /// How many terminals have a shell running here.
+    pub terminals: usize,
     pub deleted: CancellationToken,
     /// When work last ended or, for an ended session, when it is to be removed.
     pub clock: Instant,
@@ -141,6 +147,7 @@ impl State {
             gate: Gate::new(),
             running: Vec::new(),
             finished: VecDeque::new(),
+            terminals: 0,
             deleted: CancellationToken::new(),
             clock: Instant::now(),
             published: watch::Sender::new(summary.clone()),
@@ -154,7 +161,7 @@ impl State {
 
     pub fn publish(&mut self) {
         let idle_timeout = self.manifest.spec.idle_timeout;
-        self.summary.working = self.gate.is_in_use() || !self.running.is_empty();
+        self.summary.working = self.gate.is_in_use() || !self.running.is_empty() || self.terminals > 0;
         self.summary.expires = match self.summary.status {
             _ if self.summary.working => None,
             Status::Active => (!idle_timeout.is_zero()).then(|| self.clock + idle_timeout),
@@ -281,6 +288,11 @@ impl Actor for SessionActor {
                 drop(reply.send(run.ok_or_else(|| Error::NotFound(format!("the session has no run {id}")))));
             }
             Message::LayerReplaced(index, layer) => Arc::make_mut(&mut state.layers)[index] = Some(*layer),
+            Message::SeatTerminal(reply) => drop(reply.send(state.seat_terminal(&myself))),
+            Message::TerminalLeft => {
+                state.terminals -= 1;
+                state.note_activity();
+            }
             Message::End(cause, reply) => {
                 if state.end(cause, reply) {
                     myself.stop(None);

@@ -9,6 +9,7 @@ mod commit;
 mod diff;
 mod ending;
 mod run;
+mod terminal;
 
 use std::io;
 use std::path::Path;
@@ -29,6 +30,7 @@ pub use self::commit::CommitRequest;
 pub use self::diff::Diff;
 pub(crate) use self::ending::Cause;
 pub use self::run::{Run, RunRequest};
+pub(crate) use self::terminal::Guest;
 use crate::factory::{Blueprint, Built};
 use crate::meter::Meter;
 use crate::sessions::Shared;

@@ -39,8 +39,8 @@ pub fn find_program(chosen: Option<&Path>) -> PathBuf {
 /// Starts the shells of one sandbox.
 pub struct Launcher {
     pub sandbox: Arc<Sandbox>,
-    program: PathBuf,
-    env: Vec<(OsString, OsString)>,
+    pub program: PathBuf,
+    pub env: Vec<(OsString, OsString)>,
     serials: AtomicU64,
 }
 

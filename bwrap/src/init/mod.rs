@@ -163,6 +163,12 @@ impl Init {
                     .push((id, Stop::begin(tag, self.children.contains_key(&leader).then_some(leader))));
                 return Ok(None);
             }
+            Request::ControlJobs(leader, control) => {
+                if self.children.contains_key(&leader) {
+                    control.apply(leader);
+                }
+                Reply::Done
+            }
             Request::Pause => {
                 if self.pause.is_none() {
                     self.pause = Some(Pause::begin()?);

@@ -85,13 +85,22 @@ impl Stop {
 pub struct Pause {
     /// These stay stopped afterwards.
     stopped_before: HashSet<i32>,
+    /// Interactive shells, which must not see their jobs stop.
+    shells: Vec<i32>,
 }
 
 impl Pause {
     pub fn begin() -> io::Result<Self> {
         let is_stopped = |process: &Process| process.stat().is_ok_and(|stat| stat.state == 'T');
-        let pause = Self { stopped_before: all().filter(is_stopped).map(|process| process.pid).collect() };
+        let stopped_before = all().filter(is_stopped).map(|process| process.pid).collect();
+        let pause = Self { stopped_before, shells: crate::terminal::job_controllers() };
         let began = Instant::now();
+        for shell in pause.shells.iter().flat_map(|pid| Process::new(*pid)) {
+            signal(shell.pid, Signal::SIGSTOP);
+            while thread_states(&shell).any(|state| state != 'T') && began.elapsed() < GRACE {
+                std::thread::sleep(Duration::from_micros(50));
+            }
+        }
         let mut interval = Duration::from_micros(50);
         loop {
             let _ = kill(EVERYONE, Signal::SIGSTOP);
@@ -112,12 +121,13 @@ impl Pause {
 
 impl Drop for Pause {
     fn drop(&mut self) {
-        if self.stopped_before.is_empty() {
+        if self.stopped_before.is_empty() && self.shells.is_empty() {
             let _ = kill(EVERYONE, Signal::SIGCONT);
             return;
         }
-        let ours: Vec<_> =
+        let mut ours: Vec<_> =
             all().map(|process| process.pid).filter(|pid| !self.stopped_before.contains(pid)).collect();
+        ours.sort_by_cached_key(|pid| self.shells.iter().rev().position(|shell| shell == pid));
         ours.into_iter().for_each(|pid| signal(pid, Signal::SIGCONT));
     }
 }

@@ -99,11 +99,13 @@ impl Workload {
         command.args(arguments).env_clear().envs(program.env);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         let workload = self.clone();
+        let terminal = crate::terminal::hand_over(&program.fd_numbers, &fds, self.owner().0)?;
         #[allow(unsafe_code)]
         // SAFETY: init has one thread, so the forked child inherits no held lock.
         unsafe {
             sys::before_exec(&mut command, program.fd_numbers.into_iter().zip(fds), move || {
-                workload.confine()
+                workload.confine()?;
+                Ok(terminal.iter().try_for_each(rustix::process::ioctl_tiocsctty)?)
             })
         }?;
         let Identity { uid, gid, .. } = self.identity;

@@ -3,6 +3,7 @@
 mod daemon;
 mod http;
 mod session;
+mod terminal;
 
 use std::path::Path;
 use std::process::Command;
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 pub use daemon::{Builder, Daemon, UNPRIVILEGED};
 pub use http::{Events, Reply, Transcript};
 pub use session::Session;
+pub use terminal::{Client, Terminal};
 
 /// Generous, because it bounds a hang and measures nothing.
 pub const PATIENCE: Duration = Duration::from_secs(60);
