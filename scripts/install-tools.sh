@@ -25,6 +25,7 @@ if [ "$1" = test ]; then
     need npm command -v npm
     need procps command -v pgrep
     need shellcheck command -v shellcheck
+    need vim command -v vim
 fi
 
 if [ -n "$missing" ]; then

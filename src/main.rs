@@ -4,11 +4,14 @@ mod error;
 mod event_id;
 mod events;
 mod guard;
+mod host_metrics;
 mod lines;
 mod logging;
+mod proxy;
 mod request;
 mod routes;
 mod server;
+mod websocket;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -16,10 +19,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 use execd_actors::{Commands, Sessions, Supervisor};
+use execd_actors::terminal::Terminals;
+
 use execd_conf::{Cli, Settings};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::host_metrics::HostMetrics;
 use crate::server::Server;
 
 /// For the last events of ended runs to reach their clients, and for layers to be removed.
@@ -30,6 +36,8 @@ pub struct App {
     pub settings: Arc<Settings>,
     pub sessions: Arc<Sessions>,
     pub commands: Arc<Commands>,
+    pub terminals: Arc<Terminals>,
+    pub host_metrics: HostMetrics,
 }
 
 fn main() -> ExitCode {
@@ -59,7 +67,8 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let supervisor = Supervisor::start().await?;
     let sessions = Arc::new(Sessions::start(settings.clone(), supervisor.clone()).await?);
-    let commands = Arc::new(Commands::start(settings.clone(), supervisor, sessions.spill_directory()).await?);
+    let commands = Arc::new(Commands::start(settings.clone(), supervisor.clone(), sessions.spill_directory()).await?);
+    let terminals = Arc::new(Terminals::start(&settings, supervisor.clone()).await?);
     for shortcoming in sessions.capabilities().shortcomings() {
         tracing::warn!("{shortcoming}");
     }
@@ -79,6 +88,8 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
         settings: settings.clone(),
         sessions: sessions.clone(),
         commands: commands.clone(),
+        terminals: terminals.clone(),
+        host_metrics: HostMetrics::start(),
     }));
     tokio::select! {
         () = server.accept(listener) => {}
@@ -91,7 +102,7 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
         () = server.drain(settings.graceful_shutdown_timeout.0) => {}
         _ = interrupt.recv() => {}
     }
-    tokio::join!(sessions.shut_down(), commands.shut_down());
+    tokio::join!(terminals.shut_down(), sessions.shut_down(), commands.shut_down());
     server.drain(LAST_WORDS).await;
     Ok(())
 }

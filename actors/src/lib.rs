@@ -7,6 +7,7 @@
 //!       ├─ expiry    forgets finished commands
 //!       ├─ command   one for each command running on the host
 //!       ├─ shell     one for each shell session on the host
+//!       ├─ terminal  one for each `/pty` terminal; seats its holder and viewers
 //!       └─ session   one for each sandbox; admits runs, diffs and commits
 //! ```
 
@@ -28,6 +29,7 @@ mod shell;
 mod spec;
 mod store;
 mod supervisor;
+pub mod terminal;
 mod workspace_locks;
 
 pub use error::Error;

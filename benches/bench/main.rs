@@ -6,12 +6,15 @@ mod commands;
 mod daemon;
 mod report;
 mod sessions;
+mod terminals;
 
 const SECTIONS: &[(&str, fn())] = &[
     ("create", sessions::create),
     ("memory", sessions::memory),
     ("command", commands::start),
     ("stream", commands::stream),
+    ("keystroke", terminals::keystroke),
+    ("proxy", terminals::proxy),
 ];
 
 fn main() {

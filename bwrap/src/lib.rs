@@ -19,6 +19,7 @@ mod sandbox;
 mod seccomp;
 mod spec;
 mod sys;
+pub mod terminal;
 
 pub use bubblewrap::Bubblewrap;
 pub use cgroup::{Cgroups, Controller, Group, Limits, Usage};

@@ -16,6 +16,8 @@ use tokio::time::timeout;
 
 use crate::protocol::{Incoming, Outgoing, Reply, Request, Setup};
 use crate::{Attachment, Base, Cgroups, Exit, Group, Isolator, Launch, Mount, Program, Seccomp, Tag};
+use crate::terminal::JobControl;
+
 
 /// Init answers in milliseconds, unless a filesystem under it hangs.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -183,6 +185,10 @@ impl Sandbox {
     /// Ends `leader` and every process with `tag`: SIGTERM, and SIGKILL after a short grace.
     pub async fn stop(&self, tag: Tag, leader: i32) -> io::Result<()> {
         self.call(Request::Stop { tag, leader }).await.map(drop)
+    }
+
+    pub async fn control_jobs(&self, leader: i32, control: JobControl) -> io::Result<()> {
+        self.call(Request::ControlJobs(leader, control)).await.map(drop)
     }
 
     /// Stops every process until `resume`.

@@ -3,6 +3,8 @@
 mod command;
 mod endpoints;
 mod isolated;
+mod metrics;
+mod pty;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -23,7 +25,7 @@ pub type Answer = Result<Response, ApiError>;
 
 pub fn all(app: &Arc<App>) -> Routes {
     let ping = route(warp::path!("ping").and(warp::get()).map(warp::reply));
-    first_of([ping, isolated::routes(app), command::routes(app), endpoints::routes(app)])
+    first_of([ping, isolated::routes(app), command::routes(app), pty::routes(app), metrics::routes(app), endpoints::routes(app)])
         .recover(unmatched)
         .unify()
         .boxed()

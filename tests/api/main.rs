@@ -17,3 +17,8 @@ mod command;
 mod command_stream;
 mod every_shell;
 mod shell_session;
+mod metrics;
+mod proxy;
+mod terminal_clients;
+mod terminal_in_session;
+mod terminals;

@@ -41,8 +41,8 @@ pub fn find_program(chosen: Option<&Path>) -> PathBuf {
 /// Starts the shells of one session.
 pub struct Launcher<V: Venue = Sandbox> {
     pub sandbox: Arc<V>,
-    program: PathBuf,
-    env: Vec<(OsString, OsString)>,
+    pub program: PathBuf,
+    pub env: Vec<(OsString, OsString)>,
     serials: AtomicU64,
 }
 

@@ -4,6 +4,7 @@ mod daemon;
 mod http;
 mod runner;
 mod session;
+mod terminal;
 
 use std::path::Path;
 use std::process::Command;
@@ -13,6 +14,7 @@ pub use daemon::{Builder, Daemon, UNPRIVILEGED};
 pub use http::{Events, Reply, Transcript};
 pub use runner::{HostDaemon, Route, Runner, Shell};
 pub use session::Session;
+pub use terminal::{Client, Terminal};
 
 /// Generous, because it bounds a hang and measures nothing.
 pub const PATIENCE: Duration = Duration::from_secs(60);
