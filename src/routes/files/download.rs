@@ -1,0 +1,108 @@
+//! Sends a file: whole, one range of its bytes, or some of its lines.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::num::NonZeroU64;
+use std::ops::Range;
+
+use execd_bwrap::Context;
+use execd_files::{Entry, Error, copy_lines};
+use hyper::header::{
+    ACCEPT_RANGES, CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_RANGE, IF_RANGE, LAST_MODIFIED, RANGE,
+};
+use hyper::{HeaderMap, StatusCode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use warp::Reply;
+use warp::reply::with_header;
+
+use super::outlet::{CHUNK_BYTES, Outlet};
+use super::{Target, required_path};
+use crate::error::ApiError;
+use crate::request::Query;
+use crate::routes::Answer;
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+pub(super) async fn download(target: Target, query: Query, headers: HeaderMap) -> Answer {
+    let path = required_path(&query)?;
+    let number = |key| query.parse::<NonZeroU64>(key, "a number from 1").map(|number| number.map(u64::from));
+    let (offset, limit) = (number("offset")?, number("limit")?);
+    let by_lines = offset.is_some() || limit.is_some();
+    if by_lines && headers.contains_key(RANGE) {
+        return Err(ApiError::invalid("`offset` and `limit` cannot be combined with a Range header"));
+    }
+    let send = move |tree: &execd_files::Tree, outlet: &mut Outlet| {
+        let (file, entry) = tree.read(&path)?;
+        let sent = if by_lines {
+            outlet.content_type("text/plain; charset=utf-8");
+            copy_lines(file, offset.unwrap_or(1) - 1, limit.unwrap_or(u64::MAX), outlet)
+        } else {
+            let modified = httpdate::fmt_http_date(entry.modified);
+            // The rest of a download that is being resumed is of no use if the file has changed.
+            let range =
+                headers.get(RANGE).filter(|_| headers.get(IF_RANGE).is_none_or(|date| *date == modified));
+            let range = match range.map(|range| first_range(range.to_str().ok()?, entry.size)) {
+                Some(None) => return Ok(unsatisfiable(entry.size)),
+                range => range.flatten(),
+            };
+            outlet.header(LAST_MODIFIED, modified);
+            send_bytes(file, &entry, range, outlet)
+        };
+        sent.step(format_args!("send {:?}", entry.path)).map_err(Error::Io)?;
+        outlet.finish()
+    };
+    target.serve(send).await
+}
+
+fn send_bytes(
+    mut file: File,
+    entry: &Entry,
+    range: Option<Range<u64>>,
+    outlet: &mut Outlet,
+) -> io::Result<()> {
+    outlet.content_type("application/octet-stream");
+    outlet.header(ACCEPT_RANGES, "bytes");
+    outlet.header(CONTENT_DISPOSITION, disposition(entry.path.rsplit('/').next().unwrap_or_default()));
+    let length = match range {
+        Some(Range { start, end }) => {
+            outlet.status = StatusCode::PARTIAL_CONTENT;
+            outlet.header(CONTENT_RANGE, format!("bytes {start}-{}/{}", end - 1, entry.size));
+            file.seek(SeekFrom::Start(start))?;
+            end - start
+        }
+        // The files of /proc and /sys misstate their size. A short reply gets its length anyway.
+        None if entry.size < CHUNK_BYTES as u64 => return outlet.copy(&file, u64::MAX).map(drop),
+        None => entry.size,
+    };
+    outlet.header(CONTENT_LENGTH, length);
+    if outlet.copy(&file, length)? < length { Err(io::Error::other("it has just shrunk")) } else { Ok(()) }
+}
+
+fn unsatisfiable(size: u64) -> warp::reply::Response {
+    let message = format!("the Range header is malformed, or lies past the file's {size} bytes");
+    let error = ApiError::new(StatusCode::RANGE_NOT_SATISFIABLE, "INVALID_RANGE", message);
+    with_header(error, CONTENT_RANGE, format!("bytes */{size}")).into_response()
+}
+
+/// The first range that holds a byte, if the whole header is well formed.
+fn first_range(header: &str, size: u64) -> Option<Range<u64>> {
+    let parse = |range: &str| match range.split_once('-').map(|(start, end)| (start.trim(), end.trim()))? {
+        ("", last) => Some(size.saturating_sub(last.parse().ok()?)..size),
+        (start, "") => Some(start.parse().ok()?..size),
+        (start, end) => {
+            let (start, end): (u64, u64) = (start.parse().ok()?, end.parse().ok()?);
+            (start <= end).then(|| start..end.saturating_add(1).min(size))
+        }
+    };
+    let ranges = header.strip_prefix("bytes=")?.split(',').filter(|range| !range.trim().is_empty());
+    ranges.map(parse).collect::<Option<Vec<_>>>()?.into_iter().find(|range| !range.is_empty())
+}
+
+fn disposition(name: &str) -> String {
+    if name.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        format!("attachment; filename=\"{}\"", name.replace('\\', r"\\").replace('"', "\\\""))
+    } else {
+        let encoded = utf8_percent_encode(name, ESCAPED);
+        format!("attachment; filename=\"{encoded}\"; filename*=UTF-8''{encoded}")
+    }
+}

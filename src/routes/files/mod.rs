@@ -1,0 +1,102 @@
+//! `/files` and `/directories`: for the host, for a chosen identity, and for an isolated session.
+
+mod download;
+mod edits;
+mod listing;
+mod multipart;
+mod outlet;
+mod upload;
+
+use std::sync::Arc;
+
+use execd_files::{Site, Tree};
+use warp::filters::BoxedFilter;
+use warp::header::headers_cloned;
+use warp::{Filter, delete, get, path, post};
+
+use self::outlet::Outlet;
+use super::{Answer, Routes, first_of, route, with};
+use crate::App;
+use crate::error::ApiError;
+use crate::request::{Query, body, query};
+
+pub fn routes(app: &Arc<App>) -> Routes {
+    let files = || target(app).and(path("files"));
+    let directories = || target(app).and(path("directories"));
+    first_of([
+        route(files().and(path!("info")).and(get()).and(query()).then(listing::info)),
+        route(files().and(path!("search")).and(get()).and(query()).then(listing::search)),
+        route(
+            files()
+                .and(path!("download"))
+                .and(get())
+                .and(query())
+                .and(headers_cloned())
+                .then(download::download),
+        ),
+        route(
+            files()
+                .and(path!("upload"))
+                .and(post())
+                .and(headers_cloned())
+                .and(warp::body::stream())
+                .then(upload::upload),
+        ),
+        route(files().and(path!("mv")).and(post()).and(body(app)).then(edits::rename)),
+        route(files().and(path!("permissions")).and(post()).and(body(app)).then(edits::set_permissions)),
+        route(files().and(path!("replace")).and(post()).and(query()).and(body(app)).then(edits::replace)),
+        route(files().and(path::end()).and(delete()).and(query()).then(edits::remove_files)),
+        route(directories().and(path!("list")).and(get()).and(query()).then(listing::list)),
+        route(directories().and(path::end()).and(post()).and(body(app)).then(edits::make_directories)),
+        route(directories().and(path::end()).and(delete()).and(query()).then(edits::remove_trees)),
+    ])
+}
+
+enum Prefix {
+    None,
+    Identity(String, String),
+    Session(String),
+}
+
+/// The files that a request is aimed at.
+struct Target {
+    prefix: Prefix,
+    app: Arc<App>,
+}
+
+fn target(app: &Arc<App>) -> BoxedFilter<(Target,)> {
+    let identity = path!("v1" / "filesystem" / String / String / ..).map(Prefix::Identity);
+    let session = path!("v1" / "isolated" / "session" / String / ..).map(Prefix::Session);
+    let prefix = identity.or(session).unify().or(warp::any().map(|| Prefix::None)).unify();
+    prefix.and(with(app)).map(|prefix, app| Target { prefix, app }).boxed()
+}
+
+impl Target {
+    /// Has `work` answer the request. It runs on a thread of its own, where it may block.
+    async fn serve(self, work: impl FnOnce(&Tree, &mut Outlet) -> Answer + Send + 'static) -> Answer {
+        let site = match &self.prefix {
+            Prefix::None => Site::Host,
+            Prefix::Identity(uid, gid) => Site::Identity { uid: id("uid", uid)?, gid: id("gid", gid)? },
+            Prefix::Session(id) => self.app.sessions.get(id)?.files().await?,
+        };
+        let (mut outlet, answer) = Outlet::new(site.cancellation(), self.app.settings.stall_timeout.0);
+        site.spawn(move |tree| {
+            let outcome = tree.map_err(Into::into).and_then(|tree| work(&tree, &mut outlet));
+            outlet.close(outcome);
+        })?;
+        answer
+            .await
+            .map_err(|_| execd_files::Error::Io(std::io::Error::other("the file operation failed")))?
+    }
+}
+
+fn id(role: &str, text: &str) -> Result<u32, ApiError> {
+    // To the kernel, the largest number means "no change".
+    let id = text.parse().ok().filter(|id| *id != u32::MAX && !text.starts_with('+'));
+    id.ok_or_else(|| ApiError::invalid(format!("{role} must be a number from 0 to 4294967294, not {text:?}")))
+}
+
+fn required_path(query: &Query) -> Result<String, ApiError> {
+    let missing = || ApiError::invalid("the query lacks `path`").with_code("MISSING_QUERY");
+    query.get("path").map(Into::into).ok_or_else(missing)
+}

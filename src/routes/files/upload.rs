@@ -1,0 +1,174 @@
+//! Receives files. The nth `metadata` part and the nth `file` part form a pair.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek, Write};
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use execd_files::{Draft, Error, Permissions, Tree};
+use futures_util::{Stream, StreamExt};
+use hyper::header::CONTENT_TYPE;
+use hyper::{HeaderMap, StatusCode};
+use serde::Deserialize;
+use tokio::sync::mpsc;
+
+use super::Target;
+use super::edits::PermissionFields;
+use super::multipart::{self, Multipart, malformed};
+use super::outlet::CHUNK_BYTES;
+use crate::error::ApiError;
+use crate::request::{Body, next_chunk};
+use crate::routes::{Answer, done};
+
+const CHUNKS_IN_FLIGHT: usize = 4;
+const MAX_METADATA_BYTES: usize = 32 << 10;
+/// How many parts of one kind may wait for their partners.
+const MAX_UNPAIRED: usize = 1024;
+/// Content that comes before its metadata waits in the temporary directory, outside any quota.
+const MAX_EARLY_BYTES: usize = 1 << 30;
+
+type Chunk = Result<Bytes, ApiError>;
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct Metadata {
+    path: Option<String>,
+    #[serde(flatten)]
+    permissions: PermissionFields,
+}
+
+pub(super) async fn upload(
+    target: Target,
+    headers: HeaderMap,
+    body: impl Stream<Item = Result<impl Buf + Send + 'static, warp::Error>> + Send + 'static,
+) -> Answer {
+    let (sender, mut chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
+    tokio::spawn(pump(body, sender, target.app.settings.stall_timeout.0));
+    let boundary = headers.get(CONTENT_TYPE).and_then(|value| multipart::boundary(value.to_str().ok()?));
+    let boundary = boundary
+        .ok_or_else(|| malformed("the body must be multipart/form-data, with a boundary"))?
+        .to_owned();
+    let answer = target.serve(move |tree, outlet| {
+        let form = Multipart::new(&boundary, || outlet.waiter.wait(chunks.recv())?.transpose());
+        Upload { tree, form, metadata: VecDeque::new(), early: VecDeque::new(), early_bytes: 0 }.receive()?;
+        done()
+    });
+    answer.await
+}
+
+async fn pump(
+    body: impl Stream<Item = Result<impl Buf, warp::Error>>,
+    chunks: mpsc::Sender<Chunk>,
+    patience: Duration,
+) {
+    let mut body = pin!(body);
+    while let Some(chunk) = next_chunk(&mut body, patience).await.transpose() {
+        let has_failed = chunk.is_err();
+        let is_refused = chunks.send(chunk).await.is_err();
+        if has_failed {
+            return;
+        }
+        if is_refused {
+            // Many clients read no reply until they have sent all, and would see only a reset.
+            drop(
+                tokio::time::timeout(patience, async { while let Some(Ok(_)) = body.next().await {} }).await,
+            );
+            return;
+        }
+    }
+}
+
+fn bad_metadata(message: impl Into<String>) -> ApiError {
+    ApiError::invalid(message).with_code("INVALID_FILE_METADATA")
+}
+
+fn over_limit(what: String) -> ApiError {
+    let message = format!("{what}; send each `metadata` part just before its `file` part");
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED", message)
+}
+
+struct Upload<'a, S> {
+    tree: &'a Tree,
+    form: Multipart<S>,
+    /// At most one of these two queues holds anything.
+    metadata: VecDeque<(String, Permissions)>,
+    early: VecDeque<File>,
+    early_bytes: usize,
+}
+
+impl<S: FnMut() -> Result<Option<Bytes>, ApiError>> Upload<'_, S> {
+    fn receive(mut self) -> Result<(), ApiError> {
+        let (mut described, mut files) = (0u64, 0u64);
+        while let Some(name) = self.form.next_part()? {
+            match name.as_str() {
+                "metadata" => self.receive_metadata().map(|()| described += 1)?,
+                "file" => self.receive_file().map(|()| files += 1)?,
+                _ => {}
+            }
+            if self.metadata.len() + self.early.len() > MAX_UNPAIRED {
+                return Err(over_limit(format!("more than {MAX_UNPAIRED} parts wait for their partners")));
+            }
+        }
+        match (described, files) {
+            (0, _) => Err(bad_metadata("there is no `metadata` part")),
+            (_, 0) => Err(ApiError::invalid("there is no `file` part").with_code("INVALID_FILE_CONTENT")),
+            _ if described == files => Ok(()),
+            _ => Err(malformed(format!("there are {described} `metadata` parts and {files} `file` parts"))),
+        }
+    }
+
+    fn receive_metadata(&mut self) -> Result<(), ApiError> {
+        let mut text = Vec::new();
+        while let Some(piece) = self.form.content()? {
+            text.extend_from_slice(&piece);
+            if text.len() > MAX_METADATA_BYTES {
+                return Err(bad_metadata(format!("a `metadata` part exceeds {MAX_METADATA_BYTES} bytes")));
+            }
+        }
+        let Metadata { path, permissions } =
+            Body::from(text).json().map_err(|error| error.with_code("INVALID_FILE_METADATA"))?;
+        let path =
+            path.filter(|path| !path.is_empty()).ok_or_else(|| bad_metadata("the metadata lacks `path`"))?;
+        match self.early.pop_front() {
+            Some(content) => copy(content, self.tree.draft(&path, &permissions.into())?)?,
+            None => self.metadata.push_back((path, permissions.into())),
+        }
+        Ok(())
+    }
+
+    fn receive_file(&mut self) -> Result<(), ApiError> {
+        let Some((path, permissions)) = self.metadata.pop_front() else { return self.keep_early_file() };
+        let mut draft = self.tree.draft(&path, &permissions)?;
+        while let Some(piece) = self.form.content()? {
+            draft.write(&piece)?;
+        }
+        Ok(draft.finish()?)
+    }
+
+    fn keep_early_file(&mut self) -> Result<(), ApiError> {
+        let failed =
+            |error| Error::Io(io::Error::other(format!("cannot keep a file for its metadata: {error}")));
+        let mut file = tempfile::tempfile().map_err(failed)?;
+        while let Some(piece) = self.form.content()? {
+            self.early_bytes += piece.len();
+            if self.early_bytes > MAX_EARLY_BYTES {
+                return Err(over_limit(format!("over {MAX_EARLY_BYTES} bytes came before their metadata")));
+            }
+            file.write_all(&piece).map_err(failed)?;
+        }
+        self.early.push_back(file);
+        Ok(())
+    }
+}
+
+fn copy(mut content: File, mut draft: Draft) -> Result<(), Error> {
+    content.rewind()?;
+    let mut content = BufReader::with_capacity(CHUNK_BYTES, content);
+    while !content.fill_buf()?.is_empty() {
+        draft.write(content.buffer())?;
+        content.consume(content.buffer().len());
+    }
+    draft.finish()
+}
