@@ -134,7 +134,7 @@ impl Confinement {
         let mut here = directory.try_clone()?;
         while !self.mounts.contains(&here.mount()) {
             let parent = Node::open(&here, "..", OFlags::PATH)?;
-            if parent.is(&here) {
+            if parent.is(&here) && parent.mount() == here.mount() {
                 return Ok(None);
             }
             here = parent;

@@ -167,11 +167,14 @@ impl<'a> Draft<'a> {
 
     fn overwrite(&mut self) -> Result<()> {
         let target = self.tree.open_regular(&self.place.directory, &self.place.name, OFlags::WRONLY)?;
-        let (mut target, length) = (File::from(target.fd), self.file.stream_position()?);
+        let (old_length, length) = (target.stat.stx_size, self.file.stream_position()?);
+        let mut target = File::from(target.fd);
         // All that can fail comes before the first byte changes.
         if let Err(errno @ (Errno::NOSPC | Errno::DQUOT)) =
             fs::fallocate(&target, FallocateFlags::KEEP_SIZE, 0, length)
         {
+            // This gives back the blocks that it did get.
+            target.set_len(old_length)?;
             return Err(errno.into());
         }
         self.change.apply(&target)?;

@@ -64,8 +64,9 @@ impl Node {
         self.stat.stx_mnt_id
     }
 
+    /// Whether the two are one file, through whichever mounts.
     pub fn is(&self, other: &Self) -> bool {
-        let key = |stat: &Statx| (stat.stx_mnt_id, stat.stx_dev_major, stat.stx_dev_minor, stat.stx_ino);
+        let key = |stat: &Statx| (stat.stx_dev_major, stat.stx_dev_minor, stat.stx_ino);
         key(&self.stat) == key(&other.stat)
     }
 

@@ -43,7 +43,7 @@ fn climb(confinement: &Confinement, path: &Path) -> Result<PathBuf> {
         return Ok(clean(path));
     };
     let real =
-        confinement.open(climbed, OFlags::PATH).ok().and_then(|node| descriptor_path(node).read_link().ok());
+        confinement.open(climbed, OFlags::PATH).ok().and_then(|node| descriptor_path(&node).read_link().ok());
     let rest = path.strip_prefix(climbed).expect("an ancestor is a prefix");
     let end = clean(&real.as_deref().unwrap_or(climbed).join(rest));
     // Above a workspace in /tmp lies the private /tmp, which is not where such a path was aimed.

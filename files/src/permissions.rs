@@ -61,7 +61,7 @@ impl Change {
 /// Copies the extended attributes, which include access control lists, as far as that is allowed.
 pub(crate) fn copy_xattrs(from: impl AsFd, to: impl AsFd) {
     let (from, to) = (descriptor_path(&from), descriptor_path(&to));
-    if !fs::listxattr(&from, &mut [0u8; 0]).is_ok_and(|length| length > 0) {
+    if !fs::listxattr_query(&from).is_ok_and(|length| length > 0) {
         return;
     }
     let (mut names, mut value) = (vec![0u8; MAX_XATTR_BYTES], vec![0u8; MAX_XATTR_BYTES]);

@@ -60,8 +60,11 @@ impl Tree {
     /// The source goes only once its copy is whole and in place.
     fn move_by_copy(&self, from: &Place, to: &Place) -> Result<()> {
         fs::accessat(&from.directory, c".", Access::WRITE_OK, AtFlags::EACCESS)?;
+        if from.directory.is(&to.directory) && from.name == to.name {
+            return Err(Error::Invalid(format!("{:?} and {:?} are the same file", from.path, to.path)));
+        }
         let aside = temporary_name();
-        let mut copier = Copier { tree: self, allowance: self.allowance(&to.directory, Medium::Named) };
+        let mut copier = Copier { tree: self, to, allowance: self.allowance(&to.directory, Medium::Named) };
         let copied = copier.copy((&from.directory, &from.name), (&to.directory, &aside), 0);
         if let Err(error) = copied.and_then(|()| Ok(self.put(&to.directory, &aside, to)?)) {
             drop(self.erase(&to.directory, &aside, 0));
@@ -73,6 +76,7 @@ impl Tree {
 
 struct Copier<'a> {
     tree: &'a Tree,
+    to: &'a Place,
     allowance: Option<Box<dyn Allowance>>,
 }
 
@@ -87,6 +91,12 @@ impl Copier<'_> {
 
     fn copy(&mut self, from: Spot, (directory, name): Spot, depth: usize) -> Result<()> {
         let Some(old) = self.tree.own_child(from.0, from.1)? else { return Ok(()) };
+        if old.is(&self.to.directory) {
+            return Err(Error::Invalid(format!(
+                "moving to {:?} would put a directory into itself",
+                self.to.path
+            )));
+        }
         self.spend(ENTRY_BYTES)?;
         match old.kind() {
             FileType::RegularFile => self.copy_content(from, (directory, name))?,

@@ -100,9 +100,9 @@ impl Allowance for Claim {
             if self.is_metered {
                 self.settle();
             }
-            let (meter, wanted) = (self.cap.meter.clone(), needed + self.spent.min(MAX_ADVANCE_BYTES));
+            let (meter, advance) = (self.cap.meter.clone(), self.spent.min(MAX_ADVANCE_BYTES));
             // In a task, because this thread has the session's identity and cannot read the layers.
-            let reserved = self.cap.runtime.spawn(async move { meter.reserve(needed..=wanted).await });
+            let reserved = self.cap.runtime.spawn(async move { meter.reserve(needed, advance).await });
             let granted = self.cap.runtime.block_on(reserved).map_err(std::io::Error::from)?;
             let granted = granted.ok_or(execd_files::Error::OverQuota(self.cap.meter.max_bytes()))?;
             self.held += granted;

@@ -7,7 +7,8 @@ use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::Target;
+use super::{Prefix, Target};
+use crate::error::ApiError;
 use crate::request::{Body, Query};
 use crate::routes::{Answer, done, json_reply};
 
@@ -68,7 +69,7 @@ async fn each<T: Send + 'static>(
 }
 
 /// In byte order, which puts a directory before what is in it.
-fn permissions_by_path(body: Body) -> Result<Vec<(String, Permissions)>, crate::error::ApiError> {
+fn permissions_by_path(body: Body) -> Result<Vec<(String, Permissions)>, ApiError> {
     let given: BTreeMap<String, Option<PermissionFields>> = body.json()?;
     Ok(given.into_iter().map(|(path, fields)| (path, fields.unwrap_or_default().into())).collect())
 }
@@ -100,7 +101,9 @@ pub(super) async fn rename(target: Target, body: Body) -> Answer {
 
 pub(super) async fn replace(target: Target, query: Query, body: Body) -> Answer {
     let replacements: BTreeMap<String, Replacement> = body.json()?;
-    let is_verbose = query.get("verbose").is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    // For a session, the Python SDK expects the counts without asking for them.
+    let by_default = matches!(target.prefix, Prefix::Session(_));
+    let is_verbose = query.get("verbose").map_or(by_default, |value| value.eq_ignore_ascii_case("true"));
     let answer = target.serve(move |tree, _| {
         let mut counts = BTreeMap::new();
         for (path, Replacement { old, new }) in replacements {
