@@ -1,0 +1,8 @@
+//! The file API. Every path lies in the test's own directory or in a sandbox's private ones.
+
+mod client;
+mod identity;
+mod model;
+mod operations;
+mod sessions;
+mod transfers;
