@@ -36,6 +36,10 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, "INVALID_REQUEST_BODY", message)
     }
 
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code, ..self }
+    }
+
     pub fn not_supported(message: impl Into<String>) -> Self {
         Error::NotSupported(message.into()).into()
     }
@@ -57,6 +61,23 @@ impl From<Error> for ApiError {
             Error::Layer(LayerError::Io(_)) | Error::Io(_) => {
                 (StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR")
             }
+        };
+        Self::new(status, code, error.to_string())
+    }
+}
+
+impl From<execd_files::Error> for ApiError {
+    fn from(error: execd_files::Error) -> Self {
+        use execd_files::Error;
+        let (status, code) = match &error {
+            Error::Invalid(_) | Error::Outside(_) => (StatusCode::BAD_REQUEST, "INVALID_REQUEST_BODY"),
+            Error::NotFound(_) => (StatusCode::NOT_FOUND, "FILE_NOT_FOUND"),
+            Error::ReadOnly(_) => (StatusCode::FORBIDDEN, "FORBIDDEN"),
+            Error::OverQuota(_) => (StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED"),
+            Error::Identity { .. } => (StatusCode::SERVICE_UNAVAILABLE, "FILESYSTEM_IDENTITY_UNAVAILABLE"),
+            Error::Ended => (StatusCode::CONFLICT, "SESSION_ENDED"),
+            Error::TooMany(_) => (StatusCode::TOO_MANY_REQUESTS, "LIMIT_EXCEEDED"),
+            Error::Io(_) => (StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR"),
         };
         Self::new(status, code, error.to_string())
     }

@@ -5,8 +5,9 @@ use std::convert::Infallible;
 use std::pin::pin;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
-use bytes::{Buf, BufMut};
+use bytes::{Buf, BufMut, Bytes};
 use execd_conf::Settings;
 use futures_util::{Stream, StreamExt};
 use hyper::StatusCode;
@@ -32,18 +33,31 @@ async fn collect(
     settings: &Settings,
 ) -> Result<Vec<u8>, ApiError> {
     let (mut stream, mut bytes, limit) = (pin!(stream), Vec::new(), settings.max_body_bytes.ceiling());
-    let stalled =
-        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "INVALID_REQUEST_BODY", "the body stopped arriving");
-    while let Some(chunk) =
-        tokio::time::timeout(settings.stall_timeout.0, stream.next()).await.map_err(stalled)?
-    {
-        bytes.put(chunk.map_err(|error| ApiError::invalid(format!("cannot read the body: {error}")))?);
+    while let Some(chunk) = next_chunk(&mut stream, settings.stall_timeout.0).await? {
+        bytes.put(chunk);
         if bytes.len() as u64 > limit {
             let message = format!("the body exceeds max_body_bytes ({limit})");
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED", message));
         }
     }
     Ok(bytes)
+}
+
+pub async fn next_chunk(
+    stream: &mut (impl Stream<Item = Result<impl Buf, warp::Error>> + Unpin),
+    patience: Duration,
+) -> Result<Option<Bytes>, ApiError> {
+    let stalled =
+        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "INVALID_REQUEST_BODY", "the body stopped arriving");
+    let chunk = tokio::time::timeout(patience, stream.next()).await.map_err(stalled)?.transpose();
+    let chunk = chunk.map_err(|error| ApiError::invalid(format!("cannot read the body: {error}")))?;
+    Ok(chunk.map(|mut chunk| chunk.copy_to_bytes(chunk.remaining())))
+}
+
+impl From<Vec<u8>> for Body {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(Ok(bytes))
+    }
 }
 
 impl Body {
@@ -77,6 +91,11 @@ impl Query {
             .find(|(name, _)| name == key)
             .map(|(_, value)| value.as_str())
             .filter(|value| !value.is_empty())
+    }
+
+    /// Every value of `key`.
+    pub fn all(&self, key: &str) -> impl Iterator<Item = &str> {
+        self.0.iter().filter(move |(name, _)| name == key).map(|(_, value)| value.as_str())
     }
 
     /// `expected` completes "must be …" in the error.

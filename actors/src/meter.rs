@@ -17,6 +17,8 @@ pub struct Meter {
     /// As of the last scan: the layers' size on disk, and how full that disk was.
     scanned_bytes: AtomicU64,
     disk_used_then: AtomicU64,
+    /// Promised to file requests, and not yet visible to a scan.
+    reserved: AtomicU64,
 }
 
 fn used(filesystem: StatVfs) -> u64 {
@@ -38,6 +40,7 @@ impl Meter {
             max_bytes,
             scanned_bytes: 0.into(),
             disk_used_then: 0.into(),
+            reserved: 0.into(),
         };
         meter.disk_used_then = meter.disk_used().into();
         meter
@@ -90,6 +93,30 @@ impl Meter {
     /// Scans only if the estimate gives cause.
     pub async fn is_over(self: &Arc<Self>) -> bool {
         self.estimate() > self.max_bytes && self.scan().await > self.max_bytes
+    }
+
+    /// Sets `needed` bytes aside if they fit under the cap, and up to `advance` more if there is
+    /// plenty of room. Returns how many.
+    pub async fn reserve(self: &Arc<Self>, needed: u64, advance: u64) -> Option<u64> {
+        let take = |used: u64| {
+            let grant = |reserved: u64| {
+                let spare = self.max_bytes.checked_sub(used + reserved + needed)?;
+                Some(needed + advance.min(spare / 64))
+            };
+            grant(self.reserved.fetch_update(Relaxed, Relaxed, |now| Some(now + grant(now)?)).ok()?)
+        };
+        match take(self.estimate()) {
+            None => take(self.scan().await),
+            granted => granted,
+        }
+    }
+
+    /// Ends a reservation. Bytes that went to disk count as stored until the next scan.
+    pub fn release(&self, bytes: u64, went_to_disk: bool) {
+        if went_to_disk {
+            self.scanned_bytes.fetch_add(bytes, Relaxed);
+        }
+        self.reserved.fetch_sub(bytes, Relaxed);
     }
 
     /// Whether any process but the idle shell could be writing.

@@ -13,7 +13,7 @@ use crate::daemon::{Daemon, memory_kb};
 use crate::report::{Samples, header, row};
 
 const FILE_BYTES: u64 = 1 << 30;
-const TRANSFER_ROUNDS: usize = 5;
+const TRANSFER_ROUNDS: usize = 9;
 const SEARCH_ROUNDS: usize = 9;
 
 fn cat(from: impl Into<OwnedFd>, to: impl Into<OwnedFd>) -> Child {

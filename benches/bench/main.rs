@@ -3,10 +3,16 @@
 
 mod client;
 mod daemon;
+mod files;
 mod report;
 mod sessions;
 
-const SECTIONS: &[(&str, fn())] = &[("create", sessions::create), ("memory", sessions::memory)];
+const SECTIONS: &[(&str, fn())] = &[
+    ("create", sessions::create),
+    ("memory", sessions::memory),
+    ("transfer", files::transfer),
+    ("search", files::search),
+];
 
 fn main() {
     let chosen: Vec<String> =

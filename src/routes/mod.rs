@@ -1,6 +1,7 @@
 //! The router. Each group of routes is boxed, which keeps warp's types small.
 
 mod endpoints;
+mod files;
 mod isolated;
 
 use std::convert::Infallible;
@@ -22,7 +23,10 @@ pub type Answer = Result<Response, ApiError>;
 
 pub fn all(app: &Arc<App>) -> Routes {
     let ping = route(warp::path!("ping").and(warp::get()).map(warp::reply));
-    first_of([ping, isolated::routes(app), endpoints::routes(app)]).recover(unmatched).unify().boxed()
+    first_of([ping, isolated::routes(app), files::routes(app), endpoints::routes(app)])
+        .recover(unmatched)
+        .unify()
+        .boxed()
 }
 
 fn route(

@@ -8,6 +8,7 @@ mod admission;
 mod commit;
 mod diff;
 mod ending;
+mod files;
 mod run;
 
 use std::io;

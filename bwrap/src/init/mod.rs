@@ -33,6 +33,7 @@ use self::attach::Mounts;
 use self::enter::Entry;
 pub(crate) use self::fixtures::{inbound_path, outbound_path};
 use self::processes::{Pause, Stop};
+pub use self::workload::FILE_WORK;
 use self::workload::Workload;
 use crate::protocol::{Incoming, Outgoing, Reply, Request, Setup};
 use crate::{Context, Exit, sys};

@@ -24,7 +24,7 @@ use crate::protocol::Setup;
 use crate::{Context, Identity, Program, Seccomp, sys};
 
 /// What a root workload keeps.
-const FILE_WORK: CapabilitySet = CapabilitySet::CHOWN
+pub const FILE_WORK: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
     .union(CapabilitySet::FSETID);

@@ -1,5 +1,6 @@
 //! `/files` and `/directories`: for the host, for a chosen identity, and for an isolated session.
 
+mod buffers;
 mod download;
 mod edits;
 mod listing;

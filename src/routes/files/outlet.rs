@@ -3,7 +3,6 @@
 //! Nothing leaves until a chunk is full. So a short reply has a length, and an early failure a
 //! status. A later failure breaks the connection, which every client notices.
 
-use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Write};
 use std::time::Duration;
@@ -19,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use warp::Reply;
 use warp::reply::Response;
 
+use super::buffers::Buffers;
 use crate::routes::Answer;
 
 pub const CHUNK_BYTES: usize = 256 << 10;
@@ -46,8 +46,7 @@ pub struct Outlet {
     /// For the chunks, and then `None` if they were all.
     stream: Option<mpsc::Sender<Option<Bytes>>>,
     buffer: Vec<u8>,
-    /// Chunks on their way, whose memory is used again: fresh pages cost more than the copy.
-    sent: VecDeque<Bytes>,
+    buffers: Buffers,
 }
 
 impl Outlet {
@@ -61,7 +60,7 @@ impl Outlet {
             answer: Some(answer),
             stream: None,
             buffer: Vec::new(),
-            sent: VecDeque::new(),
+            buffers: Buffers::default(),
         };
         (outlet, answered)
     }
@@ -104,11 +103,8 @@ impl Outlet {
     }
 
     fn send_buffer(&mut self) -> io::Result<()> {
-        let spare = self.sent.pop_front_if(|chunk| chunk.is_unique());
-        let mut next = spare.map_or_else(|| Vec::with_capacity(CHUNK_BYTES), Vec::from);
-        next.clear();
-        let chunk = Bytes::from(std::mem::replace(&mut self.buffer, next));
-        self.sent.push_back(chunk.clone());
+        let full = std::mem::replace(&mut self.buffer, self.buffers.take());
+        let chunk = self.buffers.lend(full);
         self.send(Some(chunk))
     }
 

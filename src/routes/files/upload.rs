@@ -15,6 +15,7 @@ use serde::Deserialize;
 use tokio::sync::mpsc;
 
 use super::Target;
+use super::buffers::Buffers;
 use super::edits::PermissionFields;
 use super::multipart::{self, Multipart, malformed};
 use super::outlet::CHUNK_BYTES;
@@ -63,8 +64,10 @@ async fn pump(
     chunks: mpsc::Sender<Chunk>,
     patience: Duration,
 ) {
-    let mut body = pin!(body);
+    let (mut body, mut buffers) = (pin!(body), Buffers::default());
     while let Some(chunk) = next_chunk(&mut body, patience).await.transpose() {
+        // Letting go of the chunk at once lets hyper read into the same memory again.
+        let chunk = chunk.map(|chunk| buffers.copy_of(chunk));
         let has_failed = chunk.is_err();
         let is_refused = chunks.send(chunk).await.is_err();
         if has_failed {
