@@ -4,6 +4,7 @@
 mod client;
 mod commands;
 mod daemon;
+mod files;
 mod report;
 mod sessions;
 mod terminals;
@@ -15,6 +16,8 @@ const SECTIONS: &[(&str, fn())] = &[
     ("stream", commands::stream),
     ("keystroke", terminals::keystroke),
     ("proxy", terminals::proxy),
+    ("transfer", files::transfer),
+    ("search", files::search),
 ];
 
 fn main() {

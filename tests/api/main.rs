@@ -11,6 +11,7 @@ mod lifecycle;
 mod limits;
 mod output;
 mod pool;
+mod files;
 mod shell;
 mod startup;
 mod command;
