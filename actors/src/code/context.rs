@@ -1,0 +1,172 @@
+//! A context: the actor that admits one cell at a time to a kernel, and the handle to it.
+//!
+//! The connection lives in a task, so the actor answers at once while a cell runs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::cell::{Cell, Progress};
+use super::event::{Execution, Fault, Reporter};
+use super::jupyter::{Jupyter, Kernel};
+use super::link::Link;
+use super::{ContextSpec, Services};
+use crate::Error;
+
+/// How long an interrupt waits for its cell to begin. A kernel ignores one that comes before.
+const BEGINNING: Duration = Duration::from_secs(1);
+
+pub struct Context {
+    pub id: String,
+    pub spec: ContextSpec,
+    /// Whether it serves the cells that name only its language.
+    pub(super) is_default: bool,
+    actor: ActorRef<Message>,
+    jupyter: Arc<Jupyter>,
+    kernel: watch::Receiver<Kernel>,
+    stall_timeout: Duration,
+}
+
+impl Context {
+    /// Starts a kernel and its actor, and registers the context.
+    pub(super) async fn start(
+        services: Arc<Services>,
+        spec: ContextSpec,
+        is_default: bool,
+    ) -> Result<Arc<Self>, Fault> {
+        let jupyter = services.jupyter.clone()?;
+        let place = (services.places.clone().try_acquire_owned())
+            .map_err(|_| Fault::TooMany(services.settings.max_contexts))?;
+        let link = Link::start(&services, jupyter.clone(), spec.clone()).await?;
+        let (id, kernel) = (link.kernel().session, link.kernel.subscribe());
+        let (registry, failed) = (services.clone(), id.clone());
+        let recover = async move || registry.delete(&failed).await.unwrap_or(());
+        let actor = (services.supervisor.spawn(Admitter, (link, place), recover).await)
+            .map_err(|error| Fault::Jupyter(format!("the context does not start: {error}")))?;
+        let stall_timeout = services.settings.stall_timeout.0;
+        let context = Arc::new(Self { id, spec, is_default, actor, jupyter, kernel, stall_timeout });
+        services.contexts.insert(context.id.clone(), context.clone());
+        tracing::info!(context = context.id, language = ?context.spec.language, "context created");
+        Ok(context)
+    }
+
+    /// Every failure, a busy context included, arrives as an event.
+    pub fn run(&self, code: String) -> Execution {
+        let (execution, reporter) = Execution::new(self.id.clone(), self.stall_timeout);
+        drop(self.actor.cast(Message::Run(code, reporter)));
+        execution
+    }
+
+    /// Interrupts the kernel, whose state survives.
+    pub(super) async fn interrupt(self: Arc<Self>) -> Result<(), Error> {
+        let running = self.actor.call(Message::Interrupt, None).await.ok();
+        if let Some(mut progress) = running.and_then(|answer| answer.success_or(()).ok()).flatten() {
+            match timeout(BEGINNING, begun(&mut progress)).await {
+                Ok(true) => {}
+                Ok(false) => return Ok(()),
+                Err(_) => {
+                    let context = self.clone();
+                    tokio::spawn(async move {
+                        if begun(&mut progress).await {
+                            drop(context.signal().await);
+                        }
+                    });
+                }
+            }
+        }
+        Ok(self.signal().await?)
+    }
+
+    async fn signal(&self) -> Result<(), Fault> {
+        self.jupyter.interrupt(&self.kernel()).await
+    }
+
+    fn kernel(&self) -> Kernel {
+        self.kernel.borrow().clone()
+    }
+
+    pub(super) async fn end(&self) {
+        drop(self.actor.stop_and_wait(None, None).await);
+        self.jupyter.delete(&self.kernel()).await;
+        tracing::info!(context = self.id, "context deleted");
+    }
+}
+
+/// False if the cell ends without beginning.
+async fn begun(progress: &mut watch::Receiver<Progress>) -> bool {
+    progress.wait_for(|progress| progress.has_begun).await.is_ok()
+}
+
+enum Message {
+    Run(String, Reporter),
+    Finished,
+    /// Answered with the progress of the running cell, if there is one.
+    Interrupt(RpcReplyPort<Option<watch::Receiver<Progress>>>),
+    LinkFailed,
+}
+
+struct State {
+    cells: mpsc::UnboundedSender<Cell>,
+    running: Option<watch::Sender<Progress>>,
+    /// Taken when the actor stops, since its state can outlive it for a moment.
+    holdings: Option<(AbortOnDropHandle<()>, OwnedSemaphorePermit)>,
+}
+
+struct Admitter;
+
+impl Actor for Admitter {
+    type Msg = Message;
+    type State = State;
+    type Arguments = (Link, OwnedSemaphorePermit);
+
+    async fn pre_start(
+        &self,
+        myself: ActorRef<Message>,
+        (link, place): Self::Arguments,
+    ) -> Result<State, ActorProcessingErr> {
+        let ((cells, admitted), actor) = (mpsc::unbounded_channel(), myself.clone());
+        let serving = tokio::spawn(link.serve(admitted, move || drop(actor.cast(Message::Finished))));
+        let serving = AbortOnDropHandle::new(serving);
+        let watching = tokio::spawn(async move {
+            if serving.await.is_err() {
+                drop(myself.cast(Message::LinkFailed));
+            }
+        });
+        Ok(State { cells, running: None, holdings: Some((AbortOnDropHandle::new(watching), place)) })
+    }
+
+    async fn post_stop(&self, _: ActorRef<Message>, state: &mut State) -> Result<(), ActorProcessingErr> {
+        state.holdings = None;
+        Ok(())
+    }
+
+    async fn handle(
+        &self,
+        _: ActorRef<Message>,
+        message: Message,
+        state: &mut State,
+    ) -> Result<(), ActorProcessingErr> {
+        match message {
+            Message::Run(_, reporter) if state.running.is_some() => {
+                reporter.finish(Err(Fault::Busy("the context is running another cell")));
+            }
+            Message::Run(code, reporter) => {
+                let progress = state.running.insert(watch::Sender::default()).clone();
+                drop(state.cells.send(Cell { code, reporter, progress }));
+            }
+            Message::Finished => state.running = None,
+            Message::Interrupt(reply) => {
+                if let Some(running) = &state.running {
+                    running.send_modify(|progress| progress.is_interrupted = true);
+                }
+                drop(reply.send(state.running.as_ref().map(watch::Sender::subscribe)));
+            }
+            Message::LinkFailed => return Err("the task that talks to a kernel panicked".into()),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! What a cell or a statement tells its client, and the bounded channel that carries it.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tokio::sync::mpsc;
+
+use crate::Error;
+
+/// Events on their way to the client. Beyond these, a slow reader slows the source.
+const IN_FLIGHT: usize = 4;
+
+/// One value in each of its forms, by MIME type.
+pub type Bundle = BTreeMap<String, Box<RawValue>>;
+
+#[derive(Debug)]
+pub enum CodeEvent {
+    Stdout(String),
+    Stderr(String),
+    Count(u64),
+    Result(Bundle),
+    /// The code raised this. More may follow.
+    Raised(Exception),
+    /// The last event of code that ran to its end, with or without raising.
+    Complete(Duration),
+    /// The last event of code that did not.
+    Failed(Exception),
+}
+
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub struct Exception {
+    pub ename: String,
+    pub evalue: String,
+    pub traceback: Vec<String>,
+}
+
+impl Exception {
+    pub(super) fn new(name: &str, value: impl ToString) -> Self {
+        Self { ename: name.into(), evalue: value.to_string(), traceback: Vec::new() }
+    }
+}
+
+/// A failure of the machinery, as opposed to one of the code.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(super) enum Fault {
+    #[error("{0}")]
+    Jupyter(String),
+    // Clients retry on the first three words.
+    #[error("session is busy: {0}")]
+    Busy(&'static str),
+    #[error("the kernel died, and its state is lost")]
+    KernelDied,
+    #[error("the connection to the kernel was lost: {0}")]
+    ConnectionLost(String),
+    #[error("a result exceeds max_result_bytes ({0})")]
+    TooLarge(u64),
+    #[error("a message from the kernel cannot be read: {0}")]
+    Unreadable(String),
+    #[error("the context was deleted")]
+    Deleted,
+    #[error("there are already max_contexts ({0}) contexts")]
+    TooMany(usize),
+}
+
+impl From<Fault> for Exception {
+    fn from(fault: Fault) -> Self {
+        let name = match fault {
+            Fault::Jupyter(_) | Fault::Unreadable(_) | Fault::TooMany(_) => "JupyterError",
+            Fault::Busy(_) => "ContextBusy",
+            Fault::KernelDied => "KernelDied",
+            Fault::ConnectionLost(_) => "ConnectionLost",
+            Fault::TooLarge(_) => "ResultTooLarge",
+            Fault::Deleted => "ContextDeleted",
+        };
+        Self::new(name, fault)
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::TooMany(_) => Self::TooMany(fault.to_string()),
+            _ => Self::Io(std::io::Error::other(fault)),
+        }
+    }
+}
+
+/// Code in progress. Dropping this discards its output, and does not stop it.
+pub struct Execution {
+    /// What to interrupt it by.
+    pub id: String,
+    events: Option<mpsc::Receiver<CodeEvent>>,
+}
+
+impl Execution {
+    /// A reader that takes nothing for `patience` is cut off.
+    pub(super) fn new(id: String, patience: Duration) -> (Self, Reporter) {
+        let (sender, events) = mpsc::channel(IN_FLIGHT);
+        // Reserved now, so that the last event never waits for the reader.
+        let last = sender.clone().try_reserve_owned().expect("the channel is empty");
+        let reporter = Reporter { sender, last, patience, stalled: false, began: Instant::now() };
+        (Self { id, events: Some(events) }, reporter)
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Option<CodeEvent> {
+        let event = self.events.as_mut()?.recv().await.unwrap_or(CodeEvent::Failed(Fault::Deleted.into()));
+        if matches!(event, CodeEvent::Complete(_) | CodeEvent::Failed(_)) {
+            self.events = None;
+        }
+        Some(event)
+    }
+}
+
+pub(super) struct Reporter {
+    sender: mpsc::Sender<CodeEvent>,
+    last: mpsc::OwnedPermit<CodeEvent>,
+    patience: Duration,
+    stalled: bool,
+    began: Instant,
+}
+
+impl Reporter {
+    pub async fn send(&mut self, event: CodeEvent) {
+        if !self.stalled {
+            let sent = self.sender.send_timeout(event, self.patience).await;
+            self.stalled = matches!(sent, Err(mpsc::error::SendTimeoutError::Timeout(_)));
+        }
+    }
+
+    pub fn finish(self, outcome: Result<(), impl Into<Exception>>) {
+        self.last.send(match outcome {
+            Err(exception) => CodeEvent::Failed(exception.into()),
+            Ok(()) if self.stalled => CodeEvent::Failed(Exception::new(
+                "OutputDiscarded",
+                "the client read nothing for stall_timeout, so the rest of the output was discarded",
+            )),
+            Ok(()) => CodeEvent::Complete(self.began.elapsed()),
+        });
+    }
+}

@@ -1,0 +1,142 @@
+//! Code execution: contexts, each backed by a Jupyter kernel, and SQL.
+
+mod cell;
+mod channel;
+mod context;
+mod directory;
+mod event;
+mod jupyter;
+mod link;
+mod message;
+mod socket;
+mod sql;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use dashmap::DashMap;
+use execd_conf::Settings;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared, join_all};
+use tokio::sync::Semaphore;
+
+pub use self::context::Context;
+use self::event::Fault;
+pub use self::event::{Bundle, CodeEvent, Execution};
+use self::jupyter::Jupyter;
+use self::sql::Database;
+use crate::{Error, Supervisor};
+
+#[derive(Clone, Debug)]
+pub struct ContextSpec {
+    pub language: String,
+    pub cwd: Option<PathBuf>,
+}
+
+type Starting = Shared<BoxFuture<'static, Result<Arc<Context>, Fault>>>;
+
+struct Services {
+    settings: Arc<Settings>,
+    supervisor: Supervisor,
+    /// An error if the settings name no usable server.
+    jupyter: Result<Arc<Jupyter>, Fault>,
+    contexts: DashMap<String, Arc<Context>>,
+    /// Default contexts on their way, by language, so that simultaneous first cells share one.
+    starting: DashMap<String, Starting>,
+    places: Arc<Semaphore>,
+}
+
+impl Services {
+    async fn delete(&self, id: &str) -> Option<()> {
+        let (_, context) = self.contexts.remove(id)?;
+        // In a task, so that a client that hangs up leaves no kernel behind.
+        drop(tokio::spawn(async move { context.end().await }).await);
+        Some(())
+    }
+}
+
+/// Nothing connects to Jupyter or the database before it is first needed.
+pub struct Interpreter {
+    services: Arc<Services>,
+    database: Arc<Database>,
+}
+
+impl Interpreter {
+    pub fn new(settings: Arc<Settings>, supervisor: Supervisor) -> Self {
+        let services = Services {
+            jupyter: Jupyter::new(settings.clone()).map(Arc::new),
+            places: Arc::new(Semaphore::new(settings.max_contexts.min(Semaphore::MAX_PERMITS))),
+            contexts: DashMap::new(),
+            starting: DashMap::new(),
+            settings: settings.clone(),
+            supervisor,
+        };
+        Self { services: Arc::new(services), database: Arc::new(Database::new(settings)) }
+    }
+
+    pub async fn create(&self, language: String, cwd: Option<&str>) -> Result<Arc<Context>, Error> {
+        self.services.jupyter.clone()?;
+        let cwd = match cwd {
+            Some(cwd) => Some(directory::prepare(cwd).await?),
+            None => None,
+        };
+        // In a task, so that the kernel is accounted for even if the client hangs up.
+        Ok(tokio::spawn(Context::start(self.services.clone(), ContextSpec { language, cwd }, false))
+            .await??)
+    }
+
+    /// Created on first use, and again after it is deleted.
+    pub async fn default_context(&self, language: &str) -> Result<Arc<Context>, Error> {
+        let starting = {
+            let entry = self.services.starting.entry(language.into());
+            if let Some(context) = self.list(Some(language)).into_iter().find(|context| context.is_default) {
+                return Ok(context);
+            }
+            entry.or_insert_with(|| self.start_default(language.into())).clone()
+        };
+        Ok(starting.await?)
+    }
+
+    fn start_default(&self, language: String) -> Starting {
+        let (services, spec) = (self.services.clone(), ContextSpec { language: language.clone(), cwd: None });
+        let task = tokio::spawn(async move {
+            let started = tokio::spawn(Context::start(services.clone(), spec, true)).await;
+            services.starting.remove(&language);
+            started
+        });
+        let failed = |error| Err(Fault::Jupyter(format!("the context does not start: {error}")));
+        task.map(move |joined| joined.flatten().unwrap_or_else(failed)).boxed().shared()
+    }
+
+    pub fn get(&self, id: &str) -> Option<Arc<Context>> {
+        self.services.contexts.get(id).map(|context| context.clone())
+    }
+
+    pub fn list(&self, language: Option<&str>) -> Vec<Arc<Context>> {
+        (self.services.contexts.iter())
+            .filter(|context| language.is_none_or(|language| context.spec.language == language))
+            .map(|context| context.clone())
+            .collect()
+    }
+
+    /// Ends its running cell and its kernel. `None` if there is no such context.
+    pub async fn delete(&self, id: &str) -> Option<()> {
+        self.services.delete(id).await
+    }
+
+    pub async fn delete_all(&self, language: Option<&str>) {
+        join_all(self.list(language).iter().map(|context| self.delete(&context.id))).await;
+    }
+
+    pub fn run_sql(&self, statements: String) -> Execution {
+        self.database.clone().run(statements)
+    }
+
+    /// `None` if the id is neither a context's nor that of SQL in progress.
+    pub async fn interrupt(&self, id: &str) -> Option<Result<(), Error>> {
+        match self.get(id) {
+            Some(context) => Some(context.interrupt().await),
+            None => self.database.interrupt(id).map(Ok),
+        }
+    }
+}

@@ -1,0 +1,32 @@
+//! `/code`: cells in Jupyter kernels, SQL, and the contexts that keep a kernel's state.
+
+mod contexts;
+mod run;
+
+use std::sync::Arc;
+
+use hyper::StatusCode;
+use warp::{Filter, delete, get, path, post};
+
+use super::{Routes, first_of, route, with};
+use crate::App;
+use crate::error::ApiError;
+use crate::request::{Query, body, query};
+
+pub fn routes(app: &Arc<App>) -> Routes {
+    let group = first_of([
+        route(path::end().and(post()).and(query()).and(body(app)).and(with(app)).then(run::start)),
+        route(path::end().and(delete()).and(query()).and(with(app)).then(run::interrupt)),
+        route(path!("context").and(post()).and(body(app)).and(with(app)).then(contexts::create)),
+        route(path!("contexts").and(get()).and(query()).and(with(app)).map(contexts::list)),
+        route(path!("contexts").and(delete()).and(query()).and(with(app)).then(contexts::delete_all)),
+        route(path!("contexts" / String).and(get()).and(with(app)).map(contexts::get)),
+        route(path!("contexts" / String).and(delete()).and(with(app)).then(contexts::delete)),
+    ]);
+    path("code").and(group).boxed()
+}
+
+fn required<'a>(query: &'a Query, key: &str) -> Result<&'a str, ApiError> {
+    let missing = || format!("the query parameter {key} is missing");
+    query.get(key).ok_or_else(|| ApiError::new(StatusCode::BAD_REQUEST, "MISSING_QUERY", missing()))
+}
