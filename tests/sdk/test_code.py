@@ -81,6 +81,10 @@ def test_input_fails_at_once(execd):
     assert execd.codes.run("input()").error.name == "StdinNotImplementedError"
 
 
+def test_help_for_a_pager_is_a_result(execd):
+    assert "number of items" in execd.value("len?")
+
+
 def test_a_figure_arrives_as_a_png_after_the_value(execd):
     value, figure = results(execd.events("import matplotlib.pyplot as plt; plt.plot([1, 4]); plt.show(); 7"))
     assert value["text"] == "7"

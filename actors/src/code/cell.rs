@@ -1,5 +1,7 @@
 //! Turns the messages that answer one cell into its events.
 
+use std::time::Instant;
+
 use tokio::sync::watch;
 
 use super::event::{CodeEvent, Exception, Reporter};
@@ -8,7 +10,7 @@ use super::message::{Body, Reply, Rich};
 /// What a cell and whoever interrupts it know of each other.
 #[derive(Clone, Copy, Default)]
 pub struct Progress {
-    pub has_begun: bool,
+    pub began: Option<Instant>,
     pub is_interrupted: bool,
 }
 
@@ -43,8 +45,8 @@ impl<'a> Transcriber<'a> {
     }
 
     pub async fn take(&mut self, body: Body) {
-        if !matches!(body, Body::Other) {
-            self.cell.progress.send_if_modified(|progress| !std::mem::replace(&mut progress.has_begun, true));
+        if self.cell.progress.borrow().began.is_none() {
+            self.cell.progress.send_modify(|progress| progress.began = Some(Instant::now()));
         }
         match body {
             Body::Printed(printed) if printed.text.is_empty() => {}
@@ -73,8 +75,13 @@ impl<'a> Transcriber<'a> {
             }
             Body::Raised(exception) => self.raise(exception).await,
             Body::Dropped(fault) => self.raise(fault.into()).await,
-            Body::Reply(reply) => self.reply = Some(reply),
-            Body::Began | Body::Idle | Body::Ended | Body::Other => {}
+            Body::Reply(mut reply) => {
+                for page in std::mem::take(&mut reply.payload) {
+                    self.hold(page).await;
+                }
+                self.reply = Some(reply);
+            }
+            Body::Idle | Body::Ended | Body::Other => {}
         }
     }
 

@@ -17,8 +17,9 @@ use super::link::Link;
 use super::{ContextSpec, Services};
 use crate::Error;
 
-/// How long an interrupt waits for its cell to begin. A kernel ignores one that comes before.
-const BEGINNING: Duration = Duration::from_secs(1);
+/// How long after its beginning a cell may still be in the kernel's own code. No message tells.
+const SETTLING: Duration = Duration::from_millis(100);
+const SECOND_SIGNAL: Duration = Duration::from_secs(1);
 
 pub struct Context {
     pub id: String,
@@ -63,22 +64,32 @@ impl Context {
 
     /// Interrupts the kernel, whose state survives.
     pub(super) async fn interrupt(self: Arc<Self>) -> Result<(), Error> {
-        let running = self.actor.call(Message::Interrupt, None).await.ok();
-        if let Some(mut progress) = running.and_then(|answer| answer.success_or(()).ok()).flatten() {
-            match timeout(BEGINNING, begun(&mut progress)).await {
-                Ok(true) => {}
-                Ok(false) => return Ok(()),
-                Err(_) => {
-                    let context = self.clone();
-                    tokio::spawn(async move {
-                        if begun(&mut progress).await {
-                            drop(context.signal().await);
-                        }
-                    });
-                }
+        let answer = self.actor.call(Message::Interrupt, None).await.ok();
+        let running = answer.and_then(|answer| answer.success_or(()).ok()).flatten();
+        let is_young = |cell: &watch::Receiver<Progress>| {
+            cell.borrow().began.is_none_or(|began| began.elapsed() < SETTLING)
+        };
+        match running.filter(is_young) {
+            Some(cell) => drop(tokio::spawn(async move { self.interrupt_young(cell).await })),
+            None => self.signal().await?,
+        }
+        Ok(())
+    }
+
+    /// A kernel ignores a signal that comes before the cell, and can miss one that comes as it begins.
+    async fn interrupt_young(&self, mut cell: watch::Receiver<Progress>) {
+        if cell.wait_for(|progress| progress.began.is_some()).await.is_err() {
+            return;
+        }
+        for delay in [SETTLING, SECOND_SIGNAL] {
+            // The channel closes when the cell ends.
+            if timeout(delay, cell.wait_for(|_| false)).await.is_ok() {
+                return;
+            }
+            if let Err(fault) = self.signal().await {
+                tracing::warn!(context = self.id, cause = ?fault.to_string(), "an interrupt failed");
             }
         }
-        Ok(self.signal().await?)
     }
 
     async fn signal(&self) -> Result<(), Fault> {
@@ -94,11 +105,6 @@ impl Context {
         self.jupyter.delete(&self.kernel()).await;
         tracing::info!(context = self.id, "context deleted");
     }
-}
-
-/// False if the cell ends without beginning.
-async fn begun(progress: &mut watch::Receiver<Progress>) -> bool {
-    progress.wait_for(|progress| progress.has_begun).await.is_ok()
 }
 
 enum Message {

@@ -19,8 +19,6 @@ pub struct Message {
 
 #[derive(Debug)]
 pub enum Body {
-    /// The kernel has begun on the code.
-    Began,
     Printed(Printed),
     Value(Rich),
     Display(Rich),
@@ -57,6 +55,8 @@ pub struct Transient {
 #[serde(default)]
 pub struct Reply {
     pub status: String,
+    /// Holds what is meant for a pager, such as the help from `len?`.
+    pub payload: Vec<Rich>,
     #[serde(flatten)]
     pub exception: Exception,
 }
@@ -82,7 +82,6 @@ fn body(kind: &str, content: &str) -> serde_json::Result<Body> {
         execution_state: String,
     }
     Ok(match kind {
-        "execute_input" => Body::Began,
         "stream" => Body::Printed(serde_json::from_str(content)?),
         "execute_result" => Body::Value(serde_json::from_str(content)?),
         "display_data" => Body::Display(serde_json::from_str(content)?),
@@ -199,7 +198,7 @@ impl Decoder {
     /// Reports the loss of the buffered message, unless its content is of no use anyway.
     fn dropped(&self, fault: Fault) -> Option<Message> {
         let (mut message, _) = parse_start(&self.buffer, r#""content":"#, "{}}")?;
-        if !matches!(message.body, Body::Began | Body::Reply(_) | Body::Ended | Body::Other) {
+        if !matches!(message.body, Body::Reply(_) | Body::Ended | Body::Other) {
             message.body = Body::Dropped(fault);
         }
         Some(message)
