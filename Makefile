@@ -22,7 +22,7 @@ lint: test-tools $(VENV)/installed
 	$(VENV)/bin/ruff format --check .
 	shellcheck .ci/run scripts/*.sh
 
-bench: build-tools
+bench: build-tools $(VENV)/installed
 	cargo bench --locked --bench bench -- $(ARGS)
 
 build-tools:

@@ -20,6 +20,8 @@ if [ "$1" = test ]; then
     need attr command -v getfattr
     need curl command -v curl
     need git test -x /usr/bin/git
+    # Unlike mariadb-server, this package has no service to start.
+    need mariadb-server-core test -x /usr/sbin/mariadbd
     need procps command -v pgrep
     need shellcheck command -v shellcheck
 fi

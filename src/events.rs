@@ -12,7 +12,7 @@ use futures_util::{Stream, StreamExt, stream};
 use hyper::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE, HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::time::{Instant, MissedTickBehavior, interval_at};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 use warp::Reply;
 use warp::reply::Response;
 
@@ -91,6 +91,19 @@ impl Frames {
         }
     }
 
+    /// Writes `init` with `id` and the first ping. Returns the times of the later ones.
+    pub fn open(&mut self, id: &str) -> Interval {
+        self.event("init", json!({ "text": id }));
+        self.ping();
+        let mut pings = interval_at(Instant::now() + PING_INTERVAL, PING_INTERVAL);
+        pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        pings
+    }
+
+    pub fn ping(&mut self) {
+        self.event("ping", json!({ "text": "pong" }));
+    }
+
     pub fn take(&mut self) -> Bytes {
         std::mem::take(&mut self.bytes).into()
     }
@@ -121,6 +134,11 @@ impl serde_json::ser::Formatter for OneLine {
             }
         }
         writer.write_all(&fragment.as_bytes()[written..])
+    }
+
+    /// In JSON that is passed through, a line break can only be white space.
+    fn write_raw_fragment<W: Write + ?Sized>(&mut self, writer: &mut W, fragment: &str) -> io::Result<()> {
+        fragment.split(['\n', '\r']).try_for_each(|line| self.write_string_fragment(writer, line))
     }
 }
 
@@ -172,12 +190,8 @@ pub fn stream_output(
     mut encoder: OutputEncoder,
     conclude: impl FnOnce(&mut Frames, Outcome) + Send + Sync + 'static,
 ) -> Response {
-    let ping = |frames: &mut Frames| frames.event("ping", json!({ "text": "pong" }));
-    encoder.frames.event("init", json!({ "text": id }));
-    ping(&mut encoder.frames);
+    let pings = encoder.frames.open(&id);
     let opening = encoder.frames.take();
-    let mut pings = interval_at(Instant::now() + PING_INTERVAL, PING_INTERVAL);
-    pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
     let rest = stream::unfold(Some((output, encoder, pings, conclude)), move |state| async move {
         let (mut output, mut encoder, mut pings, conclude) = state?;
@@ -187,7 +201,7 @@ pub fn stream_output(
                     conclude(&mut encoder.frames, outcome);
                     return Some((encoder.frames.take(), None));
                 },
-                _ = pings.tick() => ping(&mut encoder.frames),
+                _ = pings.tick() => encoder.frames.ping(),
             }
         }
         Some((encoder.frames.take(), Some((output, encoder, pings, conclude))))

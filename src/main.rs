@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use execd_actors::{Sessions, Supervisor};
+use execd_actors::{Interpreter, Sessions, Supervisor};
 use execd_conf::{Cli, Settings};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -28,6 +28,7 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 pub struct App {
     pub settings: Arc<Settings>,
     pub sessions: Arc<Sessions>,
+    pub interpreter: Arc<Interpreter>,
 }
 
 fn main() -> ExitCode {
@@ -55,7 +56,9 @@ fn run() -> anyhow::Result<()> {
 
 async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let sessions = Arc::new(Sessions::start(settings.clone(), Supervisor::start().await?).await?);
+    let supervisor = Supervisor::start().await?;
+    let interpreter = Arc::new(Interpreter::new(settings.clone(), supervisor.clone()));
+    let sessions = Arc::new(Sessions::start(settings.clone(), supervisor).await?);
     for shortcoming in sessions.capabilities().shortcomings() {
         tracing::warn!("{shortcoming}");
     }
@@ -71,7 +74,11 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
         .await
         .with_context(|| format!("cannot listen on {}:{}", address.0, address.1))?;
     tracing::info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
-    let server = Server::new(Arc::new(App { settings: settings.clone(), sessions: sessions.clone() }));
+    let server = Server::new(Arc::new(App {
+        settings: settings.clone(),
+        sessions: sessions.clone(),
+        interpreter: interpreter.clone(),
+    }));
     tokio::select! {
         () = server.accept(listener) => {}
         _ = terminate.recv() => {}
@@ -84,6 +91,8 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
         _ = interrupt.recv() => {}
     }
     sessions.shut_down().await;
+    // Jupyter finishes a shutdown that it has been asked for, whether or not we wait.
+    drop(tokio::time::timeout(LAST_WORDS, interpreter.delete_all(None)).await);
     server.drain(LAST_WORDS).await;
     Ok(())
 }

@@ -4,10 +4,12 @@
 //! root ─┬─ pool      keeps sandboxes warm
 //!       ├─ gc        ends idle sessions and expires retained ones
 //!       ├─ quota     ends sessions whose layers outgrow their cap
+//!       ├─ context   one for each Jupyter kernel; admits one cell at a time
 //!       └─ session   one for each sandbox; admits runs, diffs and commits
 //! ```
 
 mod blocking;
+mod code;
 mod error;
 mod factory;
 mod gc;
@@ -25,6 +27,7 @@ mod store;
 mod supervisor;
 mod workspace_locks;
 
+pub use code::{Bundle, CodeEvent, Context, Execution, Interpreter};
 pub use error::Error;
 pub use log::Log;
 pub use probe::{Capabilities, Support};

@@ -74,10 +74,12 @@ pub fn memory_kb(pid: u32, file: &str, field: &str) -> u64 {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        let _ = rustix::process::kill_process(
-            rustix::process::Pid::from_child(&self.child),
-            rustix::process::Signal::TERM,
-        );
-        let _ = self.child.wait();
+        terminate(&mut self.child);
     }
+}
+
+pub fn terminate(child: &mut Child) {
+    let _ =
+        rustix::process::kill_process(rustix::process::Pid::from_child(child), rustix::process::Signal::TERM);
+    let _ = child.wait();
 }

@@ -2,11 +2,13 @@
 //! same run. Arguments pick sections by name.
 
 mod client;
+mod code;
 mod daemon;
 mod report;
 mod sessions;
 
-const SECTIONS: &[(&str, fn())] = &[("create", sessions::create), ("memory", sessions::memory)];
+const SECTIONS: &[(&str, fn())] =
+    &[("create", sessions::create), ("memory", sessions::memory), ("code", code::cells)];
 
 fn main() {
     let chosen: Vec<String> =

@@ -117,6 +117,14 @@ settings! {
     jupyter_token: Secret = Secret::default(), (env = "JUPYTER_TOKEN");
     /// Accepted for compatibility; nothing is polled
     jupyter_idle_poll_interval: Span, (env = "EXECD_JUPYTER_IDLE_POLL_INTERVAL");
+    /// How long creating a context waits for Jupyter to come up [default: 20s]
+    jupyter_wait: Span = Span::seconds(20), (env = "EXECD_JUPYTER_WAIT");
+    /// Most code contexts [default: 256]
+    max_contexts: usize = 256, (env = "EXECD_MAX_CONTEXTS");
+    /// Largest rich result of a cell, or table of an SQL statement; 0 is unlimited [default: 32MiB]
+    max_result_bytes: Size = Size(32 << 20), (env = "EXECD_MAX_RESULT_BYTES");
+    /// Database of the `sql` language [default: mysql://root@127.0.0.1:3306/sandbox]
+    sql_url: Secret = String::from("mysql://root@127.0.0.1:3306/sandbox").into(), (env = "EXECD_SQL_URL");
 }
 
 impl Default for Settings {

@@ -1,5 +1,6 @@
 //! The router. Each group of routes is boxed, which keeps warp's types small.
 
+mod code;
 mod endpoints;
 mod isolated;
 
@@ -22,7 +23,10 @@ pub type Answer = Result<Response, ApiError>;
 
 pub fn all(app: &Arc<App>) -> Routes {
     let ping = route(warp::path!("ping").and(warp::get()).map(warp::reply));
-    first_of([ping, isolated::routes(app), endpoints::routes(app)]).recover(unmatched).unify().boxed()
+    first_of([ping, isolated::routes(app), code::routes(app), endpoints::routes(app)])
+        .recover(unmatched)
+        .unify()
+        .boxed()
 }
 
 fn route(

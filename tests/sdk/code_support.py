@@ -20,6 +20,7 @@ JUPYTER_TOKEN = "jupyter-test-token"
 PREFIX = "/under/a/prefix"
 # Generous, because it bounds a hang and measures nothing.
 PATIENCE = 90
+SLEEP = "import time; print('asleep', flush=True); time.sleep(600)"
 
 
 def eventually(what, holds):

@@ -9,6 +9,7 @@ import pytest
 from code_interpreter import CodeInterpreter, CodeInterpreterSync
 from code_support import (
     PREFIX,
+    SLEEP,
     Jupyter,
     assert_failed,
     assert_refused,
@@ -22,8 +23,6 @@ from code_support import (
 from conftest import TOKEN
 from opensandbox import Sandbox
 from opensandbox.config import ConnectionConfig
-
-SLEEP = "import time; print('asleep', flush=True); time.sleep(600)"
 
 
 @pytest.fixture(scope="module")

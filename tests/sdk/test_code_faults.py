@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from code_support import (
+    SLEEP,
     Jupyter,
     Relay,
     assert_failed,
@@ -21,7 +22,6 @@ from code_support import (
     text,
 )
 
-SLEEP = "import time; print('asleep', flush=True); time.sleep(600)"
 IDLE, OK = ["status", {"execution_state": "idle"}], ["execute_reply", {"status": "ok"}]
 
 
