@@ -23,6 +23,8 @@ if [ "$1" = test ]; then
     need dash command -v dash
     need git test -x /usr/bin/git
     need npm command -v npm
+    # Unlike mariadb-server, this package has no service to start.
+    need mariadb-server-core test -x /usr/sbin/mariadbd
     need procps command -v pgrep
     need shellcheck command -v shellcheck
     need vim command -v vim

@@ -18,9 +18,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use execd_actors::{Commands, Sessions, Supervisor};
 use execd_actors::terminal::Terminals;
-
+use execd_actors::{Commands, Interpreter, Sessions, Supervisor};
 use execd_conf::{Cli, Settings};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -38,6 +37,7 @@ pub struct App {
     pub commands: Arc<Commands>,
     pub terminals: Arc<Terminals>,
     pub host_metrics: HostMetrics,
+    pub interpreter: Arc<Interpreter>,
 }
 
 fn main() -> ExitCode {
@@ -67,8 +67,10 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let supervisor = Supervisor::start().await?;
     let sessions = Arc::new(Sessions::start(settings.clone(), supervisor.clone()).await?);
-    let commands = Arc::new(Commands::start(settings.clone(), supervisor.clone(), sessions.spill_directory()).await?);
+    let commands =
+        Arc::new(Commands::start(settings.clone(), supervisor.clone(), sessions.spill_directory()).await?);
     let terminals = Arc::new(Terminals::start(&settings, supervisor.clone()).await?);
+    let interpreter = Arc::new(Interpreter::new(settings.clone(), supervisor.clone()));
     for shortcoming in sessions.capabilities().shortcomings() {
         tracing::warn!("{shortcoming}");
     }
@@ -90,6 +92,7 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
         commands: commands.clone(),
         terminals: terminals.clone(),
         host_metrics: HostMetrics::start(),
+        interpreter: interpreter.clone(),
     }));
     tokio::select! {
         () = server.accept(listener) => {}
@@ -103,6 +106,8 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
         _ = interrupt.recv() => {}
     }
     tokio::join!(terminals.shut_down(), sessions.shut_down(), commands.shut_down());
+    // Jupyter finishes a shutdown that it has been asked for, whether or not we wait.
+    drop(tokio::time::timeout(LAST_WORDS, interpreter.delete_all(None)).await);
     server.drain(LAST_WORDS).await;
     Ok(())
 }

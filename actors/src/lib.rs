@@ -8,10 +8,12 @@
 //!       ├─ command   one for each command running on the host
 //!       ├─ shell     one for each shell session on the host
 //!       ├─ terminal  one for each `/pty` terminal; seats its holder and viewers
+//!       ├─ context   one for each Jupyter kernel; admits one cell at a time
 //!       └─ session   one for each sandbox; admits runs, diffs and commits
 //! ```
 
 mod blocking;
+mod code;
 mod error;
 mod factory;
 mod gc;
@@ -32,10 +34,11 @@ mod supervisor;
 pub mod terminal;
 mod workspace_locks;
 
+pub use code::{Bundle, CodeEvent, Context, Execution, Interpreter};
 pub use error::Error;
-pub use limits::limits;
 pub use host::{Command, CommandRequest, Commands, FollowError, Follower, Invocation, Offsets};
 pub use host::{ShellRun, ShellSession};
+pub use limits::limits;
 pub use log::Log;
 pub use probe::{Capabilities, Support};
 pub use session::{Admission, CommitRequest, Diff, Run, RunRequest, Session, Status, Summary};

@@ -105,7 +105,7 @@ impl Meter {
     pub async fn reserve(self: &Arc<Self>, needed: u64, advance: u64) -> Option<u64> {
         let take = |used: u64| {
             let grant = |reserved: u64| {
-                let spare = self.max_bytes.checked_sub(used + reserved + needed)?;
+                let spare = self.max_bytes().checked_sub(used + reserved + needed)?;
                 Some(needed + advance.min(spare / 64))
             };
             grant(self.reserved.fetch_update(Relaxed, Relaxed, |now| Some(now + grant(now)?)).ok()?)

@@ -2,6 +2,7 @@
 //! same run. Arguments pick sections by name.
 
 mod client;
+mod code;
 mod commands;
 mod daemon;
 mod files;
@@ -18,6 +19,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("proxy", terminals::proxy),
     ("transfer", files::transfer),
     ("search", files::search),
+    ("code", code::cells),
 ];
 
 fn main() {

@@ -15,9 +15,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::protocol::{Incoming, Outgoing, Reply, Request, Setup};
-use crate::{Attachment, Base, Cgroups, Exit, Group, Isolator, Launch, Mount, Program, Seccomp, Tag};
 use crate::terminal::JobControl;
-
+use crate::{Attachment, Base, Cgroups, Exit, Group, Isolator, Launch, Mount, Program, Seccomp, Tag};
 
 /// Init answers in milliseconds, unless a filesystem under it hangs.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);

@@ -2,24 +2,21 @@
 //! shells on the host, and init for those in a sandbox.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
-use std::path::Path;
-use std::process::Command;
 
-use nix::sys::signal::{SigSet, Signal, kill, killpg};
+
+use nix::sys::signal::{ Signal, kill, killpg};
 use nix::unistd::{Pid, getsid};
 use procfs::process::{Process, Stat, all_processes};
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, Uid, fchown, fstat, open, openat2};
-use rustix::process::{Resource, Rlimit, getrlimit, ioctl_tiocsctty, setrlimit, setsid};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use rustix::termios::{InputModes, OptionalActions, Winsize, isatty, tcgetattr, tcsetattr, tcsetwinsize};
 use serde::{Deserialize, Serialize};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::{Context, sys};
+use crate::Context;
 
 /// A new terminal of 80 by 24: its master, which does not block, and its slave. With the `root` of a
 /// sandbox, it is one of that sandbox's own, so its name means the same terminal inside.
@@ -52,32 +49,6 @@ pub fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     #[allow(unsafe_code)]
     // SAFETY: the `AsyncFd` owns the descriptor, so that stays open and the same until it is dropped.
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
-}
-
-/// Starts `argv` as the leader of a new session, with `streams` as its standard ones. If they are a
-/// terminal, it controls that. This blocks.
-pub fn start_on_host(
-    argv: &[OsString],
-    env: &[(OsString, OsString)],
-    cwd: &Path,
-    streams: [OwnedFd; 3],
-) -> io::Result<tokio::process::Child> {
-    let terminal = isatty(&streams[0]).then(|| streams[0].try_clone()).transpose()?;
-    let descriptors = Rlimit { current: sys::raise_descriptor_limit(), ..getrlimit(Resource::Nofile) };
-    let mut command = Command::new(&argv[0]);
-    command.args(&argv[1..]).env_clear().envs(env.iter().cloned()).current_dir(cwd);
-    let prepare = move || {
-        setsid()?;
-        terminal.iter().try_for_each(ioctl_tiocsctty)?;
-        sys::default_signal_dispositions();
-        SigSet::empty().thread_set_mask()?;
-        Ok(setrlimit(Resource::Nofile, descriptors)?)
-    };
-    #[allow(unsafe_code)]
-    // SAFETY: `prepare` makes bare system calls only. It allocates nothing and takes no lock.
-    unsafe { sys::before_exec(&mut command, (0..).zip(streams), prepare) }?;
-    let started = tokio::process::Command::from(command).kill_on_drop(true).spawn();
-    started.step(format_args!("start {:?} in {cwd:?}", argv[0]))
 }
 
 /// Gives `owner` the terminals and pipes among a workload's standard streams, so that it can open

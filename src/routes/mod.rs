@@ -1,5 +1,6 @@
 //! The router. Each group of routes is boxed, which keeps warp's types small.
 
+mod code;
 mod command;
 mod endpoints;
 mod files;
@@ -26,10 +27,19 @@ pub type Answer = Result<Response, ApiError>;
 
 pub fn all(app: &Arc<App>) -> Routes {
     let ping = route(warp::path!("ping").and(warp::get()).map(warp::reply));
-    first_of([ping, isolated::routes(app), command::routes(app), pty::routes(app), metrics::routes(app), files::routes(app), endpoints::routes(app)])
-        .recover(unmatched)
-        .unify()
-        .boxed()
+    first_of([
+        ping,
+        isolated::routes(app),
+        command::routes(app),
+        code::routes(app),
+        pty::routes(app),
+        metrics::routes(app),
+        files::routes(app),
+        endpoints::routes(app),
+    ])
+    .recover(unmatched)
+    .unify()
+    .boxed()
 }
 
 fn route(

@@ -5,8 +5,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use execd_bwrap::Exit;
-use execd_bwrap::terminal::{self, JobControl};
-use tokio::process::Child;
+use execd_bwrap::launch::{HostProgram, signal_group};
+use execd_bwrap::terminal::JobControl;
+use rustix::process::Signal;
 use tokio::task::spawn_blocking;
 
 use super::{Mode, Recipe, Streams};
@@ -14,13 +15,31 @@ use crate::session::Guest;
 use crate::{Error, Session};
 
 pub enum Process {
-    Host(Child),
+    Host(execd_bwrap::Process),
     Isolated(Guest),
 }
 
-/// The one place where a terminal starts a process on the host.
-async fn start_on_host(recipe: Arc<Recipe>, streams: [OwnedFd; 3]) -> io::Result<Child> {
-    spawn_blocking(move || terminal::start_on_host(&recipe.argv, &recipe.env, &recipe.cwd, streams)).await?
+impl Drop for Process {
+    fn drop(&mut self) {
+        if let Self::Host(shell) = self
+            && shell.is_running()
+        {
+            signal_group(shell, Signal::KILL);
+        }
+    }
+}
+
+async fn start_on_host(recipe: &Recipe, streams: [OwnedFd; 3]) -> io::Result<execd_bwrap::Process> {
+    let program = HostProgram {
+        program: recipe.argv[0].clone().into(),
+        argv: recipe.argv.clone(),
+        env: recipe.env.iter().cloned().collect(),
+        cwd: Some(recipe.cwd.clone()),
+        controlling_terminal: rustix::termios::isatty(&streams[0]),
+        fds: (0..).zip(streams).collect(),
+        ..HostProgram::default()
+    };
+    Ok(spawn_blocking(|| program.start()).await??)
 }
 
 impl Process {
@@ -34,27 +53,24 @@ impl Process {
             return Ok((streams, Self::Isolated(guest)));
         }
         let (streams, theirs) = Streams::open(mode, None)?;
-        Ok((streams, Self::Host(start_on_host(recipe, theirs).await?)))
+        Ok((streams, Self::Host(start_on_host(&recipe, theirs).await?)))
     }
 
     /// The exit code, or -1 if it was killed. This is cancel safe.
     pub async fn wait(&mut self) -> i32 {
-        match self {
-            Self::Host(child) => child.wait().await.ok().and_then(|status| status.code()).unwrap_or(-1),
-            Self::Isolated(guest) => match guest.wait().await {
-                Some(Exit::Code(code)) => code,
-                Some(Exit::Signal(_)) | None => -1,
-            },
-        }
+        let exit = match self {
+            Self::Host(shell) => shell.wait().await,
+            Self::Isolated(guest) => guest.wait().await,
+        };
+        if let Some(Exit::Code(code)) = exit { code } else { -1 }
     }
 
-    /// Takes `&mut self` so that `wait` cannot reap the shell, and free its pid, meanwhile.
     pub async fn control(&mut self, control: JobControl) {
         match self {
-            Self::Host(child) => {
-                if let Some(leader) = child.id() {
-                    drop(spawn_blocking(move || control.apply(leader.cast_signed())).await);
-                }
+            Self::Host(shell) => {
+                let shell = shell.clone();
+                // Once it has ended, its pid may be another's.
+                drop(spawn_blocking(move || shell.is_running().then(|| control.apply(shell.pid))).await);
             }
             Self::Isolated(guest) => guest.control(control).await,
         }

@@ -68,7 +68,7 @@ impl Recipe {
     /// Fills in `request` from the daemon's own environment and directory, and makes its directory.
     pub async fn for_host(request: TerminalRequest, shell: PathBuf) -> Result<Self, Error> {
         spawn_blocking(move || {
-            let env = std::env::vars_os().filter(|(name, _)| name != "EXECD_ACCESS_TOKEN");
+            let env = execd_bwrap::launch::inherited_environment().into_iter();
             let base = std::env::current_dir().unwrap_or_else(|_| "/".into());
             let recipe = Self::new(request, &shell, env, &base)?;
             std::fs::create_dir_all(&recipe.cwd).map_err(|error| recipe.unusable_directory(error))?;

@@ -178,14 +178,15 @@ fn resume(id: String, query: Query, headers: HeaderMap, app: Arc<App>) -> Answer
 
 /// Interrupts the command, or deletes the shell session, that `?id=` names.
 pub async fn interrupt(query: Query, app: Arc<App>) -> Answer {
-    let missing =
-        || ApiError::new(StatusCode::BAD_REQUEST, "MISSING_QUERY", "the query parameter id is missing");
-    let id = query.get("id").ok_or_else(missing)?;
+    let id = query.required("id")?;
+    if let Some(interrupted) = app.interpreter.interrupt(id).await {
+        return interrupted.map_err(Into::into).and_then(|()| done());
+    }
     match (app.commands.command(id), app.commands.session(id)) {
         (Some(command), _) if command.outcome().is_none() => command.interrupt().await,
         (Some(_), _) => return Err(runtime_error(format!("command {id} is not running"))),
         (None, Some(session)) => session.delete().await,
-        (None, None) => return Err(runtime_error(format!("there is no command or session {id}"))),
+        (None, None) => return Err(runtime_error(format!("there is no command, session or context {id}"))),
     }
     done()
 }
