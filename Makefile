@@ -5,20 +5,22 @@ JS := tests/sdk/js
 # The tests switch users and make mount namespaces, so they run as root.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(all())".runner="$(SUDO)"')
+AUDIT_IF_CLANG := $(if $(shell command -v clang),--features audit)
 
 .PHONY: run test lint bench build-tools test-tools
 
 run: build-tools
-	cargo run --release --locked -- $(ARGS)
+	cargo run --release --locked $(AUDIT_IF_CLANG) -- $(ARGS)
 
 test: test-tools $(VENV)/installed $(JS)/node_modules
-	cargo test --workspace --locked --no-fail-fast $(AS_ROOT)
-	cargo build --locked
+	cargo test --workspace --locked --features audit --no-fail-fast $(AS_ROOT)
+	cargo build --locked --features audit
 	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk
 
 lint: test-tools $(VENV)/installed
 	cargo fmt --all --check
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --workspace --all-targets --locked --features audit -- -D warnings
+	cargo clippy --workspace --locked -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	shellcheck .ci/run scripts/*.sh

@@ -31,7 +31,7 @@
 # The bubblewrap program [default: bwrap, on PATH]
 #bwrap_path: bwrap
 
-# The shell that sessions run [default: bash, or sh where there is none]
+# The shell that commands and sessions run [default: bash, or sh where there is none]
 #shell: /bin/sh
 
 # Warm sandboxes kept for each kind of session in recent use; 0 turns the pool off
@@ -60,7 +60,7 @@
 # A delegated cgroup v2 directory for the sessions' groups [default: the daemon's own cgroup]
 #cgroup_root: /sys/fs/cgroup/execd
 
-# System calls that sessions may not make; replaces the built-in list
+# System calls that sessions and hardened processes may not make; replaces the built-in list
 #seccomp_deny: [mount, unshare, ptrace, bpf]
 
 # A compiled seccomp filter, loaded on top of the deny list if it exists
@@ -102,6 +102,15 @@
 # How long a transfer may make no progress before it is cut off
 #stall_timeout: 60s
 
+# Whether to record exec, connect and privilege events with eBPF
+#audit: false
+
+# Kinds of event that the audit records
+#audit_observe: [exec, connect, privilege]
+
+# File that the audit appends to, and rotates
+#audit_file: /var/log/opensandbox/ebpf-audit.jsonl
+
 # URL of the Jupyter server
 #jupyter_host: http://127.0.0.1:44771
 
@@ -110,3 +119,54 @@
 
 # Accepted for compatibility; nothing is polled
 #jupyter_idle_poll_interval: 100ms
+
+# File of variables that host commands and shell sessions get [default: envs, in the state directory]
+#envs_file: /opt/opensandbox/.env
+
+# Most commands running at once on the host
+#max_commands: 1024
+
+# Most shell sessions on the host
+#max_shell_sessions: 1024
+
+# How long a finished command's status and log are kept
+#command_retention: 24h
+
+# Most terminals, on the host and in sessions together
+#max_terminals: 1024
+
+# Run as the container's init, with the arguments after `--` as its entrypoint
+#init: false
+
+# How long init waits between SIGTERM and SIGKILL
+#init_grace: 10s
+
+# Whether host processes lose their capabilities and get the seccomp deny list
+#hardening: false
+
+# Capabilities that host processes keep under hardening [default: none]
+#keep_capabilities: [CAP_NET_BIND_SERVICE]
+
+# Whether Landlock confines host processes to a list of paths
+#landlock: false
+
+# More paths that Landlock lets them write [default: none]
+#landlock_extra_writable: [/var/cache]
+
+# More paths that Landlock lets them read and run [default: none]
+#landlock_extra_readable: [/srv]
+
+# Make clone3 look missing, for runtimes on which it fails in another way
+#clone3_compat: false
+
+# How long creating a context waits for Jupyter to come up
+#jupyter_wait: 20s
+
+# Most code contexts
+#max_contexts: 256
+
+# Largest rich result of a cell, or table of an SQL statement; 0 is unlimited
+#max_result_bytes: 32MiB
+
+# Database of the `sql` language [default: mysql://root@127.0.0.1:3306/sandbox]
+#sql_url: mysql://root@127.0.0.1:3306/sandbox

@@ -19,6 +19,7 @@ if [ "$1" = test ]; then
     need acl command -v setfacl
     need attr command -v getfattr
     need busybox command -v busybox
+    need clang command -v clang
     need curl command -v curl
     need dash command -v dash
     need git test -x /usr/bin/git

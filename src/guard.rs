@@ -1,14 +1,18 @@
 //! Decides whether a request may reach any route.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
-use execd_conf::Settings;
+use execd_bwrap::Peers;
 use hyper::header::{HOST, HeaderValue, ORIGIN};
 use hyper::{HeaderMap, StatusCode, Uri};
 use subtle::ConstantTimeEq;
+use tokio::sync::OnceCell;
+use tokio::task::spawn_blocking;
 use warp::Reply;
 use warp::reply::Response;
 
+use crate::App;
 use crate::error::ApiError;
 use crate::routes::json_reply;
 
@@ -16,7 +20,31 @@ pub const TOKEN_HEADER: &str = "X-EXECD-ACCESS-TOKEN";
 /// How the SDKs send their API key, which serves as the token when there is no control plane.
 pub const API_KEY_HEADER: &str = "OPEN-SANDBOX-API-KEY";
 
-pub fn refusal(settings: &Settings, headers: &HeaderMap) -> Option<Response> {
+/// Where a connection comes from. It is judged once, at its first request.
+#[derive(Clone)]
+pub struct Origin {
+    own: SocketAddr,
+    peer: SocketAddr,
+    may_be_session: Arc<OnceCell<bool>>,
+}
+
+impl Origin {
+    pub fn new(own: SocketAddr, peer: SocketAddr) -> Self {
+        Self { own, peer, may_be_session: Arc::default() }
+    }
+
+    async fn may_be_session(&self, peers: &Arc<Peers>) -> bool {
+        let judge = async || {
+            let (peers, own, peer) = (peers.clone(), self.own, self.peer);
+            peers.is_watching()
+                && spawn_blocking(move || peers.may_be_session(own, peer)).await.unwrap_or(true)
+        };
+        *self.may_be_session.get_or_init(judge).await
+    }
+}
+
+pub async fn refusal(app: &App, origin: &Origin, headers: &HeaderMap) -> Option<Response> {
+    let settings = &app.settings;
     if let Some(token) = settings.access_token.expose() {
         let matches =
             |name| headers.get(name).is_some_and(|given| given.as_bytes().ct_eq(token.as_bytes()).into());
@@ -24,6 +52,11 @@ pub fn refusal(settings: &Settings, headers: &HeaderMap) -> Option<Response> {
             || serde_json::json!({ "error": format!("the {TOKEN_HEADER} header is missing or wrong") });
         return (!matches(TOKEN_HEADER) && !matches(API_KEY_HEADER))
             .then(|| json_reply(StatusCode::UNAUTHORIZED, &error()));
+    }
+    if origin.may_be_session(app.sessions.peers()).await {
+        let message =
+            "this connection may come from an isolated session; if it does not, set an access token";
+        return Some(ApiError::new(StatusCode::FORBIDDEN, "FORBIDDEN", message).into_response());
     }
     // Any web page can make a browser call loopback, or point its own name there.
     let foreign = [HOST, ORIGIN]

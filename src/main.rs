@@ -1,9 +1,11 @@
 //! execd: isolated shell sessions over HTTP.
 
+mod entrypoint;
 mod error;
 mod event_id;
 mod events;
 mod guard;
+mod hardening;
 mod host_metrics;
 mod lines;
 mod logging;
@@ -13,6 +15,7 @@ mod routes;
 mod server;
 mod websocket;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,10 +23,15 @@ use std::time::Duration;
 use anyhow::Context;
 use execd_actors::terminal::Terminals;
 use execd_actors::{Commands, Interpreter, Sessions, Supervisor};
+use execd_bwrap::{audit, launch};
 use execd_conf::{Cli, Settings};
+use futures_util::future::OptionFuture;
+use rustix::process::Signal;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::entrypoint::Entrypoint;
+use crate::hardening::Hardening;
 use crate::host_metrics::HostMetrics;
 use crate::server::Server;
 
@@ -37,6 +45,7 @@ pub struct App {
     pub commands: Arc<Commands>,
     pub terminals: Arc<Terminals>,
     pub host_metrics: HostMetrics,
+    pub hardening: Hardening,
     pub interpreter: Arc<Interpreter>,
 }
 
@@ -44,26 +53,40 @@ fn main() -> ExitCode {
     if let Some(code) = execd_bwrap::init::run_if_asked() {
         return code;
     }
-    match run() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("execd: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    run().unwrap_or_else(|error| {
+        eprintln!("execd: {error:#}");
+        ExitCode::FAILURE
+    })
 }
 
-fn run() -> anyhow::Result<()> {
-    let settings = Arc::new(Cli::from_process().settings()?);
+fn run() -> anyhow::Result<ExitCode> {
+    let cli = Cli::from_process();
+    let settings = Arc::new(cli.settings()?);
+    if settings.clone3_compat {
+        // Before any thread starts, so that all inherit it.
+        execd_bwrap::Seccomp::hide_clone3().context("cannot apply clone3_compat")?;
+    }
     let _flush_logs_on_exit = logging::start(&settings)?;
     execd_bwrap::raise_descriptor_limit();
+    let hardening = Hardening::set_up(&settings)?;
+    let (_flush_audit_on_exit, audit) = audit::start(&audit::Config {
+        enabled: settings.audit,
+        observe: &settings.audit_observe,
+        file: &settings.audit_file,
+        max_sessions: settings.max_sessions,
+    });
+    let entrypoint = Some(cli.command).filter(|argv| settings.init && !argv.is_empty());
     let runtime = tokio::runtime::Runtime::new().context("cannot start the runtime")?;
-    let served = runtime.block_on(serve(settings));
+    let served = runtime.block_on(serve(settings, hardening.with_audit(audit), entrypoint));
     runtime.shutdown_timeout(LAST_WORDS);
     served
 }
 
-async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
+async fn serve(
+    settings: Arc<Settings>,
+    hardening: Hardening,
+    entrypoint: Option<Vec<OsString>>,
+) -> anyhow::Result<ExitCode> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let supervisor = Supervisor::start().await?;
     let sessions = Arc::new(Sessions::start(settings.clone(), supervisor.clone()).await?);
@@ -71,11 +94,11 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
         Arc::new(Commands::start(settings.clone(), supervisor.clone(), sessions.spill_directory()).await?);
     let terminals = Arc::new(Terminals::start(&settings, supervisor.clone()).await?);
     let interpreter = Arc::new(Interpreter::new(settings.clone(), supervisor.clone()));
-    for shortcoming in sessions.capabilities().shortcomings() {
+    for shortcoming in sessions.capabilities().shortcomings().into_iter().chain(hardening.shortcomings()) {
         tracing::warn!("{shortcoming}");
     }
-    for layer in &settings.requested_hardening {
-        tracing::warn!("the isolation config enables {layer}, which this version does not provide");
+    if let (None, Err(cause)) = (settings.access_token.expose(), sessions.peers().support()) {
+        tracing::warn!("{cause}, so without an access token a session can call the daemon");
     }
     if settings.access_token.expose().is_none() && !settings.host.is_loopback() {
         tracing::warn!("no access token is set: whoever reaches this port controls this machine");
@@ -93,12 +116,26 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
         terminals: terminals.clone(),
         host_metrics: HostMetrics::start(),
         interpreter: interpreter.clone(),
+        hardening,
     }));
-    tokio::select! {
-        () = server.accept(listener) => {}
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+    if settings.init {
+        tokio::spawn(launch::reap_orphans());
     }
+    let mut entrypoint = OptionFuture::from(entrypoint.map(Entrypoint::start)).await.transpose()?;
+    // The API stays up while the entrypoint stops.
+    let until_the_end = async {
+        let signal = tokio::select! {
+            Some(code) = OptionFuture::from(entrypoint.as_mut().map(Entrypoint::wait)) => return code,
+            _ = terminate.recv() => Signal::TERM,
+            _ = interrupt.recv() => Signal::INT,
+        };
+        let stopping = entrypoint.as_mut().map(|entrypoint| entrypoint.stop(signal, settings.init_grace.0));
+        OptionFuture::from(stopping).await.unwrap_or(0)
+    };
+    let code = tokio::select! {
+        never = server.accept(listener) => match never {},
+        code = until_the_end => code,
+    };
 
     tracing::info!("shutting down");
     tokio::select! {
@@ -108,6 +145,9 @@ async fn serve(settings: Arc<Settings>) -> anyhow::Result<()> {
     tokio::join!(terminals.shut_down(), sessions.shut_down(), commands.shut_down());
     // Jupyter finishes a shutdown that it has been asked for, whether or not we wait.
     drop(tokio::time::timeout(LAST_WORDS, interpreter.delete_all(None)).await);
+    if settings.init {
+        launch::stop_descendants(settings.init_grace.0).await;
+    }
     server.drain(LAST_WORDS).await;
-    Ok(())
+    Ok(code.into())
 }

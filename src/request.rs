@@ -94,10 +94,11 @@ impl Query {
     }
 
     pub fn required(&self, key: &str) -> Result<&str, ApiError> {
- self.get(key).ok_or_else(|| ApiError::invalid(format!("the query lacks `{key}`")).with_code("MISSING_QUERY"))
-}
+        self.get(key)
+            .ok_or_else(|| ApiError::invalid(format!("the query lacks `{key}`")).with_code("MISSING_QUERY"))
+    }
 
-/// Every value of `key`.
+    /// Every value of `key`.
     pub fn all(&self, key: &str) -> impl Iterator<Item = &str> {
         self.0.iter().filter(move |(name, _)| name == key).map(|(_, value)| value.as_str())
     }

@@ -44,7 +44,7 @@ impl Server {
     }
 
     /// Serves until it is dropped.
-    pub async fn accept(&self, listener: TcpListener) {
+    pub async fn accept(&self, listener: TcpListener) -> Infallible {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => self.serve(stream),
@@ -62,11 +62,12 @@ impl Server {
         let (app, routes) = (self.app.clone(), TowerToHyperService::new(warp::service(self.routes.clone())));
         let (Ok(own), Ok(peer)) = (stream.local_addr(), stream.peer_addr()) else { return };
         let proxy = self.proxy.clone();
+        let origin = guard::Origin::new(own, peer);
         let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
             tracing::debug!(method = %request.method(), path = request.uri().path(), "request");
-            let (app, routes, proxy) = (app.clone(), routes.clone(), proxy.clone());
+            let (app, routes, proxy, origin) = (app.clone(), routes.clone(), proxy.clone(), origin.clone());
             async move {
-                if let Some(refusal) = guard::refusal(&app.settings, request.headers()) {
+                if let Some(refusal) = guard::refusal(&app, &origin, request.headers()).await {
                     return Ok::<_, Infallible>(refusal.map(Either::Left));
                 }
                 let reply = match proxy::destination(&mut request, own.port()) {

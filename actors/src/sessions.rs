@@ -60,7 +60,8 @@ fn private_paths(settings: &Settings) -> Vec<PathBuf> {
         Some(directory) if directory == std::path::Path::new("/etc/execd") => directory.into(),
         _ => file.clone(),
     });
-    sources.chain([settings.upper_root.clone()]).chain(settings.log_file.clone()).collect()
+    let audit = execd_bwrap::audit::files(&settings.audit_file).into_iter().filter(|_| settings.audit);
+    sources.chain([settings.upper_root.clone()]).chain(settings.log_file.clone()).chain(audit).collect()
 }
 
 impl Sessions {
@@ -171,6 +172,7 @@ impl Sessions {
             self.peers.watch_uid(if identity.mapped { identity::own_ids().0 } else { identity.uid });
         }
         let (built, manifest) = (self.obtain(&blueprint).await?, Manifest::new(spec));
+        execd_bwrap::audit::label(&built.launcher.sandbox, built.id);
         Ok(Session::start(self.shared.clone(), manifest, blueprint, built, slot).await?)
     }
 

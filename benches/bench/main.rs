@@ -4,6 +4,7 @@
 mod client;
 mod code;
 mod commands;
+mod confinement;
 mod daemon;
 mod files;
 mod report;
@@ -20,6 +21,7 @@ const SECTIONS: &[(&str, fn())] = &[
     ("transfer", files::transfer),
     ("search", files::search),
     ("code", code::cells),
+    ("confinement", confinement::overhead),
 ];
 
 fn main() {

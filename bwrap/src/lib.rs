@@ -4,6 +4,7 @@
 //! and asks it to attach mounts, start processes and stop them. What a session writes lands in a
 //! [`layer::Layer`], which can be exported or committed.
 
+pub mod audit;
 mod bubblewrap;
 mod cgroup;
 mod error;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
@@ -14,6 +14,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use crate::launch::Claim;
 use crate::protocol::{Incoming, Outgoing, Reply, Request, Setup};
 use crate::terminal::JobControl;
 use crate::{Attachment, Base, Cgroups, Exit, Group, Isolator, Launch, Mount, Program, Seccomp, Tag};
@@ -81,9 +82,12 @@ impl Sandbox {
         let launch = move || {
             let group = (!base.limits.is_empty()).then(|| cgroups.create(base.limits)).transpose()?;
             let doors = group.as_ref().map(Group::doors).transpose()?.unwrap_or_default();
-            io::Result::Ok((isolator.launch(&base, theirs.into())?, group.map(Arc::new), doors))
+            let claim = Claim::before_start();
+            let Launch(child) = isolator.launch(&base, theirs.into())?;
+            let claim = claim.on(child.id().unwrap_or_default().cast_signed());
+            io::Result::Ok((child, claim, group.map(Arc::new), doors))
         };
-        let (Launch(mut child), group, doors) = spawn_blocking(launch).await??;
+        let (mut child, claim, group, doors) = spawn_blocking(launch).await??;
 
         let prepared = link.call(Request::Prepare(setup), doors, None).await;
         let (home, mut fds) = match prepared {
@@ -101,6 +105,7 @@ impl Sandbox {
         let (alive, gone) = watch::channel(());
         tokio::spawn(async move {
             let _ = child.wait().await;
+            drop(claim);
             // A private network stays pinned, and the cgroups stay, for as long as any process does.
             if network.is_some() || group.is_some() {
                 drop(spawn_blocking(move || drop((network, group))).await);
@@ -213,6 +218,13 @@ impl Sandbox {
             (Reply::Names(names), _) => Ok(names),
             _ => Err(unexpected()),
         }
+    }
+
+    /// Init's pid, as the daemon sees it.
+    pub fn init_pid(&self) -> io::Result<u32> {
+        let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", self.init.as_raw_fd()))?;
+        let pid = info.lines().find_map(|line| line.strip_prefix("Pid:")?.trim().parse().ok());
+        pid.ok_or_else(|| io::Error::other("the sandbox has ended"))
     }
 
     /// Kills init, and with it every process inside.

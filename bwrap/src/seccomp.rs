@@ -4,14 +4,17 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 
+use rustix::io::Errno;
+use rustix::thread::set_no_new_privs;
 use seccompiler::{
-    SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule, sock_filter,
+    SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use syscalls::Sysno;
 
 use crate::Context;
+use crate::sys::{Instruction, load_filter};
 
 const DEFAULT_DENY: &str = "mount umount2 chroot pivot_root ptrace process_vm_readv process_vm_writev kcmp \
     init_module finit_module delete_module bpf seccomp personality add_key request_key keyctl iopl ioperm \
@@ -24,8 +27,6 @@ const NEWER_MOUNT_CALLS: [&str; 7] =
 
 const MAX_INSTRUCTIONS: usize = 4096;
 
-type Instruction = (u16, u8, u8, u32);
-
 /// Compiled filters, in the order of loading.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Seccomp {
@@ -34,8 +35,8 @@ pub struct Seccomp {
 }
 
 impl Seccomp {
-    /// Compiles `deny`, or else the built-in list, and adds the filter at `profile` if there is one.
-    pub fn new(deny: Option<&[String]>, profile: &Path) -> io::Result<Self> {
+    /// Compiles `deny`, or else the built-in list.
+    pub fn deny_list(deny: Option<&[String]>) -> io::Result<Self> {
         let names: Vec<&str> = match deny {
             Some(names) => names.iter().map(String::as_str).collect(),
             None => DEFAULT_DENY.split_whitespace().collect(),
@@ -44,16 +45,20 @@ impl Seccomp {
             tracing::warn!(?name, "seccomp_deny names a system call that is unknown here; skipping it");
         }
         let deny_list = compile(names).map_err(io::Error::other).step("compile the seccomp deny list")?;
+        Ok(Self { filters: vec![deny_list], profile_sha256: None })
+    }
+
+    /// The deny list, and the filter at `profile` if there is one.
+    pub fn new(deny: Option<&[String]>, profile: &Path) -> io::Result<Self> {
+        let deny_list = Self::deny_list(deny)?;
         match std::fs::read(profile) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Ok(Self { filters: vec![deny_list], profile_sha256: None })
-            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(deny_list),
             read => {
                 let load = |bytes: Vec<u8>| Ok((parse(&bytes)?, Sha256::digest(&bytes)));
                 let (filter, hash) = read.and_then(load).step(format_args!("load {profile:?}"))?;
                 let profile_sha256 = Some(hash.iter().map(|byte| format!("{byte:02x}")).collect());
                 // The deny list goes last: it forbids loading another filter.
-                Ok(Self { filters: vec![filter, deny_list], profile_sha256 })
+                Ok(Self { filters: [vec![filter], deny_list.filters].concat(), profile_sha256 })
             }
         }
     }
@@ -62,14 +67,25 @@ impl Seccomp {
         self.profile_sha256.as_deref()
     }
 
-    /// Confines the calling thread and its future children. This also sets `no_new_privs`.
-    pub(crate) fn apply(&self) -> io::Result<()> {
-        for filter in &self.filters {
-            let program: Vec<_> =
-                filter.iter().map(|&(code, jt, jf, k)| sock_filter { code, jt, jf, k }).collect();
-            seccompiler::apply_filter(&program).map_err(|_| io::Error::last_os_error())?;
-        }
-        Ok(())
+    /// Confines the calling thread and its future children. It makes only system calls.
+    pub(crate) fn apply(&self) -> Result<(), Errno> {
+        set_no_new_privs(true)?;
+        self.filters.iter().try_for_each(|filter| load_filter(filter))
+    }
+
+    /// Checks that this kernel takes the filters, on a thread that then ends.
+    pub(crate) fn tried(self) -> io::Result<Self> {
+        let loaded =
+            std::thread::scope(|scope| scope.spawn(|| self.apply()).join().unwrap_or(Err(Errno::INVAL)));
+        loaded.step("load a seccomp filter").map(|()| self)
+    }
+
+    /// Makes `clone3` look missing to the calling thread and all that it starts.
+    pub fn hide_clone3() -> io::Result<()> {
+        let allow = Instruction(0x06, 0, 0, libc::SECCOMP_RET_ALLOW);
+        let filter = [preamble(true), vec![allow]].concat();
+        // `no_new_privs` would break sudo in commands, so set it only where the kernel insists.
+        Ok(load_filter(&filter).or_else(|_| set_no_new_privs(true).and_then(|()| load_filter(&filter)))?)
     }
 }
 
@@ -77,7 +93,9 @@ fn parse(bytes: &[u8]) -> io::Result<Vec<Instruction>> {
     match bytes.as_chunks::<8>() {
         (instructions, []) if (1..=MAX_INSTRUCTIONS).contains(&instructions.len()) => Ok(instructions
             .iter()
-            .map(|&[c0, c1, jt, jf, k @ ..]| (u16::from_ne_bytes([c0, c1]), jt, jf, u32::from_ne_bytes(k)))
+            .map(|&[c0, c1, jt, jf, k @ ..]| {
+                Instruction(u16::from_ne_bytes([c0, c1]), jt, jf, u32::from_ne_bytes(k))
+            })
             .collect()),
         _ => {
             Err(io::Error::other(format!("it is not a BPF program of 1 to {MAX_INSTRUCTIONS} instructions")))
@@ -107,17 +125,17 @@ fn compile(mut names: Vec<&str>) -> Result<Vec<Instruction>, seccompiler::Backen
     let denied = SeccompAction::Errno(libc::EACCES.cast_unsigned());
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, denied, std::env::consts::ARCH.try_into()?)?;
     let program = seccompiler::BpfProgram::try_from(filter)?;
-    let body = program.into_iter().map(|step| (step.code, step.jt, step.jf, step.k));
+    let body = program.into_iter().map(|step| Instruction(step.code, step.jt, step.jf, step.k));
     Ok(preamble(deny_namespaces).into_iter().chain(body).collect())
 }
 
 /// The two checks that seccompiler cannot express.
 fn preamble(hide_clone3: bool) -> Vec<Instruction> {
-    const LOAD_CALL_NUMBER: Instruction = (0x20, 0, 0, 0);
+    const LOAD_CALL_NUMBER: Instruction = Instruction(0x20, 0, 0, 0);
     const X32_BIT: u32 = 0x4000_0000;
-    let if_at_least = |value| (0x35, 0, 1, value);
-    let if_equal = |value| (0x15, 0, 1, value);
-    let fail_with = |errno: i32| (0x06, 0, 0, libc::SECCOMP_RET_ERRNO | errno.cast_unsigned());
+    let if_at_least = |value| Instruction(0x35, 0, 1, value);
+    let if_equal = |value| Instruction(0x15, 0, 1, value);
+    let fail_with = |errno: i32| Instruction(0x06, 0, 0, libc::SECCOMP_RET_ERRNO | errno.cast_unsigned());
     // The x32 ABI offers every call again under a second number.
     let mut program = vec![LOAD_CALL_NUMBER, if_at_least(X32_BIT), fail_with(libc::EACCES)];
     if hide_clone3 {

@@ -8,9 +8,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
 
-use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
+use rustix::thread::{CapabilitySet, capabilities, remove_capability_from_bounding_set};
 
 /// A path that names exactly the file behind `fd`, for calls that take no descriptor.
 pub fn descriptor_path(fd: impl AsFd) -> PathBuf {
@@ -83,13 +83,12 @@ pub unsafe fn inherited_descriptors() -> io::Result<Vec<OwnedFd>> {
     open_descriptors()?.into_iter().map(adopt).collect()
 }
 
-/// Undoes any "ignore" that was inherited, as from `nohup` or a shell's `&`. SIGPIPE stays ignored;
-/// `Command` restores it in children.
+/// Undoes any handler, and any "ignore" that was inherited, as from `nohup` or a shell's `&`.
 pub fn default_signal_dispositions() {
     // All zeros mean `SIG_DFL`, no flags and no mask, in every architecture's layout. The C library
     // would refuse the two signals that it reserves, which its own `posix_spawn` leaves ignored.
     let (default_action, mask_bytes) = ([0_u64; 8], size_of::<u64>());
-    for signal in (1..=libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE) {
+    for signal in 1..=libc::SIGRTMAX() {
         // SAFETY: the kernel only reads the action, which is larger than its `sigaction`, and the
         // default installs no handler, so no code of ours can run in signal context.
         unsafe {
@@ -125,4 +124,48 @@ pub unsafe fn before_exec(
     // SAFETY: `dup2` is async-signal-safe, and the caller answers for `prepare`.
     unsafe { command.pre_exec(in_child) };
     Ok(())
+}
+
+/// One step of a classic BPF program, laid out as `sock_filter`.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+#[repr(C)]
+pub struct Instruction(pub u16, pub u8, pub u8, pub u32);
+
+/// Adds a seccomp filter to the calling thread.
+pub fn load_filter(filter: &[Instruction]) -> Result<(), Errno> {
+    let length = filter.len().try_into().map_err(|_| Errno::INVAL)?;
+    let program = libc::sock_fprog { len: length, filter: filter.as_ptr().cast_mut().cast() };
+    // SAFETY: the kernel only reads `program` and the `length` instructions that it points to.
+    let result = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program) };
+    if result == 0 { Ok(()) } else { Err(last_errno()) }
+}
+
+pub fn last_errno() -> Errno {
+    Errno::from_raw_os_error(nix::errno::Errno::last_raw())
+}
+
+/// Root regains the bounding set at exec, so that is the set to trim.
+pub fn trim_bounding_set(kept: CapabilitySet) -> Result<(), Errno> {
+    let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+    match all
+        .filter(|capability| !kept.contains(*capability))
+        .try_for_each(remove_capability_from_bounding_set)
+    {
+        // The first means past the last capability that this kernel has. The second means no
+        // CAP_SETPCAP, and then `no_new_privs` still keeps exec from granting any.
+        Err(Errno::INVAL | Errno::PERM) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// A child that has ended, which this leaves unreaped.
+pub fn first_zombie() -> Option<i32> {
+    // SAFETY: all zeros is a valid `siginfo_t`. The kernel writes only into it, and leaves its pid
+    // zero unless it describes a child.
+    let pid = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        libc::waitid(libc::P_ALL, 0, &raw mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
+        info.si_pid()
+    };
+    (pid != 0).then_some(pid)
 }

@@ -5,8 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 
-
-use nix::sys::signal::{ Signal, kill, killpg};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, getsid};
 use procfs::process::{Process, Stat, all_processes};
 use rustix::fs::{FileType, Mode, OFlags, ResolveFlags, Uid, fchown, fstat, open, openat2};

@@ -20,9 +20,9 @@ pub struct Cli {
     isolation_config: Option<PathBuf>,
     #[command(flatten)]
     overrides: Overrides,
-    /// Docker appends the container's command to ours. It is ignored.
+    /// The entrypoint in init mode. Otherwise it is ignored: Docker appends the container's command.
     #[arg(trailing_var_arg = true, hide = true)]
-    command: Vec<OsString>,
+    pub command: Vec<OsString>,
 }
 
 impl Cli {
@@ -39,6 +39,14 @@ impl Cli {
                 argument
             }
         });
+        let command = command.mut_args(|argument| {
+            let is_switch = argument.get_value_parser().type_id() == clap::value_parser!(bool).type_id();
+            if is_switch {
+                argument.num_args(0..=1).default_missing_value("true").value_parser(parse_switch)
+            } else {
+                argument
+            }
+        });
         let arguments = with_double_dashes(&command, std::env::args_os());
         Self::from_arg_matches(&command.get_matches_from(arguments)).unwrap_or_else(|error| error.exit())
     }
@@ -49,7 +57,7 @@ impl Cli {
         let toml = self.isolation_config.as_deref().map(IsolationFile::read).transpose()?.unwrap_or_default();
         let settings = Settings {
             sources: self.config.iter().chain(&self.isolation_config).cloned().collect(),
-            requested_hardening: toml.requested_hardening(),
+
             ..self.overrides.clone().or(yaml).or(toml.overrides()).or_defaults()
         };
         let allowlists = [
@@ -63,6 +71,15 @@ impl Cli {
             }
         }
         Ok(settings)
+    }
+}
+
+fn parse_switch(text: &str) -> Result<bool, &'static str> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        // OpenSandbox restarts itself for EXECD_CLONE3_COMPAT=reexec. We have no need to.
+        "1" | "true" | "yes" | "on" | "reexec" => Ok(true),
+        "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err("expected true or false"),
     }
 }
 

@@ -76,6 +76,11 @@ pub(crate) struct IsolationFile {
 struct Section {
     enabled: bool,
     deny: Option<List<String>>,
+    keep_capabilities: Option<List<String>>,
+    extra_writable: Option<List<PathBuf>>,
+    extra_readable: Option<List<PathBuf>>,
+    observe: Option<List<String>>,
+    audit_file: Option<PathBuf>,
 }
 
 impl IsolationFile {
@@ -88,12 +93,6 @@ impl IsolationFile {
         }
     }
 
-    pub fn requested_hardening(&self) -> Vec<&'static str> {
-        let (floor, landlock, ebpf) = (&self.hardening, &self.landlock, &self.ebpf);
-        let layers = [("cap_drop", floor), ("seccomp", floor), ("landlock", landlock), ("ebpf", ebpf)];
-        layers.into_iter().filter(|(_, section)| section.enabled).map(|(name, _)| name).collect()
-    }
-
     pub fn overrides(self) -> Overrides {
         Overrides {
             upper_root: self.upper_root,
@@ -101,6 +100,14 @@ impl IsolationFile {
             upper_max_bytes: self.upper_max_bytes,
             diff_max_bytes: self.diff_max_bytes,
             seccomp_deny: self.seccomp.deny,
+            hardening: Some(self.hardening.enabled),
+            keep_capabilities: self.hardening.keep_capabilities,
+            landlock: Some(self.landlock.enabled),
+            landlock_extra_writable: self.landlock.extra_writable,
+            landlock_extra_readable: self.landlock.extra_readable,
+            audit: Some(self.ebpf.enabled),
+            audit_observe: self.ebpf.observe,
+            audit_file: self.ebpf.audit_file.filter(|path| !path.as_os_str().is_empty()),
             ..Overrides::default()
         }
     }

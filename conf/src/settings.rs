@@ -19,8 +19,7 @@ macro_rules! settings {
             $(#[doc = $doc] pub $key: settings!(@field $type $(, $default)?),)*
             /// The files that these settings were read from. Sessions cannot see them.
             pub sources: Vec<PathBuf>,
-            /// The hardening layers that the TOML file switches on.
-            pub requested_hardening: Vec<&'static str>,
+
         }
 
         /// The settings that one source gives.
@@ -39,7 +38,7 @@ macro_rules! settings {
                 Settings {
                     $($key: settings!(@value self.$key $(, $default)?),)*
                     sources: Vec::new(),
-                    requested_hardening: Vec::new(),
+
                 }
             }
         }
@@ -102,7 +101,7 @@ settings! {
     session_pids: u32, (env = "EXECD_SESSION_PIDS");
     /// A delegated cgroup v2 directory for the sessions' groups [default: the daemon's own cgroup]
     cgroup_root: PathBuf, (env = "EXECD_CGROUP_ROOT");
-    /// System calls that sessions may not make; replaces the built-in list
+    /// System calls that sessions and hardened processes may not make; replaces the built-in list
     seccomp_deny: List<String>, (env = "EXECD_SECCOMP_DENY");
     /// A compiled seccomp filter, loaded on top of the deny list if it exists [default: /etc/execd/seccomp.bpf]
     seccomp_profile: PathBuf = "/etc/execd/seccomp.bpf".into(), (env = "EXECD_SECCOMP_PROFILE");
@@ -131,6 +130,29 @@ settings! {
     commit_wait: Span = Span::seconds(10), (env = "EXECD_COMMIT_WAIT");
     /// How long a transfer may make no progress before it is cut off [default: 60s]
     stall_timeout: Span = Span::seconds(60), (env = "EXECD_STALL_TIMEOUT");
+
+    /// Run as the container's init, with the arguments after `--` as its entrypoint [default: false]
+    init: bool = false, (env = "EXECD_INIT");
+    /// How long init waits between SIGTERM and SIGKILL [default: 10s]
+    init_grace: Span = Span::seconds(10), (env = "EXECD_INIT_GRACE");
+    /// Whether host processes lose their capabilities and get the seccomp deny list [default: false]
+    hardening: bool = false, (env = "EXECD_HARDENING");
+    /// Capabilities that host processes keep under hardening [default: none]
+    keep_capabilities: List<String> = List(Vec::new()), (env = "EXECD_KEEP_CAPABILITIES");
+    /// Whether Landlock confines host processes to a list of paths [default: false]
+    landlock: bool = false, (env = "EXECD_LANDLOCK");
+    /// More paths that Landlock lets them write [default: none]
+    landlock_extra_writable: List<PathBuf> = List(Vec::new()), (env = "EXECD_LANDLOCK_EXTRA_WRITABLE");
+    /// More paths that Landlock lets them read and run [default: none]
+    landlock_extra_readable: List<PathBuf> = List(Vec::new()), (env = "EXECD_LANDLOCK_EXTRA_READABLE");
+    /// Make clone3 look missing, for runtimes on which it fails in another way [default: false]
+    clone3_compat: bool = false, (env = "EXECD_CLONE3_COMPAT");
+    /// Whether to record exec, connect and privilege events with eBPF [default: false]
+    audit: bool = false, (env = "EXECD_AUDIT");
+    /// Kinds of event that the audit records [default: exec,connect,privilege]
+    audit_observe: List<String> = List(Vec::new()), (env = "EXECD_AUDIT_OBSERVE");
+    /// File that the audit appends to, and rotates [default: /var/log/opensandbox/ebpf-audit.jsonl]
+    audit_file: PathBuf = "/var/log/opensandbox/ebpf-audit.jsonl".into(), (env = "EXECD_AUDIT_FILE");
 
     /// URL of the Jupyter server
     jupyter_host: String, (env = "JUPYTER_HOST");

@@ -2,6 +2,8 @@
 
 mod support;
 
+#[cfg(feature = "audit")]
+mod audit;
 mod background;
 mod command;
 mod command_stream;
@@ -9,6 +11,8 @@ mod commit;
 mod diff;
 mod every_shell;
 mod files;
+mod hardening;
+mod init;
 mod isolation;
 mod layer_model;
 mod lifecycle;
@@ -17,6 +21,7 @@ mod metrics;
 mod output;
 mod pool;
 mod proxy;
+mod session_guard;
 mod shell;
 mod shell_session;
 mod startup;

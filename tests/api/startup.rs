@@ -35,7 +35,7 @@ fn flags_beat_variables_which_beat_yaml_which_beats_toml() {
             [limit, retention]
         );
         assert_eq!(found["allowed_extra_writable_prefixes"], json!(["/toml"]));
-        assert_eq!(found["hardening"]["landlock"]["state"], "unsupported");
+        assert_eq!(found["hardening"]["landlock"]["state"], "degraded");
     }
 }
 

@@ -9,13 +9,12 @@ use std::sync::Arc;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::SigSet;
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid, setgroups, setresgid, setresuid};
-use rustix::io::Errno;
+
 use rustix::process::{
     DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit, setsid,
 };
 use rustix::thread::{
-    CapabilitySet, CapabilitySets, capabilities, clear_ambient_capability_set,
-    remove_capability_from_bounding_set, set_capabilities,
+    CapabilitySet, CapabilitySets, capabilities, clear_ambient_capability_set, set_capabilities,
 };
 
 use super::enter::map_own_ids;
@@ -138,21 +137,12 @@ impl Workload {
             cleared?;
         }
 
-        // Root regains the bounding set at exec, so that is the set to trim.
         let kept = if uid == 0 { FILE_WORK } else { CapabilitySet::empty() };
-        for capability in (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit)) {
-            match (!kept.contains(capability)).then(|| remove_capability_from_bounding_set(capability)) {
-                // Past the last capability that this kernel has.
-                Some(Err(Errno::INVAL)) => break,
-                // Without CAP_SETPCAP, `no_new_privs` still keeps exec from granting any.
-                Some(Err(Errno::PERM)) => break,
-                outcome => outcome.transpose()?,
-            };
-        }
+        sys::trim_bounding_set(kept)?;
         setresgid(gid.into(), gid.into(), gid.into())?;
         setresuid(uid.into(), uid.into(), uid.into())?;
         keep_capabilities(kept)?;
         // Last, because it forbids calls that the steps above make.
-        self.seccomp.apply()
+        Ok(self.seccomp.apply()?)
     }
 }

@@ -17,18 +17,20 @@ use nix::sched::{CloneFlags, clone};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::{
-    Gid, Pid, Resource, Rlimit, Uid, WaitOptions, chdir, getrlimit, ioctl_tiocsctty, setrlimit, setsid,
-    waitpid,
+    Gid, Pid, Resource, Rlimit, Uid, WaitOptions, chdir, getpid, getrlimit, ioctl_tiocsctty, setpgid,
+    setrlimit, setsid, waitpid,
 };
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
+use super::floor::Floor;
+use super::landlock::Ruleset;
 use super::{HostProgram, LaunchError};
 use crate::Context;
+use crate::sys::{default_signal_dispositions, last_errno};
 
 const STACK_BYTES: usize = 64 << 10;
 /// Above every target, so that placing one descriptor cannot overwrite another.
 const PARKING: RawFd = 64;
-const KERNEL_SIGNALS: usize = 64;
 
 /// Where the child failed.
 #[derive(Clone, Copy)]
@@ -63,6 +65,9 @@ struct Plan {
     fds: Vec<(RawFd, OwnedFd)>,
     controlling_terminal: bool,
     descriptor_limit: Rlimit,
+    is_entrypoint: bool,
+    floor: Option<&'static Floor>,
+    ruleset: Option<Ruleset>,
 }
 
 impl Plan {
@@ -94,6 +99,9 @@ impl Plan {
             }),
             fds,
             controlling_terminal: program.controlling_terminal,
+            is_entrypoint: program.is_entrypoint,
+            floor: Floor::get(),
+            ruleset: Floor::get().map_or(Ok(None), Floor::ruleset)?,
             descriptor_limit: Rlimit {
                 current: crate::raise_descriptor_limit(),
                 ..getrlimit(Resource::Nofile)
@@ -115,24 +123,15 @@ impl Plan {
 
     /// Leaves behind the daemon's signal handling, descriptors, session and limit.
     fn detach(&self) -> Result<(), Errno> {
-        // libc refuses the two signals that it keeps for itself, which `posix_spawn` leaves ignored.
-        let default_action = [0_u64; 8];
-        for signal in 1..=KERNEL_SIGNALS {
-            // SAFETY: all zeros is `SIG_DFL` in every layout, and the buffer is larger than any.
-            unsafe {
-                libc::syscall(
-                    libc::SYS_rt_sigaction,
-                    signal,
-                    &default_action,
-                    null::<u8>(),
-                    KERNEL_SIGNALS / 8,
-                )
-            };
-        }
+        default_signal_dispositions();
         // For those that the daemon inherited; its own have the flag. This fails before Linux 5.11.
         // SAFETY: it only sets a flag, in the child's own copy of the descriptor table.
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
-        setsid()?;
+        if self.is_entrypoint {
+            setpgid(None, None)?;
+        } else {
+            setsid()?;
+        }
         for (number, fd) in &self.fds {
             // SAFETY: exec or exit follows, so nothing will use a descriptor that this replaces.
             if unsafe { libc::dup2(fd.as_raw_fd(), *number) } < 0 {
@@ -140,22 +139,23 @@ impl Plan {
             }
             if *number == 0 && self.controlling_terminal {
                 ioctl_tiocsctty(fd)?;
+            } else if *number == 0 && self.is_entrypoint {
+                // Under `docker run -it`, it must be in the foreground to read the terminal.
+                let _ = rustix::termios::tcsetpgrp(fd, getpid());
             }
         }
         setrlimit(Resource::Nofile, self.descriptor_limit)
     }
 
-    /// Whatever confines a host process belongs here.
     fn drop_privileges(&self) -> Result<(), Errno> {
-        let Some((uid, gid, groups)) = &self.user else { return Ok(()) };
-        set_thread_groups(groups)?;
-        set_thread_res_gid(*gid, *gid, *gid)?;
-        set_thread_res_uid(*uid, *uid, *uid)
+        self.floor.map(Floor::before_identity).transpose()?;
+        if let Some((uid, gid, groups)) = &self.user {
+            set_thread_groups(groups)?;
+            set_thread_res_gid(*gid, *gid, *gid)?;
+            set_thread_res_uid(*uid, *uid, *uid)?;
+        }
+        self.floor.map_or(Ok(()), |floor| floor.after_identity(self.ruleset.as_ref()))
     }
-}
-
-fn last_errno() -> Errno {
-    Errno::from_raw_os_error(nix::errno::Errno::last_raw())
 }
 
 /// Returns once the child runs `file`. The caller must reap it.

@@ -3,6 +3,9 @@
 //! It needs no privilege, no namespace and no bubblewrap.
 
 mod child;
+mod floor;
+mod landlock;
+mod reaper;
 mod stop;
 
 use std::collections::BTreeMap;
@@ -19,7 +22,11 @@ use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-pub use self::stop::{signal_group, stop_job, stop_run, stop_shells};
+use self::floor::{CONFIGURATION_VARIABLES, Floor};
+pub use self::floor::{FloorReport, FloorSettings, LandlockPaths, LayerState, install_floor};
+pub(crate) use self::reaper::Claim;
+pub use self::reaper::reap_orphans;
+pub use self::stop::{signal_group, stop_descendants, stop_job, stop_run, stop_shells};
 use crate::{Exit, Process};
 
 const TOKEN_VARIABLE: &str = "EXECD_ACCESS_TOKEN";
@@ -54,6 +61,8 @@ pub struct HostProgram {
     pub fds: Vec<(RawFd, OwnedFd)>,
     /// Makes standard input the session's controlling terminal.
     pub controlling_terminal: bool,
+    /// The container's own workload. It stays in the daemon's session, and keeps all its variables.
+    pub is_entrypoint: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -76,12 +85,18 @@ impl From<LaunchError> for io::Error {
 impl HostProgram {
     /// Blocks until the program is loaded, so call it on one of the runtime's blocking threads.
     /// The process is reaped whether or not anyone waits for it.
-    pub fn start(self) -> Result<Process, LaunchError> {
-        let pid = child::spawn(&self.locate()?, self)?;
+    pub fn start(mut self) -> Result<Process, LaunchError> {
+        if !self.is_entrypoint && Floor::get().is_some_and(Floor::strips_variables) {
+            self.env.retain(|name, _| !CONFIGURATION_VARIABLES.iter().any(|secret| name == secret));
+        }
+        let (file, claim) = (self.locate()?, Claim::before_start());
+        let pid = child::spawn(&file, self)?;
+        let claim = claim.on(pid.as_raw_pid());
         let (exited, exit) = watch::channel(None);
         tokio::spawn(async move {
             let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok();
             exited.send_replace(reap(pid, pidfd).await.ok());
+            drop(claim);
         });
         Ok(Process { pid: pid.as_raw_pid(), exit })
     }

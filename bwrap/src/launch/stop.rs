@@ -53,6 +53,16 @@ pub async fn stop_shells(shells: Vec<Process>, tags: RangeInclusive<Tag>) {
     stop(GRACE, is_member, |_| {}).await;
 }
 
+/// Ends all that descends from the daemon.
+pub async fn stop_descendants(grace: Duration) {
+    let own = std::process::id().cast_signed();
+    let parent_of = |pid: &i32| Some(procfs::process::Process::new(*pid).ok()?.stat().ok()?.ppid);
+    let is_member = move |_: &procfs::process::Process, stat: &Stat| {
+        std::iter::successors(Some(stat.ppid), parent_of).any(|ancestor| ancestor == own)
+    };
+    stop(grace, is_member, |_| {}).await;
+}
+
 /// `begin` is given the members, and leaves those that are to get SIGTERM, in order.
 async fn stop(
     grace: Duration,

@@ -15,8 +15,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use warp::Reply;
 use warp::reply::with_header;
 
+use super::Target;
 use super::outlet::{CHUNK_BYTES, Outlet};
-use super::{Target, required_path};
 use crate::error::ApiError;
 use crate::request::Query;
 use crate::routes::Answer;
@@ -24,7 +24,7 @@ use crate::routes::Answer;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 pub(super) async fn download(target: Target, query: Query, headers: HeaderMap) -> Answer {
-    let path = required_path(&query)?;
+    let path = query.required("path")?.to_owned();
     let number = |key| query.parse::<NonZeroU64>(key, "a number from 1").map(|number| number.map(u64::from));
     let (offset, limit) = (number("offset")?, number("limit")?);
     let by_lines = offset.is_some() || limit.is_some();

@@ -8,8 +8,8 @@ use hyper::StatusCode;
 use serde::Serialize;
 use serde::ser::SerializeStruct;
 
+use super::Target;
 use super::outlet::Outlet;
-use super::{Target, required_path};
 use crate::request::Query;
 use crate::routes::{Answer, json_reply, rfc3339};
 
@@ -48,12 +48,14 @@ pub(super) async fn info(target: Target, query: Query) -> Answer {
 }
 
 pub(super) async fn list(target: Target, query: Query) -> Answer {
-    let (path, depth) = (required_path(&query)?, query.parse("depth", "a number from 0")?.unwrap_or(1));
+    let (path, depth) =
+        (query.required("path")?.to_owned(), query.parse("depth", "a number from 0")?.unwrap_or(1));
     target.serve(move |tree, outlet| send_array(outlet, |visit| tree.list(&path, depth, visit))).await
 }
 
 pub(super) async fn search(target: Target, query: Query) -> Answer {
-    let (path, pattern) = (required_path(&query)?, query.get("pattern").unwrap_or("**").to_owned());
+    let (path, pattern) =
+        (query.required("path")?.to_owned(), query.get("pattern").unwrap_or("**").to_owned());
     target.serve(move |tree, outlet| send_array(outlet, |visit| tree.search(&path, &pattern, visit))).await
 }
 

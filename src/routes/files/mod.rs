@@ -96,8 +96,3 @@ fn id(role: &str, text: &str) -> Result<u32, ApiError> {
     let id = text.parse().ok().filter(|id| *id != u32::MAX && !text.starts_with('+'));
     id.ok_or_else(|| ApiError::invalid(format!("{role} must be a number from 0 to 4294967294, not {text:?}")))
 }
-
-fn required_path(query: &Query) -> Result<String, ApiError> {
-    let missing = || ApiError::invalid("the query lacks `path`").with_code("MISSING_QUERY");
-    query.get("path").map(Into::into).ok_or_else(missing)
-}

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use execd_conf::{Defaults, Profile, RequestForm, Settings};
+use execd_conf::{Defaults, Profile, RequestForm};
 use hyper::StatusCode;
 use serde_json::{Value, json};
 use warp::reply::Response;
@@ -47,23 +47,11 @@ pub fn get(app: Arc<App>) -> Response {
             (Some(_), _) | (_, Ok(())) => json!({ "state": "active" }),
             (None, Err(cause)) => json!({ "state": "unsupported", "message": format!("{cause}; set an access token") }),
         },
-        "hardening": hardening(settings),
+        "hardening": app.hardening.report(),
     });
+
     remove_nulls(&mut reply);
     json_reply(StatusCode::OK, &reply)
-}
-
-/// This describes workloads outside isolated sessions, which have their own confinement.
-fn hardening(settings: &Settings) -> Value {
-    let mut report = json!({ "init_mode": "none", "signal_shield": false });
-    for layer in ["cap_drop", "seccomp", "landlock", "ebpf"] {
-        report[layer] = if settings.requested_hardening.contains(&layer) {
-            json!({ "state": "unsupported", "message": "this version does not provide it" })
-        } else {
-            json!({ "state": "disabled", "message": "it is not enabled" })
-        };
-    }
-    report
 }
 
 /// The generated SDK models take a missing field, but not a null one.
