@@ -24,7 +24,8 @@ const KERNEL_TYPES: &str = "/sys/kernel/btf/vmlinux";
 const MAX_THREADS: u32 = 32_768;
 const MAX_LABELS: u32 = 65_536;
 
-type Labels = HashMap<MapData, u32, [u8; SESSION_ID_BYTES]>;
+/// Session ids, by the pid of their init.
+pub type Labels = HashMap<MapData, u32, [u8; SESSION_ID_BYTES]>;
 static LABELS: OnceLock<Mutex<Labels>> = OnceLock::new();
 
 /// Dropping it detaches it.
@@ -36,7 +37,7 @@ pub struct Probe {
 
 impl Probe {
     /// Adds to `gaps` whatever it runs without.
-    pub fn attach(config: &Config, gaps: &mut Vec<String>) -> io::Result<Self> {
+    pub fn attach(config: &Config, gaps: &mut Vec<String>) -> io::Result<(Self, Labels)> {
         for name in config.observe.iter().filter(|name| KINDS.iter().all(|(kind, _)| kind != name)) {
             gaps.push(format!("audit_observe names {name:?}, which is not exec, connect or privilege"));
         }
@@ -69,8 +70,7 @@ impl Probe {
         if cgroup_depth == 0 {
             gaps.push("the daemon is in the root cgroup, so every process that it can see is audited".into());
         }
-        LABELS.get_or_init(|| Mutex::new(labels));
-        Ok(probe)
+        Ok((probe, labels))
     }
 
     fn load(&mut self, name: &str) -> io::Result<&mut RawTracePoint> {
@@ -89,6 +89,10 @@ impl Probe {
     pub fn losses(&self) -> [u64; 2] {
         [0, 1].map(|index| self.losses.get(&index, 0).unwrap_or_default())
     }
+}
+
+pub fn start_labelling(labels: Labels) {
+    LABELS.get_or_init(|| Mutex::new(labels));
 }
 
 /// From now on, events from `sandbox` carry `session_id`. Does nothing unless the audit runs.

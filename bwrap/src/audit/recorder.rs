@@ -9,7 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::Config;
 use super::journal::Journal;
-use super::probe::Probe;
+use super::probe::{Probe, start_labelling};
 use super::record::Line;
 use crate::Context;
 
@@ -30,7 +30,7 @@ impl Recorder {
     /// Also says what the audit runs without.
     pub(super) fn start(config: &Config) -> io::Result<(Self, Vec<String>)> {
         let mut gaps = Vec::new();
-        let probe = Probe::attach(config, &mut gaps)?;
+        let (probe, labels) = Probe::attach(config, &mut gaps)?;
         let journal = Journal::create(config.file)?;
         let sandbox_id = std::env::var("OPENSANDBOX_ID").unwrap_or_default();
         if sandbox_id.is_empty() {
@@ -43,6 +43,7 @@ impl Recorder {
             let _ = finish.send(());
         };
         std::thread::Builder::new().name("audit".into()).spawn(work).step("start the audit's thread")?;
+        start_labelling(labels);
         Ok((Self { stop, finished }, gaps))
     }
 }
