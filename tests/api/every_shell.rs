@@ -117,6 +117,18 @@ fn meddling_with_the_shell_ends_only_that_run() {
 }
 
 #[test]
+fn an_error_in_a_subshell_ends_only_that_subshell() {
+    each(ALL, |runner, _| {
+        for subshell in ["(: ${NONE?})", "x=$(: ${NONE?})", "true | : $((1 / 0))"] {
+            let code = format!("{subshell} || echo failed; echo once");
+            let output = runner.start(json!({ "command": code, "timeout": 20_000 })).finish().stdout();
+            assert!(output.ends_with("failed\nonce\n") && output.matches("once").count() == 1, "{output}");
+            assert_eq!(runner.ok("echo ok"), "ok\n");
+        }
+    });
+}
+
+#[test]
 fn tracing_shows_none_of_the_protocol() {
     each(STATEFUL, |runner, _| {
         assert_eq!(runner.ok("set -x"), "");

@@ -1,6 +1,6 @@
 //! One command on the host: its record, and the actor that sees it to its end.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use execd_bwrap::launch::{signal_group, stop_job};
@@ -29,7 +29,8 @@ pub struct Command {
     /// Why it never ran.
     pub start_failure: Option<String>,
     pub(super) feed: Feed,
-    pub(super) actor: OnceLock<ActorRef<Ending>>,
+    /// Only while it runs: a stopped actor's mailbox would be most of a record's memory.
+    pub(super) actor: Mutex<Option<ActorRef<Ending>>>,
 }
 
 impl Command {
@@ -54,10 +55,14 @@ impl Command {
     }
 
     pub(super) async fn end(&self, ending: Ending) {
-        if let Some(actor) = self.actor.get() {
+        if let Some(actor) = &*self.actor() {
             drop(actor.cast(ending));
-            self.feed.finished().await;
         }
+        self.feed.finished().await;
+    }
+
+    fn actor(&self) -> MutexGuard<'_, Option<ActorRef<Ending>>> {
+        self.actor.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -90,6 +95,7 @@ impl Running {
     fn conclude(&mut self, outcome: Outcome) {
         // The slot is free before the client hears of the end.
         self.slot = None;
+        *self.command.actor() = None;
         self.ended.cancel();
         self.records.finish(&self.command, outcome);
     }
@@ -119,7 +125,7 @@ impl Actor for CommandActor {
         running: Running,
     ) -> Result<Running, ActorProcessingErr> {
         let (mut process, timeout) = (running.process.clone(), running.timeout);
-        drop(running.command.actor.set(myself.clone()));
+        *running.command.actor() = Some(myself.clone());
         // Only now, so that whoever finds it can interrupt it.
         running.records.add(&running.command);
         tokio::spawn(async move {

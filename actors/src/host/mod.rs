@@ -10,7 +10,7 @@ mod venue;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use dashmap::DashMap;
@@ -104,7 +104,7 @@ impl Commands {
                 started_at,
                 start_failure: started.as_ref().err().map(ToString::to_string),
                 feed: Feed::new(&shared.spill_directory),
-                actor: OnceLock::new(),
+                actor: Mutex::default(),
             });
             let follower = command.follow([0; 2]).expect("a new feed has lost nothing");
             match started {

@@ -89,7 +89,6 @@ async fn start(query: Query, body: Body, app: Arc<App>) -> Answer {
 }
 
 /// Answers as `POST /command` does for a body with only these two fields.
-#[expect(dead_code, reason = "it is for the `command` languages of `/code`")]
 pub async fn run(command: String, background: bool, query: &Query, app: &App) -> Answer {
     launch(Fields { command: Some(command), background: Some(background), ..Fields::default() }, query, app)
         .await

@@ -19,7 +19,7 @@ use self::outlet::Outlet;
 use super::{Answer, Routes, first_of, route, with};
 use crate::App;
 use crate::error::ApiError;
-use crate::request::{Query, body, query};
+use crate::request::{body, query};
 
 pub fn routes(app: &Arc<App>) -> Routes {
     let files = || target(app).and(path("files"));

@@ -131,10 +131,16 @@ pub fn describe(session: &Session) -> Description<'_> {
         uid: spec.uid,
         gid: spec.gid,
         uid_mode: spec.uid_mode,
-        idle_timeout_seconds: spec.idle_timeout.as_secs(), hide: &spec.hide,
-limits: Some(spec.limits).filter(|limits| !limits.is_empty()).map(|Limits { memory_bytes, millicpus, pids }| json!({ "memory_bytes": memory_bytes, "cpus": millicpus.map(|count| f64::from(count) / 1000.0), "pids": pids })),
-usage: None,
+        idle_timeout_seconds: spec.idle_timeout.as_secs(),
+        hide: &spec.hide,
+        limits: (!spec.limits.is_empty()).then(|| describe_limits(spec.limits)),
+        usage: None,
     }
+}
+
+fn describe_limits(Limits { memory_bytes, millicpus, pids }: Limits) -> serde_json::Value {
+    let cpus = millicpus.map(|count| f64::from(count) / 1000.0);
+    json!({ "memory_bytes": memory_bytes, "cpus": cpus, "pids": pids })
 }
 
 pub fn get(id: String, app: Arc<App>) -> Answer {
