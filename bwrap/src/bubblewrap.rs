@@ -1,23 +1,52 @@
 //! The bubblewrap back end.
 
 use std::ffi::OsString;
-use std::io;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
-use crate::{Base, Context, Isolator, Launch, init};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+
+use crate::{Base, Context, Isolator, Launch, descriptor_path, init};
 
 const OLDEST_VERSION: [u32; 2] = [0, 8];
+const USUAL_NAME: &str = "bwrap";
+/// In place of a path, this tells the step before bubblewrap that its standard output is the
+/// program. Passing any other descriptor would rule out `posix_spawn`.
+pub(crate) const PROGRAM_ON_STDOUT: &str = "-";
+/// Empty, unless the build named a program to embed.
+static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bwrap"));
 
 pub struct Bubblewrap {
     program: PathBuf,
+    /// The embedded program. Every sandbox runs this one copy, and so shares its pages.
+    in_memory: Option<File>,
     version: String,
 }
 
 impl Bubblewrap {
-    /// Looks for `program`, on PATH if it is a bare name, and checks its version.
+    /// Looks for `program` and checks its version. `bwrap` means the embedded one, if there is one
+    /// and the host lets it run. Otherwise a bare name is looked up on PATH.
     pub fn find(program: &Path) -> io::Result<Self> {
+        // The smallest images lack these, and bubblewrap cannot make them under its read-only root.
+        for (mount_point, mode) in [("/run", 0o755), ("/tmp", 0o1777)] {
+            let _ = fs::create_dir(mount_point)
+                .and_then(|()| fs::set_permissions(mount_point, Permissions::from_mode(mode)));
+        }
+        if EMBEDDED.is_empty() || program != USUAL_NAME {
+            return Self::installed(program);
+        }
+        Self::from_bytes(EMBEDDED).or_else(|cause| {
+            Self::installed(program).map_err(|error| {
+                io::Error::other(format!("the embedded bubblewrap does not run ({cause}), and {error}"))
+            })
+        })
+    }
+
+    fn installed(program: &Path) -> io::Result<Self> {
         let program = if program.components().count() > 1 {
             std::path::absolute(program)?
         } else {
@@ -27,18 +56,34 @@ impl Bubblewrap {
                 .find(|path| path.is_absolute() && path.is_file())
                 .ok_or_else(|| io::Error::other(format!("{program:?} is not on PATH; install bubblewrap")))?
         };
-        let output = std::process::Command::new(&program).arg("--version").output();
-        let text =
-            String::from_utf8_lossy(&output.step(format_args!("run {program:?}"))?.stdout).into_owned();
-        let version = text.trim().trim_start_matches("bubblewrap ").to_owned();
-        let numbers: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
-        if numbers.as_slice() < OLDEST_VERSION.as_slice() {
-            return Err(io::Error::other(format!(
-                "{program:?} is version {version:?}; bubblewrap 0.8 is needed"
-            )));
-        }
-        Ok(Self { program, version })
+        Ok(Self { version: checked_version(&program)?, program, in_memory: None })
     }
+
+    /// A sealed file in memory needs no writable directory, and nothing can swap or change it.
+    fn from_bytes(bytes: &[u8]) -> io::Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        // Kernels before 6.3 refuse EXEC, and later ones may need it.
+        let made =
+            memfd_create(USUAL_NAME, flags | MemfdFlags::EXEC).or_else(|_| memfd_create(USUAL_NAME, flags));
+        let mut file = File::from(made.step("create a file in memory")?);
+        file.write_all(bytes)?;
+        fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
+        let version = checked_version(&descriptor_path(&file))?;
+        Ok(Self { program: PROGRAM_ON_STDOUT.into(), in_memory: Some(file), version })
+    }
+}
+
+fn checked_version(program: &Path) -> io::Result<String> {
+    let output = std::process::Command::new(program).arg("--version").output();
+    let text = String::from_utf8_lossy(&output.step(format_args!("run {program:?}"))?.stdout).into_owned();
+    let version = text.trim().trim_start_matches("bubblewrap ").to_owned();
+    let numbers: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
+    if numbers.as_slice() < OLDEST_VERSION.as_slice() {
+        return Err(io::Error::other(format!(
+            "{program:?} is version {version:?}; bubblewrap 0.8 is needed"
+        )));
+    }
+    Ok(version)
 }
 
 impl Isolator for Bubblewrap {
@@ -51,6 +96,7 @@ impl Isolator for Bubblewrap {
     }
 
     fn launch(&self, base: &Base, socket: OwnedFd) -> io::Result<Launch> {
+        let program = self.in_memory.as_ref().map(File::try_clone).transpose()?;
         // The environment is empty from the start, or it would stay readable in /proc.
         tokio::process::Command::new("/proc/self/exe")
             .arg0("execd")
@@ -59,7 +105,7 @@ impl Isolator for Bubblewrap {
             .args(arguments(base, hidden_resolver()))
             .env_clear()
             .stdin(socket)
-            .stdout(Stdio::null())
+            .stdout(program.map_or_else(Stdio::null, Stdio::from))
             .stderr(Stdio::piped())
             .process_group(0)
             .spawn()
@@ -70,8 +116,8 @@ impl Isolator for Bubblewrap {
 
 /// The file behind `/etc/resolv.conf` and the place to show it, if the link leads into `/run`.
 fn hidden_resolver() -> Option<(PathBuf, PathBuf)> {
-    let file = std::fs::canonicalize("/etc/resolv.conf").ok()?;
-    let first_hop = Path::new("/etc").join(std::fs::read_link("/etc/resolv.conf").ok()?);
+    let file = fs::canonicalize("/etc/resolv.conf").ok()?;
+    let first_hop = Path::new("/etc").join(fs::read_link("/etc/resolv.conf").ok()?);
     let plain_hop =
         first_hop.strip_prefix("/etc/..").map_or(first_hop.clone(), |rest| Path::new("/").join(rest));
     let in_run =
@@ -129,6 +175,14 @@ mod tests {
             limits: crate::Limits::default(),
         };
         arguments(&base, None).join(" ".as_ref()).into_string().unwrap()
+    }
+
+    #[test]
+    fn a_program_in_memory_runs_and_cannot_be_changed() {
+        let installed = Bubblewrap::installed(USUAL_NAME.as_ref()).unwrap();
+        let embedded = Bubblewrap::from_bytes(&fs::read(&installed.program).unwrap()).unwrap();
+        assert_eq!(embedded.version, installed.version);
+        assert!(fs::write(descriptor_path(embedded.in_memory.as_ref().unwrap()), "other").is_err());
     }
 
     #[test]

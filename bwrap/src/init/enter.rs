@@ -7,9 +7,9 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use nix::sched::{CloneFlags, unshare};
 use rustix::fs::{Mode, OFlags, open, openat};
@@ -17,6 +17,7 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 use rustix::process::{getegid, geteuid};
 
 use super::INIT_COMMAND;
+use crate::bubblewrap::PROGRAM_ON_STDOUT;
 use crate::{Context, descriptor_path};
 
 /// What this step hands to init.
@@ -57,7 +58,11 @@ pub fn enter(isolator: Vec<OsString>, inherited: Vec<OwnedFd>) -> io::Result<()>
     // Both survive exec. Starting init by descriptor works even if its file is hidden or replaced.
     let host_namespace = open("/proc/self/ns/mnt", OFlags::RDONLY, Mode::empty())?;
     let binary = open("/proc/self/exe", OFlags::PATH, Mode::empty())?;
-    let error = Command::new(program)
+    let in_memory = (program == PROGRAM_ON_STDOUT).then(|| io::stdout().as_fd().try_clone_to_owned());
+    let in_memory = in_memory.transpose()?;
+    let error = Command::new(in_memory.as_ref().map_or(program.into(), descriptor_path))
+        .arg0("bwrap")
+        .stdout(Stdio::null())
         .args(arguments)
         .arg(descriptor_path(&binary))
         .args([
