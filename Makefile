@@ -7,7 +7,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(all())".runner="$(SUDO)"')
 AUDIT_IF_CLANG := $(if $(shell command -v clang),--features audit)
 
-.PHONY: run test lint bench build-tools test-tools
+.PHONY: run test lint bench dist check-installed check-image build-tools test-tools
 
 run: build-tools
 	cargo run --release --locked $(AUDIT_IF_CLANG) -- $(ARGS)
@@ -15,7 +15,7 @@ run: build-tools
 test: test-tools $(VENV)/installed $(JS)/node_modules
 	cargo test --workspace --locked --features audit --no-fail-fast $(AS_ROOT)
 	cargo build --locked --features audit
-	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk
+	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk tests/deploy
 
 lint: test-tools $(VENV)/installed
 	cargo fmt --all --check
@@ -23,10 +23,23 @@ lint: test-tools $(VENV)/installed
 	cargo clippy --workspace --locked -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	shellcheck .ci/run scripts/*.sh
+	shellcheck .ci/run scripts/*.sh scripts/*/*.sh deploy/*.sh
 
 bench: build-tools $(VENV)/installed
 	cargo bench --locked --bench bench -- $(ARGS)
+
+# These three make release builds, which take too long for CI.
+dist:
+	@scripts/install-tools.sh dist
+	scripts/dist/build.sh target/dist
+
+check-installed: dist
+	@scripts/install-tools.sh check
+	$(SUDO) env "PATH=$$PATH" scripts/check/installed.sh target/dist/execd-*.tar.gz $(ARGS)
+
+check-image:
+	@scripts/install-tools.sh check
+	$(SUDO) env "PATH=$$PATH" scripts/check/image.sh
 
 build-tools:
 	@scripts/install-tools.sh build

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Installs the system packages that building ("build") or testing ("test") needs, if any is missing.
+# Installs the system packages that a job needs, if any is missing: "build", "test", "dist" (the
+# release archive) or "check" (of the archive and the image).
 set -eu
 
 missing=
@@ -23,12 +24,28 @@ if [ "$1" = test ]; then
     need curl command -v curl
     need dash command -v dash
     need git test -x /usr/bin/git
+    need libnss3-tools command -v certutil
+    need ca-certificates test -x /usr/sbin/update-ca-certificates
     need npm command -v npm
     # Unlike mariadb-server, this package has no service to start.
     need mariadb-server-core test -x /usr/sbin/mariadbd
     need procps command -v pgrep
     need shellcheck command -v shellcheck
+    need systemd command -v systemd-analyze
     need vim command -v vim
+elif [ "$1" = dist ]; then
+    need clang command -v clang
+    need curl command -v curl
+    need libcap-dev test -f /usr/include/sys/capability.h
+    need xz-utils command -v xz
+elif [ "$1" = check ]; then
+    need buildah command -v buildah
+    need busybox command -v busybox
+    need curl command -v curl
+    need debootstrap test -x /usr/sbin/debootstrap
+    need git command -v git
+    need jq command -v jq
+    need procps command -v pgrep
 fi
 
 if [ -n "$missing" ]; then

@@ -1,0 +1,23 @@
+# The layout is the one that OpenSandbox's control plane expects: see docs/deployment.md.
+
+# Debian, with cargo on PATH.
+ARG BUILD_IMAGE=docker.io/library/rust:1.95-bookworm
+# Any image with sh, cp, chmod and ln. Its tools are what sessions get when the image runs by itself.
+ARG RUNTIME_IMAGE=docker.io/library/debian:bookworm-slim
+
+FROM ${BUILD_IMAGE} AS build
+WORKDIR /src
+COPY scripts/install-tools.sh scripts/
+RUN scripts/install-tools.sh dist
+COPY . .
+RUN scripts/dist/build.sh /dist
+
+FROM ${RUNTIME_IMAGE}
+COPY --from=build /dist/execd/execd /dist/execd/deploy/bootstrap.sh /
+COPY --from=build /dist/execd/execctl /dist/execd/bwrap /usr/local/bin/
+COPY --from=build /dist/execd/LICENSE /dist/execd/licenses /usr/share/licenses/execd/
+RUN ln -s execd /execd-ebpf && ln -s /execd /usr/local/bin/execd
+ENV EXECD_HOST=0.0.0.0
+WORKDIR /
+EXPOSE 44772
+ENTRYPOINT ["./execd"]

@@ -1,0 +1,41 @@
+#!/bin/sh
+# Builds the static binaries. Leaves in DIRECTORY the release archive and, in `execd/`, its content.
+# Cargo's own variables apply, and DIST_PROFILE=dev gives a quick, unoptimised build.
+set -eu
+
+mkdir -p "${1:?usage: build.sh DIRECTORY}"
+output=$(realpath "$1")
+cd "$(dirname "$0")/../.."
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+profile=${DIST_PROFILE:-release}
+if [ "$profile" = dev ]; then built=$target/debug; else built=$target/$profile; fi
+content=$output/execd
+
+scripts/dist/bubblewrap.sh "$target/bubblewrap"
+# The name follows the source, so that cargo links again exactly when that changes.
+nss=$target/builtin-nss-$(sha256sum <scripts/dist/builtin-nss.c | cut -c-16).o
+"${CC:-cc}" -O2 -fPIE -c -o "$nss" scripts/dist/builtin-nss.c
+
+rm -rf "$content" "$output"/execd-*.tar.gz*
+mkdir -p "$content/licenses"
+for program in execd execctl; do
+    # Only the last step is static, so the dependencies are shared with ordinary builds.
+    EMBED_BWRAP=$target/bubblewrap/bwrap cargo rustc --locked --profile "$profile" --features audit \
+        --bin "$program" -- -C target-feature=+crt-static -C "link-args=$nss -lc"
+    if readelf --program-headers --dynamic "$built/$program" | grep -E 'INTERP|NEEDED'; then
+        echo "$program is not static" >&2
+        exit 1
+    fi
+    install -s "$built/$program" "$content"
+done
+
+# For hosts that forbid running programs from memory.
+cp "$target/bubblewrap/bwrap" "$content"
+cp -R README.md CHANGELOG.md LICENSE conf/*.yaml deploy docs "$content"
+scripts/dist/licenses.sh "$target/bubblewrap" "$content/licenses"
+
+name=execd-$("$content/execd" --version | cut -d' ' -f2)-$(uname -m)-linux.tar.gz
+cd "$output"
+tar --sort=name --owner=0 --group=0 --numeric-owner -czf "$name" execd
+sha256sum "$name" >"$name.sha256"
+echo "$output/$name"
