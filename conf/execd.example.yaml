@@ -43,6 +43,9 @@
 # Most runs in progress in one session
 #max_runs_per_session: 64
 
+# Most checkpoints that one session keeps
+#max_checkpoints: 4096
+
 # Directories that may hold workspaces [default: any]
 #allowed_workspaces: [/workspace]
 

@@ -44,7 +44,7 @@ impl Origin {
 }
 
 pub async fn refusal(app: &App, origin: &Origin, headers: &HeaderMap) -> Option<Response> {
-    let settings = &app.settings;
+    let settings = &app.settings.get();
     if let Some(token) = settings.access_token.expose() {
         let matches =
             |name| headers.get(name).is_some_and(|given| given.as_bytes().ct_eq(token.as_bytes()).into());

@@ -22,9 +22,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use execd_actors::terminal::Terminals;
-use execd_actors::{Commands, Interpreter, Sessions, Supervisor};
+use execd_actors::{Commands, Interpreter, LiveSettings, Sessions, Supervisor};
 use execd_bwrap::{audit, launch};
-use execd_conf::{Cli, Settings};
+use execd_conf::Cli;
 use futures_util::future::OptionFuture;
 use rustix::process::Signal;
 use tokio::net::TcpListener;
@@ -40,7 +40,7 @@ const LAST_WORDS: Duration = Duration::from_secs(1);
 
 /// What the routes work with.
 pub struct App {
-    pub settings: Arc<Settings>,
+    pub settings: LiveSettings,
     pub sessions: Arc<Sessions>,
     pub commands: Arc<Commands>,
     pub terminals: Arc<Terminals>,
@@ -61,7 +61,7 @@ fn main() -> ExitCode {
 
 fn run() -> anyhow::Result<ExitCode> {
     let cli = Cli::from_process();
-    let settings = Arc::new(cli.settings()?);
+    let settings = cli.settings()?;
     if settings.clone3_compat {
         // Before any thread starts, so that all inherit it.
         execd_bwrap::Seccomp::hide_clone3().context("cannot apply clone3_compat")?;
@@ -77,23 +77,25 @@ fn run() -> anyhow::Result<ExitCode> {
     });
     let entrypoint = Some(cli.command).filter(|argv| settings.init && !argv.is_empty());
     let runtime = tokio::runtime::Runtime::new().context("cannot start the runtime")?;
-    let served = runtime.block_on(serve(settings, hardening.with_audit(audit), entrypoint));
+    let served =
+        runtime.block_on(serve(LiveSettings::new(settings), hardening.with_audit(audit), entrypoint));
     runtime.shutdown_timeout(LAST_WORDS);
     served
 }
 
 async fn serve(
-    settings: Arc<Settings>,
+    live: LiveSettings,
     hardening: Hardening,
     entrypoint: Option<Vec<OsString>>,
 ) -> anyhow::Result<ExitCode> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let settings = live.get();
     let supervisor = Supervisor::start().await?;
-    let sessions = Arc::new(Sessions::start(settings.clone(), supervisor.clone()).await?);
+    let sessions = Arc::new(Sessions::start(live.clone(), supervisor.clone()).await?);
     let commands =
-        Arc::new(Commands::start(settings.clone(), supervisor.clone(), sessions.spill_directory()).await?);
-    let terminals = Arc::new(Terminals::start(&settings, supervisor.clone()).await?);
-    let interpreter = Arc::new(Interpreter::new(settings.clone(), supervisor.clone()));
+        Arc::new(Commands::start(live.clone(), supervisor.clone(), sessions.spill_directory()).await?);
+    let terminals = Arc::new(Terminals::start(live.clone(), supervisor.clone()).await?);
+    let interpreter = Arc::new(Interpreter::new(live.clone(), supervisor.clone()));
     for shortcoming in sessions.capabilities().shortcomings().into_iter().chain(hardening.shortcomings()) {
         tracing::warn!("{shortcoming}");
     }
@@ -110,7 +112,7 @@ async fn serve(
         .with_context(|| format!("cannot listen on {}:{}", address.0, address.1))?;
     tracing::info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
     let server = Server::new(Arc::new(App {
-        settings: settings.clone(),
+        settings: live.clone(),
         sessions: sessions.clone(),
         commands: commands.clone(),
         terminals: terminals.clone(),

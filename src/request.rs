@@ -24,7 +24,7 @@ pub fn body(app: &Arc<App>) -> impl Filter<Extract = (Body,), Error = Rejection>
     let app = app.clone();
     warp::body::stream().then(move |stream| {
         let app = app.clone();
-        async move { Body(collect(stream, &app.settings).await) }
+        async move { Body(collect(stream, &app.settings.get()).await) }
     })
 }
 

@@ -72,10 +72,12 @@ impl Server {
                 }
                 let reply = match proxy::destination(&mut request, own.port()) {
                     Ok(None) => routes.call(request).await?,
-                    Ok(Some(port)) => match proxy.forward(request, port, peer.ip(), &app.settings).await {
-                        Ok(reply) => return Ok(reply.map(Either::Right)),
-                        Err(failure) => failure.into_response(),
-                    },
+                    Ok(Some(port)) => {
+                        match proxy.forward(request, port, peer.ip(), &app.settings.get()).await {
+                            Ok(reply) => return Ok(reply.map(Either::Right)),
+                            Err(failure) => failure.into_response(),
+                        }
+                    }
                     Err(failure) => failure.into_response(),
                 };
                 Ok(reply.map(Either::Left))

@@ -68,7 +68,7 @@ impl Meter {
         self.on_disk.first().and_then(|layer| statvfs(&layer.directory).ok()).map_or(0, used)
     }
 
-    fn memory_used(&self) -> u64 {
+    pub fn memory_used(&self) -> u64 {
         let Some(view) = self.sandbox.upgrade().and_then(|sandbox| sandbox.view()) else { return 0 };
         self.in_memory.iter().flat_map(|index| fstatvfs(&view.mounts[*index])).map(used).sum()
     }

@@ -3,15 +3,22 @@
 //! For each recent kind of session there is a shelf of bare sandboxes. A blueprint that comes a
 //! second time also gets a shelf of finished ones, whose overlays are mounted but unread: they
 //! have cached nothing, so they show the workspace as it is when they are claimed.
+//!
+//! A reload of the settings empties every shelf.
 
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use execd_conf::Settings;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
+use tokio::task::spawn_blocking;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::factory::{Bare, Blueprint, Built, Factory, Kind};
+use crate::sessions::default_kind;
+use crate::{LiveSettings, metrics};
 
 const MAX_KINDS: usize = 4;
 const MAX_BLUEPRINTS: usize = 8;
@@ -32,14 +39,13 @@ pub enum Message {
     MadeBare(Kind, io::Result<Box<Bare>>),
     MadeBuilt(Arc<Blueprint>, io::Result<Box<Built>>),
     Expire,
+    Reloaded,
 }
 
 #[derive(Clone)]
 pub struct Config {
     pub factory: Arc<Factory>,
-    pub size: usize,
-    /// Always kept warm.
-    pub default_kind: Kind,
+    pub settings: LiveSettings,
 }
 
 struct Shelf<K, T> {
@@ -87,17 +93,45 @@ impl<K: PartialEq + Clone, T> Shelves<K, T> {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Refill {
+    Idle,
+    /// One at a time, so that refilling never takes more than one core.
+    Busy,
+    /// It began under earlier settings, so what it makes is thrown away.
+    Stale,
+}
+
 pub struct State {
     config: Config,
+    /// The settings under which all the stock was built.
+    settings: Arc<Settings>,
+    /// Always kept warm.
+    default_kind: Kind,
     bare: Shelves<Kind, Box<Bare>>,
     built: Shelves<Arc<Blueprint>, Box<Built>>,
-    /// One at a time, so that refilling never takes more than one core.
-    refilling: bool,
+    refill: Refill,
+    _reloads: AbortOnDropHandle<()>,
 }
 
 impl State {
+    fn clear_shelves(&mut self) {
+        let size = self.settings.pool_size;
+        self.built.0.clear();
+        self.bare.0.clear();
+        self.bare.touch(&self.default_kind, size, size, MAX_KINDS);
+        if self.refill == Refill::Busy {
+            self.refill = Refill::Stale;
+        }
+    }
+
+    /// Whether what the refill made may be used.
+    fn end_refill(&mut self) -> bool {
+        std::mem::replace(&mut self.refill, Refill::Idle) == Refill::Busy
+    }
+
     fn claim(&mut self, blueprint: &Arc<Blueprint>) -> Claimed {
-        let (size, layout) = (self.config.size, &blueprint.layout);
+        let (size, layout) = (self.settings.pool_size, &blueprint.layout);
         // These can never match again: the host has changed under them.
         self.built.0.retain(|shelf| {
             let old = &shelf.key.layout;
@@ -120,10 +154,10 @@ impl State {
 
     fn refill(&mut self, pool: ActorRef<Message>, delay: Duration) {
         let (blueprint, kind, factory) = (self.built.short(), self.bare.short(), self.config.factory.clone());
-        if self.refilling || blueprint.is_none() && kind.is_none() {
+        if self.refill != Refill::Idle || blueprint.is_none() && kind.is_none() {
             return;
         }
-        self.refilling = true;
+        self.refill = Refill::Busy;
         tokio::spawn(async move {
             if !delay.is_zero() {
                 tokio::time::sleep(delay).await;
@@ -154,10 +188,24 @@ impl Actor for Pool {
         myself: ActorRef<Message>,
         config: Config,
     ) -> Result<State, ActorProcessingErr> {
-        let mut bare = Shelves(Vec::new());
-        bare.touch(&config.default_kind, config.size, config.size, MAX_KINDS);
         myself.send_interval(SHELF_LIFE / 10, || Message::Expire);
-        let mut state = State { config, bare, built: Shelves(Vec::new()), refilling: false };
+        let (mut reloads, pool) = (config.settings.subscribe(), myself.clone());
+        let reloads = tokio::spawn(async move {
+            while reloads.changed().await.is_ok() {
+                drop(pool.cast(Message::Reloaded));
+            }
+        });
+        let settings = config.settings.get();
+        let mut state = State {
+            config,
+            settings: settings.clone(),
+            default_kind: spawn_blocking(move || default_kind(&settings)).await?,
+            bare: Shelves(Vec::new()),
+            built: Shelves(Vec::new()),
+            refill: Refill::Idle,
+            _reloads: AbortOnDropHandle::new(reloads),
+        };
+        state.clear_shelves();
         state.refill(myself, Duration::ZERO);
         Ok(state)
     }
@@ -168,24 +216,36 @@ impl Actor for Pool {
         message: Message,
         state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
+        // Checked for every message, because a claim can arrive ahead of `Reloaded`.
+        let settings = state.config.settings.get();
+        if !Arc::ptr_eq(&settings, &state.settings) {
+            state.settings = settings.clone();
+            state.default_kind = spawn_blocking(move || default_kind(&settings)).await?;
+            state.clear_shelves();
+        }
         let mut delay = Duration::ZERO;
         match message {
             Message::Claim(blueprint, reply) => {
-                drop(reply.send(state.claim(&blueprint)));
+                let claimed = state.claim(&blueprint);
+                metrics::count_pool_claim(!matches!(claimed, Claimed::Nothing));
+                drop(reply.send(claimed));
                 delay = REFILL_DELAY;
             }
             Message::MadeBare(kind, made) => {
-                state.refilling = false;
-                state.bare.deliver(&kind, made);
+                if state.end_refill() {
+                    state.bare.deliver(&kind, made);
+                }
             }
             Message::MadeBuilt(blueprint, made) => {
-                state.refilling = false;
-                state.built.deliver(&blueprint, made);
+                if state.end_refill() {
+                    state.built.deliver(&blueprint, made);
+                }
             }
+            Message::Reloaded => {}
             Message::Expire => {
                 state.built.0.retain(|shelf| shelf.last_used.elapsed() < SHELF_LIFE);
                 state.bare.0.retain(|shelf| {
-                    shelf.last_used.elapsed() < SHELF_LIFE || shelf.key == state.config.default_kind
+                    shelf.last_used.elapsed() < SHELF_LIFE || shelf.key == state.default_kind
                 });
             }
         }

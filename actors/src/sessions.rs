@@ -3,14 +3,14 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use dashmap::DashMap;
 use execd_bwrap::{Access, Base, Bind, Bubblewrap, Cgroups, Host, Limits, Peers, Policy, Seccomp, Workspace};
 use execd_conf::{Profile, Settings, UidMode, WorkspaceMode};
 use ractor::ActorRef;
 use ractor::rpc::CallResult;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
@@ -19,13 +19,15 @@ use crate::gc::Gc;
 use crate::pool::{self, Claimed, Pool};
 use crate::quota::Quota;
 use crate::session::Cause;
+use crate::slots::{Slot, Slots};
 use crate::store::{Manifest, Store, StoreError};
 use crate::workspace_locks::WorkspaceLocks;
-use crate::{Capabilities, EnvSpec, Error, Session, SessionSpec, Supervisor, identity, probe, shell};
+use crate::{Capabilities, EnvSpec, Error, LiveSettings, Session, SessionSpec, Supervisor};
+use crate::{identity, metrics, probe, shell};
 
 /// What every session and housekeeping actor can reach.
 pub struct Shared {
-    pub settings: Arc<Settings>,
+    pub settings: LiveSettings,
     pub supervisor: Supervisor,
     pub registry: DashMap<Uuid, Session>,
     pub host: Arc<Host>,
@@ -50,29 +52,35 @@ pub struct Sessions {
     factory: Option<Arc<Factory>>,
     pool: watch::Receiver<Option<ActorRef<pool::Message>>>,
     /// One for each live session.
-    slots: Arc<Semaphore>,
+    slots: Slots,
+    closing: AtomicBool,
 }
 
-/// The daemon's own files. An editor that replaces a file also removes the mask on it, so a
-/// directory that is plainly ours is hidden whole.
+/// What all sessions' layers hold.
+#[derive(Default)]
+pub struct LayerBytes {
+    /// As last measured.
+    pub on_disk: u64,
+    pub in_memory: u64,
+}
+
+/// The daemon's own files.
 fn private_paths(settings: &Settings) -> Vec<PathBuf> {
-    let sources = settings.sources.iter().map(|file| match file.parent() {
-        Some(directory) if directory == std::path::Path::new("/etc/execd") => directory.into(),
-        _ => file.clone(),
-    });
+    let sources = settings.sources.iter().cloned();
     let audit = execd_bwrap::audit::files(&settings.audit_file).into_iter().filter(|_| settings.audit);
     sources.chain([settings.upper_root.clone()]).chain(settings.log_file.clone()).chain(audit).collect()
 }
 
 impl Sessions {
     /// Recovers stored sessions and probes the host. Missing isolation is no error: `capabilities` says why.
-    pub async fn start(settings: Arc<Settings>, supervisor: Supervisor) -> io::Result<Self> {
-        let default_limits = crate::limits(&settings, None, None, None).map_err(io::Error::other)?;
+    pub async fn start(live: LiveSettings, supervisor: Supervisor) -> io::Result<Self> {
+        let settings = live.get();
+        crate::limits(&settings, None, None, None).map_err(io::Error::other)?;
         let found = settings.clone();
         let Parts { host, peers, store, factory } = spawn_blocking(move || find_parts(&found)).await??;
         let has_store = store.as_ref().map(drop).map_err(ToString::to_string);
         let shared = Arc::new(Shared {
-            settings: settings.clone(),
+            settings: live.clone(),
             supervisor: supervisor.clone(),
             registry: DashMap::new(),
             host,
@@ -96,22 +104,20 @@ impl Sessions {
         supervisor.keep_running(Arc::new(move || (Quota(for_quota.clone()), ())), Arc::new(drop)).await;
         let (announce, pool) = watch::channel(None);
         let factory = factory.ok().map(Arc::new);
-        if let Some(factory) =
-            factory.clone().filter(|_| settings.pool_size > 0 && capabilities.setpriv.is_ok())
-        {
-            let found = settings.clone();
-            let base =
-                spawn_blocking(move || base(&found, None, None, UidMode::Setpriv, default_limits)).await?;
-            let config = pool::Config {
-                factory,
-                size: settings.pool_size,
-                default_kind: Kind { base, env: EnvSpec::default() },
-            };
+        if let Some(factory) = factory.clone().filter(|_| capabilities.setpriv.is_ok()) {
+            let config = pool::Config { factory, settings: live };
             let announce = Arc::new(move |pool| drop(announce.send_replace(Some(pool))));
             supervisor.keep_running(Arc::new(move || (Pool, config.clone())), announce).await;
         }
-        let slots = Arc::new(Semaphore::new(settings.max_sessions.min(Semaphore::MAX_PERMITS)));
-        Ok(Self { shared, capabilities, peers, factory, pool, slots })
+        Ok(Self {
+            shared,
+            capabilities,
+            peers,
+            factory,
+            pool,
+            slots: Slots::default(),
+            closing: false.into(),
+        })
     }
 
     pub fn spill_directory(&self) -> PathBuf {
@@ -142,23 +148,34 @@ impl Sessions {
         sessions
     }
 
+    pub fn layer_bytes(&self) -> LayerBytes {
+        self.shared.registry.iter().fold(LayerBytes::default(), |sum, session| LayerBytes {
+            on_disk: sum.on_disk + session.meter().stored_bytes(),
+            in_memory: sum.in_memory + session.meter().memory_used(),
+        })
+    }
+
     pub async fn create(self: &Arc<Self>, spec: SessionSpec) -> Result<Session, Error> {
         self.capabilities.check(&spec)?;
         // In a task, so that a client who leaves cannot stop it half way.
         let sessions = self.clone();
-        tokio::spawn(async move { sessions.create_checked(Arc::new(spec)).await }).await?
+        tokio::spawn(async move { metrics::timed("create", sessions.create_checked(Arc::new(spec))).await })
+            .await?
+    }
+
+    /// Room for one more live session.
+    fn take_slot(&self) -> Result<Slot, Error> {
+        if self.closing.load(Ordering::Relaxed) {
+            return Err(Error::Unavailable("the daemon is shutting down".into()));
+        }
+        let limit = self.shared.settings.get().max_sessions;
+        let full = || Error::TooMany(format!("max_sessions ({limit}) is reached; delete a session first"));
+        self.slots.take(limit).ok_or_else(full)
     }
 
     async fn create_checked(&self, spec: Arc<SessionSpec>) -> Result<Session, Error> {
-        let settings = &self.shared.settings;
-        let slot = self.slots.clone().try_acquire_owned().map_err(|error| match error {
-            tokio::sync::TryAcquireError::Closed => Error::Unavailable("the daemon is shutting down".into()),
-            _ => Error::TooMany(format!(
-                "max_sessions ({}) is reached; delete a session first",
-                settings.max_sessions
-            )),
-        })?;
-        let total = settings.upper_total_max_bytes.ceiling();
+        let slot = self.take_slot()?;
+        let total = self.shared.settings.get().upper_total_max_bytes.ceiling();
         if spec.persists() && self.shared.stored_bytes.load(Ordering::Relaxed) >= total {
             return Err(io::Error::other(format!(
                 "the stored layers have reached upper_total_max_bytes ({total})"
@@ -179,7 +196,7 @@ impl Sessions {
     async fn obtain(&self, blueprint: &Arc<Blueprint>) -> io::Result<Built> {
         let factory = self.factory.as_ref().expect("capabilities allow no session without a factory");
         let pool = self.pool.borrow().clone();
-        if let Some(pool) = pool
+        if let Some(pool) = pool.filter(|_| self.shared.settings.get().pool_size > 0)
             && let Ok(CallResult::Success(claimed)) =
                 pool.call(|reply| pool::Message::Claim(blueprint.clone(), reply), None).await
         {
@@ -199,7 +216,7 @@ impl Sessions {
 
     /// Ends every session, lets commits finish, and leaves the persisted layers for the next start.
     pub async fn shut_down(&self) {
-        self.slots.close();
+        self.closing.store(true, Ordering::Relaxed);
         let pool = self.pool.borrow().clone();
         if let Some(pool) = pool {
             drop(pool.stop_and_wait(None, None).await);
@@ -246,6 +263,12 @@ fn find_parts(settings: &Settings) -> io::Result<Parts> {
     Ok(Parts { host, peers, store, factory })
 }
 
+/// The kind of session that a create with no options makes. This blocks.
+pub fn default_kind(settings: &Settings) -> Kind {
+    let limits = crate::limits(settings, None, None, None).unwrap_or_default();
+    Kind { base: base(settings, None, None, UidMode::Setpriv, limits), env: EnvSpec::default() }
+}
+
 /// The default kind of sandbox, for this identity and these limits. This blocks.
 fn base(settings: &Settings, uid: Option<u32>, gid: Option<u32>, mode: UidMode, limits: Limits) -> Base {
     let (identity, home) = identity::resolve(uid, gid, mode);
@@ -258,7 +281,7 @@ fn base(settings: &Settings, uid: Option<u32>, gid: Option<u32>, mode: UidMode, 
 
 /// Checks a request against the host and the allowlists. This blocks.
 fn blueprint(shared: &Shared, spec: &SessionSpec) -> Result<Blueprint, Error> {
-    let settings = &shared.settings;
+    let settings = &shared.settings.get();
     let usual = base(settings, spec.uid, spec.gid, spec.uid_mode, spec.limits);
     let base = Base { share_net: spec.share_net, share_tmp: spec.profile == Profile::Balanced, ..usual };
     let access = |mode| match mode {

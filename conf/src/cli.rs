@@ -1,7 +1,7 @@
 //! The command line, and the merging of all sources into one `Settings`.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
@@ -56,8 +56,12 @@ impl Cli {
         let yaml = self.config.as_deref().map(read_yaml).transpose()?.unwrap_or_default();
         let toml = self.isolation_config.as_deref().map(IsolationFile::read).transpose()?.unwrap_or_default();
         let settings = Settings {
-            sources: self.config.iter().chain(&self.isolation_config).cloned().collect(),
-
+            sources: self
+                .config
+                .iter()
+                .chain(&self.isolation_config)
+                .map(|file| hiding_place(file))
+                .collect(),
             ..self.overrides.clone().or(yaml).or(toml.overrides()).or_defaults()
         };
         let allowlists = [
@@ -72,6 +76,12 @@ impl Cli {
         }
         Ok(settings)
     }
+}
+
+/// An editor that replaces a file also removes the mask on it, so a directory that is plainly ours
+/// is hidden whole.
+fn hiding_place(file: &Path) -> PathBuf {
+    file.parent().filter(|directory| *directory == "/etc/execd").map_or_else(|| file.into(), Into::into)
 }
 
 fn parse_switch(text: &str) -> Result<bool, &'static str> {

@@ -84,6 +84,8 @@ settings! {
     max_sessions: usize = 1024, (env = "EXECD_MAX_SESSIONS");
     /// Most runs in progress in one session [default: 64]
     max_runs_per_session: usize = 64, (env = "EXECD_MAX_RUNS_PER_SESSION");
+    /// Most checkpoints that one session keeps [default: 4096]
+    max_checkpoints: usize = 4096, (env = "EXECD_MAX_CHECKPOINTS");
     /// Most terminals, on the host and in sessions together [default: 1024]
     max_terminals: usize = 1024, (env = "EXECD_MAX_TERMINALS");
     /// Directories that may hold workspaces [default: any]

@@ -175,6 +175,7 @@ pub enum LineEndings {
 pub enum IsolatorChoice {
     Auto,
     Bwrap,
+    Native,
 }
 
 #[cfg(test)]

@@ -33,6 +33,6 @@ fn endpoint(sandbox: String, port: u16, headers: HeaderMap, app: Arc<App>) -> An
     let endpoint = if port == DAEMON_PORT { host.into() } else { format!("{host}/proxy/{port}") };
     // The caller has just shown that it knows the token.
     let headers =
-        app.settings.access_token.expose().map_or(json!({}), |token| json!({ TOKEN_HEADER: token }));
+        app.settings.get().access_token.expose().map_or(json!({}), |token| json!({ TOKEN_HEADER: token }));
     Ok(json_reply(StatusCode::OK, &json!({ "endpoint": endpoint, "headers": headers })))
 }

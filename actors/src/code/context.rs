@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
-use tokio::sync::{OwnedSemaphorePermit, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -16,6 +16,7 @@ use super::jupyter::{Jupyter, Kernel};
 use super::link::Link;
 use super::{ContextSpec, Services};
 use crate::Error;
+use crate::slots::Slot;
 
 /// How long after its beginning a cell may still be in the kernel's own code. No message tells.
 const SETTLING: Duration = Duration::from_millis(100);
@@ -40,15 +41,15 @@ impl Context {
         is_default: bool,
     ) -> Result<Arc<Self>, Fault> {
         let jupyter = services.jupyter.clone()?;
-        let place = (services.places.clone().try_acquire_owned())
-            .map_err(|_| Fault::TooMany(services.settings.max_contexts))?;
+        let limit = services.settings.get().max_contexts;
+        let place = services.places.take(limit).ok_or(Fault::TooMany(limit))?;
         let link = Link::start(&services, jupyter.clone(), spec.clone()).await?;
         let (id, kernel) = (link.kernel().session, link.kernel.subscribe());
         let (registry, failed) = (services.clone(), id.clone());
         let recover = async move || registry.delete(&failed).await.unwrap_or(());
         let actor = (services.supervisor.spawn(Admitter, (link, place), recover).await)
             .map_err(|error| Fault::Jupyter(format!("the context does not start: {error}")))?;
-        let stall_timeout = services.settings.stall_timeout.0;
+        let stall_timeout = services.settings.get().stall_timeout.0;
         let context = Arc::new(Self { id, spec, is_default, actor, jupyter, kernel, stall_timeout });
         services.contexts.insert(context.id.clone(), context.clone());
         tracing::info!(context = context.id, language = ?context.spec.language, "context created");
@@ -119,7 +120,7 @@ struct State {
     cells: mpsc::UnboundedSender<Cell>,
     running: Option<watch::Sender<Progress>>,
     /// Taken when the actor stops, since its state can outlive it for a moment.
-    holdings: Option<(AbortOnDropHandle<()>, OwnedSemaphorePermit)>,
+    holdings: Option<(AbortOnDropHandle<()>, Slot)>,
 }
 
 struct Admitter;
@@ -127,7 +128,7 @@ struct Admitter;
 impl Actor for Admitter {
     type Msg = Message;
     type State = State;
-    type Arguments = (Link, OwnedSemaphorePermit);
+    type Arguments = (Link, Slot);
 
     async fn pre_start(
         &self,

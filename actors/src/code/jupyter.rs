@@ -2,12 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use execd_conf::Settings;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, CONNECTION, HOST, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
@@ -20,6 +18,7 @@ use uuid::Uuid;
 
 use super::event::Fault;
 use super::socket::Socket;
+use crate::LiveSettings;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_REPLY_BYTES: usize = 4 << 20;
@@ -42,12 +41,13 @@ pub struct Jupyter {
     address: String,
     prefix: String,
     authorization: String,
-    settings: Arc<Settings>,
+    settings: LiveSettings,
     has_answered: AtomicBool,
 }
 
 impl Jupyter {
-    pub fn new(settings: Arc<Settings>) -> Result<Self, Fault> {
+    pub fn new(live: LiveSettings) -> Result<Self, Fault> {
+        let settings = live.get();
         let unset = |name| Fault::Jupyter(format!("no Jupyter server is configured: {name} is not set"));
         let host = settings.jupyter_host.as_deref().map(str::trim).filter(|host| !host.is_empty());
         let host = host.ok_or_else(|| unset("jupyter_host"))?;
@@ -61,7 +61,7 @@ impl Jupyter {
             prefix: url.path().trim_end_matches('/').into(),
             authorization: format!("Token {}", token.trim()),
             has_answered: AtomicBool::new(false),
-            settings,
+            settings: live,
         })
     }
 
@@ -117,7 +117,7 @@ impl Jupyter {
 
     /// Waits up to `jupyter_wait` for a server that has never answered, or for an expected kernel.
     async fn spec_for(&self, language: &str) -> Result<String, Fault> {
-        let deadline = Instant::now() + self.settings.jupyter_wait.0;
+        let deadline = Instant::now() + self.settings.get().jupyter_wait.0;
         loop {
             let (fault, may_pass) = match self.exchange(Method::GET, "kernelspecs", String::new()).await {
                 Ok((StatusCode::OK, specs)) => {

@@ -44,7 +44,7 @@ impl Link {
         let mut link = Self {
             jupyter,
             spec,
-            max_result_bytes: services.settings.max_result_bytes.ceiling(),
+            max_result_bytes: services.settings.get().max_result_bytes.ceiling(),
             kernel: watch::Sender::new(kernel),
             channel: None,
             is_fresh: true,

@@ -15,17 +15,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use dashmap::DashMap;
-use execd_conf::Settings;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, join_all};
-use tokio::sync::Semaphore;
 
 pub use self::context::Context;
 use self::event::Fault;
 pub use self::event::{Bundle, CodeEvent, Execution};
 use self::jupyter::Jupyter;
 use self::sql::Database;
-use crate::{Error, Supervisor};
+use crate::slots::Slots;
+use crate::{Error, LiveSettings, Supervisor};
 
 #[derive(Clone, Debug)]
 pub struct ContextSpec {
@@ -36,14 +35,14 @@ pub struct ContextSpec {
 type Starting = Shared<BoxFuture<'static, Result<Arc<Context>, Fault>>>;
 
 struct Services {
-    settings: Arc<Settings>,
+    settings: LiveSettings,
     supervisor: Supervisor,
     /// An error if the settings name no usable server.
     jupyter: Result<Arc<Jupyter>, Fault>,
     contexts: DashMap<String, Arc<Context>>,
     /// Default contexts on their way, by language, so that simultaneous first cells share one.
     starting: DashMap<String, Starting>,
-    places: Arc<Semaphore>,
+    places: Slots,
 }
 
 impl Services {
@@ -62,10 +61,10 @@ pub struct Interpreter {
 }
 
 impl Interpreter {
-    pub fn new(settings: Arc<Settings>, supervisor: Supervisor) -> Self {
+    pub fn new(settings: LiveSettings, supervisor: Supervisor) -> Self {
         let services = Services {
             jupyter: Jupyter::new(settings.clone()).map(Arc::new),
-            places: Arc::new(Semaphore::new(settings.max_contexts.min(Semaphore::MAX_PERMITS))),
+            places: Slots::default(),
             contexts: DashMap::new(),
             starting: DashMap::new(),
             settings: settings.clone(),

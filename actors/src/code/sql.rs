@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
-use execd_conf::Settings;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, OptsBuilder, QueryResult, TextProtocol, Value};
 use serde_json::json;
@@ -15,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::event::{CodeEvent, Exception, Execution, Fault, Reporter};
+use crate::LiveSettings;
 
 /// For connecting, for a ping, and for an interrupted statement to end.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -24,20 +24,20 @@ const NO_DATABASE_SELECTED: u16 = 1046;
 const UNKNOWN_DATABASE: u16 = 1049;
 
 pub struct Database {
-    settings: Arc<Settings>,
+    settings: LiveSettings,
     /// Successive calls share this connection, and so its transaction and variables.
     kept: Mutex<Option<Conn>>,
     running: DashMap<String, CancellationToken>,
 }
 
 impl Database {
-    pub fn new(settings: Arc<Settings>) -> Self {
+    pub fn new(settings: LiveSettings) -> Self {
         Self { settings, kept: Mutex::default(), running: DashMap::new() }
     }
 
     pub fn run(self: Arc<Self>, statements: String) -> Execution {
         let (id, stop) = (Uuid::new_v4().to_string(), CancellationToken::new());
-        let (execution, mut reporter) = Execution::new(id.clone(), self.settings.stall_timeout.0);
+        let (execution, mut reporter) = Execution::new(id.clone(), self.settings.get().stall_timeout.0);
         self.running.insert(id.clone(), stop.clone());
         tokio::spawn(async move {
             // A call that overlaps another gets a connection of its own, and waits for nothing.
@@ -74,7 +74,7 @@ impl Database {
             *slot = Some(connection);
             return Err(Exception::new(name, "the statement was interrupted before it began"));
         }
-        let (thread, max_bytes) = (connection.id(), self.settings.max_result_bytes.ceiling());
+        let (thread, max_bytes) = (connection.id(), self.settings.get().max_result_bytes.ceiling());
         let outcome = tokio::select! {
             outcome = report(&mut connection, statements, reporter, max_bytes, stop) => outcome,
             () = self.kill_when_stopped(thread, stop) => {
@@ -108,8 +108,8 @@ impl Database {
     async fn connect(&self) -> Result<Conn, Exception> {
         let failed = |cause: String| Exception::new("DBInitError", cause);
         // The cause is left out, since it could quote the password.
-        let options =
-            Opts::from_url(self.settings.sql_url.expose().unwrap_or_default().trim()).map_err(|_| {
+        let options = Opts::from_url(self.settings.get().sql_url.expose().unwrap_or_default().trim())
+            .map_err(|_| {
                 failed("sql_url is not a URL such as mysql://user:password@host:3306/database".into())
             })?;
         let address = (options.socket().map(String::from))

@@ -7,7 +7,7 @@ use execd_bwrap::launch::{signal_group, stop_job};
 use execd_bwrap::{Exit, Process};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use rustix::process::Signal;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -15,6 +15,7 @@ use uuid::Uuid;
 use super::feed::{Feed, FollowError, Follower, Offsets};
 use super::records::Records;
 use super::request::Started;
+use crate::slots::Slot;
 use crate::{Ending, Log, Outcome, Output, StopReason};
 
 /// Between an interrupt's SIGTERM and its SIGKILL.
@@ -75,7 +76,7 @@ pub struct Running {
     finish: Option<oneshot::Sender<Outcome>>,
     ended: CancellationToken,
     recorder: JoinHandle<Outcome>,
-    slot: Option<OwnedSemaphorePermit>,
+    slot: Option<Slot>,
 }
 
 impl Running {
@@ -84,7 +85,7 @@ impl Running {
         records: Arc<Records>,
         Started { process, stdout, stderr }: Started,
         timeout: Duration,
-        slot: OwnedSemaphorePermit,
+        slot: Slot,
     ) -> Self {
         let ((output, finish), ended) = (Output::new(stdout, stderr), CancellationToken::new());
         let (recorded, has_ended) = (command.clone(), ended.clone());

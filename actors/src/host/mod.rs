@@ -15,8 +15,6 @@ use std::time::SystemTime;
 
 use dashmap::DashMap;
 use execd_bwrap::launch::Environment;
-use execd_conf::Settings;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::{JoinSet, spawn_blocking};
 use uuid::Uuid;
 
@@ -28,10 +26,11 @@ use self::records::{Expiry, Records};
 pub use self::request::{CommandRequest, Invocation};
 pub use self::session::{ShellRun, ShellSession};
 use self::venue::HostVenue;
-use crate::{Ending, Error, Supervisor, shell};
+use crate::slots::{Slot, Slots};
+use crate::{Ending, Error, LiveSettings, Supervisor, shell};
 
 struct Shared {
-    settings: Arc<Settings>,
+    settings: LiveSettings,
     supervisor: Supervisor,
     shell: PathBuf,
     envs_file: PathBuf,
@@ -43,23 +42,23 @@ struct Shared {
 /// The entry point to commands and shell sessions.
 pub struct Commands {
     shared: Arc<Shared>,
-    command_slots: Arc<Semaphore>,
-    session_slots: Arc<Semaphore>,
+    command_slots: Slots,
+    session_slots: Slots,
 }
 
-fn take_slot(slots: &Arc<Semaphore>, setting: &str, limit: usize) -> Result<OwnedSemaphorePermit, Error> {
-    let full =
-        |_| Error::TooMany(format!("{setting} ({limit}) is reached; wait for one to end, or stop one"));
-    slots.clone().try_acquire_owned().map_err(full)
+fn take_slot(slots: &Slots, setting: &str, limit: usize) -> Result<Slot, Error> {
+    let full = || Error::TooMany(format!("{setting} ({limit}) is reached; wait for one to end, or stop one"));
+    slots.take(limit).ok_or_else(full)
 }
 
 impl Commands {
     /// Long logs go to nameless files in `spill_directory`.
     pub async fn start(
-        settings: Arc<Settings>,
+        live: LiveSettings,
         supervisor: Supervisor,
         spill_directory: PathBuf,
     ) -> io::Result<Self> {
+        let settings = live.get();
         let (chosen, fallback) = (settings.shell.clone(), spill_directory.clone());
         let shell = spawn_blocking(move || {
             HostVenue::remove_abandoned(&fallback);
@@ -69,10 +68,8 @@ impl Commands {
         let records = Arc::new(Records::new(settings.command_retention.0));
         let expiring = records.clone();
         supervisor.keep_running(Arc::new(move || (Expiry(expiring.clone()), ())), Arc::new(drop)).await;
-        let [command_slots, session_slots] = [settings.max_commands, settings.max_shell_sessions]
-            .map(|count| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS))));
         let shared = Shared {
-            settings,
+            settings: live,
             supervisor,
             shell: shell.await?,
             envs_file: std::path::absolute(envs_file)?,
@@ -80,7 +77,11 @@ impl Commands {
             records,
             sessions: DashMap::new(),
         };
-        Ok(Self { shared: Arc::new(shared), command_slots, session_slots })
+        Ok(Self {
+            shared: Arc::new(shared),
+            command_slots: Slots::default(),
+            session_slots: Slots::default(),
+        })
     }
 
     /// What a host process starts with: the daemon's variables, then the `EXECD_ENVS` file's. This blocks.
@@ -90,7 +91,7 @@ impl Commands {
 
     /// Starts a command. The reader has all of its output, and sets its pace until it is dropped.
     pub async fn run(&self, request: CommandRequest) -> Result<(Arc<Command>, Follower), Error> {
-        let slot = take_slot(&self.command_slots, "max_commands", self.shared.settings.max_commands)?;
+        let slot = take_slot(&self.command_slots, "max_commands", self.shared.settings.get().max_commands)?;
         let (content, background, timeout) = (request.content(), request.background, request.timeout);
         let (started_at, shared, for_start) = (SystemTime::now(), self.shared.clone(), self.shared.clone());
         let starting = spawn_blocking(move || request.start(&for_start.shell, &for_start.envs_file));
@@ -136,8 +137,11 @@ impl Commands {
 
     /// Makes `cwd` if it is missing.
     pub async fn create_session(&self, cwd: Option<String>) -> Result<ShellSession, Error> {
-        let slot =
-            take_slot(&self.session_slots, "max_shell_sessions", self.shared.settings.max_shell_sessions)?;
+        let slot = take_slot(
+            &self.session_slots,
+            "max_shell_sessions",
+            self.shared.settings.get().max_shell_sessions,
+        )?;
         let shared = self.shared.clone();
         let prepare = move || {
             let env = environment::load(&shared.envs_file);

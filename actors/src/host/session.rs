@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use execd_bwrap::launch::Environment;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -16,6 +16,7 @@ use uuid::Uuid;
 use super::venue::HostVenue;
 use super::{Shared, environment};
 use crate::shell::{Launcher, Shell, Snapshot};
+use crate::slots::{Slot, Slots};
 use crate::{Ending, Error, Output, Script, StopReason};
 
 pub struct ShellRun {
@@ -66,7 +67,7 @@ impl ShellSession {
         shared: Arc<Shared>,
         directory: PathBuf,
         env: Environment,
-        slot: OwnedSemaphorePermit,
+        slot: Slot,
     ) -> Result<Self, Error> {
         let (id, (deleting, deleted)) = (Uuid::new_v4(), Default::default());
         let origin = Arc::new(Origin { id, shared: shared.clone(), directory, env, deleting, deleted });
@@ -78,9 +79,7 @@ impl ShellSession {
             snapshot: shell.settle().await,
             seat: Seat::Free(Some(Box::new(shell))),
             waiting: VecDeque::new(),
-            run_slots: Arc::new(Semaphore::new(
-                shared.settings.max_runs_per_session.min(Semaphore::MAX_PERMITS),
-            )),
+            run_slots: Slots::default(),
             runs: TaskTracker::new(),
             slot: Some(slot),
         };
@@ -130,15 +129,15 @@ struct State {
     seat: Seat,
     snapshot: Option<Snapshot>,
     waiting: VecDeque<(Box<ShellRun>, Started)>,
-    run_slots: Arc<Semaphore>,
+    run_slots: Slots,
     runs: TaskTracker,
-    slot: Option<OwnedSemaphorePermit>,
+    slot: Option<Slot>,
 }
 
 impl State {
     async fn lend(&mut self, myself: &ActorRef<Message>) -> Result<Loan, Error> {
-        let slot = self.run_slots.clone().try_acquire_owned().map_err(|_| {
-            let limit = self.origin.shared.settings.max_runs_per_session;
+        let limit = self.origin.shared.settings.get().max_runs_per_session;
+        let slot = self.run_slots.take(limit).ok_or_else(|| {
             Error::TooMany(format!("max_runs_per_session ({limit}) is reached; wait for a run to end"))
         })?;
         let intact = self.launchers.last().filter(|launcher| launcher.sandbox.is_intact()).cloned();
@@ -227,7 +226,7 @@ struct Loan {
     launcher: Arc<Launcher<HostVenue>>,
     shell: Option<Shell<HostVenue>>,
     snapshot: Option<Snapshot>,
-    slot: Option<OwnedSemaphorePermit>,
+    slot: Option<Slot>,
 }
 
 impl Loan {

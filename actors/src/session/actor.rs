@@ -6,7 +6,7 @@ use std::time::{Instant, SystemTime};
 
 use execd_bwrap::layer::Layer;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
-use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -18,6 +18,7 @@ use crate::Error;
 use crate::factory::Blueprint;
 use crate::sessions::Shared;
 use crate::shell::{Launcher, Shell, Snapshot};
+use crate::slots::Slot;
 use crate::store::{Manifest, SessionDirectory};
 
 /// How many finished runs can still be looked up.
@@ -61,7 +62,7 @@ pub struct Live {
     blueprint: Arc<Blueprint>,
     seat: Seat,
     snapshot: Option<Snapshot>,
-    _slot: OwnedSemaphorePermit,
+    _slot: Slot,
 }
 
 impl Live {
@@ -70,7 +71,7 @@ impl Live {
         blueprint: Arc<Blueprint>,
         shell: Shell,
         snapshot: Option<Snapshot>,
-        slot: OwnedSemaphorePermit,
+        slot: Slot,
     ) -> Self {
         Self { launcher, blueprint, seat: Seat::Free(Some(Box::new(shell))), snapshot, _slot: slot }
     }
@@ -201,7 +202,7 @@ impl State {
     }
 
     fn equip(&mut self, work: Work, myself: &ActorRef<Message>) -> Result<Option<Lease>, Error> {
-        let limit = self.shared.settings.max_runs_per_session;
+        let limit = self.shared.settings.get().max_runs_per_session;
         match (work, &mut self.live) {
             (Work::Shared, _) | (Work::Exclusive, None) => Ok(None),
             (Work::Exclusive, Some(live)) => Ok(Some(live.lend(myself, true))),

@@ -11,6 +11,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use super::actor::Message;
 use super::{Session, Status};
 use crate::Error;
+use crate::metrics::timed;
 use crate::workspace_locks::overlap;
 
 #[derive(Default)]
@@ -23,12 +24,12 @@ pub struct CommitRequest {
 
 impl Session {
     pub async fn commit(&self, request: CommitRequest) -> Result<CommitReport, Error> {
-        if !self.0.shared.settings.allow_commit {
+        if !self.0.shared.settings.get().allow_commit {
             return Err(Error::NotSupported("commit is switched off by allow_commit".into()));
         }
         // In a task, so that a client who leaves cannot stop it half way.
         let session = self.clone();
-        tokio::spawn(async move { session.commit_to_the_end(request).await }).await?
+        tokio::spawn(async move { timed("commit", session.commit_to_the_end(request)).await }).await?
     }
 
     async fn commit_to_the_end(&self, request: CommitRequest) -> Result<CommitReport, Error> {
@@ -88,7 +89,7 @@ impl Session {
                 let options = CommitOptions {
                     merged: view.as_ref().map(|view| view.mounts[index].as_fd()),
                     protected: &shared.host.protected(&layer.origin.workspace),
-                    privileged: shared.settings.allow_privileged_commit,
+                    privileged: shared.settings.get().allow_privileged_commit,
                     began,
                     has_writers,
                 };

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Session;
 use crate::Error;
+use crate::metrics::Timer;
 
 const CHUNK_BYTES: usize = 128 << 10;
 const CHUNKS_IN_FLIGHT: usize = 2;
@@ -66,10 +67,11 @@ impl Session {
     /// The changes to the overlay at `path`, or else to the first that is persisted.
     pub async fn diff(&self, path: Option<&Path>) -> Result<Diff, Error> {
         let index = self.persisted(path)?[0];
+        let timer = Timer::start("diff");
         let admission = self.share().await?;
         let (layer, shared, id) = (admission.layer(index)?, self.0.shared.clone(), self.id());
-        let (max_bytes, stall_timeout) =
-            (shared.settings.diff_max_bytes.ceiling(), shared.settings.stall_timeout.0);
+        let settings = shared.settings.get();
+        let (max_bytes, stall_timeout) = (settings.diff_max_bytes.ceiling(), settings.stall_timeout.0);
         let export =
             spawn_blocking(move || layer.export(shared.host.protected(&layer.origin.workspace), max_bytes))
                 .await??;
@@ -81,6 +83,7 @@ impl Session {
             if let Err(error) = &written {
                 tracing::warn!(%id, %error, "a diff was broken off");
             }
+            timer.finish(written.is_ok());
             drop((admission, judge.send(written.map_err(Into::into))));
         });
         Ok(Diff { chunks, verdict })

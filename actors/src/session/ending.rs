@@ -7,7 +7,7 @@ use tokio::time::timeout;
 
 use super::Status;
 use super::actor::{Reply, State};
-use crate::{Ending, Error, StopReason};
+use crate::{Ending, Error, StopReason, metrics};
 
 /// How long a delete waits for the processes and layers to go. After that they go unwatched.
 const TEARDOWN_PATIENCE: Duration = Duration::from_secs(2);
@@ -22,6 +22,18 @@ pub enum Cause {
     Quota,
     Crashed,
     Shutdown,
+}
+
+impl Cause {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Deleted | Self::Purged => "deleted",
+            Self::Expired => "idle",
+            Self::Quota => "quota",
+            Self::Crashed => "crashed",
+            Self::Shutdown => "shutdown",
+        }
+    }
 }
 
 impl State {
@@ -41,7 +53,7 @@ impl State {
     pub fn end(&mut self, cause: Cause, reply: Reply<()>) -> bool {
         let (spec, status) = (self.manifest.spec.clone(), self.summary.status);
         let retention = spec.retain.filter(|retain| !retain.is_zero() && self.directory.is_some());
-        let lingering = retention.unwrap_or(self.shared.settings.retain.0);
+        let lingering = retention.unwrap_or(self.shared.settings.get().retain.0);
         // The status to stay around in, if any, and for how long.
         let (why, afterlife) = match (cause, status) {
             (Cause::Deleted, Status::Destroyed) => {
@@ -70,6 +82,9 @@ impl State {
             (Cause::Shutdown, _) => ("the daemon is shutting down".into(), None),
         };
 
+        if status == Status::Active {
+            metrics::count_session_kill(cause.label());
+        }
         let ending =
             if cause == Cause::Quota { Ending::Stopped(StopReason::Quota) } else { Ending::Terminated };
         self.running.iter().for_each(|run| run.demand(ending.clone()));

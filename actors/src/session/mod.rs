@@ -20,7 +20,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use execd_bwrap::{Group, Sandbox, Usage};
 use ractor::{ActorRef, RpcReplyPort};
-use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+use tokio::sync::{oneshot, watch};
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
@@ -35,8 +35,9 @@ pub(crate) use self::terminal::Guest;
 use crate::factory::{Blueprint, Built};
 use crate::meter::Meter;
 use crate::sessions::Shared;
+use crate::slots::Slot;
 use crate::store::{Manifest, Stored};
-use crate::{Error, SessionSpec};
+use crate::{Error, SessionSpec, metrics};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -83,7 +84,7 @@ impl Session {
         manifest: Manifest,
         blueprint: Arc<Blueprint>,
         built: Built,
-        slot: OwnedSemaphorePermit,
+        slot: Slot,
     ) -> io::Result<Self> {
         let Built { id, launcher, shell, snapshot, directory, layers } = built;
         let sandbox = Arc::downgrade(&launcher.sandbox);
@@ -131,7 +132,9 @@ impl Session {
     fn salvage(shared: Arc<Shared>, id: Uuid) -> Pin<Box<dyn Future<Output = ()> + Send>> {
         Box::pin(async move {
             shared.registry.remove(&id);
-            let (Some(store), retention) = (shared.store.clone(), shared.settings.retain.0) else { return };
+            let (Some(store), retention) = (shared.store.clone(), shared.settings.get().retain.0) else {
+                return;
+            };
             if let Ok(Ok(Some(stored))) = spawn_blocking(move || store.load(id, retention)).await {
                 drop(Self::revive(shared, stored, "its actor failed").await);
             }
@@ -176,16 +179,25 @@ impl Session {
         answer.await.unwrap_or_else(|_| Err(Error::no_session(self.id())))
     }
 
+    async fn admit(&self, work: Work) -> Result<Admission, Error> {
+        let _waiting = metrics::mailbox_wait(match work {
+            Work::Shared => "shared",
+            Work::Run(_) => "run",
+            Work::Exclusive => "exclusive",
+        });
+        self.ask(|reply| Message::Admit(work, reply)).await
+    }
+
     /// Waits for a turn beside other shared work, such as runs and diffs.
     pub async fn share(&self) -> Result<Admission, Error> {
-        self.ask(|reply| Message::Admit(Work::Shared, reply)).await
+        self.admit(Work::Shared).await
     }
 
     /// Waits, for a bounded time, until nothing else is admitted.
     async fn exclude(&self) -> Result<Admission, Error> {
-        let patience = self.0.shared.settings.commit_wait.0;
+        let patience = self.0.shared.settings.get().commit_wait.0;
         // Even with no patience, the actor needs a moment to say yes.
-        let admitted = self.ask(|reply| Message::Admit(Work::Exclusive, reply));
+        let admitted = self.admit(Work::Exclusive);
         tokio::time::timeout(patience.max(Duration::from_millis(100)), admitted).await.unwrap_or_else(|_| {
             drop(self.0.actor.cast(Message::Review));
             Err(Error::Busy(format!(

@@ -10,6 +10,7 @@ use uuid::Uuid;
 use super::actor::Message;
 use super::admission::{Lease, Work};
 use super::{Cause, Session, Status};
+use crate::metrics::{self, Timer};
 use crate::shell::Shell;
 use crate::{Ending, Error, Log, Outcome, Output, Script, StopReason};
 
@@ -124,7 +125,8 @@ impl Session {
     }
 
     async fn conduct(&self, run: &Arc<Run>, mut request: RunRequest, started: Started) {
-        let mut admission = match self.ask(|reply| Message::Admit(Work::Run(run.clone()), reply)).await {
+        let timer = Timer::start("run");
+        let mut admission = match self.admit(Work::Run(run.clone())).await {
             Ok(admission) => admission,
             Err(error) => return drop(started.send(Err(error))),
         };
@@ -167,6 +169,7 @@ impl Session {
         let out_of_memory =
             matches!(ending, Ending::Exit(1..) | Ending::Signal(_)) && memory_kills() > kills_before;
         let outcome = Outcome { out_of_memory, ..ending.into() };
+        metrics::finish_run(timer, &outcome);
         // The actor must hear of the end before the client does, or the client's next run would
         // count as overlapping this one, and its changes to the shell's state would be dropped.
         drop((attendance, admission));

@@ -17,7 +17,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
-use execd_conf::Settings;
 use ractor::{ActorRef, RpcReplyPort};
 use tokio::sync::{Mutex, oneshot, watch};
 use tokio::task::{JoinSet, spawn_blocking};
@@ -35,7 +34,7 @@ pub use self::recipe::TerminalRequest;
 use self::record::Record;
 pub(crate) use self::streams::Streams;
 pub use self::streams::{Channel, Mode};
-use crate::{Error, Session, Supervisor, shell};
+use crate::{Error, LiveSettings, Session, Supervisor, shell};
 
 /// How long a delete waits for the shell to go, and a shutdown for clients to hear of it.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -45,7 +44,7 @@ type Registry = Arc<DashMap<Uuid, Terminal>>;
 pub struct Terminals {
     supervisor: Supervisor,
     registry: Registry,
-    limit: usize,
+    settings: LiveSettings,
     host_shell: PathBuf,
     /// Held from counting the terminals to adding one.
     adding: Mutex<()>,
@@ -53,12 +52,12 @@ pub struct Terminals {
 }
 
 impl Terminals {
-    pub async fn start(settings: &Settings, supervisor: Supervisor) -> io::Result<Self> {
-        let chosen = settings.shell.clone();
+    pub async fn start(settings: LiveSettings, supervisor: Supervisor) -> io::Result<Self> {
+        let chosen = settings.get().shell.clone();
         Ok(Self {
             supervisor,
             registry: Registry::default(),
-            limit: settings.max_terminals,
+            settings,
             host_shell: spawn_blocking(move || shell::find_program(chosen.as_deref())).await?,
             adding: Mutex::default(),
             clients: TaskTracker::new(),
@@ -104,12 +103,13 @@ impl Terminals {
 
     /// Terminals never expire, so at the limit the one whose shell exited longest ago gives way.
     async fn make_room(&self) -> Result<(), Error> {
-        if self.registry.len() < self.limit {
+        let limit = self.settings.get().max_terminals;
+        if self.registry.len() < limit {
             return Ok(());
         }
         let exited = self.registry.iter().filter_map(|entry| Some((entry.exited_at()?, entry.clone())));
         let (_, oldest) = exited.min_by_key(|(at, _)| *at).ok_or_else(|| {
-            Error::TooMany(format!("max_terminals ({}) is reached; delete a terminal first", self.limit))
+            Error::TooMany(format!("max_terminals ({limit}) is reached; delete a terminal first"))
         })?;
         oldest.delete().await;
         Ok(())

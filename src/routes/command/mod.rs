@@ -118,7 +118,8 @@ async fn launch(fields: Fields, query: &Query, app: &App) -> Answer {
         outcome::completion(&mut frames, command.started_at, SystemTime::now(), None);
         return Ok(event_stream(stream::iter([frames.take()])));
     }
-    let encoder = OutputEncoder::new(frames, fields.encoding.unwrap_or_default(), app.settings.line_endings);
+    let encoder =
+        OutputEncoder::new(frames, fields.encoding.unwrap_or_default(), app.settings.get().line_endings);
     Ok(follow(command, follower, encoder))
 }
 
@@ -172,7 +173,7 @@ fn resume(id: String, query: Query, headers: HeaderMap, app: Arc<App>) -> Answer
             ApiError::new(StatusCode::GONE, "OUTPUT_EXPIRED", "the output after that event is no longer kept")
         }
     })?;
-    Ok(follow(command, follower, OutputEncoder::new(frames, encoding, app.settings.line_endings)))
+    Ok(follow(command, follower, OutputEncoder::new(frames, encoding, app.settings.get().line_endings)))
 }
 
 /// Interrupts the command, or deletes the shell session, that `?id=` names.

@@ -58,7 +58,8 @@ pub async fn run(id: String, query: Query, body: Body, app: Arc<App>) -> Answer 
         Err(Error::NotFound(_)) => return Err(unknown()),
         started => started?,
     };
-    let encoder = OutputEncoder::new(frames, fields.encoding.unwrap_or_default(), app.settings.line_endings);
+    let encoder =
+        OutputEncoder::new(frames, fields.encoding.unwrap_or_default(), app.settings.get().line_endings);
     Ok(stream_output(session.id().to_string(), output, encoder, move |frames, ended| {
         outcome::last_event(frames, started_at, &ended, None)
     }))

@@ -80,7 +80,7 @@ impl Target {
             Prefix::Identity(uid, gid) => Site::Identity { uid: id("uid", uid)?, gid: id("gid", gid)? },
             Prefix::Session(id) => self.app.sessions.get(id)?.files().await?,
         };
-        let (mut outlet, answer) = Outlet::new(site.cancellation(), self.app.settings.stall_timeout.0);
+        let (mut outlet, answer) = Outlet::new(site.cancellation(), self.app.settings.get().stall_timeout.0);
         site.spawn(move |tree| {
             let outcome = tree.map_err(Into::into).and_then(|tree| work(&tree, &mut outlet));
             outlet.close(outcome);

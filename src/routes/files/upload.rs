@@ -46,7 +46,7 @@ pub(super) async fn upload(
     body: impl Stream<Item = Result<impl Buf + Send + 'static, warp::Error>> + Send + 'static,
 ) -> Answer {
     let (sender, mut chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
-    tokio::spawn(pump(body, sender, target.app.settings.stall_timeout.0));
+    tokio::spawn(pump(body, sender, target.app.settings.get().stall_timeout.0));
     let boundary = headers.get(CONTENT_TYPE).and_then(|value| multipart::boundary(value.to_str().ok()?));
     let boundary = boundary
         .ok_or_else(|| malformed("the body must be multipart/form-data, with a boundary"))?

@@ -11,7 +11,7 @@ use crate::App;
 use crate::routes::json_reply;
 
 pub fn get(app: Arc<App>) -> Response {
-    let (found, settings) = (app.sessions.capabilities(), &app.settings);
+    let (found, settings) = (app.sessions.capabilities(), &app.settings.get());
     let (isolator, version) = found.isolator.clone().unzip();
     let mut reply = json!({
         "available": found.available().is_ok(),

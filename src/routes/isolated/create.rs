@@ -156,7 +156,7 @@ fn session_spec(fields: Fields, app: &App) -> Result<SessionSpec, ApiError> {
             return Err(ApiError::new(StatusCode::BAD_REQUEST, "RUNTIME_ERROR", message));
         }
     };
-    let defaults = Defaults::new(form, profile, &app.settings);
+    let defaults = Defaults::new(form, profile, &app.settings.get());
     let Limits { memory_bytes, cpus, pids } = fields.limits.unwrap_or_default();
     let mut spec = SessionSpec {
         profile,
@@ -170,7 +170,8 @@ fn session_spec(fields: Fields, app: &App) -> Result<SessionSpec, ApiError> {
         uid_mode: fields.uid_mode.unwrap_or_default(),
         layer_max_bytes: defaults.layer_max_bytes,
         retain: None,
-        limits: execd_actors::limits(&app.settings, memory_bytes, cpus, pids).map_err(ApiError::invalid)?,
+        limits: execd_actors::limits(&app.settings.get(), memory_bytes, cpus, pids)
+            .map_err(ApiError::invalid)?,
         hide: fields.hide.unwrap_or_default(),
         idle_timeout: fields.idle_timeout_seconds.map_or(defaults.idle_timeout, seconds),
         run_timeout: defaults.run_timeout,
@@ -218,11 +219,11 @@ fn add_mount(
         Some(_) if !is_overlay => return invalid("takes `persist` only in mode \"overlay\""),
         Some(Persist::Switch(enabled)) => (enabled, None),
         Some(Persist::Retained { retain_seconds, max_size_bytes, .. }) => {
-            spec.retain = spec.retain.max(Some(retain_seconds.map_or(app.settings.retain.0, seconds)));
+            spec.retain = spec.retain.max(Some(retain_seconds.map_or(app.settings.get().retain.0, seconds)));
             (true, max_size_bytes)
         }
     };
-    let ceiling = app.settings.upper_max_bytes.ceiling();
+    let ceiling = app.settings.get().upper_max_bytes.ceiling();
     if cap.is_some_and(|cap| cap > ceiling) {
         return invalid(&format!("asks for a max_size_bytes above upper_max_bytes ({ceiling})"));
     }

@@ -57,7 +57,8 @@ pub async fn start(id: String, query: Query, body: Body, app: Arc<App>) -> Answe
     }
     let (run, output) =
         session.run(RunRequest { script, timeout: fields.timeout_seconds.map(seconds) }).await?;
-    let encoder = OutputEncoder::new(frames, fields.encoding.unwrap_or_default(), app.settings.line_endings);
+    let encoder =
+        OutputEncoder::new(frames, fields.encoding.unwrap_or_default(), app.settings.get().line_endings);
     Ok(stream_output(run.id.to_string(), output, encoder, move |frames, outcome| {
         last_event(frames, &run, &outcome)
     }))

@@ -112,8 +112,8 @@ async fn connect(id: String, query: Query, handshake: Handshake, app: Arc<App>) 
         let (status, code) = classify(&refusal);
         ApiError::new(status, code, refusal.to_string())
     })?;
-    let (client, patience) = (app.terminals.client(), app.settings.stall_timeout.0);
-    handshake.accept(app.settings.max_body_bytes.ceiling(), async move |socket| {
+    let (client, patience) = (app.terminals.client(), app.settings.get().stall_timeout.0);
+    handshake.accept(app.settings.get().max_body_bytes.ceiling(), async move |socket| {
         connection::serve(socket, terminal, role, since, patience).await;
         drop(client);
     })
