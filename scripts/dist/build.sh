@@ -21,7 +21,7 @@ mkdir -p "$content/licenses"
 for program in execd execctl; do
     # Only the last step is static, so the dependencies are shared with ordinary builds.
     EMBED_BWRAP=$target/bubblewrap/bwrap cargo rustc --locked --profile "$profile" --features audit \
-        --bin "$program" -- -C target-feature=+crt-static -C "link-args=$nss -lc"
+        --bin "$program" -- -C target-feature=+crt-static -C "link-args=$nss -l:libc.a"
     if readelf --program-headers --dynamic "$built/$program" | grep -E 'INTERP|NEEDED'; then
         echo "$program is not static" >&2
         exit 1
