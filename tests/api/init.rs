@@ -15,7 +15,8 @@ fn command(daemon: &Daemon, code: &str) -> String {
 
 #[test]
 fn pid_1_reaps_orphans_and_steals_no_status() {
-    let daemon = as_pid_1().args(["--init"]).start();
+    // The daemon cannot see this process, so only a token sets its requests apart from a session's.
+    let daemon = as_pid_1().args(["--init"]).env("EXECD_ACCESS_TOKEN", "sesame").start();
     let report = daemon.get("/v1/isolated/capabilities").json(200)["hardening"].clone();
     assert_eq!([&report["init_mode"], &report["signal_shield"]], [&json!("pid1"), &json!(true)]);
     assert_eq!(command(&daemon, "echo $PPID; cat /proc/1/comm; kill -9 1"), "1\nexecd\n");

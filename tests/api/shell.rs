@@ -257,7 +257,8 @@ fn the_run_after_an_interrupted_one_keeps_its_state() {
     let daemon = Daemon::start();
     let (session, _) = daemon.session("");
     let mut stubborn = session.start(json!({ "code": "trap 'echo stopping' TERM; echo started; while :; do sleep 1; done", "timeout_seconds": 1 }));
-    while stubborn.next_line() != "stopping\n" {}
+    // On a busy machine the kill can come before the trap.
+    stubborn.find(|event| event["text"] == "stopping\n" || event["type"] == "error").unwrap();
     session.ok("A=1");
     assert_eq!(session.ok("echo $A"), "1\n");
 }

@@ -153,10 +153,9 @@ fn a_shell_gets_its_directory_and_variables_but_nothing_of_the_daemons_own() {
         daemon.terminal(json!({ "cwd": "~/$INHERITED/${ODD}", "envs": { "ODD": odd }, "command": command }));
     let directory = daemon.path("home/yes").join(odd);
     assert!(directory.is_dir());
-    let inherited = host(&directory, "ls /proc/self/fd");
     let mut client = terminal.connect("pty=0");
     assert_eq!(client.exit_code(), 0);
-    assert_eq!(client.text(), format!("{}\nyes none 777\nignored 0\n{inherited}", directory.display()));
+    assert_eq!(client.text(), format!("{}\nyes none 777\nignored 0\n0\n1\n2\n3\n", directory.display()));
 
     fs::remove_dir(&directory).unwrap();
     let mut client = terminal.open("since=9999");

@@ -15,6 +15,9 @@ use execd_bwrap::Tag;
 /// The last line of a whole snapshot.
 pub const SNAPSHOT_END: &str = "# end\n";
 
+/// Fails in a subshell, and wherever `/proc` is missing or belongs to another pid namespace.
+const IS_OWN_PROCESS: &str = "test -d /proc/self/task/$$";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
     Bash,
@@ -121,8 +124,15 @@ impl Driver {
             "{b} true; case $__execd_flags in *x*) {{ {b} set -x; {eval} >&{out} 2>&{err} {out}>&- {err}>&- {control}>&-; }} {out}>&1 {err}>&2 >/dev/null 2>&1;; *) {eval} {control}>&-;; esac"
         );
         let (start, next, save) = (self.file("start"), self.file("next"), self.file("save"));
+        // After an error, a subshell of BusyBox's sh comes out of `eval` too. It must end here.
+        let end_subshell = match self.dialect {
+            Dialect::Bash => String::new(),
+            Dialect::Posix => {
+                format!(r#"case ${{__execd_own-}} in 1) {b} {IS_OWN_PROCESS} || {b} exit "$__execd_status";; esac; "#)
+            }
+        };
         let advance = format!(
-            r#"{{ __execd_status=$? __execd_flags=$-; {b} set +xe; }} >/dev/null 2>&1; \command exec </dev/null >/dev/null 2>&1; {b} echo "exit $__execd_status" >&{control} || {b} exit "$__execd_status"; {b} . {next} || {b} exit 126"#
+            r#"{{ __execd_status=$? __execd_flags=$-; {b} set +xe; }} >/dev/null 2>&1; {end_subshell}\command exec </dev/null >/dev/null 2>&1; {b} echo "exit $__execd_status" >&{control} || {b} exit "$__execd_status"; {b} . {next} || {b} exit 126"#
         );
         if single_use {
             return format!("{b} . {start}; {advance}; {evaluate}");
@@ -178,7 +188,7 @@ __execd_flags=$-
         let steps: Vec<_> =
             dump.iter().chain([&end.as_str()]).map(|command| format!("{b} {command} >&{fd}")).collect();
         format!(
-            "{b} eval \"${{__execd_undo-}}\"\n{b} unset __execd_undo __execd_code __execd_flags\n{{ {}; }} {fd}>|{state}\n",
+            "{b} eval \"${{__execd_undo-}}\"\n{b} unset __execd_undo __execd_code __execd_flags __execd_own\n{{ {}; }} {fd}>|{state}\n",
             steps.join(" &&\n")
         )
     }
@@ -237,6 +247,9 @@ case $__execd_{name}_old in '') {b} unset OLDPWD;; *) OLDPWD=$__execd_{name}_old
         let or_refuse =
             |index| format!("|| {{ {b} echo refused {index} >&{control}; __execd_code=; {b} return 0; }}\n");
         let (mut notes, mut changes, mut undo) = (String::new(), String::new(), String::new());
+        if self.dialect == Dialect::Posix {
+            let _ = writeln!(notes, "{b} {IS_OWN_PROCESS} && __execd_own=1");
+        }
         for (index, (name, value)) in script.envs.iter().enumerate() {
             // `declare -p` cannot be captured without a fork, and `${name@a}` needs bash 4.4.
             let _ = writeln!(notes, "__execd_had{index}=${{{name}+x}} __execd_was{index}=${{{name}-}}");
