@@ -5,10 +5,10 @@
 set -eu
 
 root=$1
-added=$(for capability in $2; do echo "--cap-add CAP_$capability"; done)
+kept=$(for capability in $2; do printf ',+%s' "$capability"; done | tr '[:upper:]' '[:lower:]')
 shift 2
-# shellcheck disable=SC2086 # One word for each option.
-exec bwrap --bind "$root" / --dev /dev --proc /proc --ro-bind /sys /sys --tmpfs /var/lib/execd/isolation \
-    --unshare-pid --unshare-uts --unshare-ipc --as-pid-1 --die-with-parent --cap-drop ALL $added \
+exec setpriv --inh-caps -all --bounding-set "-all$kept" \
+    bwrap --bind "$root" / --dev /dev --proc /proc --ro-bind /sys /sys --tmpfs /var/lib/execd/isolation \
+    --unshare-pid --unshare-uts --unshare-ipc --as-pid-1 --die-with-parent \
     --clearenv --setenv PATH /usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
     --setenv EXECD_ACCESS_TOKEN "$EXECD_ACCESS_TOKEN" --chdir / "$@"

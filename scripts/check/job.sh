@@ -65,7 +65,9 @@ session=$(create ', "uid": 54321')
 expect "another user" 54321 "$(run "$session" 'id -u')"
 if [ -n "${CHECK_PRIVATE_NETWORK:-}" ]; then
     session=$(create ', "share_net": false')
-    expect "a private network" lo "$(run "$session" 'sed -n "s/^ *\(.*\):.*/\1/p" /proc/net/dev | grep -x lo')"
+    inside=$(run "$session" 'readlink /proc/self/ns/net')
+    [ "$inside" != "$(readlink /proc/self/ns/net)" ] || inside=shared
+    expect "a private network" net "${inside%:*}"
 fi
 if [ -n "${CHECK_COMMAND:-}" ]; then
     ending=$(call "${api%/v1/*}/command" -d "$(jq -n --arg command "$CHECK_COMMAND" '{$command}')" | jq -s last)
