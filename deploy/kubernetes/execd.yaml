@@ -55,7 +55,7 @@ spec:
     spec:
       # Sessions can read the container's files, and would find the credentials there.
       automountServiceAccountToken: false
-      # The Service's name would otherwise set EXECD_PORT to a URL.
+      # A Service named execd that has a cluster IP would otherwise set EXECD_PORT to a URL.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 60
       containers:
