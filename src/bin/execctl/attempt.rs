@@ -1,0 +1,259 @@
+//! `try`: runs a command over the current directory, shows what it changed, and commits on request.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::{Args, ValueEnum};
+use console::Style;
+use rustix::fs::{CWD, Mode, mkfifoat};
+use rustix::termios::{QueueSelector, tcflush};
+use serde_json::{Value, json};
+
+use crate::changes::{self, Changes, Strategy};
+use crate::cli::Program;
+use crate::client::{Refusal, Session, text};
+use crate::private_daemon::{PrivateDaemon, kept_directory, new_directory};
+use crate::relay::Wiring;
+use crate::shell;
+use crate::show::{self, note, plain, quoted};
+
+/// More would push the command's own output off the screen.
+const LISTED_AT_FIRST: usize = 30;
+
+#[derive(Args)]
+#[command(after_help = "With no command, it opens a shell.")]
+pub struct Options {
+    /// Commit without asking
+    #[arg(long, value_name = "WHEN", num_args = 0..=1, require_equals = true, default_missing_value = "success")]
+    commit: Option<When>,
+    /// Write nothing, without asking
+    #[arg(long, conflicts_with = "commit")]
+    discard: bool,
+    /// Let the commit replace files that someone else changed meanwhile
+    #[arg(long)]
+    overwrite: bool,
+    /// Show the changes as a patch too
+    #[arg(long)]
+    diff: bool,
+    /// Leave the command only a private loopback
+    #[arg(long)]
+    no_net: bool,
+    /// Run nothing, and decide about changes that were kept
+    #[arg(long, value_name = "DIRECTORY", conflicts_with_all = ["code", "words", "envs", "no_net"])]
+    resume: Option<PathBuf>,
+    #[command(flatten)]
+    program: Program,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum When {
+    /// If the command succeeds, as plain --commit does
+    Success,
+    /// Even if it fails
+    Always,
+}
+
+enum Choice {
+    Commit(Strategy),
+    Discard,
+    Keep,
+}
+
+enum Fate {
+    /// With the daemon's report.
+    Committed(Value),
+    Discarded,
+    Kept,
+}
+
+pub fn run(mut options: Options, json: bool) -> Result<u8> {
+    let daemon;
+    let (session, code) = if let Some(path) = &options.resume {
+        daemon = PrivateDaemon::start(kept_directory(path)?, false)?;
+        let kept =
+            daemon.client.sessions(true)?.pop().with_context(|| format!("{path:?} holds no session"))?;
+        (Session { client: &daemon.client, id: text(&kept, "session_id").into() }, 0)
+    } else {
+        let workspace = std::env::current_dir().context("cannot find the current directory")?;
+        let has_command = options.program.code.is_some() || !options.program.words.is_empty();
+        ensure!(has_command || io::stdin().is_terminal(), "give a command after `--`, or shell code with -c");
+        daemon = PrivateDaemon::start(new_directory(Some(&workspace))?, false)?;
+        execute(&daemon, &workspace, &mut options, json)?
+    };
+    let mut report = json!({ "exit_code": code, "committed": null, "kept": null });
+    let fate = settle(&daemon, &session, &options, code, json.then_some(&mut report));
+    if let Ok(Fate::Committed(counts)) = &fate {
+        report["committed"] = counts.clone();
+    }
+    if matches!(fate, Ok(Fate::Kept) | Err(_)) {
+        daemon.keep()?;
+        report["kept"] = daemon.directory.to_string_lossy().into();
+        note_how_to_resume(&daemon.directory);
+    } else {
+        daemon.discard()?;
+        // A daemon that stops with a layer still stored syncs the whole disk.
+        drop(daemon.client.delete(&session.url("?purge=true")));
+    }
+    if json {
+        show::json(&report)?;
+    }
+    fate.map(|_| code)
+}
+
+/// Returns the session, which has ended, and the command's exit code.
+fn execute<'a>(
+    daemon: &'a PrivateDaemon,
+    workspace: &Path,
+    options: &mut Options,
+    json: bool,
+) -> Result<(Session<'a>, u8)> {
+    let path = workspace.to_str().with_context(|| format!("{workspace:?} is not UTF-8"))?;
+    let mut body = json!({ "workspace": { "path": path, "persist": { "enabled": true } }, "share_net": !options.no_net });
+    let wiring = if !json && can_ask() && io::stdout().is_terminal() {
+        Wiring::Terminal
+    } else {
+        let input = daemon.directory.join("stdin");
+        mkfifoat(CWD, &input, Mode::RUSR | Mode::WUSR).with_context(|| format!("cannot make {input:?}"))?;
+        body["binds"] = json!([{ "source": input.to_string_lossy(), "readonly": true }]);
+        Wiring::Pipes { input, all_to_stderr: json }
+    };
+    let (session, _) =
+        daemon.client.create(&body).map_err(|error| match error.downcast_ref::<Refusal>() {
+            Some(refusal) if matches!(refusal.code.as_str(), "SERVICE_UNAVAILABLE" | "NOT_SUPPORTED") => {
+                anyhow!("{refusal}; `execctl doctor --local` says how to fix that")
+            }
+            _ => error,
+        })?;
+    let code = shell::start(&session, std::mem::take(&mut options.program), "try", wiring)?;
+    // This ends the command's stray jobs, so what is shown is exactly what would be committed.
+    daemon.client.delete(&session.url(""))?;
+    Ok((session, code))
+}
+
+fn can_ask() -> bool {
+    io::stdin().is_terminal() && io::stderr().is_terminal()
+}
+
+/// With a `report` to fill in, it shows and asks nothing.
+fn settle(
+    daemon: &PrivateDaemon,
+    session: &Session,
+    options: &Options,
+    code: u8,
+    mut report: Option<&mut Value>,
+) -> Result<Fate> {
+    let changes: Changes = show::while_waiting("Comparing", || session.get("/changes"))?;
+    let is_quiet = report.is_some();
+    let say = |line: &str| {
+        if !is_quiet {
+            note(line);
+        }
+    };
+    let asks = !is_quiet && can_ask() && options.commit.is_none() && !options.discard;
+    if code != 0 {
+        say(&Style::new()
+            .for_stderr()
+            .red()
+            .apply_to(format!("The command exited with {code}."))
+            .to_string());
+    }
+    match &mut report {
+        Some(report) => report["changes"] = json!(changes.changes),
+        // No one may be reading, and that must not change the outcome.
+        None => {
+            drop(review(session, &changes, options.diff, if asks { LISTED_AT_FIRST } else { usize::MAX }))
+        }
+    }
+    if changes.changes.is_empty() {
+        return Ok(Fate::Discarded);
+    }
+    let strategy = if options.overwrite { Strategy::Overwrite } else { Strategy::FailOnConflict };
+    let mut choice = match options.commit {
+        _ if asks => ask(session, &changes, "Commit these changes?", strategy)?,
+        Some(When::Success) if code != 0 => {
+            say("Nothing was written, because the command failed. --commit=always overrides that.");
+            return Ok(Fate::Discarded);
+        }
+        Some(_) => Choice::Commit(strategy),
+        None if options.discard => Choice::Discard,
+        None if options.resume.is_some() => Choice::Keep,
+        None => {
+            say("Nothing was written. --commit writes the changes.");
+            return Ok(Fate::Discarded);
+        }
+    };
+    while let Choice::Commit(strategy) = choice {
+        // From here on the user wants these changes, so they must survive even our being killed.
+        daemon.keep()?;
+        let error = match changes::apply(session, &json!({ "strategy": strategy })) {
+            Ok(counts) => {
+                say(&changes::summary(&counts));
+                return Ok(Fate::Committed(counts));
+            }
+            Err(error) if changes::conflicts(&error).is_empty() => {
+                return Err(error.context("the commit failed"));
+            }
+            Err(error) => error,
+        };
+        match &mut report {
+            Some(report) => report["conflicts"] = json!(changes::conflicts(&error)),
+            None => changes::note_conflicts(changes::conflicts(&error)),
+        }
+        ensure!(asks, "nothing was written, because files were changed meanwhile; --overwrite replaces them");
+        note("These were changed outside while the command ran, so nothing was written.");
+        choice =
+            ask(session, &changes, "Overwrite them?", Strategy::Overwrite).map(|choice| match choice {
+                // Not overwriting is no wish to lose the changes.
+                Choice::Discard => Choice::Keep,
+                choice => choice,
+            })?;
+    }
+    if matches!(choice, Choice::Keep) {
+        return Ok(Fate::Kept);
+    }
+    say("Nothing was written.");
+    Ok(Fate::Discarded)
+}
+
+fn review(session: &Session, changes: &Changes, with_patch: bool, limit: usize) -> Result<()> {
+    if with_patch {
+        show_patch(session);
+    }
+    Ok(changes.write(io::stderr(), &Style::new().for_stderr(), limit)?)
+}
+
+fn show_patch(session: &Session) {
+    let shown = changes::download(session, "patch")
+        .and_then(|patch| changes::write_patch(patch, io::stderr(), &Style::new().for_stderr()));
+    if let Err(error) = shown {
+        note(format_args!("There is no patch to show: {}", show::cause(&error)));
+    }
+}
+
+fn ask(session: &Session, changes: &Changes, question: &str, strategy: Strategy) -> Result<Choice> {
+    // Keys that were meant for the command must not answer.
+    tcflush(io::stdin(), QueueSelector::IFlush)?;
+    loop {
+        let question = Style::new().for_stderr().bold().apply_to(question);
+        write!(io::stderr(), "{question} [y]es, [n]o, [d]iff, [l]ist all, [k]eep for later: ")?;
+        let mut answer = String::new();
+        if io::stdin().read_line(&mut answer)? == 0 {
+            note("");
+            return Ok(Choice::Discard);
+        }
+        match answer.trim().to_lowercase().as_str() {
+            "y" | "yes" => return Ok(Choice::Commit(strategy)),
+            "n" | "no" => return Ok(Choice::Discard),
+            "k" | "keep" => return Ok(Choice::Keep),
+            "d" | "diff" => show_patch(session),
+            "l" | "list" => review(session, changes, false, usize::MAX)?,
+            _ => {}
+        }
+    }
+}
+
+fn note_how_to_resume(directory: &Path) {
+    let path = plain(&quoted(&directory.to_string_lossy()));
+    note(format_args!("The changes are kept. To commit or discard them: execctl try --resume {path}"));
+}

@@ -1,0 +1,194 @@
+//! `doctor`: a daemon's capabilities, with a remedy for each thing that is missing.
+
+use anyhow::Result;
+use console::style;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::cli::Address;
+use crate::client::{Client, NoDaemon, text};
+use crate::private_daemon::{PrivateDaemon, new_directory};
+use crate::show::{self, plain};
+
+const CAPABILITIES: &str = "/v1/isolated/capabilities";
+
+const INSTALL_BWRAP: &str = "Install bubblewrap 0.8 or later (`apt install bubblewrap`, `dnf install bubblewrap`), \
+    or point EXECD_BWRAP_PATH at it.";
+const ALLOW_NAMESPACES: &str = "Run execd as root with CAP_SYS_ADMIN (under Docker: `--cap-add SYS_ADMIN \
+    --security-opt seccomp=unconfined --security-opt apparmor=unconfined`), or allow user namespaces.";
+const DELEGATE_CGROUP: &str = "Give execd a cgroup of its own, as `systemd-run --user --scope -p Delegate=yes execd` \
+    does, or set cgroup_root to a delegated one.";
+
+/// A kernel setting that closes user namespaces, the value that does, and one that opens them.
+const SWITCHES: [(&str, &str, &str); 3] = [
+    ("user.max_user_namespaces", "0", "15000"),
+    ("kernel.unprivileged_userns_clone", "0", "1"),
+    ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
+];
+
+struct Feature {
+    name: &'static str,
+    /// Where capabilities says whether it works.
+    pointer: &'static str,
+    /// What the daemon's message calls it.
+    known_as: &'static str,
+    /// Whether `try`, diff and commit need it.
+    is_essential: bool,
+    fix: &'static str,
+}
+
+const fn optional(
+    name: &'static str,
+    pointer: &'static str,
+    known_as: &'static str,
+    fix: &'static str,
+) -> Feature {
+    Feature { name, pointer, known_as, is_essential: false, fix }
+}
+
+const fn essential(
+    name: &'static str,
+    pointer: &'static str,
+    known_as: &'static str,
+    fix: &'static str,
+) -> Feature {
+    Feature { is_essential: true, ..optional(name, pointer, known_as, fix) }
+}
+
+const FEATURES: [Feature; 9] = [
+    essential(
+        "Copy-on-write workspaces",
+        "/overlay_available",
+        "workspace mode overlay",
+        "Use Linux 5.12 or later, and load overlayfs with `modprobe overlay`.",
+    ),
+    essential(
+        "Stored changes",
+        "/persist/available",
+        "persist",
+        "Set upper_root, or TMPDIR for `try`, to a writable directory on ext4, XFS, Btrfs or tmpfs.",
+    ),
+    optional("Commit", "/commit_supported", "commit", "Turn allow_commit on, and have stored changes work."),
+    optional(
+        "Private network",
+        "/share_net_overridable",
+        "share_net: false under setpriv",
+        "Give execd CAP_NET_ADMIN (under Docker: `--cap-add NET_ADMIN`).",
+    ),
+    optional("User namespaces", "/userns_available", "uid_mode userns", "Allow user namespaces on the host."),
+    optional(
+        "Running as other users",
+        "/identity_switch_available",
+        "a uid or gid other than the daemon's under setpriv",
+        "Run execd as root with CAP_SYS_ADMIN, CAP_SETUID and CAP_SETGID.",
+    ),
+    optional("Memory limits", "/limits/memory_bytes", "limits.memory_bytes", DELEGATE_CGROUP),
+    optional("CPU limits", "/limits/cpus", "limits.cpus", DELEGATE_CGROUP),
+    optional("Process limits", "/limits/pids", "limits.pids", DELEGATE_CGROUP),
+];
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    ok: bool,
+    essential: bool,
+    detail: Option<String>,
+    fix: Option<String>,
+}
+
+pub fn run(address: &Address, local: bool, json: bool) -> Result<u8> {
+    let remote = || Client::new(&address.url(), address.token.clone())?.get::<Value>(CAPABILITIES);
+    let (url, capabilities) = match (!local).then(remote) {
+        Some(Err(error)) if error.is::<NoDaemon>() && address.given_url().is_none() => (None, probe_host()?),
+        Some(capabilities) => (Some(address.url()), capabilities?),
+        None => (None, probe_host()?),
+    };
+    let checks = examine(&capabilities, url.is_none());
+    let ok = checks.iter().all(|check| check.ok || !check.essential);
+    if json {
+        show::json(&json!({ "ok": ok, "daemon": url, "checks": checks, "capabilities": capabilities }))?;
+    } else {
+        show::line(url.map_or("This host, as this user:".into(), |url| format!("The daemon at {url}:")))?;
+        checks.iter().try_for_each(print)?;
+        show::line(match (ok, checks.iter().all(|check| check.ok)) {
+            (true, true) => "Everything works.",
+            (true, false) => "Sessions work. What is marked `lacks` is optional.",
+            (false, _) => "Fix what is marked `FAILS`, then run this again.",
+        })?;
+    }
+    Ok((!ok).into())
+}
+
+fn probe_host() -> Result<Value> {
+    PrivateDaemon::start(new_directory(None)?, true)?.client.get(CAPABILITIES)
+}
+
+fn examine(capabilities: &Value, is_local: bool) -> Vec<Check> {
+    let message = text(capabilities, "message");
+    let switch = is_local.then(closed_switch).flatten();
+    let isolation =
+        |ok, detail, fix| Check { name: "Isolation", ok, essential: true, detail: Some(detail), fix };
+    if capabilities["available"] != true {
+        let lacks_bwrap = capabilities["isolator"].is_null() && message.contains("bwrap");
+        let fix = if lacks_bwrap { INSTALL_BWRAP.into() } else { switch.unwrap_or(ALLOW_NAMESPACES.into()) };
+        // Nothing else can be probed without it.
+        return vec![isolation(false, message.into(), Some(fix))];
+    }
+    let isolator = format!("{} {}", text(capabilities, "isolator"), text(capabilities, "version"));
+    let mut checks = vec![isolation(true, isolator, None)];
+    for feature in FEATURES {
+        let ok = capabilities.pointer(feature.pointer).is_some_and(|works| *works == true);
+        let fix = switch.clone().filter(|_| feature.pointer == "/userns_available");
+        checks.push(Check {
+            name: feature.name,
+            ok,
+            essential: feature.is_essential,
+            detail: cause(message, feature.known_as).filter(|_| !ok),
+            fix: (!ok).then(|| fix.unwrap_or(feature.fix.into())),
+        });
+    }
+    let guard = &capabilities["session_guard"];
+    let ok = guard["state"] == "active";
+    checks.push(Check {
+        name: "Sessions cannot call the daemon",
+        ok,
+        essential: false,
+        detail: guard["message"].as_str().map(Into::into),
+        fix: (!ok).then(|| "Set EXECD_ACCESS_TOKEN.".into()),
+    });
+    checks
+}
+
+/// The message joins its parts with semicolons, which a cause may hold too.
+fn cause(message: &str, known_as: &str) -> Option<String> {
+    const MARK: &str = " is unavailable: ";
+    let mut pieces = message.split("; ");
+    let first = pieces.find_map(|piece| piece.strip_prefix(known_as)?.strip_prefix(MARK))?;
+    Some(
+        [first]
+            .into_iter()
+            .chain(pieces.take_while(|piece| !piece.contains(MARK)))
+            .collect::<Vec<_>>()
+            .join("; "),
+    )
+}
+
+/// The remedy, if a setting of this kernel closes user namespaces.
+fn closed_switch() -> Option<String> {
+    let value = |name: &str| std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")));
+    let (name, _, open) = SWITCHES
+        .into_iter()
+        .find(|(name, closed, _)| value(name).is_ok_and(|value| value.trim() == *closed))?;
+    Some(format!("Allow user namespaces with `sudo sysctl {name}={open}`."))
+}
+
+fn print(check: &Check) -> Result<()> {
+    let verdict = match (check.ok, check.essential) {
+        (true, _) => style("ok   ").green(),
+        (false, false) => style("lacks").yellow(),
+        (false, true) => style("FAILS").red().bold(),
+    };
+    let detail = check.detail.as_deref().map(|detail| format!(": {}", plain(detail))).unwrap_or_default();
+    show::line(format_args!("  {verdict}  {}{}", check.name, style(detail).dim()))?;
+    check.fix.iter().try_for_each(|fix| show::line(format_args!("         {fix}")))
+}
