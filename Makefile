@@ -12,7 +12,7 @@ AUDIT_IF_CLANG := $(if $(shell command -v clang),--features audit)
 run: build-tools
 	cargo run --release --locked $(AUDIT_IF_CLANG) -- $(ARGS)
 
-test: test-tools $(VENV)/installed $(JS)/node_modules
+test: test-tools $(VENV)/installed $(VENV)/bin/promtool $(JS)/node_modules
 	cargo test --workspace --locked --features audit --no-fail-fast $(AS_ROOT)
 	cargo build --locked --features audit
 	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk tests/deploy
@@ -51,6 +51,9 @@ $(VENV)/installed: tests/sdk/requirements.txt | test-tools
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet -r $<
 	touch $@
+
+$(VENV)/bin/promtool: | $(VENV)/installed
+	scripts/unpack-prometheus.sh $(VENV)/bin
 
 $(JS)/node_modules: $(JS)/package-lock.json | test-tools
 	cd $(JS) && npm ci --silent --ignore-scripts --no-audit --no-fund

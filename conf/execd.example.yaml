@@ -1,19 +1,29 @@
 # Every setting of execd. Use it with `execd --config FILE`; flags and variables take precedence.
+# A value shown is the default, unless its comment gives another.
 # Sizes read like 32MiB or 2GB, durations like 200ms or 1h.
+# A running daemon applies a change when the file is saved, unless the comment ends in "restart".
 
-# Address to listen on [default: 127.0.0.1, or 0.0.0.0 when OPENSANDBOX_ID is set]
+# ---- Server ----
+
+# Address to listen on [default: 127.0.0.1, or 0.0.0.0 when OPENSANDBOX_ID is set] (restart)
 #host: 127.0.0.1
 
-# Port to listen on; 0 picks a free one
+# Port to listen on; 0 picks a free one (restart)
 #port: 44772
 
 # Token that every request must carry [default: none]
 #access_token: change-me
 
+# Bearer token that can read the metrics and nothing else [default: none]
+#metrics_token: change-me-too
+
 # error, warn, info, debug, or a syslog number from 0 to 7
 #log_level: info
 
-# File to append logs to [default: standard output]
+# Form of log lines; auto is text at a terminal, and JSON elsewhere (restart)
+#log_format: auto
+
+# File to append logs to [default: standard output] (restart)
 #log_file: /var/log/execd.log
 
 # How long replies in progress may take to finish after SIGTERM
@@ -25,13 +35,30 @@
 # Largest JSON request body
 #max_body_bytes: 16MiB
 
-# Back end that builds sandboxes
+# ---- Commands on the host ----
+
+# File of variables that host commands and shell sessions get [default: envs, in the state directory]
+# (restart)
+#envs_file: /opt/opensandbox/.env
+
+# Most commands running at once on the host
+#max_commands: 1024
+
+# Most shell sessions on the host
+#max_shell_sessions: 1024
+
+# How long a finished command's status and log are kept (restart)
+#command_retention: 24h
+
+# ---- Isolated sessions ----
+
+# Back end that builds sandboxes (restart)
 #isolator: auto
 
-# The bubblewrap program [default: bwrap, on PATH]
+# The bubblewrap program [default: bwrap, on PATH] (restart)
 #bwrap_path: bwrap
 
-# The shell that commands and sessions run [default: bash, or sh where there is none]
+# The shell that commands and sessions run [default: bash, or sh where there is none] (restart)
 #shell: /bin/sh
 
 # Warm sandboxes kept for each kind of session in recent use; 0 turns the pool off
@@ -46,27 +73,35 @@
 # Most checkpoints that one session keeps
 #max_checkpoints: 4096
 
+# Most terminals, on the host and in sessions together
+#max_terminals: 1024
+
 # Directories that may hold workspaces [default: any]
 #allowed_workspaces: [/workspace]
 
 # Directories that may hold `binds` and `extra_writable` [default: /workspace,/mnt,/media,/data]
 #allowed_writable: [/workspace, /mnt, /media, /data]
 
-# Directories in which each session sees only its own workspaces
+# Directories in which each session sees only its own workspaces [default: none]
 #tenant_roots: [/workspace/tenants]
 
-# Limits of a session that names none: memory, processors, and processes with threads [default: none]
+# Memory limit of a session that names none [default: none]
 #session_memory: 2GiB
+
+# Processor limit of a session that names none, such as 0.5 [default: none]
 #session_cpus: 1.5
+
+# Limit on the processes and threads of a session that names none [default: none]
 #session_pids: 512
 
 # A delegated cgroup v2 directory for the sessions' groups [default: the daemon's own cgroup]
+# (restart)
 #cgroup_root: /sys/fs/cgroup/execd
 
-# System calls that sessions and hardened processes may not make; replaces the built-in list
+# System calls that sessions and hardened processes may not make; replaces the built-in list (restart)
 #seccomp_deny: [mount, unshare, ptrace, bpf]
 
-# A compiled seccomp filter, loaded on top of the deny list if it exists
+# A compiled seccomp filter, loaded on top of the deny list if it exists (restart)
 #seccomp_profile: /etc/execd/seccomp.bpf
 
 # Idle timeout of a session that names none; 0 is none [default: by request form]
@@ -75,7 +110,10 @@
 # Timeout of a run that names none; 0 is none [default: by request form]
 #run_timeout: 5m
 
-# State directory, which holds the layers [default: /var/lib/execd/isolation for root, else ~/.local/state/execd]
+# ---- Layers ----
+
+# State directory, which holds the layers [default: /var/lib/execd/isolation for root, else
+# ~/.local/state/execd] (restart)
 #upper_root: /var/lib/execd/isolation
 
 # Most that one session's layers may hold; 0 is unlimited
@@ -105,62 +143,68 @@
 # How long a transfer may make no progress before it is cut off
 #stall_timeout: 60s
 
-# Whether to record exec, connect and privilege events with eBPF
-#audit: false
+# ---- Init, hardening and audit ----
 
-# Kinds of event that the audit records
-#audit_observe: [exec, connect, privilege]
-
-# File that the audit appends to, and rotates
-#audit_file: /var/log/opensandbox/ebpf-audit.jsonl
-
-# URL of the Jupyter server
-#jupyter_host: http://127.0.0.1:44771
-
-# Token of the Jupyter server
-#jupyter_token: change-me
-
-# Accepted for compatibility; nothing is polled
-#jupyter_idle_poll_interval: 100ms
-
-# File of variables that host commands and shell sessions get [default: envs, in the state directory]
-#envs_file: /opt/opensandbox/.env
-
-# Most commands running at once on the host
-#max_commands: 1024
-
-# Most shell sessions on the host
-#max_shell_sessions: 1024
-
-# How long a finished command's status and log are kept
-#command_retention: 24h
-
-# Most terminals, on the host and in sessions together
-#max_terminals: 1024
-
-# Run as the container's init, with the arguments after `--` as its entrypoint
+# Run as the container's init, with the arguments after `--` as its entrypoint (restart)
 #init: false
 
-# How long init waits between SIGTERM and SIGKILL
+# How long init waits between SIGTERM and SIGKILL (restart)
 #init_grace: 10s
 
-# Whether host processes lose their capabilities and get the seccomp deny list
+# Whether host processes lose their capabilities and get the seccomp deny list (restart)
 #hardening: false
 
-# Capabilities that host processes keep under hardening [default: none]
+# Capabilities that host processes keep under hardening [default: none] (restart)
 #keep_capabilities: [CAP_NET_BIND_SERVICE]
 
-# Whether Landlock confines host processes to a list of paths
+# Whether Landlock confines host processes to a list of paths (restart)
 #landlock: false
 
-# More paths that Landlock lets them write [default: none]
+# More paths that Landlock lets them write [default: none] (restart)
 #landlock_extra_writable: [/var/cache]
 
-# More paths that Landlock lets them read and run [default: none]
+# More paths that Landlock lets them read and run [default: none] (restart)
 #landlock_extra_readable: [/srv]
 
-# Make clone3 look missing, for runtimes on which it fails in another way
+# Make clone3 look missing, for runtimes on which it fails in another way (restart)
 #clone3_compat: false
+
+# Whether to record exec, connect and privilege events with eBPF (restart)
+#audit: false
+
+# Kinds of event that the audit records [default: exec,connect,privilege] (restart)
+#audit_observe: [exec, connect, privilege]
+
+# File that the audit appends to, and rotates (restart)
+#audit_file: /var/log/opensandbox/ebpf-audit.jsonl
+
+# ---- OTLP export ----
+
+# URL of an OTLP/HTTP collector, to which /v1/metrics is added [default: no export] (restart)
+#otlp_endpoint: http://127.0.0.1:4318
+
+# Whole URL to export metrics to, in place of otlp_endpoint [default: none] (restart)
+#otlp_metrics_endpoint: http://127.0.0.1:4318/v1/metrics
+
+# Headers of each export, as name=value,name=value [default: none] (restart)
+#otlp_headers: authorization=Bearer%20change-me
+
+# Milliseconds between exports, at least 100 (restart)
+#otlp_interval_ms: 60000
+
+# Attributes of every exported point, each as name=value [default: none] (restart)
+#otlp_attributes: [cluster=dev, team=agents]
+
+# ---- Code execution ----
+
+# URL of the Jupyter server (restart)
+#jupyter_host: http://127.0.0.1:44771
+
+# Token of the Jupyter server (restart)
+#jupyter_token: change-me
+
+# Accepted for compatibility; nothing is polled (restart)
+#jupyter_idle_poll_interval: 100ms
 
 # How long creating a context waits for Jupyter to come up
 #jupyter_wait: 20s
@@ -171,5 +215,5 @@
 # Largest rich result of a cell, or table of an SQL statement; 0 is unlimited
 #max_result_bytes: 32MiB
 
-# Database of the `sql` language [default: mysql://root@127.0.0.1:3306/sandbox]
+# Database of the `sql` language (restart)
 #sql_url: mysql://root@127.0.0.1:3306/sandbox

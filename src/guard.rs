@@ -4,8 +4,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use execd_bwrap::Peers;
-use hyper::header::{HOST, HeaderValue, ORIGIN};
-use hyper::{HeaderMap, StatusCode, Uri};
+use execd_conf::Settings;
+use hyper::body::Incoming;
+use hyper::header::{AUTHORIZATION, HOST, HeaderValue, ORIGIN};
+use hyper::{Request, StatusCode, Uri};
 use subtle::ConstantTimeEq;
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
@@ -43,14 +45,14 @@ impl Origin {
     }
 }
 
-pub async fn refusal(app: &App, origin: &Origin, headers: &HeaderMap) -> Option<Response> {
-    let settings = &app.settings.get();
+pub async fn refusal(app: &App, origin: &Origin, request: &Request<Incoming>) -> Option<Response> {
+    let (settings, headers) = (app.settings.get(), request.headers());
     if let Some(token) = settings.access_token.expose() {
         let matches =
             |name| headers.get(name).is_some_and(|given| given.as_bytes().ct_eq(token.as_bytes()).into());
         let error =
             || serde_json::json!({ "error": format!("the {TOKEN_HEADER} header is missing or wrong") });
-        return (!matches(TOKEN_HEADER) && !matches(API_KEY_HEADER))
+        return (!matches(TOKEN_HEADER) && !matches(API_KEY_HEADER) && !is_scrape(&settings, request))
             .then(|| json_reply(StatusCode::UNAUTHORIZED, &error()));
     }
     if origin.may_be_session(app.sessions.peers()).await {
@@ -64,6 +66,20 @@ pub async fn refusal(app: &App, origin: &Origin, headers: &HeaderMap) -> Option<
         .find(|name| settings.host.is_loopback() && !headers.get_all(name).iter().all(is_local))?;
     let message = format!("the {foreign} header names another site; set an access token to allow that");
     Some(ApiError::new(StatusCode::FORBIDDEN, "FORBIDDEN", message).into_response())
+}
+
+/// Prometheus can send a token only as `Authorization: Bearer`. That opens the metrics alone.
+fn is_scrape(settings: &Settings, request: &Request<Incoming>) -> bool {
+    let authorization = request.headers().get(AUTHORIZATION).map(HeaderValue::as_bytes);
+    let Some((scheme, given)) = authorization.and_then(|value| value.split_at_checked("Bearer ".len()))
+    else {
+        return false;
+    };
+    let mut tokens =
+        [&settings.metrics_token, &settings.access_token].into_iter().flat_map(|token| token.expose());
+    scheme.eq_ignore_ascii_case(b"Bearer ")
+        && matches!(request.uri().path(), "/metrics" | "/metrics/prometheus")
+        && tokens.any(|token| given.ct_eq(token.as_bytes()).into())
 }
 
 fn is_local(value: &HeaderValue) -> bool {

@@ -15,7 +15,7 @@ const MIB: f64 = (1 << 20) as f64;
 #[derive(Serialize)]
 pub struct Snapshot {
     cpu_count: usize,
-    cpu_used_pct: f64,
+    pub cpu_used_pct: f64,
     mem_total_mib: f64,
     mem_used_mib: f64,
     timestamp: u128,
@@ -82,7 +82,7 @@ impl HostMetrics {
 }
 
 /// The total, and how much of it programs could still get.
-fn memory_bytes() -> (u64, u64) {
+pub fn memory_bytes() -> (u64, u64) {
     if let Ok(memory) = Meminfo::current() {
         return (memory.mem_total, memory.mem_available.unwrap_or(memory.mem_free));
     }

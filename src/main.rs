@@ -1,5 +1,6 @@
 //! execd: isolated shell sessions over HTTP.
 
+mod config;
 mod entrypoint;
 mod error;
 mod event_id;
@@ -10,9 +11,11 @@ mod host_metrics;
 mod lines;
 mod logging;
 mod proxy;
+mod reload;
 mod request;
 mod routes;
 mod server;
+mod telemetry;
 mod websocket;
 
 use std::ffi::OsString;
@@ -34,6 +37,7 @@ use crate::entrypoint::Entrypoint;
 use crate::hardening::Hardening;
 use crate::host_metrics::HostMetrics;
 use crate::server::Server;
+use crate::telemetry::Exporter;
 
 /// For the last events of ended runs to reach their clients, and for layers to be removed.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -61,24 +65,30 @@ fn main() -> ExitCode {
 
 fn run() -> anyhow::Result<ExitCode> {
     let cli = Cli::from_process();
-    let settings = cli.settings()?;
+    let sources = cli.read()?;
+    let settings = config::checked(&sources)?;
+    if cli.check_config.is_some() || cli.print_config.is_some() {
+        return config::inspect(&cli, &sources, &settings).map(|()| ExitCode::SUCCESS);
+    }
     if settings.clone3_compat {
         // Before any thread starts, so that all inherit it.
         execd_bwrap::Seccomp::hide_clone3().context("cannot apply clone3_compat")?;
     }
-    let _flush_logs_on_exit = logging::start(&settings)?;
+    let (_flush_logs_on_exit, log_level) = logging::start(&settings)?;
+    config::exposures(&sources).for_each(|warning| tracing::warn!("{warning}"));
     execd_bwrap::raise_descriptor_limit();
-    let hardening = Hardening::set_up(&settings)?;
+    let hardening = config::set_up_hardening(&sources, &settings)?;
     let (_flush_audit_on_exit, audit) = audit::start(&audit::Config {
         enabled: settings.audit,
         observe: &settings.audit_observe,
         file: &settings.audit_file,
         max_sessions: settings.max_sessions,
     });
-    let entrypoint = Some(cli.command).filter(|argv| settings.init && !argv.is_empty());
+    let entrypoint = Some(cli.command.clone()).filter(|argv| settings.init && !argv.is_empty());
+    let live = LiveSettings::new(settings);
+    reload::start(cli, sources, live.clone(), log_level);
     let runtime = tokio::runtime::Runtime::new().context("cannot start the runtime")?;
-    let served =
-        runtime.block_on(serve(LiveSettings::new(settings), hardening.with_audit(audit), entrypoint));
+    let served = runtime.block_on(serve(live, hardening.with_audit(audit), entrypoint));
     runtime.shutdown_timeout(LAST_WORDS);
     served
 }
@@ -111,7 +121,7 @@ async fn serve(
         .await
         .with_context(|| format!("cannot listen on {}:{}", address.0, address.1))?;
     tracing::info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
-    let server = Server::new(Arc::new(App {
+    let app = Arc::new(App {
         settings: live.clone(),
         sessions: sessions.clone(),
         commands: commands.clone(),
@@ -119,7 +129,8 @@ async fn serve(
         host_metrics: HostMetrics::start(),
         interpreter: interpreter.clone(),
         hardening,
-    }));
+    });
+    let (server, exporter) = (Server::new(app.clone()), Exporter::start(app));
     if settings.init {
         tokio::spawn(launch::reap_orphans());
     }
@@ -141,7 +152,7 @@ async fn serve(
 
     tracing::info!("shutting down");
     tokio::select! {
-        () = server.drain(settings.graceful_shutdown_timeout.0) => {}
+        () = server.drain(live.get().graceful_shutdown_timeout.0) => {}
         _ = interrupt.recv() => {}
     }
     tokio::join!(terminals.shut_down(), sessions.shut_down(), commands.shut_down());
@@ -151,5 +162,6 @@ async fn serve(
         launch::stop_descendants(settings.init_grace.0).await;
     }
     server.drain(LAST_WORDS).await;
+    drop(tokio::time::timeout(LAST_WORDS, OptionFuture::from(exporter.map(Exporter::finish))).await);
     Ok(code.into())
 }

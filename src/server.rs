@@ -16,6 +16,7 @@ use warp::Reply;
 
 use crate::proxy::{self, Proxy};
 use crate::routes::Routes;
+use crate::telemetry::RequestTimer;
 use crate::{App, guard, routes};
 
 /// For a request's headers to arrive. It also ends idle connections, so it exceeds the time for
@@ -67,20 +68,24 @@ impl Server {
             tracing::debug!(method = %request.method(), path = request.uri().path(), "request");
             let (app, routes, proxy, origin) = (app.clone(), routes.clone(), proxy.clone(), origin.clone());
             async move {
-                if let Some(refusal) = guard::refusal(&app, &origin, request.headers()).await {
-                    return Ok::<_, Infallible>(refusal.map(Either::Left));
-                }
-                let reply = match proxy::destination(&mut request, own.port()) {
-                    Ok(None) => routes.call(request).await?,
-                    Ok(Some(port)) => {
+                let refusal = guard::refusal(&app, &origin, &request).await;
+                let destination = proxy::destination(&mut request, own.port());
+                let timer = match destination {
+                    Ok(None) => RequestTimer::start(request.method(), request.uri().path()),
+                    _ => RequestTimer::start_proxied(request.method()),
+                };
+                let reply = match (refusal, destination) {
+                    (Some(refusal), _) => refusal.map(Either::Left),
+                    (None, Ok(None)) => routes.call(request).await?.map(Either::Left),
+                    (None, Ok(Some(port))) => {
                         match proxy.forward(request, port, peer.ip(), &app.settings.get()).await {
-                            Ok(reply) => return Ok(reply.map(Either::Right)),
-                            Err(failure) => failure.into_response(),
+                            Ok(reply) => reply.map(Either::Right),
+                            Err(failure) => failure.into_response().map(Either::Left),
                         }
                     }
-                    Err(failure) => failure.into_response(),
+                    (None, Err(failure)) => failure.into_response().map(Either::Left),
                 };
-                Ok(reply.map(Either::Left))
+                Ok::<_, Infallible>(timer.until_end_of(reply))
             }
         });
         let closing = self.closing.clone();

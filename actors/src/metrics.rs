@@ -69,6 +69,11 @@ impl Timer {
         Self { histogram: &OPERATIONS, operation, began: Instant::now(), succeeded: false }
     }
 
+    /// For code that runs on the host, such as `"run_command"`.
+    pub fn start_on_host(operation: &'static str) -> Self {
+        Self { histogram: &EXECUTIONS, operation, began: Instant::now(), succeeded: false }
+    }
+
     pub fn finish(mut self, succeeded: bool) {
         self.succeeded = succeeded;
     }

@@ -19,7 +19,10 @@ impl Daemon {
     pub fn start(args: &[&str]) -> Self {
         let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_execd"));
-        command.args(["--port", "0", "--upper-root"]).arg(directory.path().join("state")).args(args);
+        command
+            .args(["--port=0", "--log-format=text", "--upper-root"])
+            .arg(directory.path().join("state"))
+            .args(args);
         // Cargo sets this, and it slows the start of every program.
         command.env_remove("LD_LIBRARY_PATH");
         let mut child = command.stdout(Stdio::piped()).spawn().unwrap();

@@ -1,23 +1,30 @@
-//! The command line, and the merging of all sources into one `Settings`.
+//! The command line.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
-use crate::files::{ConfigError, IsolationFile, read_yaml};
-use crate::settings::{Overrides, Settings};
+use crate::files::ConfigError;
+use crate::settings::Overrides;
+use crate::sources::Sources;
 
 /// Isolated shell sessions over HTTP.
 #[derive(Clone, Debug, Parser)]
 #[command(name = "execd", version, args_override_self = true)]
 pub struct Cli {
-    /// YAML file of settings
+    /// YAML file of settings, or a directory that holds execd.yaml and is hidden from sessions
     #[arg(long, env = "EXECD_CONFIG")]
     config: Option<PathBuf>,
     /// OpenSandbox's TOML file of isolation settings
     #[arg(long, env = "EXECD_ISOLATION_CONFIG")]
     isolation_config: Option<PathBuf>,
+    /// Check the settings, with FILE in place of --config if it is given, and exit
+    #[arg(long, value_name = "FILE")]
+    pub check_config: Option<Option<PathBuf>>,
+    /// Check the settings likewise, print them as YAML with secrets hidden, and exit
+    #[arg(long, value_name = "FILE", conflicts_with = "check_config")]
+    pub print_config: Option<Option<PathBuf>>,
     #[command(flatten)]
     overrides: Overrides,
     /// The entrypoint in init mode. Otherwise it is ignored: Docker appends the container's command.
@@ -51,37 +58,12 @@ impl Cli {
         Self::from_arg_matches(&command.get_matches_from(arguments)).unwrap_or_else(|error| error.exit())
     }
 
-    /// Reads the configuration files and merges every source.
-    pub fn settings(&self) -> Result<Settings, ConfigError> {
-        let yaml = self.config.as_deref().map(read_yaml).transpose()?.unwrap_or_default();
-        let toml = self.isolation_config.as_deref().map(IsolationFile::read).transpose()?.unwrap_or_default();
-        let settings = Settings {
-            sources: self
-                .config
-                .iter()
-                .chain(&self.isolation_config)
-                .map(|file| hiding_place(file))
-                .collect(),
-            ..self.overrides.clone().or(yaml).or(toml.overrides()).or_defaults()
-        };
-        let allowlists = [
-            ("allowed_writable", Some(&settings.allowed_writable)),
-            ("tenant_roots", Some(&settings.tenant_roots)),
-            ("allowed_workspaces", settings.allowed_workspaces.as_ref()),
-        ];
-        for (key, list) in allowlists {
-            if let Some(path) = list.and_then(|list| list.iter().find(|path| path.is_relative())) {
-                return Err(ConfigError::Value { key, message: format!("{path:?} is not an absolute path") });
-            }
-        }
-        Ok(settings)
+    /// Reads the configuration files as they are now. This blocks.
+    pub fn read(&self) -> Result<Sources, ConfigError> {
+        let inspected = self.check_config.iter().chain(&self.print_config).flatten();
+        let yaml = inspected.chain(&self.config).next().map(PathBuf::as_path);
+        Sources::read(self.overrides.clone(), yaml, self.isolation_config.as_deref())
     }
-}
-
-/// An editor that replaces a file also removes the mask on it, so a directory that is plainly ours
-/// is hidden whole.
-fn hiding_place(file: &Path) -> PathBuf {
-    file.parent().filter(|directory| *directory == "/etc/execd").map_or_else(|| file.into(), Into::into)
 }
 
 fn parse_switch(text: &str) -> Result<bool, &'static str> {

@@ -83,5 +83,6 @@ pub fn is_secret_variable(name: &str) -> bool {
 
 /// Whether a variable configures the daemon. These never pass into an isolated session.
 pub fn is_daemon_variable(name: &str) -> bool {
-    name.starts_with("EXECD_") || matches!(name, "JUPYTER_HOST" | "JUPYTER_TOKEN")
+    name.starts_with("EXECD_")
+        || matches!(name, "JUPYTER_HOST" | "JUPYTER_TOKEN" | "OTEL_EXPORTER_OTLP_HEADERS")
 }

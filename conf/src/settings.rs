@@ -1,175 +1,156 @@
-//! Every setting, declared once: its key, type, default, flag and variable.
+//! Every setting, declared once: when it applies, its key, type, default, flag and variable.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
-use serde::Deserialize;
+use crate::table::settings;
+use crate::values::{IsolatorChoice, LineEndings, List, LogFormat, LogLevel, Secret, Size, Span};
 
-use crate::values::{IsolatorChoice, LineEndings, List, LogLevel, Secret, Size, Span};
-
-macro_rules! settings {
-    (@field $type:ty) => { Option<$type> };
-    (@field $type:ty, $default:expr) => { $type };
-    (@value $given:expr) => { $given };
-    (@value $given:expr, $default:expr) => { $given.unwrap_or_else(|| $default) };
-    ($(#[doc = $doc:literal] $key:ident: $type:ty $(= $default:expr)?, ($($argument:tt)*);)*) => {
-        /// The settings in force. One without a default is an `Option`.
-        #[derive(Clone, Debug, PartialEq)]
-        pub struct Settings {
-            $(#[doc = $doc] pub $key: settings!(@field $type $(, $default)?),)*
-            /// The files that these settings were read from. Sessions cannot see them.
-            pub sources: Vec<PathBuf>,
-
-        }
-
-        /// The settings that one source gives.
-        #[derive(Clone, Debug, Default, clap::Args, Deserialize)]
-        #[serde(deny_unknown_fields)]
-        pub(crate) struct Overrides {
-            $(#[doc = $doc] #[arg(long, hide_env_values = true, $($argument)*)] pub $key: Option<$type>,)*
-        }
-
-        impl Overrides {
-            pub fn or(self, weaker: Self) -> Self {
-                Self { $($key: self.$key.or(weaker.$key),)* }
-            }
-
-            pub fn or_defaults(self) -> Settings {
-                Settings {
-                    $($key: settings!(@value self.$key $(, $default)?),)*
-                    sources: Vec::new(),
-
-                }
-            }
-        }
-    };
-}
+pub(crate) const DEFAULT_SQL_URL: &str = "mysql://root@127.0.0.1:3306/sandbox";
 
 settings! {
     /// Address to listen on [default: 127.0.0.1, or 0.0.0.0 when OPENSANDBOX_ID is set]
-    host: IpAddr = default_host(), (env = "EXECD_HOST");
+    fixed host: IpAddr = default_host(), (env = "EXECD_HOST");
     /// Port to listen on; 0 picks a free one [default: 44772]
-    port: u16 = 44772, (env = "EXECD_PORT");
+    fixed port: u16 = 44772, (env = "EXECD_PORT");
     /// Token that every request must carry [default: none]
-    access_token: Secret = Secret::default(), (env = "EXECD_ACCESS_TOKEN");
+    live access_token: Secret = Secret::default(), (env = "EXECD_ACCESS_TOKEN");
+    /// Bearer token that can read the metrics and nothing else [default: none]
+    live metrics_token: Secret = Secret::default(), (env = "EXECD_METRICS_TOKEN");
     /// error, warn, info, debug, or a syslog number from 0 to 7 [default: info]
-    log_level: LogLevel = LogLevel::Info, (env = "EXECD_LOG_LEVEL");
+    live log_level: LogLevel = LogLevel::Info, (env = "EXECD_LOG_LEVEL");
+    /// Form of log lines; auto is text at a terminal, and JSON elsewhere [default: auto]
+    fixed log_format: LogFormat = LogFormat::Auto, (env = "EXECD_LOG_FORMAT");
     /// File to append logs to [default: standard output]
-    log_file: PathBuf, (env = "EXECD_LOG_FILE");
+    fixed log_file: PathBuf, (env = "EXECD_LOG_FILE");
     /// How long replies in progress may take to finish after SIGTERM [default: 5s]
-    graceful_shutdown_timeout: Span = Span::seconds(5), (env = "EXECD_API_GRACE_SHUTDOWN");
+    live graceful_shutdown_timeout: Span = Span::seconds(5), (env = "EXECD_API_GRACE_SHUTDOWN");
     /// Whether output events keep their line endings [default: keep]
-    line_endings: LineEndings = LineEndings::Keep, (env = "EXECD_LINE_ENDINGS");
+    live line_endings: LineEndings = LineEndings::Keep, (env = "EXECD_LINE_ENDINGS");
     /// Largest JSON request body [default: 16MiB]
-    max_body_bytes: Size = Size(16 << 20), (env = "EXECD_MAX_BODY_BYTES");
+    live max_body_bytes: Size = Size(16 << 20), (env = "EXECD_MAX_BODY_BYTES");
 
     /// File of variables that host commands and shell sessions get [default: envs, in the state directory]
-    envs_file: PathBuf, (env = "EXECD_ENVS");
+    fixed envs_file: PathBuf, (env = "EXECD_ENVS");
     /// Most commands running at once on the host [default: 1024]
-    max_commands: usize = 1024, (env = "EXECD_MAX_COMMANDS");
+    live max_commands: usize = 1024, (env = "EXECD_MAX_COMMANDS");
     /// Most shell sessions on the host [default: 1024]
-    max_shell_sessions: usize = 1024, (env = "EXECD_MAX_SHELL_SESSIONS");
+    live max_shell_sessions: usize = 1024, (env = "EXECD_MAX_SHELL_SESSIONS");
     /// How long a finished command's status and log are kept [default: 24h]
-    command_retention: Span = Span::seconds(24 * 3600), (env = "EXECD_COMMAND_RETENTION");
+    fixed command_retention: Span = Span::seconds(24 * 3600), (env = "EXECD_COMMAND_RETENTION");
 
     /// Back end that builds sandboxes [default: auto]
-    isolator: IsolatorChoice = IsolatorChoice::Auto, (env = "EXECD_ISOLATOR");
+    fixed isolator: IsolatorChoice = IsolatorChoice::Auto, (env = "EXECD_ISOLATOR");
     /// The bubblewrap program [default: bwrap, on PATH]
-    bwrap_path: PathBuf = "bwrap".into(), (env = "EXECD_BWRAP_PATH");
+    fixed bwrap_path: PathBuf = "bwrap".into(), (env = "EXECD_BWRAP_PATH");
     /// The shell that commands and sessions run [default: bash, or sh where there is none]
-    shell: PathBuf, (env = "EXECD_SHELL");
+    fixed shell: PathBuf, (env = "EXECD_SHELL");
     /// Warm sandboxes kept for each kind of session in recent use; 0 turns the pool off [default: 4]
-    pool_size: usize = 4, (env = "EXECD_POOL_SIZE");
+    live pool_size: usize = 4, (env = "EXECD_POOL_SIZE");
     /// Most live isolated sessions [default: 1024]
-    max_sessions: usize = 1024, (env = "EXECD_MAX_SESSIONS");
+    live max_sessions: usize = 1024, (env = "EXECD_MAX_SESSIONS");
     /// Most runs in progress in one session [default: 64]
-    max_runs_per_session: usize = 64, (env = "EXECD_MAX_RUNS_PER_SESSION");
+    live max_runs_per_session: usize = 64, (env = "EXECD_MAX_RUNS_PER_SESSION");
     /// Most checkpoints that one session keeps [default: 4096]
-    max_checkpoints: usize = 4096, (env = "EXECD_MAX_CHECKPOINTS");
+    live max_checkpoints: usize = 4096, (env = "EXECD_MAX_CHECKPOINTS");
     /// Most terminals, on the host and in sessions together [default: 1024]
-    max_terminals: usize = 1024, (env = "EXECD_MAX_TERMINALS");
+    live max_terminals: usize = 1024, (env = "EXECD_MAX_TERMINALS");
     /// Directories that may hold workspaces [default: any]
-    allowed_workspaces: List<PathBuf>, (env = "EXECD_ALLOWED_WORKSPACES");
+    live allowed_workspaces: List<PathBuf>, (env = "EXECD_ALLOWED_WORKSPACES");
     /// Directories that may hold `binds` and `extra_writable` [default: /workspace,/mnt,/media,/data]
-    allowed_writable: List<PathBuf> = List(["/workspace", "/mnt", "/media", "/data"].map(Into::into).into()),
+    live allowed_writable: List<PathBuf> = List(["/workspace", "/mnt", "/media", "/data"].map(Into::into).into()),
         (env = "EXECD_ALLOWED_WRITABLE", alias = "isolation-allowed-writable");
     /// Directories in which each session sees only its own workspaces [default: none]
-    tenant_roots: List<PathBuf> = List(Vec::new()), (env = "EXECD_TENANT_ROOTS");
+    live tenant_roots: List<PathBuf> = List(Vec::new()), (env = "EXECD_TENANT_ROOTS");
     /// Memory limit of a session that names none [default: none]
-    session_memory: Size, (env = "EXECD_SESSION_MEMORY");
+    live session_memory: Size, (env = "EXECD_SESSION_MEMORY");
     /// Processor limit of a session that names none, such as 0.5 [default: none]
-    session_cpus: f64, (env = "EXECD_SESSION_CPUS");
+    live session_cpus: f64, (env = "EXECD_SESSION_CPUS");
     /// Limit on the processes and threads of a session that names none [default: none]
-    session_pids: u32, (env = "EXECD_SESSION_PIDS");
+    live session_pids: u32, (env = "EXECD_SESSION_PIDS");
     /// A delegated cgroup v2 directory for the sessions' groups [default: the daemon's own cgroup]
-    cgroup_root: PathBuf, (env = "EXECD_CGROUP_ROOT");
+    fixed cgroup_root: PathBuf, (env = "EXECD_CGROUP_ROOT");
     /// System calls that sessions and hardened processes may not make; replaces the built-in list
-    seccomp_deny: List<String>, (env = "EXECD_SECCOMP_DENY");
+    fixed seccomp_deny: List<String>, (env = "EXECD_SECCOMP_DENY");
     /// A compiled seccomp filter, loaded on top of the deny list if it exists [default: /etc/execd/seccomp.bpf]
-    seccomp_profile: PathBuf = "/etc/execd/seccomp.bpf".into(), (env = "EXECD_SECCOMP_PROFILE");
+    fixed seccomp_profile: PathBuf = "/etc/execd/seccomp.bpf".into(), (env = "EXECD_SECCOMP_PROFILE");
     /// Idle timeout of a session that names none; 0 is none [default: by request form]
-    idle_timeout: Span, (env = "EXECD_IDLE_TIMEOUT");
+    live idle_timeout: Span, (env = "EXECD_IDLE_TIMEOUT");
     /// Timeout of a run that names none; 0 is none [default: by request form]
-    run_timeout: Span, (env = "EXECD_RUN_TIMEOUT");
+    live run_timeout: Span, (env = "EXECD_RUN_TIMEOUT");
 
     /// State directory, which holds the layers [default: /var/lib/execd/isolation for root, else ~/.local/state/execd]
-    upper_root: PathBuf = default_upper_root(), (env = "EXECD_UPPER_ROOT", alias = "isolation-upper-root");
+    fixed upper_root: PathBuf = default_upper_root(),
+        (env = "EXECD_UPPER_ROOT", alias = "isolation-upper-root");
     /// Most that one session's layers may hold; 0 is unlimited [default: 8GiB]
-    upper_max_bytes: Size = Size(8 << 30), (env = "EXECD_UPPER_MAX_BYTES", alias = "isolation-upper-max-bytes");
+    live upper_max_bytes: Size = Size(8 << 30),
+        (env = "EXECD_UPPER_MAX_BYTES", alias = "isolation-upper-max-bytes");
     /// Size of all stored layers at which creating more is refused; 0 is unlimited [default: 64GiB]
-    upper_total_max_bytes: Size = Size(64 << 30), (env = "EXECD_UPPER_TOTAL_MAX_BYTES");
+    live upper_total_max_bytes: Size = Size(64 << 30), (env = "EXECD_UPPER_TOTAL_MAX_BYTES");
     /// Size of each private /tmp, /var/tmp, /dev/shm and home directory; 0 is half the memory [default: 8GiB]
-    scratch_max_bytes: Size = Size(8 << 30), (env = "EXECD_SCRATCH_MAX_BYTES");
+    live scratch_max_bytes: Size = Size(8 << 30), (env = "EXECD_SCRATCH_MAX_BYTES");
     /// Largest diff, before compression; 0 is unlimited [default: 4GiB]
-    diff_max_bytes: Size = Size(4 << 30), (env = "EXECD_DIFF_MAX_BYTES", alias = "isolation-diff-max-bytes");
+    live diff_max_bytes: Size = Size(4 << 30),
+        (env = "EXECD_DIFF_MAX_BYTES", alias = "isolation-diff-max-bytes");
     /// How long a layer is retained where its session names no time [default: 1h]
-    retain: Span = Span::seconds(3600), (env = "EXECD_RETAIN");
+    live retain: Span = Span::seconds(3600), (env = "EXECD_RETAIN");
     /// Whether sessions may commit [default: true]
-    allow_commit: bool = true, (env = "EXECD_ALLOW_COMMIT");
+    live allow_commit: bool = true, (env = "EXECD_ALLOW_COMMIT");
     /// Whether commit keeps setuid bits, security attributes and device nodes [default: false]
-    allow_privileged_commit: bool = false, (env = "EXECD_ALLOW_PRIVILEGED_COMMIT");
+    live allow_privileged_commit: bool = false, (env = "EXECD_ALLOW_PRIVILEGED_COMMIT");
     /// How long a commit waits for work in progress [default: 10s]
-    commit_wait: Span = Span::seconds(10), (env = "EXECD_COMMIT_WAIT");
+    live commit_wait: Span = Span::seconds(10), (env = "EXECD_COMMIT_WAIT");
     /// How long a transfer may make no progress before it is cut off [default: 60s]
-    stall_timeout: Span = Span::seconds(60), (env = "EXECD_STALL_TIMEOUT");
+    live stall_timeout: Span = Span::seconds(60), (env = "EXECD_STALL_TIMEOUT");
 
     /// Run as the container's init, with the arguments after `--` as its entrypoint [default: false]
-    init: bool = false, (env = "EXECD_INIT");
+    fixed init: bool = false, (env = "EXECD_INIT");
     /// How long init waits between SIGTERM and SIGKILL [default: 10s]
-    init_grace: Span = Span::seconds(10), (env = "EXECD_INIT_GRACE");
+    fixed init_grace: Span = Span::seconds(10), (env = "EXECD_INIT_GRACE");
     /// Whether host processes lose their capabilities and get the seccomp deny list [default: false]
-    hardening: bool = false, (env = "EXECD_HARDENING");
+    fixed hardening: bool = false, (env = "EXECD_HARDENING");
     /// Capabilities that host processes keep under hardening [default: none]
-    keep_capabilities: List<String> = List(Vec::new()), (env = "EXECD_KEEP_CAPABILITIES");
+    fixed keep_capabilities: List<String> = List(Vec::new()), (env = "EXECD_KEEP_CAPABILITIES");
     /// Whether Landlock confines host processes to a list of paths [default: false]
-    landlock: bool = false, (env = "EXECD_LANDLOCK");
+    fixed landlock: bool = false, (env = "EXECD_LANDLOCK");
     /// More paths that Landlock lets them write [default: none]
-    landlock_extra_writable: List<PathBuf> = List(Vec::new()), (env = "EXECD_LANDLOCK_EXTRA_WRITABLE");
+    fixed landlock_extra_writable: List<PathBuf> = List(Vec::new()), (env = "EXECD_LANDLOCK_EXTRA_WRITABLE");
     /// More paths that Landlock lets them read and run [default: none]
-    landlock_extra_readable: List<PathBuf> = List(Vec::new()), (env = "EXECD_LANDLOCK_EXTRA_READABLE");
+    fixed landlock_extra_readable: List<PathBuf> = List(Vec::new()), (env = "EXECD_LANDLOCK_EXTRA_READABLE");
     /// Make clone3 look missing, for runtimes on which it fails in another way [default: false]
-    clone3_compat: bool = false, (env = "EXECD_CLONE3_COMPAT");
+    fixed clone3_compat: bool = false, (env = "EXECD_CLONE3_COMPAT");
     /// Whether to record exec, connect and privilege events with eBPF [default: false]
-    audit: bool = false, (env = "EXECD_AUDIT");
+    fixed audit: bool = false, (env = "EXECD_AUDIT");
     /// Kinds of event that the audit records [default: exec,connect,privilege]
-    audit_observe: List<String> = List(Vec::new()), (env = "EXECD_AUDIT_OBSERVE");
+    fixed audit_observe: List<String> = List(Vec::new()), (env = "EXECD_AUDIT_OBSERVE");
     /// File that the audit appends to, and rotates [default: /var/log/opensandbox/ebpf-audit.jsonl]
-    audit_file: PathBuf = "/var/log/opensandbox/ebpf-audit.jsonl".into(), (env = "EXECD_AUDIT_FILE");
+    fixed audit_file: PathBuf = "/var/log/opensandbox/ebpf-audit.jsonl".into(), (env = "EXECD_AUDIT_FILE");
+
+    /// URL of an OTLP/HTTP collector, to which /v1/metrics is added [default: no export]
+    fixed otlp_endpoint: String, (env = "OTEL_EXPORTER_OTLP_ENDPOINT");
+    /// Whole URL to export metrics to, in place of otlp_endpoint [default: none]
+    fixed otlp_metrics_endpoint: String, (env = "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT");
+    /// Headers of each export, as name=value,name=value [default: none]
+    fixed otlp_headers: Secret = Secret::default(), (env = "OTEL_EXPORTER_OTLP_HEADERS");
+    /// Milliseconds between exports, at least 100 [default: 60000]
+    fixed otlp_interval_ms: u32 = 60_000, (env = "OTEL_METRIC_EXPORT_INTERVAL");
+    /// Attributes of every exported point, each as name=value [default: none]
+    fixed otlp_attributes: List<String> = List(Vec::new()), (env = "OPENSANDBOX_EXECD_METRICS_EXTRA_ATTRS");
 
     /// URL of the Jupyter server
-    jupyter_host: String, (env = "JUPYTER_HOST");
+    fixed jupyter_host: String, (env = "JUPYTER_HOST");
     /// Token of the Jupyter server
-    jupyter_token: Secret = Secret::default(), (env = "JUPYTER_TOKEN");
+    fixed jupyter_token: Secret = Secret::default(), (env = "JUPYTER_TOKEN");
     /// Accepted for compatibility; nothing is polled
-    jupyter_idle_poll_interval: Span, (env = "EXECD_JUPYTER_IDLE_POLL_INTERVAL");
+    fixed jupyter_idle_poll_interval: Span, (env = "EXECD_JUPYTER_IDLE_POLL_INTERVAL");
     /// How long creating a context waits for Jupyter to come up [default: 20s]
-    jupyter_wait: Span = Span::seconds(20), (env = "EXECD_JUPYTER_WAIT");
+    live jupyter_wait: Span = Span::seconds(20), (env = "EXECD_JUPYTER_WAIT");
     /// Most code contexts [default: 256]
-    max_contexts: usize = 256, (env = "EXECD_MAX_CONTEXTS");
+    live max_contexts: usize = 256, (env = "EXECD_MAX_CONTEXTS");
     /// Largest rich result of a cell, or table of an SQL statement; 0 is unlimited [default: 32MiB]
-    max_result_bytes: Size = Size(32 << 20), (env = "EXECD_MAX_RESULT_BYTES");
+    live max_result_bytes: Size = Size(32 << 20), (env = "EXECD_MAX_RESULT_BYTES");
     /// Database of the `sql` language [default: mysql://root@127.0.0.1:3306/sandbox]
-    sql_url: Secret = String::from("mysql://root@127.0.0.1:3306/sandbox").into(), (env = "EXECD_SQL_URL");
+    fixed sql_url: Secret = String::from(DEFAULT_SQL_URL).into(), (env = "EXECD_SQL_URL");
 }
 
 impl Default for Settings {

@@ -7,7 +7,10 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use serde::de::{self, Deserializer, Visitor};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
+
+/// What is shown in place of a secret.
+pub(crate) const HIDDEN: &str = "<hidden>";
 
 /// Lets a file give the value as a number or a string, in the syntax of its flag.
 macro_rules! deserialize_from_text {
@@ -38,7 +41,7 @@ macro_rules! deserialize_from_text {
 deserialize_from_text!(Size, Span, LogLevel);
 
 /// A byte count: `1048576`, `32MiB` or `2GB`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Size(pub u64);
 
 impl Size {
@@ -83,6 +86,12 @@ impl Span {
     }
 }
 
+impl Serialize for Span {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&humantime::format_duration(self.0))
+    }
+}
+
 impl FromStr for Span {
     type Err = String;
 
@@ -96,7 +105,7 @@ impl FromStr for Span {
 }
 
 /// A YAML sequence, or comma-separated text in a flag or variable.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(transparent)]
 pub struct List<T>(pub Vec<T>);
 
@@ -136,12 +145,19 @@ impl From<String> for Secret {
 
 impl fmt::Debug for Secret {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("<hidden>")
+        formatter.write_str(HIDDEN)
+    }
+}
+
+impl Serialize for Secret {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.expose().map(|_| HIDDEN).serialize(serializer)
     }
 }
 
 /// A level by name, or by syslog number as OpenSandbox gives it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum LogLevel {
     Error,
     Warn,
@@ -161,6 +177,14 @@ impl FromStr for LogLevel {
             _ => Err(format!("`{text}` is not error, warn, info, debug or a number from 0 to 7")),
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Auto,
+    Json,
+    Text,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, clap::ValueEnum)]

@@ -1,24 +1,51 @@
-//! `/metrics` and `/metrics/watch`.
+//! `/metrics`, `/metrics/prometheus` and `/metrics/watch`.
 
 use std::sync::Arc;
 
 use execd_actors::Error;
 use futures_util::stream;
-use hyper::StatusCode;
+use hyper::header::{ACCEPT, CONTENT_TYPE, VARY};
+use hyper::{HeaderMap, StatusCode};
 use tokio::time::{MissedTickBehavior, interval};
-use warp::{Filter, get, path};
+use warp::header::headers_cloned;
+use warp::reply::with_header;
+use warp::{Filter, Reply, get, path};
 
 use super::{Answer, Routes, first_of, json_reply, route, with};
-use crate::App;
 use crate::events::{Frames, event_stream};
 use crate::host_metrics::PERIOD;
 use crate::request::{Query, query};
+use crate::{App, telemetry};
 
 pub fn routes(app: &Arc<App>) -> Routes {
     first_of([
-        route(path!("metrics").and(get()).and(with(app)).map(snapshot)),
+        route(path!("metrics").and(get()).and(headers_cloned()).and(with(app)).map(negotiated)),
+        route(path!("metrics" / "prometheus").and(get()).and(with(app)).map(exposition)),
         route(path!("metrics" / "watch").and(get()).and(query()).and(with(app)).map(watch)),
     ])
+}
+
+fn negotiated(headers: HeaderMap, app: Arc<App>) -> impl Reply {
+    let wants_text = quality(&headers, &["text/plain", "application/openmetrics-text"])
+        > quality(&headers, &["application/json"]);
+    with_header(if wants_text { exposition(app) } else { snapshot(app) }, VARY, "Accept")
+}
+
+/// How much `Accept` wants the best of `types`, from 0 to 1. A wildcard names none of them.
+fn quality(headers: &HeaderMap, types: &[&str]) -> f32 {
+    let ranges =
+        headers.get_all(ACCEPT).iter().flat_map(|value| value.to_str()).flat_map(|list| list.split(','));
+    let weight = |range: &str| {
+        let mut parts = range.split(';').map(str::trim);
+        parts.next().filter(|name| types.iter().any(|wanted| wanted.eq_ignore_ascii_case(name)))?;
+        parts.find_map(|part| part.strip_prefix("q=")).map_or(Some(1.0), |number| number.parse().ok())
+    };
+    ranges.filter_map(weight).fold(0.0, f32::max)
+}
+
+fn exposition(app: Arc<App>) -> Answer {
+    let text = telemetry::exposition(&app.sessions);
+    Ok(with_header(text, CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8").into_response())
 }
 
 fn snapshot(app: Arc<App>) -> Answer {

@@ -19,7 +19,7 @@ TOKEN = "sdk-test-token"
 def running_daemon(directory, *args, **variables):
     """Yields the host and port of a daemon whose state lies in `directory`."""
     assert BINARY.exists(), f"{BINARY} IS MISSING: run these tests with `make test`"
-    command = [BINARY, "--port", "0", "--upper-root", directory / "state", *args]
+    command = [BINARY, "--port=0", "--log-format=text", "--upper-root", directory / "state", *args]
     env = {"PATH": os.environ["PATH"], "HOME": str(directory), "EXECD_ACCESS_TOKEN": TOKEN, **variables}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as daemon:
         try:

@@ -2,22 +2,26 @@
 
 use std::path::PathBuf;
 
+use execd_conf::is_daemon_variable;
+
 use super::ContextSpec;
 use crate::Error;
+use crate::host::expand_directory;
 
 /// Expands `~` and variables, and creates the directory.
 pub async fn prepare(cwd: &str) -> Result<PathBuf, Error> {
-    let invalid = |cause: &dyn std::fmt::Display| Error::Invalid(format!("cwd {cwd:?}: {cause}"));
-    let variable = |name: &str| match std::env::var(name) {
-        Ok(value) if !execd_conf::is_daemon_variable(name) => Ok(Some(value)),
-        _ => Err("it is not set"),
-    };
-    let expanded = shellexpand::full_with_context(cwd, || std::env::var("HOME").ok(), variable)
-        .map_err(|error| invalid(&format_args!("${} is not set", error.var_name)))?;
-    let path = std::path::absolute(&*expanded).map_err(|error| invalid(&error))?;
-    tokio::task::spawn_blocking(|| std::fs::create_dir_all(&path).map(|()| path))
-        .await?
-        .map_err(|error| invalid(&error))
+    let cwd = cwd.to_owned();
+    tokio::task::spawn_blocking(move || {
+        let known = std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(is_daemon_variable));
+        std::path::absolute(expand_directory(&cwd, &known.collect())?)
+            .and_then(|path| std::fs::create_dir_all(&path).map(|()| path))
+            .and_then(|path| match path.to_str() {
+                Some(_) => Ok(path),
+                None => Err(std::io::Error::other("Jupyter takes only UTF-8")),
+            })
+            .map_err(|error| Error::Invalid(format!("cwd {cwd:?}: {error}")))
+    })
+    .await?
 }
 
 /// Code that enters the directory. Jupyter alone gets there only if its own root is `/`.

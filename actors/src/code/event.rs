@@ -8,6 +8,7 @@ use serde_json::value::RawValue;
 use tokio::sync::mpsc;
 
 use crate::Error;
+use crate::metrics::Timer;
 
 /// Events on their way to the client. Beyond these, a slow reader slows the source.
 const IN_FLIGHT: usize = 4;
@@ -101,7 +102,15 @@ impl Execution {
         let (sender, events) = mpsc::channel(IN_FLIGHT);
         // Reserved now, so that the last event never waits for the reader.
         let last = sender.clone().try_reserve_owned().expect("the channel is empty");
-        let reporter = Reporter { sender, last, patience, stalled: false, began: Instant::now() };
+        let reporter = Reporter {
+            sender,
+            last,
+            patience,
+            stalled: false,
+            raised: false,
+            began: Instant::now(),
+            timer: Timer::start_on_host("run_code"),
+        };
         (Self { id, events: Some(events) }, reporter)
     }
 
@@ -120,11 +129,14 @@ pub(super) struct Reporter {
     last: mpsc::OwnedPermit<CodeEvent>,
     patience: Duration,
     stalled: bool,
+    raised: bool,
     began: Instant,
+    timer: Timer,
 }
 
 impl Reporter {
     pub async fn send(&mut self, event: CodeEvent) {
+        self.raised |= matches!(event, CodeEvent::Raised(_));
         if !self.stalled {
             let sent = self.sender.send_timeout(event, self.patience).await;
             self.stalled = matches!(sent, Err(mpsc::error::SendTimeoutError::Timeout(_)));
@@ -132,6 +144,7 @@ impl Reporter {
     }
 
     pub fn finish(self, outcome: Result<(), impl Into<Exception>>) {
+        self.timer.finish(outcome.is_ok() && !self.raised);
         self.last.send(match outcome {
             Err(exception) => CodeEvent::Failed(exception.into()),
             Ok(()) if self.stalled => CodeEvent::Failed(Exception::new(

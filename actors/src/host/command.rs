@@ -15,6 +15,7 @@ use uuid::Uuid;
 use super::feed::{Feed, FollowError, Follower, Offsets};
 use super::records::Records;
 use super::request::Started;
+use crate::metrics::Timer;
 use crate::slots::Slot;
 use crate::{Ending, Log, Outcome, Output, StopReason};
 
@@ -77,6 +78,7 @@ pub struct Running {
     ended: CancellationToken,
     recorder: JoinHandle<Outcome>,
     slot: Option<Slot>,
+    timer: Option<Timer>,
 }
 
 impl Running {
@@ -90,12 +92,25 @@ impl Running {
         let ((output, finish), ended) = (Output::new(stdout, stderr), CancellationToken::new());
         let (recorded, has_ended) = (command.clone(), ended.clone());
         let recorder = tokio::spawn(async move { recorded.feed.record(output, has_ended).await });
-        Self { command, records, process, timeout, finish: Some(finish), ended, recorder, slot: Some(slot) }
+        Self {
+            command,
+            records,
+            process,
+            timeout,
+            finish: Some(finish),
+            ended,
+            recorder,
+            slot: Some(slot),
+            timer: Some(Timer::start_on_host("run_command")),
+        }
     }
 
     fn conclude(&mut self, outcome: Outcome) {
         // The slot is free before the client hears of the end.
         self.slot = None;
+        if let Some(timer) = self.timer.take() {
+            timer.finish(outcome.ending == Ending::Exit(0));
+        }
         *self.command.actor() = None;
         self.ended.cancel();
         self.records.finish(&self.command, outcome);

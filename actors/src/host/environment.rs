@@ -148,7 +148,7 @@ pub fn expand_directory(cwd: &str, known: &Environment) -> Result<PathBuf, Error
         return Err(Error::Invalid("cwd holds a NUL character".into()));
     }
     let undefined = |name: &[u8]| {
-        Error::Invalid(format!("cwd {cwd:?} uses the undefined variable {}", String::from_utf8_lossy(name)))
+        Error::Invalid(format!("cwd {cwd:?} uses the undefined variable ${}", String::from_utf8_lossy(name)))
     };
     let (mut path, rest) = match cwd.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/'))
     {

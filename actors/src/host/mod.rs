@@ -20,6 +20,7 @@ use uuid::Uuid;
 
 pub use self::command::Command;
 use self::command::{CommandActor, Running};
+pub(crate) use self::environment::expand_directory;
 use self::feed::Feed;
 pub use self::feed::{FollowError, Follower, Offsets};
 use self::records::{Expiry, Records};

@@ -15,6 +15,7 @@ use uuid::Uuid;
 
 use super::venue::HostVenue;
 use super::{Shared, environment};
+use crate::metrics::Timer;
 use crate::shell::{Launcher, Shell, Snapshot};
 use crate::slots::{Slot, Slots};
 use crate::{Ending, Error, Output, Script, StopReason};
@@ -234,7 +235,7 @@ impl Loan {
         if started.is_closed() {
             return;
         }
-        let deleting = self.origin.deleting.clone();
+        let (deleting, timer) = (self.origin.deleting.clone(), Timer::start_on_host("run_in_session"));
         // The actor must hear of the end before the client does, or the client's next run would
         // count as overlapping this one.
         match self.begin(&mut run.script).await {
@@ -252,6 +253,7 @@ impl Loan {
                 if matches!(ending, Ending::Stopped(_)) {
                     shell.stop().await;
                 }
+                timer.finish(ending == Ending::Exit(0));
                 self.announce_end();
                 drop(finish.send(ending.into()));
             }

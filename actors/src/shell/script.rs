@@ -128,7 +128,9 @@ impl Driver {
         let end_subshell = match self.dialect {
             Dialect::Bash => String::new(),
             Dialect::Posix => {
-                format!(r#"case ${{__execd_own-}} in 1) {b} {IS_OWN_PROCESS} || {b} exit "$__execd_status";; esac; "#)
+                format!(
+                    r#"case ${{__execd_own-}} in 1) {b} {IS_OWN_PROCESS} || {b} exit "$__execd_status";; esac; "#
+                )
             }
         };
         let advance = format!(

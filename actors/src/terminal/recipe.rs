@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use tokio::task::spawn_blocking;
 
+use crate::host::expand_directory;
 use crate::{Error, Script};
 
 /// The kernel's limit on one argument or variable, less its terminator.
@@ -55,7 +56,7 @@ impl Recipe {
         request.check().map_err(Error::Invalid)?;
         let added = request.envs.into_iter().map(|(name, value)| (name.into(), value.into()));
         let env: BTreeMap<OsString, OsString> = env.into_iter().chain(added).collect();
-        let cwd = request.cwd.map(|cwd| expand(&cwd, &env)).transpose()?;
+        let cwd = request.cwd.map(|cwd| expand_directory(&cwd, &env)).transpose()?;
 
         let mut argv = vec![shell.into()];
         if shell.ends_with("bash") {
@@ -80,15 +81,4 @@ impl Recipe {
     pub fn unusable_directory(&self, cause: impl Display) -> Error {
         Error::Invalid(format!("cwd {:?} cannot be used as a directory: {cause}", self.cwd))
     }
-}
-
-fn expand(cwd: &str, env: &BTreeMap<OsString, OsString>) -> Result<String, Error> {
-    let value = |name: &str| env.get(&OsString::from(name)).and_then(|value| value.to_str());
-    let undefined = |name: &str| Error::Invalid(format!("cwd uses ${name}, which is not set"));
-    if (cwd == "~" || cwd.starts_with("~/")) && value("HOME").is_none() {
-        return Err(undefined("HOME"));
-    }
-    shellexpand::full_with_context(cwd, || value("HOME"), |name| value(name).map(Some).ok_or(()))
-        .map(Into::into)
-        .map_err(|error| undefined(&error.var_name))
 }

@@ -81,6 +81,7 @@ impl Builder {
             .env("HOME", self.path("home"));
         command
             .env("EXECD_PORT", "0")
+            .env("EXECD_LOG_FORMAT", "text")
             .env("EXECD_UPPER_ROOT", self.path("state"))
             .env("EXECD_POOL_SIZE", "1");
         // Lets the whole suite run with, say, another bubblewrap.
@@ -92,6 +93,17 @@ impl Builder {
     }
 
     pub fn start(self) -> Daemon {
+        let (mut daemon, address) = self.launch();
+        daemon.address = address.recv_timeout(PATIENCE).expect("the daemon does not listen");
+        daemon
+    }
+
+    /// For a daemon that logs elsewhere: the caller finds its address.
+    pub fn spawn(self) -> Daemon {
+        self.launch().0
+    }
+
+    fn launch(self) -> (Daemon, mpsc::Receiver<String>) {
         let mut child = self.command().stdout(Stdio::piped()).spawn().unwrap();
         let (log, (announce, address)) = (Arc::new(Mutex::new(String::new())), mpsc::channel());
         let (lines, written) = (BufReader::new(child.stdout.take().unwrap()).lines(), log.clone());
@@ -105,7 +117,7 @@ impl Builder {
         });
         let token =
             self.env.iter().find(|(name, _)| name == "EXECD_ACCESS_TOKEN").map(|(_, token)| token.clone());
-        let mut daemon = Daemon {
+        let daemon = Daemon {
             child,
             address: String::new(),
             token,
@@ -113,8 +125,7 @@ impl Builder {
             builder: self,
             workspaces: AtomicUsize::new(0),
         };
-        daemon.address = address.recv_timeout(PATIENCE).expect("the daemon does not listen");
-        daemon
+        (daemon, address)
     }
 }
 

@@ -1,0 +1,57 @@
+//! The checks that settings must pass, at start, at a reload and under `--check-config`.
+
+use std::io::Write;
+
+use execd_conf::{Cli, ConfigError, Settings, Sources};
+
+use crate::hardening::Hardening;
+use crate::telemetry::Collector;
+
+pub fn checked(sources: &Sources) -> Result<Settings, ConfigError> {
+    let (settings, unlimited) = (sources.settings()?, Settings::default());
+    for (key, memory_bytes, cpus, pids) in [
+        ("session_memory", settings.session_memory.map(|size| size.0), None, None),
+        ("session_cpus", None, settings.session_cpus, None),
+        ("session_pids", None, None, settings.session_pids),
+    ] {
+        execd_actors::limits(&unlimited, memory_bytes, cpus, pids)
+            .map_err(|cause| sources.blame(key, cause))?;
+    }
+    match Collector::find(&settings) {
+        // The OTEL_ variables may be meant for the workload, so they never stop the daemon.
+        Err((key, cause)) if !sources.is_overridden(key) => Err(sources.blame(key, cause)),
+        _ => Ok(settings),
+    }
+}
+
+/// The floor checks its own settings, and begins a complaint with the key.
+pub fn set_up_hardening(sources: &Sources, settings: &Settings) -> anyhow::Result<Hardening> {
+    Hardening::set_up(settings).map_err(|error| match error.to_string().split_once(": ") {
+        Some((key, cause)) if Settings::KEYS.contains(&key) => sources.blame(key, cause).into(),
+        _ => error,
+    })
+}
+
+/// A warning for each file whose secrets an edit could show to sessions.
+pub fn exposures(sources: &Sources) -> impl Iterator<Item = String> {
+    sources.exposed_files().map(|path| {
+        format!(
+            "{path:?} holds a secret, and sessions that are running when the file is replaced can read it; \
+             move it to execd.yaml in a directory of its own, and give that directory to --config"
+        )
+    })
+}
+
+/// Carries out `--check-config` or `--print-config`. Neither writes a file or opens a port.
+pub fn inspect(cli: &Cli, sources: &Sources, settings: &Settings) -> anyhow::Result<()> {
+    set_up_hardening(sources, settings)?;
+    let export = Collector::find(settings).err().map(|(key, cause)| format!("{key}: {cause}"));
+    for warning in exposures(sources).chain(export) {
+        eprintln!("execd: warning: {warning}");
+    }
+    let report = match cli.print_config {
+        Some(_) => settings.to_yaml()?,
+        None => "the settings are valid\n".into(),
+    };
+    Ok(std::io::stdout().write_all(report.as_bytes())?)
+}

@@ -1,0 +1,103 @@
+//! Exports metrics as OTLP over HTTP, at an interval and once more at shutdown.
+
+mod collector;
+mod proto;
+mod report;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use execd_conf::Settings;
+use prost::Message;
+use tokio::task::{JoinHandle, spawn_blocking};
+use tokio_util::sync::CancellationToken;
+
+pub use self::collector::Collector;
+use self::proto::KeyValue;
+use self::report::{Reading, Report};
+use crate::App;
+
+const MIN_INTERVAL_MS: u32 = 100;
+
+pub struct Exporter {
+    closing: CancellationToken,
+    task: JoinHandle<()>,
+}
+
+impl Exporter {
+    /// `None` unless the settings name a usable endpoint. Call it before serving a request.
+    pub fn start(app: Arc<App>) -> Option<Self> {
+        let settings = app.settings.get();
+        let collector = Collector::find(&settings).unwrap_or_else(|(key, cause)| {
+            tracing::warn!("no metrics are exported: {key}: {cause}");
+            None
+        })?;
+        let interval = Duration::from_millis(settings.otlp_interval_ms.max(MIN_INTERVAL_MS).into());
+        let source = Source { attributes: attributes(&settings), origin: Arc::new(Reading::take()), app };
+        let closing = CancellationToken::new();
+        Some(Self {
+            task: tokio::spawn(export(Arc::new(source), collector, interval, closing.clone())),
+            closing,
+        })
+    }
+
+    /// Exports what has been recorded since the last time.
+    pub async fn finish(self) {
+        self.closing.cancel();
+        drop(self.task.await);
+    }
+}
+
+struct Source {
+    app: Arc<App>,
+    attributes: Vec<KeyValue>,
+    origin: Arc<Reading>,
+}
+
+impl Source {
+    /// The export of all since `before`, and the reading that it ends at. This blocks.
+    fn encode_since(&self, before: &Reading) -> (Vec<u8>, Reading) {
+        let now = Reading::take();
+        let report = Report { attributes: &self.attributes, origin: &self.origin, before, now: &now };
+        (report.request(&self.app).encode_to_vec(), now)
+    }
+}
+
+async fn export(source: Arc<Source>, collector: Collector, interval: Duration, closing: CancellationToken) {
+    // It moves on only after a success, so the next export makes up for one that failed.
+    let mut delivered = source.origin.clone();
+    let (mut is_failing, mut is_last) = (false, false);
+    while !is_last {
+        is_last = tokio::time::timeout(interval, closing.cancelled()).await.is_ok();
+        let (source, before) = (source.clone(), delivered.clone());
+        let sent = async {
+            let (body, now) = spawn_blocking(move || source.encode_since(&before)).await?;
+            collector.send(body).await.map(|()| now)
+        };
+        let sent = sent.await;
+        match (&sent, is_failing) {
+            (Ok(_), true) => tracing::info!("metrics are exported again"),
+            (Err(error), false) => {
+                tracing::warn!(%error, "cannot export metrics; trying again at each interval")
+            }
+            _ => {}
+        }
+        is_failing = sent.is_err();
+        delivered = sent.map_or(delivered, Arc::new);
+    }
+}
+
+/// The sandbox's id, then the operator's. Of two with one name, the first counts.
+fn attributes(settings: &Settings) -> Vec<KeyValue> {
+    let id = std::env::var("OPENSANDBOX_ID").ok().filter(|id| !id.is_empty());
+    let mut attributes: Vec<_> = id.iter().map(|id| KeyValue::text("sandbox_id", id)).collect();
+    for entry in settings.otlp_attributes.iter() {
+        match entry.split_once('=').map(|(name, value)| (name.trim(), value.trim())) {
+            Some((name, value)) if !name.is_empty() && attributes.iter().all(|known| known.key != name) => {
+                attributes.push(KeyValue::text(name, value));
+            }
+            _ => tracing::warn!(entry, "otlp_attributes: ignoring what is not name=value, or repeats a name"),
+        }
+    }
+    attributes
+}
