@@ -1,7 +1,8 @@
 # A fleet of daemons. A session lives in the pod that made it, so clients address single pods:
-# execd-0.execd, execd-1.execd and so on. First create the token:
+# execd-0.execd, execd-1.execd and so on. First create the tokens:
 #
-#   kubectl create secret generic execd --from-literal=token="$(openssl rand -hex 32)"
+#   kubectl create secret generic execd --from-literal=token="$(openssl rand -hex 32)" \
+#     --from-literal=metrics-token="$(openssl rand -hex 32)"
 apiVersion: v1
 kind: Service
 metadata:
@@ -67,6 +68,12 @@ spec:
                 secretKeyRef:
                   name: execd
                   key: token
+            - name: EXECD_METRICS_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: execd
+                  key: metrics-token
+                  optional: true
             - name: EXECD_CONFIG
               value: /etc/execd/execd.yaml
           # As PID 1 it must reap orphans.

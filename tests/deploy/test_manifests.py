@@ -37,6 +37,13 @@ def test_the_objects_refer_to_one_another():
     assert settings.name in OBJECTS["ConfigMap"]["data"]
 
 
+def test_the_daemon_accepts_the_settings_and_arguments(tmp_path):
+    (tmp_path / "execd.yaml").write_text(OBJECTS["ConfigMap"]["data"]["execd.yaml"])
+    command = [BINARY, *POD["spec"]["containers"][0]["args"], "--config", tmp_path / "execd.yaml"]
+    printed = yaml.safe_load(subprocess.check_output([*command, "--print-config"], env={}))
+    assert (printed["init"], printed["allowed_workspaces"]) == (True, ["/workspace"])
+
+
 def test_the_unit_passes_systemd_analyze(tmp_path):
     unit = (CHECKOUT / "deploy/execd.service").read_text()
     # It insists that the program exists.
