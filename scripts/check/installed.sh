@@ -12,7 +12,7 @@ cd "$(dirname "$0")/../.."
 # try_in DIRECTORY: the client there must run a command by itself, and commit what it wrote.
 try_in() {
     rm -f "$workspace/tried"
-    (cd "$workspace" && HOME=$scratch "$1/execctl" try --commit -- touch tried >/dev/null)
+    (cd "$workspace" && TMPDIR=$scratch "$1/execctl" try --commit -- touch tried >/dev/null)
     [ -f "$workspace/tried" ]
     echo "ok: execctl try"
 }
