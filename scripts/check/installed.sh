@@ -34,7 +34,9 @@ cp "$unpacked/execd" "$unpacked/deploy/bootstrap.sh" "$scratch/root/opt/opensand
 job_in_sandbox "the archive, with only BusyBox" "$scratch/root"
 job_in_sandbox "the archive, with only BusyBox, as init" "$scratch/root" --setenv EXECD_INIT 1
 
-(cd "$scratch" && cargo install --quiet --locked --git "file://$checkout" --rev "$(git -C "$checkout" rev-parse HEAD)" \
-    --root "$scratch/cargo" "$@" execd)
+# In a target directory that was used before, cargo takes stale builds of a git source for fresh ones.
+commit=$(git rev-parse HEAD)
+(cd "$scratch" && cargo install --quiet --locked --git "file://$checkout" --rev "$commit" \
+    --target-dir "$scratch/target" --root "$scratch/cargo" "$@" execd)
 job "cargo install" "$scratch/cargo/bin/execd" --upper-root "$scratch/state"
 try_in "$scratch/cargo/bin"
