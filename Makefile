@@ -23,6 +23,7 @@ lint: test-tools $(VENV)/installed
 	cargo clippy --workspace --locked -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy --strict examples
 	shellcheck .ci/run scripts/*.sh scripts/*/*.sh deploy/*.sh
 
 bench: build-tools $(VENV)/installed

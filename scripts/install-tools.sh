@@ -32,6 +32,7 @@ if [ "$1" = test ]; then
     need procps command -v pgrep
     need shellcheck command -v shellcheck
     need systemd command -v systemd-analyze
+    need strace command -v strace
     need vim command -v vim
 elif [ "$1" = dist ]; then
     need clang command -v clang

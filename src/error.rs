@@ -18,6 +18,8 @@ pub struct ApiError {
     status: StatusCode,
     code: &'static str,
     message: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    conflicts: Vec<String>,
 }
 
 impl ApiError {
@@ -29,7 +31,7 @@ impl ApiError {
                 ..message.ceil_char_boundary(message.len() - MAX_MESSAGE_BYTES / 2);
             message.replace_range(cut, "…");
         }
-        Self { status, code, message }
+        Self { status, code, message, conflicts: Vec::new() }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -51,13 +53,23 @@ impl From<Error> for ApiError {
             Error::Invalid(_) => (StatusCode::BAD_REQUEST, "INVALID_REQUEST_BODY"),
             Error::Path(_) => (StatusCode::BAD_REQUEST, "RUNTIME_ERROR"),
             Error::NotFound(_) => (StatusCode::NOT_FOUND, "SESSION_NOT_FOUND"),
+            Error::NoCheckpoint(_) => (StatusCode::NOT_FOUND, "CHECKPOINT_NOT_FOUND"),
             Error::Ended(_) => (StatusCode::CONFLICT, "SESSION_ENDED"),
             Error::Busy(_) => (StatusCode::CONFLICT, "SESSION_BUSY"),
             Error::TooMany(_) => (StatusCode::TOO_MANY_REQUESTS, "LIMIT_EXCEEDED"),
             Error::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "SERVICE_UNAVAILABLE"),
             Error::NotSupported(_) => (StatusCode::SERVICE_UNAVAILABLE, "NOT_SUPPORTED"),
             Error::Layer(LayerError::Refused(_)) => (StatusCode::CONFLICT, "LAYER_REFUSED"),
-            Error::Layer(LayerError::TooLarge { .. }) => (StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED"),
+            Error::Layer(LayerError::Conflict { paths, .. }) => {
+                let conflicts = paths.iter().map(|path| path.to_string_lossy().into()).collect();
+                return Self {
+                    conflicts,
+                    ..Self::new(StatusCode::CONFLICT, "COMMIT_CONFLICT", error.to_string())
+                };
+            }
+            Error::Layer(
+                LayerError::TooLarge { .. } | LayerError::TooMany { .. } | LayerError::OverQuota,
+            ) => (StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED"),
             Error::Layer(LayerError::Io(_)) | Error::Io(_) => {
                 (StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR")
             }

@@ -13,6 +13,8 @@ pub enum Error {
     Path(#[from] PathError),
     #[error("{0}")]
     NotFound(String),
+    #[error("the session has no checkpoint {0}")]
+    NoCheckpoint(String),
     /// The session exists, but its sandbox does not.
     #[error("the session has ended: {0}")]
     Ended(String),

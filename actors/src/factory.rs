@@ -2,16 +2,17 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use execd_bwrap::layer::Layer;
-use execd_bwrap::{Access, Base, Cgroups, Host, Isolator, Layout, Sandbox, Seccomp, Upper};
+use execd_bwrap::layer::{Layer, Top};
+use execd_bwrap::{Access, Base, Cgroups, Host, Isolator, Layout, Mount, Sandbox, Seccomp};
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
+use crate::session::Checkpoint;
 use crate::shell::{Launcher, Shell, Snapshot};
 use crate::store::{SessionDirectory, Store};
-use crate::{EnvSpec, identity};
+use crate::{EnvSpec, Error, identity};
 
 /// A layer in memory has this much room past its cap, so that going over can be told from filling it.
 const MEMORY_SLACK_BYTES: u64 = 1 << 20;
@@ -40,9 +41,9 @@ impl Blueprint {
         paths.find(|path| path.parent().is_some()).unwrap_or(Path::new("/"))
     }
 
-    pub fn layers_in_memory(&self) -> Vec<usize> {
-        let is_overlay = |index: &usize| self.layout.workspaces[*index].access == Access::CopyOnWrite;
-        (0..self.persist.len()).filter(|index| is_overlay(index) && !self.persist[*index]).collect()
+    /// The mount at `index`, with this layer.
+    pub fn mount(&self, index: usize, layer: &Layer) -> Mount {
+        self.layout.mount(index, || layer.layers())
     }
 }
 
@@ -61,7 +62,7 @@ pub struct Built {
     pub shell: Shell,
     pub snapshot: Option<Snapshot>,
     pub directory: Option<SessionDirectory>,
-    /// For each workspace, its layer if that is on disk.
+    /// For each workspace, its layer if it is an overlay.
     pub layers: Vec<Option<Layer>>,
 }
 
@@ -95,52 +96,66 @@ impl Factory {
         Ok(Bare { shell: Some(bare.launcher.resume(Path::new("/"), None, false).await?), ..bare })
     }
 
-    /// Finishes `bare`, or else starts from nothing.
-    pub async fn build(&self, blueprint: &Arc<Blueprint>, bare: Option<Bare>) -> io::Result<Built> {
+    /// Finishes `bare`, or else starts from nothing. A fork has a `parent`.
+    pub async fn build(
+        &self,
+        blueprint: &Arc<Blueprint>,
+        bare: Option<Bare>,
+        parent: Option<&Arc<Checkpoint>>,
+    ) -> Result<Built, Error> {
         let id = Uuid::new_v4();
         let bare = async {
             match bare {
                 Some(bare) => Ok(bare),
-                None => self.sandbox(&blueprint.kind).await,
+                None => Ok(self.sandbox(&blueprint.kind).await?),
             }
         };
-        let (Bare { launcher, shell, .. }, (directory, layers)) =
-            tokio::try_join!(bare, self.layers(id, blueprint))?;
-        let in_memory =
-            Upper::Memory { max_bytes: blueprint.layer_max_bytes.saturating_add(MEMORY_SLACK_BYTES) };
-        let upper = |index: usize| {
-            layers[index].as_ref().map_or(in_memory.clone(), |layer| Upper::Disk(layer.directory.clone()))
-        };
-        launcher.sandbox.attach(blueprint.layout.attachment(upper)).await?;
+        let (Bare { launcher, shell, .. }, (directory, mut layers)) =
+            tokio::try_join!(bare, self.layers(id, blueprint, parent.cloned()))?;
+        for layer in layers.iter_mut().flatten() {
+            if let Top::Memory { sandbox, .. } = &mut layer.top {
+                *sandbox = Arc::downgrade(&launcher.sandbox);
+            }
+        }
+        let layers_of = |index: usize| layers[index].as_ref().expect("each overlay has a layer").layers();
+        launcher.sandbox.attach(blueprint.layout.attachment(layers_of)).await?;
 
+        let (workspace, snapshot) =
+            (blueprint.workspace(), parent.and_then(|parent| parent.snapshot.clone()));
         let shell = match shell {
-            Some(mut shell) => shell.enter_workspace(blueprint.workspace()).await.map(|()| shell)?,
-            None => launcher.resume(blueprint.workspace(), None, false).await?,
+            Some(mut shell) => shell.enter_workspace(workspace, snapshot.as_ref()).await.map(|()| shell)?,
+            None => launcher.resume(workspace, snapshot.as_ref(), false).await?,
         };
-        Ok(Built { id, launcher, shell, snapshot: None, directory, layers })
+        Ok(Built { id, launcher, shell, snapshot, directory, layers })
     }
 
     async fn layers(
         &self,
         id: Uuid,
         blueprint: &Arc<Blueprint>,
-    ) -> io::Result<(Option<SessionDirectory>, Vec<Option<Layer>>)> {
-        if !blueprint.persist.contains(&true) {
-            return Ok((None, vec![None; blueprint.persist.len()]));
-        }
-        let directory =
-            self.store.as_ref().ok_or_else(|| io::Error::other("there is no state directory"))?.directory(id);
-        let blueprint = blueprint.clone();
+        parent: Option<Arc<Checkpoint>>,
+    ) -> Result<(Option<SessionDirectory>, Vec<Option<Layer>>), Error> {
+        let (blueprint, store) = (blueprint.clone(), self.store.clone());
         spawn_blocking(move || {
-            let Blueprint { layout, persist, .. } = &*blueprint;
-            let create = |index| {
-                Layer::create(directory.layer(index), &layout.workspaces[index].path, layout.covered(index))
-            };
-            let layers =
-                persist.iter().enumerate().map(|(index, persist)| persist.then(|| create(index)).transpose());
-            let layers = layers.collect::<io::Result<_>>()?;
-            directory.prepare()?;
-            Ok((Some(directory), layers))
+            let Blueprint { layout, persist, layer_max_bytes, .. } = &*blueprint;
+            let store = || store.as_ref().ok_or_else(|| io::Error::other("there is no state directory"));
+            let directory =
+                persist.contains(&true).then(|| store().map(|store| store.directory(id))).transpose()?;
+            let mut layers = Vec::new();
+            for (index, workspace) in layout.workspaces.iter().enumerate() {
+                let max_bytes = layer_max_bytes.saturating_add(MEMORY_SLACK_BYTES);
+                let top = match directory.as_ref().filter(|_| persist[index]) {
+                    Some(directory) => Top::Disk(directory.layer(index)),
+                    None => Top::Memory { max_bytes, sandbox: Weak::new(), index },
+                };
+                layers.push(match parent.as_ref().and_then(|parent| parent.images[index].as_ref()) {
+                    _ if workspace.access != Access::CopyOnWrite => None,
+                    Some(image) => Some(image.fork(top, &workspace.path, &store()?.shelf)?),
+                    None => Some(Layer::create(top, &workspace.path, layout.covered(index))?),
+                });
+            }
+            directory.iter().try_for_each(SessionDirectory::prepare)?;
+            Ok((directory, layers))
         })
         .await?
     }

@@ -9,7 +9,7 @@
 //!       ├─ shell     one for each shell session on the host
 //!       ├─ terminal  one for each `/pty` terminal; seats its holder and viewers
 //!       ├─ context   one for each Jupyter kernel; admits one cell at a time
-//!       └─ session   one for each sandbox; admits runs, diffs and commits
+//!       └─ session   one for each sandbox; admits runs, diffs, commits and checkpoints
 //! ```
 
 mod blocking;
@@ -26,6 +26,7 @@ mod meter;
 pub mod metrics;
 mod pool;
 mod probe;
+mod provision;
 mod quota;
 mod session;
 mod sessions;
@@ -45,7 +46,8 @@ pub use limits::limits;
 pub use live::LiveSettings;
 pub use log::Log;
 pub use probe::{Capabilities, Support};
-pub use session::{Admission, CommitRequest, Diff, Run, RunRequest, Session, Status, Summary};
+pub use session::{Admission, Checkpoint, CommitRequest, Diff, DiffFormat, Run, RunRequest};
+pub use session::{Session, Status, Summary, Watch, WatchEvent};
 pub use sessions::{LayerBytes, Sessions};
 pub use shell::{Ending, Outcome, Output, OutputEvent, Script, StopReason};
 pub use spec::{BindSpec, EnvSpec, MountSpec, SessionSpec};

@@ -1,20 +1,20 @@
 //! Measures one session's layers against its cap.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
 
-use execd_bwrap::Sandbox;
 use execd_bwrap::layer::Layer;
 use rustix::fs::{StatVfs, fstatvfs, statvfs};
+use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
+use crate::Summary;
+use crate::session::Footing;
+
 pub struct Meter {
-    on_disk: Vec<Layer>,
-    /// Indices of the sandbox's mounts.
-    in_memory: Vec<usize>,
-    sandbox: Weak<Sandbox>,
+    summary: watch::Receiver<Summary>,
     max_bytes: AtomicU64,
-    /// As of the last scan: the layers' size on disk, and how full that disk was.
+    /// As of the last scan: the top layers' size on disk, and how full that disk was.
     scanned_bytes: AtomicU64,
     disk_used_then: AtomicU64,
     /// Promised to file requests, and not yet visible to a scan.
@@ -26,17 +26,9 @@ fn used(filesystem: StatVfs) -> u64 {
 }
 
 impl Meter {
-    pub fn new(
-        layers: &[Option<Layer>],
-        in_memory: Vec<usize>,
-        sandbox: Weak<Sandbox>,
-        max_bytes: u64,
-    ) -> Self {
-        let on_disk = layers.iter().flatten().cloned().collect();
+    pub fn new(summary: watch::Receiver<Summary>, max_bytes: u64) -> Self {
         let mut meter = Self {
-            on_disk,
-            in_memory,
-            sandbox,
+            summary,
             max_bytes: max_bytes.into(),
             scanned_bytes: 0.into(),
             disk_used_then: 0.into(),
@@ -44,6 +36,15 @@ impl Meter {
         };
         meter.disk_used_then = meter.disk_used().into();
         meter
+    }
+
+    fn footing(&self) -> Arc<Footing> {
+        self.summary.borrow().footing.clone()
+    }
+
+    /// The size of all frozen layers that the session or its checkpoints use.
+    pub fn frozen_bytes(&self) -> u64 {
+        self.summary.borrow().frozen_bytes
     }
 
     pub fn max_bytes(&self) -> u64 {
@@ -56,43 +57,51 @@ impl Meter {
     }
 
     pub fn has_layers(&self) -> bool {
-        !self.on_disk.is_empty() || !self.in_memory.is_empty()
+        self.summary.borrow().footing.overlays().next().is_some()
     }
 
+    /// The size of the top layers on disk.
     pub fn stored_bytes(&self) -> u64 {
         self.scanned_bytes.load(Relaxed)
     }
 
     // These two read counters that a local filesystem keeps in memory, so they do not block.
     fn disk_used(&self) -> u64 {
-        self.on_disk.first().and_then(|layer| statvfs(&layer.directory).ok()).map_or(0, used)
+        let footing = self.footing();
+        let directory = footing.overlays().find_map(|(_, layer)| layer.directory());
+        directory.and_then(|directory| statvfs(directory).ok()).map_or(0, used)
     }
 
     pub fn memory_used(&self) -> u64 {
-        let Some(view) = self.sandbox.upgrade().and_then(|sandbox| sandbox.view()) else { return 0 };
-        self.in_memory.iter().flat_map(|index| fstatvfs(&view.mounts[*index])).map(used).sum()
+        let Some(view) = self.footing().sandbox.upgrade().and_then(|sandbox| sandbox.view()) else {
+            return 0;
+        };
+        view.memory.values().flat_map(fstatvfs).map(used).sum()
     }
 
     /// A quick guess that charges the session for all growth of the disk since the last scan. It
     /// is too low only if something else was deleted meanwhile.
     pub fn estimate(&self) -> u64 {
-        self.stored_bytes()
+        self.frozen_bytes()
+            + self.stored_bytes()
             + self.disk_used().saturating_sub(self.disk_used_then.load(Relaxed))
             + self.memory_used()
     }
 
-    /// The layers' true size. This walks them.
+    /// The layers' true size. This walks the top ones.
     pub async fn scan(self: &Arc<Self>) -> u64 {
-        if !self.on_disk.is_empty() {
+        // First, so that a top that is frozen meanwhile does not count twice.
+        let (frozen_bytes, footing) = (self.frozen_bytes(), self.footing());
+        if footing.overlays().any(|(_, layer)| layer.directory().is_some()) {
             let meter = self.clone();
             let walk = spawn_blocking(move || {
                 let disk_used = meter.disk_used();
-                meter.scanned_bytes.store(meter.on_disk.iter().map(Layer::usage).sum(), Relaxed);
+                meter.scanned_bytes.store(footing.layers.iter().flatten().map(Layer::usage).sum(), Relaxed);
                 meter.disk_used_then.store(disk_used, Relaxed);
             });
             drop(walk.await);
         }
-        self.stored_bytes() + self.memory_used()
+        frozen_bytes + self.stored_bytes() + self.memory_used()
     }
 
     /// Scans only if the estimate gives cause.
@@ -126,7 +135,7 @@ impl Meter {
 
     /// Whether any process but the idle shell could be writing.
     pub async fn has_writers(&self) -> bool {
-        match self.sandbox.upgrade() {
+        match self.footing().sandbox.upgrade() {
             Some(sandbox) => sandbox.census().await.is_ok_and(|count| count > 1),
             None => false,
         }

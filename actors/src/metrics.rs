@@ -7,7 +7,7 @@ use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
 use prometheus::{HistogramOpts, HistogramTimer, HistogramVec, IntCounterVec, Opts};
 
-use crate::{Ending, Outcome, StopReason};
+use crate::{Ending, Error, Outcome, StopReason};
 
 /// In seconds: from a warm create to a long build.
 const BUCKETS: [f64; 16] =
@@ -86,15 +86,18 @@ impl Drop for Timer {
     }
 }
 
-/// Times `work` on an isolated session, as in `timed("commit", self.commit(…)).await`.
-pub(crate) async fn timed<T, E>(
+/// Times `work` on an isolated session. It runs in a task, so that a client who leaves cannot stop it half way.
+pub(crate) async fn to_the_end<T: Send + 'static>(
     operation: &'static str,
-    work: impl Future<Output = Result<T, E>>,
-) -> Result<T, E> {
+    work: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> Result<T, Error> {
     let timer = Timer::start(operation);
-    let result = work.await;
-    timer.finish(result.is_ok());
-    result
+    let timed = async move {
+        let result = work.await;
+        timer.finish(result.is_ok());
+        result
+    };
+    tokio::spawn(timed).await?
 }
 
 /// The wait ends when the result is dropped.

@@ -17,7 +17,7 @@ use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::factory::{Bare, Blueprint, Built, Factory, Kind};
-use crate::sessions::default_kind;
+use crate::provision::default_kind;
 use crate::{LiveSettings, metrics};
 
 const MAX_KINDS: usize = 4;
@@ -34,8 +34,15 @@ pub enum Claimed {
     Nothing,
 }
 
+/// How far along a sandbox may be.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    Bare,
+    Built,
+}
+
 pub enum Message {
-    Claim(Arc<Blueprint>, RpcReplyPort<Claimed>),
+    Claim(Arc<Blueprint>, Stage, RpcReplyPort<Claimed>),
     MadeBare(Kind, io::Result<Box<Bare>>),
     MadeBuilt(Arc<Blueprint>, io::Result<Box<Built>>),
     Expire,
@@ -130,7 +137,7 @@ impl State {
         std::mem::replace(&mut self.refill, Refill::Idle) == Refill::Busy
     }
 
-    fn claim(&mut self, blueprint: &Arc<Blueprint>) -> Claimed {
+    fn claim(&mut self, blueprint: &Arc<Blueprint>, stage: Stage) -> Claimed {
         let (size, layout) = (self.settings.pool_size, &blueprint.layout);
         // These can never match again: the host has changed under them.
         self.built.0.retain(|shelf| {
@@ -142,9 +149,12 @@ impl State {
             shelf.stock.retain(|bare| bare.epoch >= layout.epoch && bare.launcher.sandbox.is_alive());
         }
         let bare = self.bare.touch(&blueprint.kind, 1, size, MAX_KINDS);
-        let finished = &mut self.built.touch(blueprint, 0, size, MAX_BLUEPRINTS).stock;
-        finished.retain(|built| built.shell.is_ready());
-        match finished.pop_front() {
+        let finished = (stage == Stage::Built).then(|| {
+            let stock = &mut self.built.touch(blueprint, 0, size, MAX_BLUEPRINTS).stock;
+            stock.retain(|built| built.shell.is_ready());
+            stock.pop_front()
+        });
+        match finished.flatten() {
             Some(built) => Claimed::Built(built),
             // A shell must start inside the root that it will use.
             None if layout.replaces_root() => Claimed::Nothing,
@@ -163,7 +173,8 @@ impl State {
                 tokio::time::sleep(delay).await;
             }
             if let Some(blueprint) = blueprint {
-                let mut made = factory.build(&blueprint, None).await.map(Box::new);
+                let mut made =
+                    factory.build(&blueprint, None, None).await.map(Box::new).map_err(io::Error::other);
                 if let Ok(built) = &mut made {
                     built.snapshot = built.shell.settle().await;
                 }
@@ -225,8 +236,8 @@ impl Actor for Pool {
         }
         let mut delay = Duration::ZERO;
         match message {
-            Message::Claim(blueprint, reply) => {
-                let claimed = state.claim(&blueprint);
+            Message::Claim(blueprint, stage, reply) => {
+                let claimed = state.claim(&blueprint, stage);
                 metrics::count_pool_claim(!matches!(claimed, Claimed::Nothing));
                 drop(reply.send(claimed));
                 delay = REFILL_DELAY;

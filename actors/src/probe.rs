@@ -198,7 +198,7 @@ async fn try_session(factory: &Factory, settings: &Settings, question: Question)
         let kind = Kind { base, env: EnvSpec::default() };
         Ok::<_, Error>(Blueprint { kind, layout, persist: vec![question.persist], layer_max_bytes: 1 << 20 })
     });
-    let mut built = factory.build(&Arc::new(blueprint.await??), None).await?;
+    let mut built = factory.build(&Arc::new(blueprint.await??), None, None).await?;
     let code = if question.access == Access::CopyOnWrite { ": >execd-probe" } else { ":" };
     let _output = built.shell.begin(&mut Script { code: code.into(), ..Script::default() }).await?;
     match built.shell.finished().await {

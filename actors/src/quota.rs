@@ -52,7 +52,7 @@ impl Actor for Quota {
         }
         let registry = &self.0.registry;
         watches.retain(|id, _| registry.contains_key(id));
-        let mut stored_bytes = 0;
+        let mut stored_bytes = self.0.frozen_bytes();
         for session in registry.iter().filter(|session| session.meter().has_layers()) {
             let meter = session.meter();
             stored_bytes += meter.stored_bytes();

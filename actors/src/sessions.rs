@@ -1,4 +1,4 @@
-//! The entry point to isolated sessions: start-up, create, look-up and shutdown.
+//! The entry point to isolated sessions: start-up, look-up and shutdown.
 
 use std::io;
 use std::path::PathBuf;
@@ -6,24 +6,22 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use dashmap::DashMap;
-use execd_bwrap::{Access, Base, Bind, Bubblewrap, Cgroups, Host, Limits, Peers, Policy, Seccomp, Workspace};
-use execd_conf::{Profile, Settings, UidMode, WorkspaceMode};
+use execd_bwrap::{Bubblewrap, Cgroups, Host, Peers, Seccomp};
+use execd_conf::Settings;
 use ractor::ActorRef;
-use ractor::rpc::CallResult;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
-use crate::factory::{Blueprint, Built, Factory, Kind};
+use crate::factory::Factory;
 use crate::gc::Gc;
-use crate::pool::{self, Claimed, Pool};
+use crate::pool::{self, Pool};
 use crate::quota::Quota;
 use crate::session::Cause;
-use crate::slots::{Slot, Slots};
-use crate::store::{Manifest, Store, StoreError};
+use crate::slots::Slots;
+use crate::store::{Store, StoreError};
 use crate::workspace_locks::WorkspaceLocks;
-use crate::{Capabilities, EnvSpec, Error, LiveSettings, Session, SessionSpec, Supervisor};
-use crate::{identity, metrics, probe, shell};
+use crate::{Capabilities, Error, LiveSettings, Session, Supervisor, probe, shell};
 
 /// What every session and housekeeping actor can reach.
 pub struct Shared {
@@ -35,9 +33,27 @@ pub struct Shared {
     pub commits: WorkspaceLocks,
     /// The size of all layers on disk, as last measured.
     pub stored_bytes: AtomicU64,
+    /// One for each client that follows a session's files.
+    pub watches: Slots,
 }
 
 impl Shared {
+    /// The size of all frozen layers, each counted once.
+    pub fn frozen_bytes(&self) -> u64 {
+        self.store.as_ref().map_or(0, |store| store.shelf.bytes())
+    }
+
+    /// Refuses if the stored layers have reached their total.
+    pub fn check_room(&self) -> io::Result<()> {
+        let total = self.settings.get().upper_total_max_bytes.ceiling();
+        if self.stored_bytes.load(Ordering::Relaxed) >= total {
+            return Err(io::Error::other(format!(
+                "the stored layers have reached upper_total_max_bytes ({total})"
+            )));
+        }
+        Ok(())
+    }
+
     /// Where long logs go.
     pub fn spill_directory(&self) -> PathBuf {
         self.store.as_ref().map_or_else(std::env::temp_dir, |store| store.path().into())
@@ -45,19 +61,18 @@ impl Shared {
 }
 
 pub struct Sessions {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     capabilities: Capabilities,
     peers: Arc<Peers>,
     /// Absent where there is no isolator.
-    factory: Option<Arc<Factory>>,
-    pool: watch::Receiver<Option<ActorRef<pool::Message>>>,
+    pub(crate) factory: Option<Arc<Factory>>,
+    pub(crate) pool: watch::Receiver<Option<ActorRef<pool::Message>>>,
     /// One for each live session.
-    slots: Slots,
-    closing: AtomicBool,
+    pub(crate) slots: Slots,
+    pub(crate) closing: AtomicBool,
 }
 
 /// What all sessions' layers hold.
-#[derive(Default)]
 pub struct LayerBytes {
     /// As last measured.
     pub on_disk: u64,
@@ -87,6 +102,7 @@ impl Sessions {
             store: store.ok(),
             commits: WorkspaceLocks::default(),
             stored_bytes: AtomicU64::new(0),
+            watches: Slots::default(),
         });
         if let Some(store) = shared.store.clone() {
             let retention = settings.retain.0;
@@ -149,74 +165,17 @@ impl Sessions {
     }
 
     pub fn layer_bytes(&self) -> LayerBytes {
-        self.shared.registry.iter().fold(LayerBytes::default(), |sum, session| LayerBytes {
+        let frozen = LayerBytes { on_disk: self.shared.frozen_bytes(), in_memory: 0 };
+        self.shared.registry.iter().fold(frozen, |sum, session| LayerBytes {
             on_disk: sum.on_disk + session.meter().stored_bytes(),
             in_memory: sum.in_memory + session.meter().memory_used(),
         })
     }
 
-    pub async fn create(self: &Arc<Self>, spec: SessionSpec) -> Result<Session, Error> {
-        self.capabilities.check(&spec)?;
-        // In a task, so that a client who leaves cannot stop it half way.
-        let sessions = self.clone();
-        tokio::spawn(async move { metrics::timed("create", sessions.create_checked(Arc::new(spec))).await })
-            .await?
-    }
-
-    /// Room for one more live session.
-    fn take_slot(&self) -> Result<Slot, Error> {
-        if self.closing.load(Ordering::Relaxed) {
-            return Err(Error::Unavailable("the daemon is shutting down".into()));
-        }
-        let limit = self.shared.settings.get().max_sessions;
-        let full = || Error::TooMany(format!("max_sessions ({limit}) is reached; delete a session first"));
-        self.slots.take(limit).ok_or_else(full)
-    }
-
-    async fn create_checked(&self, spec: Arc<SessionSpec>) -> Result<Session, Error> {
-        let slot = self.take_slot()?;
-        let total = self.shared.settings.get().upper_total_max_bytes.ceiling();
-        if spec.persists() && self.shared.stored_bytes.load(Ordering::Relaxed) >= total {
-            return Err(io::Error::other(format!(
-                "the stored layers have reached upper_total_max_bytes ({total})"
-            ))
-            .into());
-        }
-        let (shared, requested) = (self.shared.clone(), spec.clone());
-        let blueprint = Arc::new(spawn_blocking(move || blueprint(&shared, &requested)).await??);
-        if spec.share_net {
-            let identity = blueprint.kind.base.identity;
-            self.peers.watch_uid(if identity.mapped { identity::own_ids().0 } else { identity.uid });
-        }
-        let (built, manifest) = (self.obtain(&blueprint).await?, Manifest::new(spec));
-        execd_bwrap::audit::label(&built.launcher.sandbox, built.id);
-        Ok(Session::start(self.shared.clone(), manifest, blueprint, built, slot).await?)
-    }
-
-    async fn obtain(&self, blueprint: &Arc<Blueprint>) -> io::Result<Built> {
-        let factory = self.factory.as_ref().expect("capabilities allow no session without a factory");
-        let pool = self.pool.borrow().clone();
-        if let Some(pool) = pool.filter(|_| self.shared.settings.get().pool_size > 0)
-            && let Ok(CallResult::Success(claimed)) =
-                pool.call(|reply| pool::Message::Claim(blueprint.clone(), reply), None).await
-        {
-            match claimed {
-                Claimed::Built(built) => return Ok(*built),
-                // If it fails, a cold start either works or gives the true cause.
-                Claimed::Bare(bare) => {
-                    if let Ok(built) = factory.build(blueprint, Some(*bare)).await {
-                        return Ok(built);
-                    }
-                }
-                Claimed::Nothing => {}
-            }
-        }
-        factory.build(blueprint, None).await
-    }
-
     /// Ends every session, lets commits finish, and leaves the persisted layers for the next start.
     pub async fn shut_down(&self) {
         self.closing.store(true, Ordering::Relaxed);
+        self.shared.store.iter().for_each(|store| store.shelf.close());
         let pool = self.pool.borrow().clone();
         if let Some(pool) = pool {
             drop(pool.stop_and_wait(None, None).await);
@@ -261,64 +220,4 @@ fn find_parts(settings: &Settings) -> io::Result<Parts> {
         })
     });
     Ok(Parts { host, peers, store, factory })
-}
-
-/// The kind of session that a create with no options makes. This blocks.
-pub fn default_kind(settings: &Settings) -> Kind {
-    let limits = crate::limits(settings, None, None, None).unwrap_or_default();
-    Kind { base: base(settings, None, None, UidMode::Setpriv, limits), env: EnvSpec::default() }
-}
-
-/// The default kind of sandbox, for this identity and these limits. This blocks.
-fn base(settings: &Settings, uid: Option<u32>, gid: Option<u32>, mode: UidMode, limits: Limits) -> Base {
-    let (identity, home) = identity::resolve(uid, gid, mode);
-    // Scratch files count as memory and outlive their writer. They must leave room for a shell.
-    let scratch_bytes = limits
-        .memory_bytes
-        .map_or(settings.scratch_max_bytes.0, |memory| settings.scratch_max_bytes.ceiling().min(memory / 2));
-    Base { share_net: true, share_tmp: false, identity, home, scratch_bytes, limits }
-}
-
-/// Checks a request against the host and the allowlists. This blocks.
-fn blueprint(shared: &Shared, spec: &SessionSpec) -> Result<Blueprint, Error> {
-    let settings = &shared.settings.get();
-    let usual = base(settings, spec.uid, spec.gid, spec.uid_mode, spec.limits);
-    let base = Base { share_net: spec.share_net, share_tmp: spec.profile == Profile::Balanced, ..usual };
-    let access = |mode| match mode {
-        WorkspaceMode::Rw => Access::ReadWrite,
-        WorkspaceMode::Overlay => Access::CopyOnWrite,
-        WorkspaceMode::Ro => Access::ReadOnly,
-    };
-    let workspaces: Vec<_> = spec
-        .mounts
-        .iter()
-        .map(|mount| Workspace { path: mount.path.clone(), access: access(mount.mode) })
-        .collect();
-    let writable = spec.extra_writable.iter().flatten().map(|path| Bind {
-        source: path.clone(),
-        target: path.clone(),
-        writable: true,
-    });
-    let binds = spec.binds.iter().flatten().map(|bind| Bind {
-        source: bind.source.clone(),
-        target: bind.dest.clone().unwrap_or_else(|| bind.source.clone()),
-        writable: bind.readonly != Some(true),
-    });
-    let hidden = [&settings.tenant_roots[..], &spec.hide].concat();
-    let policy = Policy {
-        workspaces: settings.allowed_workspaces.as_deref(),
-        writable: &settings.allowed_writable,
-        hidden: &hidden,
-    };
-    Ok(Blueprint {
-        layout: shared.host.lay_out(
-            &policy,
-            &base,
-            &workspaces,
-            &writable.chain(binds).collect::<Vec<_>>(),
-        )?,
-        kind: Kind { base, env: spec.env.clone() },
-        persist: spec.mounts.iter().map(|mount| mount.persist).collect(),
-        layer_max_bytes: spec.layer_max_bytes,
-    })
 }

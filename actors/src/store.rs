@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use execd_bwrap::Context;
-use execd_bwrap::layer::{Layer, remove_tree};
+use execd_bwrap::layer::{Journals, Layer, Shelf, Time, remove_tree};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use uuid::Uuid;
@@ -38,6 +38,8 @@ pub enum StoreError {
 pub struct Manifest {
     pub spec: Arc<SessionSpec>,
     pub created_at: SystemTime,
+    /// Later changes to the workspace are someone else's. A fork has its parent's.
+    pub began: Time,
     /// Set when the session ends.
     pub retained_until: Option<SystemTime>,
     boot_id: String,
@@ -45,7 +47,17 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn new(spec: Arc<SessionSpec>) -> Self {
-        Self { spec, created_at: SystemTime::now(), retained_until: None, boot_id: BOOT_ID.clone() }
+        Self {
+            spec,
+            created_at: SystemTime::now(),
+            began: Time::mark(),
+            retained_until: None,
+            boot_id: BOOT_ID.clone(),
+        }
+    }
+
+    pub fn for_fork(&self) -> Self {
+        Self { created_at: SystemTime::now(), ..self.clone() }
     }
 }
 
@@ -61,6 +73,8 @@ pub struct Stored {
 
 pub struct Store {
     sessions: PathBuf,
+    pub shelf: Arc<Shelf>,
+    pub journals: Journals,
     /// Locked for as long as the daemon runs.
     lock: File,
 }
@@ -85,9 +99,12 @@ impl Store {
                 return Err(StoreError::Foreign(message));
             }
         }
-        let sessions = fs::canonicalize(root).step(step)?.join("sessions");
+        let root = fs::canonicalize(root).step(step)?;
+        let (shelf, journals) =
+            (Shelf::open(root.join("frozen")).step(step)?, Journals::open(root.join("journals")).step(step)?);
+        let sessions = root.join("sessions");
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&sessions).step(step)?;
-        Ok(Self { sessions, lock })
+        Ok(Self { sessions, shelf, journals, lock })
     }
 
     pub fn path(&self) -> &Path {
@@ -105,9 +122,12 @@ impl Store {
         Ok(names.filter_map(|name| name.to_str()?.parse().ok()).collect())
     }
 
-    /// Loads what an earlier daemon left, and removes the sandboxes that no session had claimed.
+    /// Concludes the commits that an earlier daemon left, loads its sessions, and removes the rest.
     pub fn recover(&self, default_retention: Duration) -> io::Result<Vec<Stored>> {
-        let mut sessions = Vec::new();
+        if let Err(error) = self.journals.recover_all() {
+            tracing::error!(%error, "an interrupted commit stays as it is, until the next commit or start");
+        }
+        let (mut sessions, mut all_read) = (Vec::new(), true);
         for id in self.ids()? {
             match self.load(id, default_retention) {
                 Ok(Some(stored)) => sessions.push(stored),
@@ -117,9 +137,14 @@ impl Store {
                     }
                 }
                 Err(error) => {
-                    tracing::warn!(%id, %error, "a stored session cannot be read; leaving it as it is")
+                    tracing::warn!(%id, %error, "a stored session cannot be read; leaving it as it is");
+                    all_read = false;
                 }
             }
+        }
+        // One that cannot be read may need any of the frozen layers.
+        if all_read && let Err(error) = self.shelf.sweep() {
+            tracing::warn!(%error, "an unused frozen layer stays");
         }
         self.flush()?;
         Ok(sessions)
@@ -139,8 +164,9 @@ impl Store {
             }
         }
         let mounts = manifest.spec.mounts.iter().enumerate();
-        let layers = mounts
-            .map(|(index, mount)| mount.persist.then(|| Layer::open(directory.layer(index))).transpose());
+        let layers = mounts.map(|(index, mount)| {
+            mount.persist.then(|| Layer::open(directory.layer(index), &self.shelf)).transpose()
+        });
         let (layers, damage) = match layers.collect::<io::Result<Vec<_>>>() {
             _ if manifest.boot_id != *BOOT_ID && !path.join(FLUSHED).exists() => {
                 (Vec::new(), Some("the host went down before they were flushed to disk".into()))

@@ -1,6 +1,7 @@
 //! The benchmark: the release binary over keep-alive HTTP, each figure beside a baseline from the
 //! same run. Arguments pick sections by name.
 
+mod branching;
 mod client;
 mod code;
 mod commands;
@@ -14,6 +15,9 @@ mod terminals;
 const SECTIONS: &[(&str, fn())] = &[
     ("create", sessions::create),
     ("memory", sessions::memory),
+    ("branch", branching::branch),
+    ("commit", branching::commit),
+    ("diff", branching::diff),
     ("command", commands::start),
     ("stream", commands::stream),
     ("keystroke", terminals::keystroke),

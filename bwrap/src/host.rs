@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::mount_table::{MountTable, rebase};
-use crate::{Access, Attachment, Base, Mount, RUNTIME_DIR, Source, Upper};
+use crate::{Access, Attachment, Base, Layers, Mount, RUNTIME_DIR, Source};
 
 /// A path that a request may not use. The message names the path and the cause.
 #[derive(Debug, thiserror::Error)]
@@ -64,9 +64,9 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// `upper` is asked once for each overlay, by its index in `workspaces`.
-    pub fn attachment(&self, upper: impl Fn(usize) -> Upper) -> Attachment {
-        let workspaces = (0..self.workspaces.len()).map(|index| self.mount(index, || upper(index)));
+    /// `layers` is asked once for each overlay, by its index in `workspaces`.
+    pub fn attachment(&self, layers: impl Fn(usize) -> Layers) -> Attachment {
+        let workspaces = (0..self.workspaces.len()).map(|index| self.mount(index, || layers(index)));
         let binds = self.binds.iter().map(|bind| Mount {
             host_path: bind.source.clone(),
             target: bind.target.clone(),
@@ -79,10 +79,10 @@ impl Layout {
         }
     }
 
-    pub fn mount(&self, index: usize, upper: impl FnOnce() -> Upper) -> Mount {
+    pub fn mount(&self, index: usize, layers: impl FnOnce() -> Layers) -> Mount {
         let Workspace { path, access } = &self.workspaces[index];
         let source = match access {
-            Access::CopyOnWrite => Source::Overlay { upper: upper(), nested: self.nested[index].clone() },
+            Access::CopyOnWrite => Source::Overlay { layers: layers(), nested: self.nested[index].clone() },
             _ => Source::Bind { writable: *access == Access::ReadWrite },
         };
         Mount { host_path: path.clone(), target: path.clone(), source }

@@ -29,10 +29,21 @@ pub enum Request {
     /// Always first. Carries the files through which a process joins the sandbox's cgroups. The
     /// reply is `Home`, with init's pidfd, the two spool directories and a private network's namespace.
     Prepare(Setup),
-    /// The reply carries the root directory, then each mount.
+    /// The reply is `Mounted`.
     Attach(Attachment),
-    /// Replaces the mount at this index of the attachment. The reply is as for `Attach`.
-    Swap(usize, Mount),
+    /// Replaces the mounts at these indices of the attachment, all or none. The reply is `Mounted`.
+    Swap {
+        mounts: Vec<(usize, Mount)>,
+        /// Whether every process ends first.
+        kill: bool,
+    },
+    /// Replaces an overlay whose layer must never be written again, unless a file on it is open
+    /// for writing. `old` says how to put it back. The reply is `Mounted`.
+    Freeze {
+        index: usize,
+        new: Mount,
+        old: Mount,
+    },
     /// Makes the overlays forget what they cached of their lower directories.
     Refresh,
     /// Carries the program's descriptors. The reply is `Pid`; `Exited` follows under the same id.
@@ -50,6 +61,11 @@ pub enum Request {
     Census,
     /// The reply is `Names`, of the processes that use these mounts. `shell` may have one as its root.
     Holders {
+        mounts: Vec<usize>,
+        shell: Option<i32>,
+    },
+    /// As `Pause` and `Holders`, but does neither if `shell` is the only process.
+    Quieten {
         mounts: Vec<usize>,
         shell: Option<i32>,
     },
@@ -75,6 +91,11 @@ pub struct Program {
 pub enum Reply {
     Done,
     Home(PathBuf),
+    /// Carries the root directory, each mount, and the tmpfs of each of those `in_memory`.
+    Mounted {
+        in_memory: Vec<usize>,
+        changed: bool,
+    },
     Pid(i32),
     Count(usize),
     Names(Vec<String>),

@@ -8,27 +8,25 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group, pidfd_send_signal};
-use tokio::io::{AsyncReadExt, Interest};
+use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::launch::Claim;
-use crate::protocol::{Incoming, Outgoing, Reply, Request, Setup};
+use crate::link::{Answer, Link};
+use crate::protocol::{Reply, Request, Setup};
 use crate::terminal::JobControl;
 use crate::{Attachment, Base, Cgroups, Exit, Group, Isolator, Launch, Mount, Program, Seccomp, Tag};
-
-/// Init answers in milliseconds, unless a filesystem under it hangs.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
-
-type Answer = (Reply, Vec<OwnedFd>);
 
 /// Open handles on the filesystem as the workload sees it.
 pub struct View {
     pub root: OwnedFd,
     /// In the order of the attachment.
     pub mounts: Vec<OwnedFd>,
+    /// The tmpfs of each overlay whose layer is in memory, by its place in `mounts`.
+    pub memory: HashMap<usize, OwnedFd>,
 }
 
 /// A directory that the daemon and the workload both reach.
@@ -159,18 +157,32 @@ impl Sandbox {
     }
 
     pub async fn attach(&self, attachment: Attachment) -> io::Result<()> {
-        self.remount(Request::Attach(attachment)).await
+        self.remount(Request::Attach(attachment)).await.map(drop)
     }
 
-    /// Puts `mount` in place of the one at `index`. Whatever still uses the old one keeps it.
-    pub async fn swap(&self, index: usize, mount: Mount) -> io::Result<()> {
-        self.remount(Request::Swap(index, mount)).await
+    /// Puts each mount in place of the one at its index. Whatever still uses an old one keeps it,
+    /// unless `kill` ends every process first.
+    pub async fn swap(&self, mounts: Vec<(usize, Mount)>, kill: bool) -> io::Result<()> {
+        self.remount(Request::Swap { mounts, kill }).await.map(drop)
     }
 
-    async fn remount(&self, request: Request) -> io::Result<()> {
-        let mut handles = self.call(request).await?.1.into_iter();
-        self.set_view(Some(View { root: handles.next().ok_or_else(unexpected)?, mounts: handles.collect() }));
-        Ok(())
+    /// Replaces the overlay `old`, so that nothing can write to its layer again. Returns false if
+    /// that cannot be done. After an error the sandbox has no view, and must be ended.
+    pub async fn freeze(&self, index: usize, new: Mount, old: Mount) -> io::Result<bool> {
+        // Init holds the same mounts, so this closes nothing for good, but it lets init do so.
+        drop(self.view_slot().take());
+        self.remount(Request::Freeze { index, new, old }).await
+    }
+
+    async fn remount(&self, request: Request) -> io::Result<bool> {
+        let (Reply::Mounted { in_memory, changed }, mut mounts) = self.call(request).await? else {
+            return Err(unexpected());
+        };
+        let count =
+            mounts.len().checked_sub(in_memory.len()).filter(|count| *count > 0).ok_or_else(unexpected)?;
+        let memory = in_memory.into_iter().zip(mounts.split_off(count)).collect();
+        self.set_view(Some(View { root: mounts.remove(0), mounts, memory }));
+        Ok(changed)
     }
 
     /// Makes the overlays show what has changed in the workspaces beneath them.
@@ -214,7 +226,16 @@ impl Sandbox {
 
     /// Names the processes that could still write to `mounts` after a swap.
     pub async fn holders(&self, mounts: Vec<usize>, shell: Option<i32>) -> io::Result<Vec<String>> {
-        match self.call(Request::Holders { mounts, shell }).await? {
+        self.names(Request::Holders { mounts, shell }).await
+    }
+
+    /// Pauses whatever runs beside the idle `shell`, and names those of them that use `mounts`.
+    pub async fn quieten(&self, mounts: Vec<usize>, shell: Option<i32>) -> io::Result<Vec<String>> {
+        self.names(Request::Quieten { mounts, shell }).await
+    }
+
+    async fn names(&self, request: Request) -> io::Result<Vec<String>> {
+        match self.call(request).await? {
             (Reply::Names(names), _) => Ok(names),
             _ => Err(unexpected()),
         }
@@ -239,7 +260,7 @@ impl Sandbox {
     }
 
     pub fn is_alive(&self) -> bool {
-        !self.link.calls.is_closed()
+        self.link.is_open()
     }
 }
 
@@ -268,85 +289,5 @@ async fn explain_failure(mut child: tokio::process::Child, error: io::Error) -> 
         error
     } else {
         io::Error::other(String::from_utf8_lossy(&message).trim().to_owned())
-    }
-}
-
-struct Call {
-    request: Request,
-    fds: Vec<OwnedFd>,
-    answer: oneshot::Sender<Answer>,
-    exited: Option<watch::Sender<Option<Exit>>>,
-}
-
-/// Matches init's replies to their callers. Dropping it closes the socket, which ends init.
-struct Link {
-    calls: mpsc::UnboundedSender<Call>,
-}
-
-impl Link {
-    fn new(socket: UnixStream) -> Self {
-        let (calls, queue) = mpsc::unbounded_channel();
-        tokio::spawn(Self::relay(socket, queue));
-        Self { calls }
-    }
-
-    async fn call(
-        &self,
-        request: Request,
-        fds: Vec<OwnedFd>,
-        exited: Option<watch::Sender<Option<Exit>>>,
-    ) -> io::Result<Answer> {
-        let (answer, answered) = oneshot::channel();
-        let _ = self.calls.send(Call { request, fds, answer, exited });
-        match timeout(ANSWER_TIMEOUT, answered).await {
-            Ok(Ok((Reply::Failed(message), _))) => Err(io::Error::other(message)),
-            Ok(Ok(answer)) => Ok(answer),
-            Ok(Err(_)) => Err(io::Error::new(io::ErrorKind::BrokenPipe, "the sandbox has ended")),
-            Err(_) => Err(io::Error::new(io::ErrorKind::TimedOut, "the sandbox does not answer")),
-        }
-    }
-
-    async fn relay(socket: UnixStream, mut queue: mpsc::UnboundedReceiver<Call>) -> io::Result<()> {
-        let mut waiting: HashMap<u64, oneshot::Sender<Answer>> = HashMap::new();
-        let mut running: HashMap<u64, watch::Sender<Option<Exit>>> = HashMap::new();
-        let mut incoming = Incoming::default();
-        let mut outgoing: Option<Outgoing> = None;
-        let mut last_id = 0;
-        loop {
-            let sending = outgoing.is_some();
-            let send = || outgoing.as_mut().map_or(Ok(()), |frame| frame.send(&socket));
-            tokio::select! {
-                call = queue.recv(), if !sending => {
-                    let Some(Call { request, fds, answer, exited }) = call else { return Ok(()) };
-                    last_id += 1;
-                    match Outgoing::new(last_id, &request, fds) {
-                        Ok(frame) => {
-                            outgoing = Some(frame);
-                            waiting.insert(last_id, answer);
-                            running.extend(exited.map(|exited| (last_id, exited)));
-                        }
-                        Err(error) => drop(answer.send((Reply::Failed(error.to_string()), Vec::new()))),
-                    }
-                }
-                sent = socket.async_io(Interest::WRITABLE, send), if sending => {
-                    sent?;
-                    outgoing = None;
-                }
-                open = socket.async_io(Interest::READABLE, || incoming.fill(&socket)) => {
-                    if !open? {
-                        return Ok(());
-                    }
-                    while let Some((id, reply, fds)) = incoming.next()? {
-                        if matches!(reply, Reply::Exited(_) | Reply::Failed(_))
-                            && let (Some(exited), Reply::Exited(exit)) = (running.remove(&id), &reply)
-                        {
-                            exited.send_replace(Some(*exit));
-                        } else if let Some(answer) = waiting.remove(&id) {
-                            drop(answer.send((reply, fds)));
-                        }
-                    }
-                }
-            }
-        }
     }
 }

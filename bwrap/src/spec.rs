@@ -48,6 +48,14 @@ pub enum Upper {
     Disk(PathBuf),
 }
 
+/// What an overlay has above its workspace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layers {
+    pub upper: Upper,
+    /// Newest first.
+    pub frozen: Vec<PathBuf>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
     Bind {
@@ -56,7 +64,7 @@ pub enum Source {
     /// An overlay does not show what is mounted inside its lower directory, so `nested` lists
     /// those mount points, to be shown read-only.
     Overlay {
-        upper: Upper,
+        layers: Layers,
         nested: Vec<PathBuf>,
     },
 }

@@ -1,16 +1,8 @@
 //! Commit makes the workspace what the session saw, and harms nothing else.
 
-use std::path::Path;
-
 use serde_json::json;
 
-use crate::support::{Daemon, Session, each_identity, eventually, host};
-
-const RENAME: &str = "python3 -c 'import os, sys; os.rename(*sys.argv[1:])'";
-
-fn tree(workspace: &Path) -> String {
-    host(workspace, "find . -mindepth 1 -printf '%P\\n' | sort | xargs")
-}
+use crate::support::{Daemon, RENAME, Session, each_identity, eventually, host, tree};
 
 fn reset(session: &Session) -> crate::support::Reply {
     session.post("/commit", json!({ "reset_upper_after": true }))

@@ -1,12 +1,9 @@
 //! After random file operations, commit and diff both reproduce what the session saw.
 
-use std::fs::File;
-use std::path::Path;
-
 use fastrand::Rng;
 use serde_json::json;
 
-use crate::support::{Daemon, each_identity, host};
+use crate::support::{Daemon, apply_layer, assert_same, each_identity, host, seeds};
 
 const SEEDS: u64 = 12;
 const ROUNDS: usize = 3;
@@ -57,52 +54,6 @@ fn operations(random: &mut Rng, may_chown: bool) -> String {
     format!("{{\n{}\ntrue; }} 2>/dev/null", script.join("\n"))
 }
 
-/// Applies an OCI layer as its specification says, with GNU tar doing the unpacking.
-fn apply_layer(archive: &Path, target: &Path) {
-    let remove = |path: &Path| drop(std::fs::remove_file(path).or_else(|_| std::fs::remove_dir_all(path)));
-    let mut layer = tar::Archive::new(flate2::read::GzDecoder::new(File::open(archive).unwrap()));
-    for entry in layer.entries().unwrap().map(Result::unwrap) {
-        let path: std::path::PathBuf = target.join(entry.path().unwrap()).components().collect();
-        let (parent, name) = (path.parent().unwrap(), path.file_name().unwrap().as_encoded_bytes());
-        match name.strip_prefix(b".wh.") {
-            Some(b".wh..opq") => {
-                parent.read_dir().into_iter().flatten().for_each(|old| remove(&old.unwrap().path()))
-            }
-            Some(deleted) => {
-                remove(&parent.join(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(deleted)))
-            }
-            None if entry.header().entry_type().is_dir()
-                && path.symlink_metadata().is_ok_and(|old| old.is_dir()) =>
-            {
-                for name in ["user.k0", "user.k1"] {
-                    let _ = rustix::fs::removexattr(&path, name);
-                }
-            }
-            None => remove(&path),
-        }
-    }
-    host(
-        target,
-        &format!(
-            "tar xzpf {} --xattrs --numeric-owner --exclude '.wh.*' --delay-directory-restore",
-            archive.display()
-        ),
-    );
-}
-
-#[track_caller]
-fn assert_same(found: &str, seen: &str, fault: &str) {
-    let only_in = |a: &str, b: &str| {
-        a.lines().filter(|line| !b.lines().any(|other| other == *line)).collect::<Vec<_>>().join("\n")
-    };
-    assert!(
-        found == seen,
-        "{fault}\nmissing:\n{}\nunexpected:\n{}",
-        only_in(seen, found),
-        only_in(found, seen)
-    );
-}
-
 fn check(daemon: &Daemon, uid_mode: &str, seed: u64) {
     let mut random = Rng::with_seed(seed);
     let may_chown = uid_mode == "setpriv" && daemon.is_root();
@@ -145,8 +96,7 @@ fn check(daemon: &Daemon, uid_mode: &str, seed: u64) {
 
 #[test]
 fn commit_and_diff_reproduce_the_sessions_view() {
-    let seeds = std::env::var("TEST_SEEDS").map_or(SEEDS, |count| count.parse().unwrap());
-    each_identity(|daemon, uid_mode| (0..seeds).for_each(|seed| check(daemon, uid_mode, seed)));
+    each_identity(|daemon, uid_mode| seeds(SEEDS).for_each(|seed| check(daemon, uid_mode, seed)));
 }
 
 #[test]

@@ -5,9 +5,11 @@ mod support;
 #[cfg(feature = "audit")]
 mod audit;
 mod background;
+mod branching;
 mod command;
 mod command_stream;
 mod commit;
+mod commit_faults;
 mod config;
 mod diff;
 mod every_shell;

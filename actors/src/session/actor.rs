@@ -4,22 +4,21 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use execd_bwrap::layer::Layer;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::admission::{Admission, Gate, Lease, Work};
+use super::checkpoints::{self, Checkpoints};
+use super::live::{Live, Seat};
 use super::terminal::Presence;
-use super::{Cause, Run, Status, Summary};
-use crate::Error;
-use crate::factory::Blueprint;
+use super::{Cause, Footing, Run, Status, Summary};
 use crate::sessions::Shared;
 use crate::shell::{Launcher, Shell, Snapshot};
-use crate::slots::Slot;
 use crate::store::{Manifest, SessionDirectory};
+use crate::{Ending, Error, StopReason};
 
 /// How many finished runs can still be looked up.
 const KEPT_BACKGROUND_RUNS: usize = 256;
@@ -40,66 +39,13 @@ pub enum Message {
     RunEnded(Uuid),
     ShellBack(Option<Box<Shell>>, Option<Snapshot>),
     FindRun(Uuid, Reply<Arc<Run>>),
-    LayerReplaced(usize, Box<Layer>),
+    /// Exclusive work has changed the layers and, with a launcher, the sandbox.
+    Refoot(Footing, Option<Arc<Launcher>>, Reply<()>),
+    UseCheckpoints(checkpoints::Errand),
     SeatTerminal(Reply<Presence>),
     /// A `Presence` was dropped.
     TerminalLeft,
     End(Cause, Reply<()>),
-}
-
-/// Where the session's own shell is.
-enum Seat {
-    /// `None` if it has ended. The next run starts another.
-    Free(Option<Box<Shell>>),
-    Lent,
-    /// Nothing is admitted now, so that what comes next sees the state that the last run left.
-    Saving,
-}
-
-/// What only a session with a sandbox has.
-pub struct Live {
-    pub launcher: Arc<Launcher>,
-    blueprint: Arc<Blueprint>,
-    seat: Seat,
-    snapshot: Option<Snapshot>,
-    _slot: Slot,
-}
-
-impl Live {
-    pub fn new(
-        launcher: Arc<Launcher>,
-        blueprint: Arc<Blueprint>,
-        shell: Shell,
-        snapshot: Option<Snapshot>,
-        slot: Slot,
-    ) -> Self {
-        Self { launcher, blueprint, seat: Seat::Free(Some(Box::new(shell))), snapshot, _slot: slot }
-    }
-
-    /// The session's own shell if it is wanted and free, or else the means to start a spare.
-    fn lend(&mut self, actor: &ActorRef<Message>, wants_own: bool) -> Lease {
-        let (owner, shell) = match &mut self.seat {
-            Seat::Free(shell) if wants_own => (Some(actor.clone()), shell.take().map(|shell| *shell)),
-            _ => (None, None),
-        };
-        if owner.is_some() {
-            self.seat = Seat::Lent;
-        }
-        Lease {
-            owner,
-            launcher: self.launcher.clone(),
-            blueprint: self.blueprint.clone(),
-            shell,
-            snapshot: self.snapshot.clone(),
-        }
-    }
-}
-
-impl Drop for Live {
-    fn drop(&mut self) {
-        // Runs in progress hold the sandbox too, so dropping our share would not end it.
-        self.launcher.sandbox.kill();
-    }
 }
 
 pub struct State {
@@ -107,7 +53,7 @@ pub struct State {
     pub shared: Arc<Shared>,
     pub manifest: Manifest,
     pub directory: Option<Arc<SessionDirectory>>,
-    layers: Arc<[Option<Layer>]>,
+    pub checkpoints: Checkpoints,
     pub damage: Option<String>,
     pub live: Option<Live>,
     recording: bool,
@@ -129,7 +75,7 @@ impl State {
         shared: Arc<Shared>,
         manifest: Manifest,
         directory: Option<SessionDirectory>,
-        layers: Vec<Option<Layer>>,
+        footing: Footing,
     ) -> Self {
         let summary = Summary {
             status: Status::Active,
@@ -138,13 +84,15 @@ impl State {
             expires: None,
             working: false,
             activity: 0,
+            frozen_bytes: Checkpoints::default().bytes_with(&footing),
+            footing: Arc::new(footing),
         };
         Self {
             id,
             shared,
             manifest,
             directory: directory.map(Arc::new),
-            layers: layers.into(),
+            checkpoints: Checkpoints::default(),
             damage: None,
             live: None,
             recording: false,
@@ -174,6 +122,38 @@ impl State {
         self.published.send_replace(self.summary.clone());
     }
 
+    pub fn ended(&self) -> Error {
+        Error::Ended(self.summary.ended_by.as_deref().unwrap_or_default().into())
+    }
+
+    pub fn weigh_frozen(&mut self) {
+        self.summary.frozen_bytes = self.checkpoints.bytes_with(&self.summary.footing);
+    }
+
+    fn refoot(&mut self, footing: Footing, launcher: Option<Arc<Launcher>>, myself: &ActorRef<Message>) {
+        if let Some((live, launcher)) = self.live.as_mut().zip(launcher) {
+            let old = std::mem::replace(&mut live.launcher, launcher);
+            live.blueprint = footing.blueprint.clone().expect("a new sandbox has its blueprint");
+            live.post_lookout(myself.clone());
+            old.sandbox.kill();
+        }
+        self.summary.footing = Arc::new(footing);
+        self.weigh_frozen();
+        self.publish();
+    }
+
+    /// Stops all that is running for as long as urgent work waits.
+    fn make_way(&mut self) {
+        if self.gate.waiting().any(|(work, reply)| matches!(work, Work::Urgent) && !reply.is_closed()) {
+            self.interrupt_all();
+        }
+    }
+
+    fn interrupt_all(&mut self) {
+        self.running.iter().for_each(|run| run.demand(Ending::Stopped(StopReason::Interrupted)));
+        std::mem::take(&mut self.deleted).cancel();
+    }
+
     fn note_activity(&mut self) {
         self.summary.activity += 1;
         if self.live.is_some() {
@@ -187,7 +167,7 @@ impl State {
             self.note_activity();
             let mut admission = Admission {
                 actor: myself.clone(),
-                layers: self.layers.clone(),
+                footing: self.summary.footing.clone(),
                 _directory: self.directory.clone(),
                 damage: self.damage.clone(),
                 sandbox: self.live.as_ref().map(|live| live.launcher.sandbox.clone()),
@@ -206,8 +186,12 @@ impl State {
         match (work, &mut self.live) {
             (Work::Shared, _) | (Work::Exclusive, None) => Ok(None),
             (Work::Exclusive, Some(live)) => Ok(Some(live.lend(myself, true))),
-            (Work::Run(_), None) => {
-                Err(Error::Ended(self.summary.ended_by.as_deref().unwrap_or_default().into()))
+            (Work::Run(_) | Work::Urgent, None) => Err(self.ended()),
+            (Work::Urgent, Some(live)) => {
+                let lease = live.lend(myself, true);
+                // Background runs hold no admission.
+                self.interrupt_all();
+                Ok(Some(lease))
             }
             (Work::Run(_), _) if self.running.len() >= limit => Err(Error::TooMany(format!(
                 "max_runs_per_session ({limit}) is reached; wait for a run or stop one"
@@ -259,11 +243,7 @@ impl Actor for SessionActor {
                 let (manifest, myself) = (state.manifest.clone(), myself.clone());
                 spawn_blocking(move || drop(myself.cast(Message::Recorded(directory.record(&manifest)))));
             }
-            let gone = live.launcher.sandbox.gone();
-            tokio::spawn(async move {
-                gone.await;
-                drop(myself.cast(Message::End(Cause::Crashed, oneshot::channel().0.into())));
-            });
+            live.post_lookout(myself);
         }
         state.publish();
         Ok(state)
@@ -276,7 +256,9 @@ impl Actor for SessionActor {
         state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
         match message {
-            Message::Admit(work, reply) => state.gate.enqueue(matches!(work, Work::Exclusive), (work, reply)),
+            Message::Admit(work, reply) => {
+                state.gate.enqueue(matches!(work, Work::Exclusive | Work::Urgent), (work, reply))
+            }
             Message::Leave => {
                 state.gate.leave();
                 state.note_activity();
@@ -303,7 +285,15 @@ impl Actor for SessionActor {
                 let run = state.running.iter().chain(&state.finished).find(|run| run.id == id).cloned();
                 drop(reply.send(run.ok_or_else(|| Error::NotFound(format!("the session has no run {id}")))));
             }
-            Message::LayerReplaced(index, layer) => Arc::make_mut(&mut state.layers)[index] = Some(*layer),
+            Message::Refoot(footing, launcher, reply) => {
+                state.refoot(footing, launcher, &myself);
+                drop(reply.send(Ok(())));
+            }
+            Message::UseCheckpoints(work) => {
+                let ended = state.live.is_none().then(|| state.ended());
+                work(ended.map_or(Ok(&mut state.checkpoints), Err));
+                state.weigh_frozen();
+            }
             Message::SeatTerminal(reply) => drop(reply.send(state.seat_terminal(&myself))),
             Message::TerminalLeft => {
                 state.terminals -= 1;
@@ -319,6 +309,7 @@ impl Actor for SessionActor {
             }
         }
         state.admit_waiters(&myself);
+        state.make_way();
         state.publish();
         Ok(())
     }

@@ -9,8 +9,8 @@ use execd_bwrap::layer::Layer;
 use ractor::ActorRef;
 use tokio_util::sync::CancellationToken;
 
-use super::Run;
 use super::actor::Message;
+use super::{Footing, Run};
 use crate::factory::Blueprint;
 use crate::shell::{Launcher, Shell, Snapshot};
 use crate::store::SessionDirectory;
@@ -21,6 +21,8 @@ pub enum Work {
     Run(Arc<Run>),
     /// Comes with the session's own shell.
     Exclusive,
+    /// The same, and stops the work that is in its way.
+    Urgent,
 }
 
 /// A first-come, first-served readers-writer gate. Nothing overtakes, so exclusive work is not starved.
@@ -55,6 +57,10 @@ impl<T> Gate<T> {
         }
     }
 
+    pub fn waiting(&self) -> impl Iterator<Item = &T> {
+        self.waiting.iter().map(|(_, waiter)| waiter)
+    }
+
     pub fn is_exclusive(&self) -> bool {
         self.exclusive
     }
@@ -67,19 +73,34 @@ impl<T> Gate<T> {
 /// A turn in a session. Dropping it lets the next in.
 pub struct Admission {
     pub(super) actor: ActorRef<Message>,
-    pub(super) layers: Arc<[Option<Layer>]>,
+    pub(super) footing: Arc<Footing>,
     /// Keeps the layers on disk until the work is done, even if the session is deleted.
     pub(super) _directory: Option<Arc<SessionDirectory>>,
     pub(super) damage: Option<String>,
     pub(super) sandbox: Option<Arc<Sandbox>>,
     pub(super) lease: Option<Lease>,
-    /// Cancelled when the session is deleted. Long work should give up then.
+    /// Cancelled when the session is deleted, reset or rolled back. Long work should give up then.
     pub deleted: CancellationToken,
 }
 
 impl Admission {
+    /// The session's own shell, if this is exclusive work and the shell has not ended.
+    pub(super) fn shell(&mut self) -> Option<&mut Shell> {
+        self.lease.as_mut()?.shell.as_mut()
+    }
+
+    /// Lets the processes go on, and sends the shell back to its directory.
+    pub(super) async fn resume(mut self) {
+        if let Some(sandbox) = &self.sandbox {
+            drop(sandbox.resume().await);
+        }
+        if let Some(shell) = self.shell() {
+            shell.step_in().await;
+        }
+    }
+
     pub(super) fn layer(&self, index: usize) -> Result<Layer, crate::Error> {
-        self.layers.get(index).cloned().flatten().ok_or_else(|| {
+        self.footing.layers.get(index).cloned().flatten().ok_or_else(|| {
             let cause = self.damage.as_deref().unwrap_or("they are missing");
             execd_bwrap::layer::LayerError::Refused(format!("the session's layers may be damaged: {cause}"))
                 .into()

@@ -1,25 +1,35 @@
 //! Commits a session's layers while nothing else writes to them.
 
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use execd_bwrap::layer::{CommitOptions, CommitReport, Layer};
-use execd_bwrap::{Sandbox, Upper};
+use execd_bwrap::Sandbox;
+use execd_bwrap::layer::{self, CommitOptions, CommitReport, Layer, Part, Strategy, Surroundings};
 use tokio::task::{JoinSet, spawn_blocking};
 
-use super::actor::Message;
+use super::admission::{Admission, Work};
 use super::{Session, Status};
 use crate::Error;
-use crate::metrics::timed;
+use crate::metrics::to_the_end;
 use crate::workspace_locks::overlap;
 
 #[derive(Default)]
 pub struct CommitRequest {
     /// The overlay to commit. If absent, all that are persisted.
     pub path: Option<PathBuf>,
+    pub strategy: Strategy,
+    /// Commits only these. A relative one counts in each overlay.
+    pub paths: Option<Vec<PathBuf>>,
     /// Whether the session goes on with empty layers.
     pub reset_after: bool,
+}
+
+/// A layer to commit: its mount, and the paths chosen in it.
+#[derive(Clone)]
+struct Choice {
+    index: usize,
+    paths: Option<Vec<PathBuf>>,
 }
 
 impl Session {
@@ -27,48 +37,77 @@ impl Session {
         if !self.0.shared.settings.get().allow_commit {
             return Err(Error::NotSupported("commit is switched off by allow_commit".into()));
         }
-        // In a task, so that a client who leaves cannot stop it half way.
-        let session = self.clone();
-        tokio::spawn(async move { timed("commit", session.commit_to_the_end(request)).await }).await?
+        if request.reset_after && (request.paths.is_some() || request.strategy == Strategy::SkipExisting) {
+            let cause = "reset_upper_after would discard the changes that `paths` or skip-existing leave out";
+            return Err(Error::Invalid(cause.into()));
+        }
+        let (choices, session) = (self.choose(&request)?, self.clone());
+        to_the_end("commit", async move { session.commit_chosen(choices, request).await }).await
     }
 
-    async fn commit_to_the_end(&self, request: CommitRequest) -> Result<CommitReport, Error> {
+    fn choose(&self, request: &CommitRequest) -> Result<Vec<Choice>, Error> {
         let indices = self.persisted(request.path.as_deref())?;
-        let mut admission = self.exclude().await?;
-        let layers = indices
-            .iter()
-            .map(|index| Ok((*index, admission.layer(*index)?)))
-            .collect::<Result<Vec<_>, Error>>()?;
-        let workspaces: Vec<_> = layers.iter().map(|(_, layer)| layer.origin.workspace.clone()).collect();
-        let _lock = self.0.shared.commits.lock(workspaces.clone()).await;
+        let mut choices: Vec<_> = indices
+            .into_iter()
+            .map(|index| Choice { index, paths: request.paths.as_ref().map(|_| Vec::new()) })
+            .collect();
+        let root = |index: usize| self.spec().mounts[index].path.as_path();
+        for path in request.paths.iter().flatten() {
+            if path.as_os_str().is_empty() || path.components().any(|part| part == Component::ParentDir) {
+                return Err(Error::Invalid(format!("paths: {path:?} is empty or has a `..` segment")));
+            }
+            let holders =
+                choices.iter().map(|choice| choice.index).filter(|index| path.starts_with(root(*index)));
+            let holder = holders.max_by_key(|index| root(*index).as_os_str().len());
+            if path.is_absolute() && holder.is_none() {
+                return Err(Error::Invalid(format!(
+                    "paths: {path:?} lies in no overlay that is being committed"
+                )));
+            }
+            let within =
+                holder.and_then(|index| path.strip_prefix(root(index)).ok()).unwrap_or(Path::new(path));
+            let within: PathBuf = within.components().filter(|part| *part != Component::CurDir).collect();
+            let concerned =
+                choices.iter_mut().filter(|choice| holder.is_none_or(|index| index == choice.index));
+            concerned.flat_map(|choice| &mut choice.paths).for_each(|paths| paths.push(within.clone()));
+        }
+        Ok(choices)
+    }
 
-        let sandbox = admission.sandbox.clone();
-        let mut shell = admission.lease.as_mut().and_then(|lease| lease.shell.as_mut());
-        if let Some(shell) = &mut shell {
+    async fn commit_chosen(
+        &self,
+        choices: Vec<Choice>,
+        request: CommitRequest,
+    ) -> Result<CommitReport, Error> {
+        let mut admission = self.exclude(Work::Exclusive).await?;
+        let layers =
+            choices.iter().map(|choice| admission.layer(choice.index)).collect::<Result<Vec<_>, _>>()?;
+        let workspaces: Vec<_> = layers.iter().map(|layer| layer.origin.workspace.clone()).collect();
+        let lock = self.0.shared.commits.lock(workspaces.clone()).await;
+
+        if let Some(shell) = admission.shell() {
             shell.step_out().await;
         }
-        let holder_check = request.reset_after.then_some((indices, shell.as_ref().map(|shell| shell.pid())));
+        let (sandbox, shell) = (admission.sandbox.clone(), admission.shell().map(|shell| shell.pid()));
+        let indices: Vec<_> = choices.iter().map(|choice| choice.index).collect();
         let committed = async {
             if let Some(sandbox) = &sandbox {
-                pause(sandbox, holder_check).await?;
+                pause(sandbox, request.reset_after.then(|| (indices.clone(), shell))).await?;
                 // A renamed directory is copied through the overlay, which must not copy what it has cached.
                 sandbox.refresh().await?;
             }
-            let report = self.apply(layers.clone(), sandbox.clone()).await?;
-            for (index, layer) in layers.into_iter().filter(|_| request.reset_after) {
-                self.replace_layer(index, layer, sandbox.as_deref()).await?;
+            let report =
+                self.apply(choices.into_iter().zip(layers).collect(), request.strategy, sandbox).await?;
+            if request.reset_after {
+                self.empty(&mut admission, indices).await?;
             }
             Ok::<_, Error>(report)
         };
         let committed = committed.await;
-        // Also after a failure, which may have changed part of the workspace.
+        // Also after a failure, since others may have looked before it was undone.
         self.refresh_sessions_on(&workspaces).await;
-        if let Some(sandbox) = &sandbox {
-            drop(sandbox.resume().await);
-        }
-        if let Some(shell) = shell {
-            shell.step_in().await;
-        }
+        drop(lock);
+        tokio::spawn(admission.resume());
         if let Ok(CommitReport { added, modified, deleted, .. }) = &committed {
             tracing::info!(id = %self.id(), added, modified, deleted, "session committed");
         }
@@ -77,41 +116,41 @@ impl Session {
 
     async fn apply(
         &self,
-        layers: Vec<(usize, Layer)>,
+        layers: Vec<(Choice, Layer)>,
+        strategy: Strategy,
         sandbox: Option<Arc<Sandbox>>,
     ) -> Result<CommitReport, Error> {
-        let (has_writers, began, meter) =
-            (self.meter().has_writers().await, self.created_at(), self.meter().clone());
-        let (shared, view) = (self.0.shared.clone(), sandbox.and_then(|sandbox| sandbox.view()));
+        let (shared, meter, store) = (self.0.shared.clone(), self.meter().clone(), self.store()?);
+        let options = CommitOptions {
+            strategy,
+            privileged: shared.settings.get().allow_privileged_commit,
+            began: self.manifest().began,
+            has_writers: meter.has_writers().await,
+        };
+        let view = sandbox.and_then(|sandbox| sandbox.view());
         spawn_blocking(move || {
-            let mut report = CommitReport::default();
-            for (index, layer) in layers {
-                let options = CommitOptions {
-                    merged: view.as_ref().map(|view| view.mounts[index].as_fd()),
-                    protected: &shared.host.protected(&layer.origin.workspace),
-                    privileged: shared.settings.get().allow_privileged_commit,
-                    began,
-                    has_writers,
-                };
-                let committed = layer.commit(&options, &mut report);
-                meter.raise_cap(std::mem::take(&mut report.layer_growth));
-                committed?;
-            }
-            Ok(report)
+            let protected: Vec<_> =
+                layers.iter().map(|(_, layer)| shared.host.protected(&layer.origin.workspace)).collect();
+            let grew = |bytes| meter.raise_cap(bytes);
+            let parts = layers.iter().zip(&protected).map(|((Choice { index, paths }, layer), protected)| {
+                let merged = view.as_ref().map(|view| view.mounts[*index].as_fd());
+                Part {
+                    layer,
+                    surroundings: Surroundings { merged, protected, grew: &grew },
+                    paths: paths.clone(),
+                }
+            });
+            Ok(layer::commit(&parts.collect::<Vec<_>>(), &options, &store.journals)?)
         })
         .await?
     }
 
     /// Emptying a mounted layer would lose later writes, so a new one is mounted in its place.
-    async fn replace_layer(&self, index: usize, old: Layer, sandbox: Option<&Sandbox>) -> Result<(), Error> {
-        let (old, new) = spawn_blocking(move || old.successor().map(|new| (old, new))).await??;
-        if let (Some(sandbox), Some(blueprint)) = (sandbox, &self.0.blueprint) {
-            sandbox.swap(index, blueprint.layout.mount(index, || Upper::Disk(new.directory.clone()))).await?;
-        }
-        let replaced = spawn_blocking(move || new.succeed(&old)).await?;
-        // The session now writes where no diff or commit would look, so it must not go on.
-        let new = replaced.inspect_err(|_| sandbox.map_or((), Sandbox::kill))?;
-        drop(self.0.actor.cast(Message::LayerReplaced(index, Box::new(new))));
+    async fn empty(&self, admission: &mut Admission, indices: Vec<usize>) -> Result<(), Error> {
+        let store = self.store()?;
+        let handovers =
+            self.hand_over(admission, indices, move |_, layer| Ok(layer.empty(&store.shelf)?)).await?;
+        self.mount(admission, handovers, false).await?;
         self.meter().scan().await;
         Ok(())
     }
@@ -119,7 +158,8 @@ impl Session {
     /// Overlays cache what they have read of a workspace. This one's does too.
     async fn refresh_sessions_on(&self, workspaces: &[PathBuf]) {
         let is_affected = |session: &Session| {
-            let mounted = session.0.blueprint.iter().flat_map(|blueprint| &blueprint.layout.workspaces);
+            let footing = session.footing();
+            let mounted = footing.blueprint.iter().flat_map(|blueprint| &blueprint.layout.workspaces);
             session.summary().status == Status::Active
                 && mounted.into_iter().any(|theirs| workspaces.iter().any(|ours| overlap(ours, &theirs.path)))
         };
@@ -130,7 +170,7 @@ impl Session {
             .registry
             .iter()
             .filter(|session| is_affected(session))
-            .flat_map(|session| session.0.sandbox.upgrade())
+            .flat_map(|session| session.footing().sandbox.upgrade())
         {
             refreshes.spawn(async move { sandbox.refresh().await });
         }

@@ -1,10 +1,11 @@
-//! Streams a layer's export from a blocking thread, in constant memory.
+//! Lists a layer's changes, or streams them from a blocking thread in constant memory.
 
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::time::Duration;
 
 use bytes::Bytes;
+use execd_bwrap::layer::{Change, LayerError};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
@@ -12,19 +13,27 @@ use tokio_util::sync::CancellationToken;
 
 use super::Session;
 use crate::Error;
-use crate::metrics::Timer;
+use crate::metrics::{Timer, to_the_end};
 
 const CHUNK_BYTES: usize = 128 << 10;
 const CHUNKS_IN_FLIGHT: usize = 2;
 
-/// A tar.gz in pieces.
+#[derive(Clone, Copy)]
+pub enum DiffFormat {
+    Tar,
+    Patch,
+}
+
+type Writer = Box<dyn FnOnce(BufWriter<Sink>) -> Result<(), LayerError> + Send>;
+
+/// An export in pieces.
 pub struct Diff {
     chunks: mpsc::Receiver<Bytes>,
     verdict: oneshot::Receiver<Result<(), Error>>,
 }
 
 impl Diff {
-    /// `None` only after a whole archive. After an error, the transfer must be broken off.
+    /// `None` only after the whole of it. After an error, the transfer must be broken off.
     pub async fn next(&mut self) -> Option<Result<Bytes, Error>> {
         match self.chunks.recv().await {
             Some(chunk) => Some(Ok(chunk)),
@@ -65,21 +74,32 @@ impl Write for Sink {
 
 impl Session {
     /// The changes to the overlay at `path`, or else to the first that is persisted.
-    pub async fn diff(&self, path: Option<&Path>) -> Result<Diff, Error> {
+    pub async fn diff(&self, path: Option<&Path>, format: DiffFormat) -> Result<Diff, Error> {
         let index = self.persisted(path)?[0];
         let timer = Timer::start("diff");
         let admission = self.share().await?;
         let (layer, shared, id) = (admission.layer(index)?, self.0.shared.clone(), self.id());
         let settings = shared.settings.get();
         let (max_bytes, stall_timeout) = (settings.diff_max_bytes.ceiling(), settings.stall_timeout.0);
-        let export =
-            spawn_blocking(move || layer.export(shared.host.protected(&layer.origin.workspace), max_bytes))
-                .await??;
+        let prepare = move || -> Result<Writer, LayerError> {
+            let protected = shared.host.protected(&layer.origin.workspace);
+            Ok(match format {
+                DiffFormat::Tar => {
+                    let export = layer.export(protected, max_bytes)?;
+                    Box::new(|sink| export.write_to(sink))
+                }
+                DiffFormat::Patch => {
+                    let patch = layer.patch(protected, max_bytes)?;
+                    Box::new(|sink| patch.write_to(sink))
+                }
+            })
+        };
+        let write = spawn_blocking(prepare).await??;
 
         let ((sender, chunks), (judge, verdict)) = (mpsc::channel(CHUNKS_IN_FLIGHT), oneshot::channel());
         let sink = Sink { chunks: sender, deleted: admission.deleted.child_token(), stall_timeout };
         spawn_blocking(move || {
-            let written = export.write_to(BufWriter::with_capacity(CHUNK_BYTES, sink));
+            let written = write(BufWriter::with_capacity(CHUNK_BYTES, sink));
             if let Err(error) = &written {
                 tracing::warn!(%id, %error, "a diff was broken off");
             }
@@ -87,5 +107,19 @@ impl Session {
             drop((admission, judge.send(written.map_err(Into::into))));
         });
         Ok(Diff { chunks, verdict })
+    }
+
+    /// How the overlay at `path`, or else the first, differs from its workspace.
+    pub async fn changes(&self, path: Option<&Path>) -> Result<Vec<Change>, Error> {
+        let (index, session) = (self.overlays(path)?[0], self.clone());
+        to_the_end("changes", async move {
+            let admission = session.share().await?;
+            if admission.sandbox.is_none() && !session.spec().mounts[index].persist {
+                return Err(session.has_ended());
+            }
+            let (layer, host) = (admission.layer(index)?, session.0.shared.host.clone());
+            Ok(spawn_blocking(move || layer.changes(&host.protected(&layer.origin.workspace))).await??)
+        })
+        .await
     }
 }

@@ -1,5 +1,6 @@
 //! How a session ends, and what becomes of its layers.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use tokio::task::spawn_blocking;
@@ -7,6 +8,7 @@ use tokio::time::timeout;
 
 use super::Status;
 use super::actor::{Reply, State};
+use super::checkpoints::Checkpoints;
 use crate::{Ending, Error, StopReason, metrics};
 
 /// How long a delete waits for the processes and layers to go. After that they go unwatched.
@@ -94,14 +96,18 @@ impl State {
         if status == Status::Destroyed {
             std::mem::take(&mut self.deleted).cancel();
         }
+        if afterlife.is_none() {
+            self.shared.registry.remove(&self.id);
+            // Handles on the session may outlive it, and must not keep its frozen layers.
+            self.summary.footing = Arc::default();
+        }
+        self.checkpoints = Checkpoints::default();
+        self.weigh_frozen();
         self.publish();
 
         let mut manifest = self.manifest.clone();
         manifest.retained_until = Some(SystemTime::now() + kept_for);
         let directory = if afterlife.is_some() { self.directory.clone() } else { self.directory.take() };
-        if afterlife.is_none() {
-            self.shared.registry.remove(&self.id);
-        }
         let removed = directory
             .as_ref()
             .filter(|_| afterlife.is_none() && cause != Cause::Shutdown)

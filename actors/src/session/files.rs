@@ -21,8 +21,8 @@ impl Session {
     pub async fn files(&self) -> Result<Site, Error> {
         let admission = self.share().await?;
         let view = admission.sandbox.as_ref().and_then(|sandbox| sandbox.view());
-        let (Some(view), Some(blueprint)) = (view, &self.0.blueprint) else {
-            return Err(Error::Ended(self.summary().ended_by.as_deref().unwrap_or_default().into()));
+        let (Some(view), Some(blueprint)) = (view, admission.footing.blueprint.clone()) else {
+            return Err(self.has_ended());
         };
         let (layout, base) = (&blueprint.layout, &blueprint.kind.base);
         let workspaces = layout.workspaces.iter().zip(&blueprint.persist).map(|(workspace, on_disk)| {

@@ -5,39 +5,49 @@
 
 mod actor;
 mod admission;
+mod branch;
+mod checkpoints;
 mod commit;
 mod diff;
 mod ending;
 mod files;
+mod footing;
+mod live;
 mod run;
 mod terminal;
+mod watching;
 
 use std::io;
 use std::path::Path;
 use std::pin::Pin;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use execd_bwrap::{Group, Sandbox, Usage};
+use execd_bwrap::{Group, Usage};
+use execd_conf::WorkspaceMode;
 use ractor::{ActorRef, RpcReplyPort};
 use tokio::sync::{oneshot, watch};
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
-use self::actor::{Live, Message, SessionActor, State};
+use self::actor::{Message, SessionActor, State};
 pub use self::admission::Admission;
 use self::admission::Work;
+pub use self::checkpoints::Checkpoint;
 pub use self::commit::CommitRequest;
-pub use self::diff::Diff;
+pub use self::diff::{Diff, DiffFormat};
 pub(crate) use self::ending::Cause;
+pub(crate) use self::footing::Footing;
+use self::live::Live;
 pub use self::run::{Run, RunRequest};
 pub(crate) use self::terminal::Guest;
+pub use self::watching::{Watch, WatchEvent};
 use crate::factory::{Blueprint, Built};
 use crate::meter::Meter;
 use crate::sessions::Shared;
 use crate::slots::Slot;
 use crate::store::{Manifest, Stored};
-use crate::{Error, SessionSpec, metrics};
+use crate::{Error, MountSpec, SessionSpec, metrics};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -50,7 +60,7 @@ pub enum Status {
 }
 
 /// The actor's state as it last published it.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Summary {
     pub status: Status,
     /// Why the session is not active.
@@ -61,6 +71,9 @@ pub struct Summary {
     pub working: bool,
     /// Grows whenever the layers may have changed.
     pub(crate) activity: u64,
+    pub(crate) footing: Arc<Footing>,
+    /// The size of all frozen layers that it or its checkpoints use.
+    pub(crate) frozen_bytes: u64,
 }
 
 #[derive(Clone)]
@@ -73,9 +86,6 @@ struct Inner {
     actor: ActorRef<Message>,
     summary: watch::Receiver<Summary>,
     meter: Arc<Meter>,
-    /// Absent for a session that was found on disk.
-    blueprint: Option<Arc<Blueprint>>,
-    sandbox: Weak<Sandbox>,
 }
 
 impl Session {
@@ -87,43 +97,32 @@ impl Session {
         slot: Slot,
     ) -> io::Result<Self> {
         let Built { id, launcher, shell, snapshot, directory, layers } = built;
-        let sandbox = Arc::downgrade(&launcher.sandbox);
-        let meter = Meter::new(&layers, blueprint.layers_in_memory(), sandbox, blueprint.layer_max_bytes);
-        let mut state = State::new(id, shared, manifest, directory, layers);
+        execd_bwrap::audit::label(&launcher.sandbox, id);
+        let footing = Footing::new(layers, Some((&launcher.sandbox, &blueprint)));
+        let mut state = State::new(id, shared, manifest, directory, footing);
         state.live = Some(Live::new(launcher, blueprint.clone(), shell, snapshot, slot));
         tracing::debug!(%id, workspace = ?blueprint.workspace(), "session created");
-        Self::spawn(state, meter, Some(blueprint)).await
+        Self::spawn(state, blueprint.layer_max_bytes).await
     }
 
     /// Serves the layers of a session whose sandbox is gone.
     pub(crate) async fn revive(shared: Arc<Shared>, stored: Stored, cause: &str) -> io::Result<Self> {
         let Stored { id, manifest, directory, layers, damage } = stored;
-        let meter = Meter::new(&layers, Vec::new(), Weak::new(), u64::MAX);
         let left = manifest.retained_until.and_then(|until| until.duration_since(SystemTime::now()).ok());
-        let mut state = State::new(id, shared, manifest, Some(directory), layers);
+        let mut state = State::new(id, shared, manifest, Some(directory), Footing::new(layers, None));
         state.damage = damage;
         state.mark_ended(Status::Destroyed, cause, left.unwrap_or_default());
-        Self::spawn(state, meter, None).await
+        Self::spawn(state, u64::MAX).await
     }
 
-    async fn spawn(state: State, meter: Meter, blueprint: Option<Arc<Blueprint>>) -> io::Result<Self> {
+    async fn spawn(state: State, max_bytes: u64) -> io::Result<Self> {
         let (id, shared, manifest, summary) =
             (state.id, state.shared.clone(), state.manifest.clone(), state.subscribe());
-        let sandbox =
-            state.live.as_ref().map_or_else(Weak::new, |live| Arc::downgrade(&live.launcher.sandbox));
+        let meter = Arc::new(Meter::new(summary.clone(), max_bytes));
         let after_panic = shared.clone();
         let actor =
             shared.supervisor.spawn(SessionActor, state, move || Self::salvage(after_panic, id)).await?;
-        let session = Self(Arc::new(Inner {
-            id,
-            manifest,
-            shared,
-            actor,
-            summary,
-            meter: Arc::new(meter),
-            blueprint,
-            sandbox,
-        }));
+        let session = Self(Arc::new(Inner { id, manifest, shared, actor, summary, meter }));
         session.0.shared.registry.insert(id, session.clone());
         Ok(session)
     }
@@ -131,7 +130,8 @@ impl Session {
     /// Dropping a failed actor's state killed its sandbox. Its layers are served as after a crash.
     fn salvage(shared: Arc<Shared>, id: Uuid) -> Pin<Box<dyn Future<Output = ()> + Send>> {
         Box::pin(async move {
-            shared.registry.remove(&id);
+            // Its handle holds the frozen layers until they are loaded again.
+            let _failed = shared.registry.remove(&id);
             let (Some(store), retention) = (shared.store.clone(), shared.settings.get().retain.0) else {
                 return;
             };
@@ -163,7 +163,19 @@ impl Session {
     }
 
     fn group(&self) -> Option<Arc<Group>> {
-        self.0.sandbox.upgrade()?.group()
+        self.footing().sandbox.upgrade()?.group()
+    }
+
+    fn footing(&self) -> Arc<Footing> {
+        self.0.summary.borrow().footing.clone()
+    }
+
+    pub(crate) fn manifest(&self) -> &Manifest {
+        &self.0.manifest
+    }
+
+    fn has_ended(&self) -> Error {
+        Error::Ended(self.summary().ended_by.as_deref().unwrap_or_default().into())
     }
 
     pub(crate) fn meter(&self) -> &Arc<Meter> {
@@ -183,7 +195,7 @@ impl Session {
         let _waiting = metrics::mailbox_wait(match work {
             Work::Shared => "shared",
             Work::Run(_) => "run",
-            Work::Exclusive => "exclusive",
+            Work::Exclusive | Work::Urgent => "exclusive",
         });
         self.ask(|reply| Message::Admit(work, reply)).await
     }
@@ -194,11 +206,12 @@ impl Session {
     }
 
     /// Waits, for a bounded time, until nothing else is admitted.
-    async fn exclude(&self) -> Result<Admission, Error> {
-        let patience = self.0.shared.settings.get().commit_wait.0;
-        // Even with no patience, the actor needs a moment to say yes.
-        let admitted = self.admit(Work::Exclusive);
-        tokio::time::timeout(patience.max(Duration::from_millis(100)), admitted).await.unwrap_or_else(|_| {
+    async fn exclude(&self, work: Work) -> Result<Admission, Error> {
+        // Even with no patience, the actor needs a moment to say yes, and a run some to stop.
+        let least = Duration::from_millis(if matches!(work, Work::Urgent) { 10_000 } else { 100 });
+        let patience = self.0.shared.settings.get().commit_wait.0.max(least);
+        let admitted = self.admit(work);
+        tokio::time::timeout(patience, admitted).await.unwrap_or_else(|_| {
             drop(self.0.actor.cast(Message::Review));
             Err(Error::Busy(format!(
                 "a run or transfer was still in progress after {patience:?}; wait for it or stop it"
@@ -206,20 +219,37 @@ impl Session {
         })
     }
 
-    /// The mounts with a stored layer: the one at `path`, or else all.
-    fn persisted(&self, path: Option<&Path>) -> Result<Vec<usize>, Error> {
+    /// The indices of the mounts that pass `is_fit`: the one at `path`, or else all.
+    fn mounts(&self, path: Option<&Path>, is_fit: impl Fn(&MountSpec) -> bool) -> Result<Vec<usize>, Error> {
         let mounts = &self.spec().mounts;
         if let Some(path) = path.filter(|path| !mounts.iter().any(|mount| mount.path == *path)) {
             return Err(Error::Invalid(format!("path {path:?} is none of the session's mounts")));
         }
         let is_chosen =
-            |index: &usize| mounts[*index].persist && path.is_none_or(|path| mounts[*index].path == path);
-        match (0..mounts.len()).filter(is_chosen).collect::<Vec<_>>() {
-            chosen if chosen.is_empty() => Err(Error::NotFound(
-                "there is no stored layer: that takes mode `overlay` with `persist`".into(),
-            )),
-            chosen => Ok(chosen),
-        }
+            |index: &usize| is_fit(&mounts[*index]) && path.is_none_or(|path| mounts[*index].path == path);
+        Ok((0..mounts.len()).filter(is_chosen).collect())
+    }
+
+    /// Those with a stored layer. There is at least one.
+    fn persisted(&self, path: Option<&Path>) -> Result<Vec<usize>, Error> {
+        let none =
+            || Error::NotFound("there is no stored layer: that takes mode `overlay` with `persist`".into());
+        Some(self.mounts(path, |mount| mount.persist)?).filter(|chosen| !chosen.is_empty()).ok_or_else(none)
+    }
+
+    /// Those in mode `overlay`. There is at least one.
+    fn overlays(&self, path: Option<&Path>) -> Result<Vec<usize>, Error> {
+        let none = || {
+            Error::Invalid(
+                "this takes a workspace in mode `overlay`: `rw` and `ro` keep no layer of changes".into(),
+            )
+        };
+        let chosen = self.mounts(path, |mount| mount.mode == WorkspaceMode::Overlay)?;
+        Some(chosen).filter(|chosen| !chosen.is_empty()).ok_or_else(none)
+    }
+
+    pub fn check_overlay(&self) -> Result<(), Error> {
+        self.overlays(None).map(drop)
     }
 
     /// Asks the actor to end the session. The answer comes when its processes are gone.
@@ -227,6 +257,11 @@ impl Session {
         let (reply, answer) = oneshot::channel();
         drop(self.0.actor.cast(Message::End(cause, reply.into())));
         answer
+    }
+
+    /// As `delete`, but waits for nothing.
+    pub fn discard(&self) {
+        drop(self.end(Cause::Deleted));
     }
 
     /// Stops whatever is running. `purge` also removes layers that would be, or are, retained.

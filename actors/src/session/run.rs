@@ -15,6 +15,7 @@ use crate::shell::Shell;
 use crate::{Ending, Error, Log, Outcome, Output, Script, StopReason};
 
 pub struct RunRequest {
+    /// It must have passed its `check`.
     pub script: Script,
     /// For a foreground run; zero means none. If absent, the session's default applies.
     pub timeout: Option<Duration>,
@@ -106,7 +107,6 @@ impl Session {
     }
 
     async fn launch(&self, run: Arc<Run>, request: RunRequest) -> Result<Option<Output>, Error> {
-        request.script.check().map_err(Error::Invalid)?;
         let (started, start) = oneshot::channel();
         let session = self.clone();
         tokio::spawn(async move {
@@ -117,9 +117,7 @@ impl Session {
             }
         });
         match (start.await.unwrap_or_else(|_| Err(Error::no_session(self.id()))), self.summary()) {
-            (Err(Error::Io(_)), summary) if summary.status != Status::Active => {
-                Err(Error::Ended(summary.ended_by.as_deref().unwrap_or_default().into()))
-            }
+            (Err(Error::Io(_)), summary) if summary.status != Status::Active => Err(self.has_ended()),
             (started, _) => started,
         }
     }

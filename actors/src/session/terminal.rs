@@ -39,8 +39,7 @@ impl Drop for Presence {
 
 impl State {
     pub(super) fn seat_terminal(&mut self, myself: &ActorRef<Message>) -> Result<Presence, Error> {
-        let ended = || Error::Ended(self.summary.ended_by.as_deref().unwrap_or_default().into());
-        let launcher = self.live.as_ref().ok_or_else(ended)?.launcher.clone();
+        let launcher = self.live.as_ref().ok_or_else(|| self.ended())?.launcher.clone();
         self.terminals += 1;
         Ok(Presence { actor: myself.clone(), launcher })
     }
@@ -68,7 +67,8 @@ impl Session {
     /// Fills in `request` from this session's shell, environment and workspace, and makes its directory.
     pub(crate) async fn prepare_terminal(&self, request: TerminalRequest) -> Result<Recipe, Error> {
         let launcher = self.ask(Message::SeatTerminal).await?.launcher.clone();
-        let workspace = self.0.blueprint.as_ref().map_or(Path::new("/"), |blueprint| blueprint.workspace());
+        let blueprint = self.footing().blueprint.clone();
+        let workspace = blueprint.as_ref().map_or(Path::new("/"), |blueprint| blueprint.workspace());
         let recipe = Recipe::new(request, &launcher.program, launcher.env.clone(), workspace)?;
         if recipe.cwd == workspace {
             return Ok(recipe);
@@ -115,7 +115,7 @@ impl Session {
     }
 
     /// Resolves once the session has no sandbox.
-    pub(crate) async fn ended(&self) {
+    pub async fn ended(&self) {
         drop(self.0.summary.clone().wait_for(|summary| summary.status != Status::Active).await);
     }
 }

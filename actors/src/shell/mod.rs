@@ -265,37 +265,53 @@ impl<V: Venue> Shell<V> {
             };
             match timeout(ERRAND_TIMEOUT, saved).await {
                 Ok(state) => self.state = state,
-                Err(_) => {
-                    // What its run left in the background is not to blame.
-                    self.tag = self.launcher.new_tag();
-                    self.stop().await;
-                }
+                Err(_) => self.abandon().await,
             }
         }
         self.files.take_snapshot().await
     }
 
-    /// Sends a ready shell into `workspace`, without waiting for it. `settle` must follow.
-    pub async fn enter_workspace(&mut self, workspace: &Path) -> io::Result<()> {
+    /// Sends an unused shell into `workspace`, or into the state of `snapshot`, without waiting
+    /// for it. `settle` must follow.
+    pub async fn enter_workspace(&mut self, workspace: &Path, snapshot: Option<&Snapshot>) -> io::Result<()> {
         self.driver.workspace = workspace.into();
-        self.send(self.driver.errand(&self.driver.enter_workspace())).await
+        let work = match snapshot {
+            Some(snapshot) => {
+                self.files
+                    .write("start", [snapshot, self.driver.after_restore().as_bytes()].concat())
+                    .await?;
+                self.driver.start_again(self.launcher.env.iter().flat_map(|(name, _)| name.to_str()))
+            }
+            None => self.driver.enter_workspace(),
+        };
+        self.send(self.driver.errand(&work)).await
     }
 
     /// Has a ready shell let go of its directory until `step_in`.
     pub async fn step_out(&mut self) {
-        self.errand(self.driver.step_out()).await;
+        if !self.begin_errand(self.driver.step_out()).await
+            || timeout(ERRAND_TIMEOUT, self.finished()).await.is_err()
+        {
+            self.abandon().await;
+        }
     }
 
     pub async fn step_in(&mut self) {
-        self.errand(self.driver.step_in()).await;
-    }
-
-    async fn errand(&mut self, work: String) {
-        if self.is_ready() && self.send(self.driver.errand(&work)).await.is_ok() {
+        self.settle().await;
+        if self.begin_errand(self.driver.step_in()).await {
             self.settle().await;
         } else {
-            self.tag = self.launcher.new_tag();
-            self.stop().await;
+            self.abandon().await;
         }
+    }
+
+    async fn begin_errand(&mut self, work: String) -> bool {
+        self.is_ready() && self.send(self.driver.errand(&work)).await.is_ok()
+    }
+
+    /// Ends the shell alone. What its last run left in the background is not to blame.
+    async fn abandon(&mut self) {
+        self.tag = self.launcher.new_tag();
+        self.stop().await;
     }
 }

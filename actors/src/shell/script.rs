@@ -40,11 +40,6 @@ pub struct Script {
 impl Script {
     /// Finds what no shell could take.
     pub fn check(&self) -> Result<(), String> {
-        let is_name = |name: &str| {
-            let starts_well =
-                name.starts_with(|first: char| !first.is_ascii_digit()) && !name.starts_with("__execd_");
-            starts_well && name.bytes().all(|byte| byte == b'_' || byte.is_ascii_alphanumeric())
-        };
         if let Some(name) = self.envs.keys().find(|name| !is_name(name)) {
             return Err(format!("envs: {name:?} is not a valid variable name"));
         }
@@ -74,6 +69,12 @@ impl Script {
             ),
         }
     }
+}
+
+fn is_name(name: &str) -> bool {
+    let starts_well =
+        name.starts_with(|first: char| !first.is_ascii_digit()) && !name.starts_with("__execd_");
+    starts_well && name.bytes().all(|byte| byte == b'_' || byte.is_ascii_alphanumeric())
 }
 
 fn quote(text: &str) -> String {
@@ -221,6 +222,12 @@ case $__execd_{name}_old in '') {b} unset OLDPWD;; *) OLDPWD=$__execd_{name}_old
     pub fn enter_workspace(&self) -> String {
         let restart_clock = if self.dialect == Dialect::Bash { "SECONDS=0\n" } else { "" };
         format!("__execd_start= __execd_start_old=\n{}{restart_clock}", self.come_back("start"))
+    }
+
+    /// Has an unused shell forget the variables that it `inherited`, and read its start file again.
+    pub fn start_again<'a>(&self, inherited: impl Iterator<Item = &'a str>) -> String {
+        let (b, names) = (self.builtin(), inherited.filter(|name| is_name(name)).collect::<Vec<_>>());
+        format!("{b} unset -v OLDPWD {}\n{b} . {}\n", names.join(" "), self.file("start"))
     }
 
     /// Lets go of the current directory, so that the mount under it can change.

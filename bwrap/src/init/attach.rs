@@ -9,13 +9,16 @@ use std::path::{Path, PathBuf};
 use nix::sched::{CloneFlags, setns};
 use rustix::fs::{AtFlags, StatxFlags, statx};
 use rustix::io::Errno;
-use rustix::mount::{FsPickFlags, UnmountFlags, fsconfig_reconfigure, fspick, unmount};
+use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
 
 use super::enter::Entry;
 use super::mounting::{self, clone_tree, open_exact, place, place_on};
 use crate::mount_table::MountTable;
-use crate::{Attachment, Context, Mount, Source, Upper, descriptor_path};
+use crate::protocol::Reply;
+use crate::{Attachment, Context, Layers, Mount, Source, Upper, descriptor_path, layer};
+
+const REMOUNT: &str = "a mount fits where its twin just was";
 
 /// Detached mounts and where they go.
 type Trees = Vec<(PathBuf, OwnedFd)>;
@@ -23,8 +26,17 @@ type Trees = Vec<(PathBuf, OwnedFd)>;
 pub struct Mounts {
     host: Entry,
     own_namespace: File,
-    /// In the order of the attachment, each with whether it is an overlay.
-    attached: Vec<(OwnedFd, bool)>,
+    /// In the order of the attachment.
+    attached: Vec<Attached>,
+}
+
+struct Attached {
+    mount: OwnedFd,
+    is_overlay: bool,
+    /// The tmpfs that holds its layer.
+    memory: Option<OwnedFd>,
+    /// Set once it is known that nothing is mounted inside it.
+    is_bare: bool,
 }
 
 impl Mounts {
@@ -43,16 +55,15 @@ impl Mounts {
 
     pub fn overlay_home(&self, home: &Path, max_bytes: u64) -> io::Result<()> {
         let source = Source::Overlay {
-            upper: Upper::Memory { max_bytes },
+            layers: Layers { upper: Upper::Memory { max_bytes }, frozen: Vec::new() },
             nested: MountTable::read()?.children(home),
         };
         let mount = Mount { host_path: home.into(), target: home.into(), source };
         let (tree, nested) = self.on_host(|| Ok((self.build(&mount)?, nested_trees(&mount))))?;
-        install(&tree, home, nested)
+        install(&tree.mount, home, nested)
     }
 
-    /// Returns handles on the root directory and on each mount.
-    pub fn attach(&mut self, attachment: Attachment) -> io::Result<Vec<OwnedFd>> {
+    pub fn attach(&mut self, attachment: Attachment) -> io::Result<()> {
         let Attachment { mounts, mut masks, links } = attachment;
         let build = |(index, mount)| Ok((index, mount, self.build(mount)?, nested_trees(mount)));
         let mut built =
@@ -70,8 +81,8 @@ impl Mounts {
             mask_above(depth(&mount.target))?;
             // A new root takes along /proc, /dev and all else that the sandbox has.
             let inside = if is_root(&mount.target) { carry_children(&mount.target)? } else { nested };
-            install(&tree, &mount.target, inside).step(format_args!("mount {:?}", mount.target))?;
-            placed.push((index, (tree, matches!(mount.source, Source::Overlay { .. }))));
+            install(&tree.mount, &mount.target, inside).step(format_args!("mount {:?}", mount.target))?;
+            placed.push((index, tree));
         }
         mask_above(usize::MAX)?;
         placed.sort_by_key(|(index, _)| *index);
@@ -81,66 +92,118 @@ impl Mounts {
             restore_link(&link, &target).step(format_args!("recreate the symlink {link:?}"))?;
         }
         // Only now, since mount points and links may have been made in them.
-        covers.iter().try_for_each(|cover| mounting::set_read_only(cover, false))?;
-        self.handles()
+        covers.iter().try_for_each(|cover| mounting::set_read_only(cover, false))
     }
 
-    /// Replaces one mount, keeping those inside it. Returns handles as `attach` does.
-    pub fn swap(&mut self, index: usize, mount: &Mount) -> io::Result<Vec<OwnedFd>> {
-        let tree = self.on_host(|| self.build(mount))?;
-        // The workload may have renamed a parent, so ask where each mount is now.
-        let locate = |(mount, _): &(OwnedFd, bool)| std::fs::read_link(descriptor_path(mount));
-        let places = self.attached.iter().map(locate).collect::<io::Result<Vec<_>>>()?;
-        let target = &places[index];
-        let inside = carry_children(target)?;
-        if !is_root(target) {
-            mounting::detach(&self.attached[index].0).step(format_args!("unmount {target:?}"))?;
-        }
-        // Masks are among these, so the session must not go on without them.
-        install(&tree, target, inside).expect("a mount fits where its twin just was");
-        for ((mount, _), place) in
-            self.attached.iter_mut().zip(&places).filter(|(_, place)| place.starts_with(target))
-        {
-            *mount = open_exact(place)?;
-        }
-        self.handles()
-    }
-
-    fn handles(&self) -> io::Result<Vec<OwnedFd>> {
-        let mounts = self.attached.iter().map(|(mount, _)| mount.try_clone());
-        std::iter::once(open_exact(Path::new("/")).map_err(Into::into)).chain(mounts).collect()
-    }
-
-    /// Reconfiguring a filesystem, even with no new option, drops its unused cached names.
-    pub fn refresh(&self) -> io::Result<()> {
-        for (mount, _) in self.attached.iter().filter(|(_, is_overlay)| *is_overlay) {
-            let flags = FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC;
-            fspick(mount, "", flags).and_then(fsconfig_reconfigure).step("refresh an overlay")?;
+    /// Replaces these mounts, keeping those inside them. `prepare` runs once nothing can fail.
+    pub fn swap(&mut self, mounts: &[(usize, Mount)], prepare: impl FnOnce()) -> io::Result<()> {
+        let built = self
+            .on_host(|| mounts.iter().map(|(_, mount)| self.build(mount)).collect::<io::Result<Vec<_>>>())?;
+        prepare();
+        for ((index, _), new) in mounts.iter().zip(built) {
+            self.replace(*index, |_, _| new);
         }
         Ok(())
+    }
+
+    /// As `Request::Freeze`. Returns whether the new mount is in place.
+    pub fn freeze(&mut self, index: usize, new: &Mount, old: &Mount) -> bool {
+        // The kernel refuses this while any file is open for writing, even one in transit on a socket.
+        if mounting::reconfigure(&self.attached[index].mount, Some("ro")).is_err() {
+            return false;
+        }
+        let Source::Overlay { layers: Layers { upper: Upper::Disk(directory), .. }, .. } = &old.source else {
+            let swapped = self.swap(&[(index, new.clone())], || {});
+            let reopen = |_| mounting::reconfigure(&self.attached[index].mount, Some("rw")).expect(REMOUNT);
+            return swapped.map_err(reopen).is_ok();
+        };
+        let mut changed = true;
+        self.replace(index, |mounts, previous| {
+            // First, or the kernel would warn that two overlays use one layer.
+            drop(previous);
+            let put_back = |_| {
+                changed = false;
+                layer::allow_remount(directory).and_then(|()| mounts.build(old))
+            };
+            mounts.on_host(|| mounts.build(new).or_else(put_back)).expect(REMOUNT)
+        });
+        changed
+    }
+
+    /// Masks are among the mounts that this moves, so init ends rather than go on without them.
+    fn replace(&mut self, index: usize, successor: impl FnOnce(&Self, Attached) -> Attached) {
+        // The workload may have renamed a parent, so ask where each mount is now.
+        let locate =
+            |attached: &Attached| std::fs::read_link(descriptor_path(&attached.mount)).expect(REMOUNT);
+        let mut places: Vec<_> = self.attached.iter().map(locate).collect();
+        let (target, previous) = (places.remove(index), self.attached.remove(index));
+        let inside = if previous.is_bare { Vec::new() } else { carry_children(&target).expect(REMOUNT) };
+        if !is_root(&target) {
+            mounting::detach(&previous.mount).expect(REMOUNT);
+        }
+        let new = Attached { is_bare: inside.is_empty(), ..successor(self, previous) };
+        install(&new.mount, &target, inside).expect(REMOUNT);
+        for (attached, place) in
+            self.attached.iter_mut().zip(places).filter(|(_, place)| place.starts_with(&target))
+        {
+            attached.mount = open_exact(&place).expect(REMOUNT);
+        }
+        self.attached.insert(index, new);
+    }
+
+    /// The reply to a request that may have changed the mounts.
+    pub fn describe(&self, changed: bool) -> io::Result<(Reply, Vec<OwnedFd>)> {
+        let in_memory =
+            (0..self.attached.len()).filter(|index| self.attached[*index].memory.is_some()).collect();
+        let mounts = self.attached.iter().map(|attached| &attached.mount);
+        let handles =
+            mounts.chain(self.attached.iter().flat_map(|attached| &attached.memory)).map(OwnedFd::try_clone);
+        let root = open_exact(Path::new("/")).map_err(Into::into);
+        Ok((
+            Reply::Mounted { in_memory, changed },
+            std::iter::once(root).chain(handles).collect::<io::Result<_>>()?,
+        ))
+    }
+
+    pub fn refresh(&self) -> io::Result<()> {
+        let mut overlays = self.attached.iter().filter(|attached| attached.is_overlay);
+        overlays
+            .try_for_each(|overlay| mounting::reconfigure(&overlay.mount, None))
+            .step("refresh an overlay")
     }
 
     /// The kernel's id of each of these mounts.
     pub fn ids(&self, indices: &[usize]) -> io::Result<Vec<u64>> {
         let id = |index: &usize| {
-            Ok(statx(&self.attached[*index].0, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id)
+            Ok(statx(&self.attached[*index].mount, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id)
         };
         indices.iter().map(id).collect()
     }
 
-    fn build(&self, mount: &Mount) -> io::Result<OwnedFd> {
+    /// Call it only in the host's namespace copy.
+    fn build(&self, mount: &Mount) -> io::Result<Attached> {
         let (path, in_user_namespace) = (&mount.host_path, self.host.in_user_namespace);
-        let (upper, nested) = match &mount.source {
+        let (Layers { upper, frozen }, nested) = match &mount.source {
             Source::Bind { writable } => {
-                return mounting::bind(path, *writable, !is_root(path)).step(format_args!("bind {path:?}"));
+                let mount =
+                    mounting::bind(path, *writable, !is_root(path)).step(format_args!("bind {path:?}"))?;
+                return Ok(Attached { mount, is_overlay: false, memory: None, is_bare: false });
             }
-            Source::Overlay { upper, nested } => (upper, nested),
+            Source::Overlay { layers, nested } => (layers, nested),
         };
-        let lower = open_exact(path).step(format_args!("open {path:?}"))?;
+        let open = |path: &PathBuf| open_exact(path).step(format_args!("open {path:?}"));
+        let lowers = frozen.iter().chain([path]).map(open).collect::<io::Result<Vec<_>>>()?;
         let overlay = match upper {
-            Upper::Memory { max_bytes } => mounting::overlay_in_memory(&lower, *max_bytes, in_user_namespace),
-            Upper::Disk(layer) => mounting::overlay(&lower, &open_exact(layer)?, in_user_namespace),
+            Upper::Memory { max_bytes } => {
+                mounting::overlay_in_memory(&lowers, *max_bytes, in_user_namespace)
+                    .map(|(mount, memory)| (mount, Some(memory)))
+            }
+            Upper::Disk(layer) => {
+                mounting::overlay(&lowers, &open(layer)?, in_user_namespace).map(|mount| (mount, None))
+            }
         };
+        let overlay =
+            overlay.map(|(mount, memory)| Attached { mount, is_overlay: true, memory, is_bare: false });
         match nested.first().filter(|_| in_user_namespace) {
             Some(inner) => {
                 overlay.step(format_args!("overlay {path:?} without root, as {inner:?} is mounted inside it"))

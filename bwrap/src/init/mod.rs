@@ -74,15 +74,12 @@ fn serve(arguments: Vec<OsString>, inherited: Vec<OwnedFd>) -> io::Result<()> {
     rustix::process::setsid()?;
     workload::shed_unused_capabilities().step("drop init's capabilities")?;
     sys::default_signal_dispositions();
-    let children = SigSet::from(Signal::SIGCHLD);
-    children.thread_block()?;
-    let children = SignalFd::with_flags(&children, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
 
     let socket = io::stdin();
     let mut incoming = Incoming::default();
     loop {
         if let Some((id, Request::Prepare(setup), doors)) = incoming.next()? {
-            return Init::prepare(socket, id, entry, setup, doors)?.serve(incoming, &children);
+            return Init::prepare(socket, id, entry, setup, doors)?.serve(incoming);
         }
         if !incoming.fill(&socket)? {
             return Ok(());
@@ -92,6 +89,8 @@ fn serve(arguments: Vec<OsString>, inherited: Vec<OwnedFd>) -> io::Result<()> {
 
 struct Init {
     socket: Stdin,
+    /// Readable when a child has ended.
+    exits: SignalFd,
     mounts: Mounts,
     workload: Workload,
     /// The id of the request that started each child.
@@ -112,8 +111,18 @@ impl Init {
         let mounts = Mounts::new(entry)?;
         let fixtures = fixtures::install(&mounts, &setup.base, workload.owner())?;
         let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).step("open a pidfd (Linux 5.12 is needed)")?;
-        let init =
-            Self { socket, mounts, workload, children: HashMap::new(), stops: Vec::new(), pause: None };
+        let exits = SigSet::from(Signal::SIGCHLD);
+        exits.thread_block()?;
+        let exits = SignalFd::with_flags(&exits, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        let init = Self {
+            socket,
+            exits,
+            mounts,
+            workload,
+            children: HashMap::new(),
+            stops: Vec::new(),
+            pause: None,
+        };
         let mut fds = vec![pidfd, fixtures.inbound, fixtures.outbound];
         if !setup.base.share_net {
             fds.push(std::fs::File::open("/proc/self/ns/net")?.into());
@@ -122,16 +131,16 @@ impl Init {
         Ok(init)
     }
 
-    fn serve(mut self, mut incoming: Incoming, children: &SignalFd) -> io::Result<()> {
+    fn serve(mut self, mut incoming: Incoming) -> io::Result<()> {
         loop {
             let deadline = self.stops.iter().map(|(_, stop)| stop.next_step()).min();
             let patience =
                 deadline.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
-            let mut ready = [PollFd::new(&self.socket, PollFlags::IN), PollFd::new(children, PollFlags::IN)];
+            let mut ready =
+                [PollFd::new(&self.socket, PollFlags::IN), PollFd::new(&self.exits, PollFlags::IN)];
             rustix::io::retry_on_intr(|| poll(&mut ready, patience.as_ref()))?;
             let [has_request, has_signal] = ready.map(|fd| !fd.revents().is_empty());
             if has_signal {
-                children.read_signal()?;
                 self.reap()?;
             }
             if has_request && !incoming.fill(&self.socket)? {
@@ -160,8 +169,24 @@ impl Init {
     ) -> io::Result<Option<(Reply, Vec<OwnedFd>)>> {
         let reply = match request {
             Request::Prepare(_) => return Err(io::Error::other("the sandbox is prepared already")),
-            Request::Attach(attachment) => return Ok(Some((Reply::Done, self.mounts.attach(attachment)?))),
-            Request::Swap(index, mount) => return Ok(Some((Reply::Done, self.mounts.swap(index, &mount)?))),
+            Request::Attach(attachment) => {
+                return self.mounts.attach(attachment).and_then(|()| self.mounts.describe(true)).map(Some);
+            }
+            Request::Swap { mounts, kill } => {
+                self.mounts.swap(&mounts, || {
+                    if kill {
+                        processes::kill_all()
+                    }
+                })?;
+                if kill {
+                    self.reap_all()?;
+                }
+                return self.mounts.describe(true).map(Some);
+            }
+            Request::Freeze { index, new, old } => {
+                let changed = self.mounts.freeze(index, &new, &old);
+                return self.mounts.describe(changed).map(Some);
+            }
             Request::Refresh => self.mounts.refresh().map(|()| Reply::Done)?,
             Request::Spawn(program) => {
                 let pid = self.workload.spawn(program, fds)?;
@@ -180,27 +205,53 @@ impl Init {
                 }
                 Reply::Done
             }
-            Request::Pause => {
-                if self.pause.is_none() {
-                    self.pause = Some(Pause::begin()?);
-                }
-                Reply::Done
-            }
+            Request::Pause => self.pause().map(|()| Reply::Done)?,
             Request::Resume => {
                 self.pause = None;
                 Reply::Done
             }
             Request::Census => Reply::Count(processes::all().count()),
-            Request::Holders { mounts, shell } => {
-                let mount_ids = self.mounts.ids(&mounts)?;
-                Reply::Names(self.workload.as_inspector(|| processes::holders(&mount_ids, shell)))
+            Request::Holders { mounts, shell } => self.holders(&mounts, shell)?,
+            Request::Quieten { shell, .. } if processes::all().all(|process| Some(process.pid) == shell) => {
+                Reply::Names(Vec::new())
             }
+            Request::Quieten { mounts, shell } => self.pause().and_then(|()| self.holders(&mounts, shell))?,
         };
         Ok(Some((reply, Vec::new())))
     }
 
-    fn reap(&mut self) -> io::Result<()> {
-        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+    fn pause(&mut self) -> io::Result<()> {
+        if self.pause.is_none() {
+            self.pause = Some(Pause::begin()?);
+        }
+        Ok(())
+    }
+
+    fn holders(&self, mounts: &[usize], shell: Option<i32>) -> io::Result<Reply> {
+        let mount_ids = self.mounts.ids(mounts)?;
+        Ok(Reply::Names(self.workload.as_inspector(|| processes::holders(&mount_ids, shell))))
+    }
+
+    /// Waits, for a bounded time, until no process is left.
+    fn reap_all(&mut self) -> io::Result<()> {
+        let deadline = Instant::now() + processes::PATIENCE;
+        while self.reap()?
+            && let Some(left) = deadline.checked_duration_since(Instant::now())
+        {
+            let _ =
+                poll(&mut [PollFd::new(&self.exits, PollFlags::IN)], Timespec::try_from(left).ok().as_ref());
+        }
+        Ok(())
+    }
+
+    /// Returns whether any child remains.
+    fn reap(&mut self) -> io::Result<bool> {
+        self.exits.read_signal()?;
+        loop {
+            let (pid, status) = match wait(WaitOptions::NOHANG) {
+                Ok(Some(ended)) => ended,
+                outcome => return Ok(outcome.is_ok()),
+            };
             if let Some(id) = self.children.remove(&pid.as_raw_pid()) {
                 let by_signal = || Exit::Signal(status.terminating_signal().unwrap_or(0));
                 self.reply(
@@ -210,7 +261,6 @@ impl Init {
                 )?;
             }
         }
-        Ok(())
     }
 
     fn reply(&self, id: u64, reply: &Reply, fds: Vec<OwnedFd>) -> io::Result<()> {

@@ -3,16 +3,18 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
 use rustix::io::Errno;
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, fsconfig_create,
-    fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount, open_tree, unmount,
+    FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+    fsconfig_create, fsconfig_reconfigure, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, fspick,
+    move_mount, open_tree, unmount,
 };
+use rustix::process::chdir;
 
 use crate::{Context, descriptor_path, layer, sys};
 
@@ -67,13 +69,17 @@ pub fn tmpfs(mode: &str, max_bytes: u64) -> io::Result<OwnedFd> {
     new_filesystem("tmpfs", &[("mode", mode), ("size", &size)]).step("mount a tmpfs")
 }
 
-/// An overlay whose `upper` and `work` directories lie in `layer`. Paths go to the kernel as
-/// descriptors, so no character in them can be taken for an option.
-pub fn overlay(lower: &OwnedFd, layer: &OwnedFd, in_user_namespace: bool) -> io::Result<OwnedFd> {
-    let (lower, layer) = (descriptor_path(lower), descriptor_path(layer));
+/// An overlay on `lowers`, newest first, whose `upper` and `work` directories lie in `layer`. Paths
+/// go to the kernel as descriptors, so no character in them can be taken for an option. This may
+/// change the current directory.
+pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd, in_user_namespace: bool) -> io::Result<OwnedFd> {
+    // An option has room for 255 bytes, so the names are as short as can be.
+    chdir("/proc/self/fd")?;
+    let lower = lowers.iter().map(|lower| lower.as_raw_fd().to_string()).collect::<Vec<_>>().join(":");
+    let layer = descriptor_path(layer);
     let (upper, work) = (layer.join(layer::UPPER), layer.join(layer::WORK));
     let options = [
-        ("lowerdir", &*lower.to_string_lossy()),
+        ("lowerdir", &*lower),
         ("upperdir", &*upper.to_string_lossy()),
         ("workdir", &*work.to_string_lossy()),
         // Diff and commit rely on each changed file being whole, under its own name.
@@ -87,15 +93,27 @@ pub fn overlay(lower: &OwnedFd, layer: &OwnedFd, in_user_namespace: bool) -> io:
     new_filesystem("overlay", &options)
 }
 
-/// An overlay whose changes stay in memory. Call it only in the host's namespace copy.
-pub fn overlay_in_memory(lower: &OwnedFd, max_bytes: u64, in_user_namespace: bool) -> io::Result<OwnedFd> {
+/// An overlay whose changes stay in memory, and the tmpfs that holds them. Call it only in the
+/// host's namespace copy.
+pub fn overlay_in_memory(
+    lowers: &[OwnedFd],
+    max_bytes: u64,
+    in_user_namespace: bool,
+) -> io::Result<(OwnedFd, OwnedFd)> {
     let memory = tmpfs("700", max_bytes)?;
-    layer::make_directories(&descriptor_path(&memory), &descriptor_path(lower))?;
+    layer::furnish(&descriptor_path(&memory), &descriptor_path(&lowers[0]))?;
     // Before Linux 6.15 a layer must be attached somewhere. This place is never a workspace.
     place_on(&memory, open_exact(Path::new("/proc/sys"))?)?;
-    let merged = overlay(lower, &memory, in_user_namespace);
+    let merged = overlay(lowers, &memory, in_user_namespace);
     detach(&memory)?;
-    merged
+    Ok((merged?, memory))
+}
+
+/// Sets one flag of a mounted filesystem, or none, which still drops its unused cached names.
+pub fn reconfigure(mount: impl AsFd, flag: Option<&str>) -> Result<(), Errno> {
+    let context = fspick(mount, "", FsPickFlags::FSPICK_EMPTY_PATH | FsPickFlags::FSPICK_CLOEXEC)?;
+    flag.map_or(Ok(()), |flag| fsconfig_set_flag(&context, flag))?;
+    fsconfig_reconfigure(&context)
 }
 
 pub fn place_on(tree: impl AsFd, point: impl AsFd) -> io::Result<()> {

@@ -46,6 +46,10 @@ fn signal(pid: i32, signal: Signal) {
     let _ = kill(Pid::from_raw(pid), signal);
 }
 
+pub fn kill_all() {
+    let _ = kill(EVERYONE, Signal::SIGKILL);
+}
+
 /// A run's processes on their way out.
 pub struct Stop {
     tag: Tag,

@@ -12,9 +12,10 @@ use flate2::write::GzEncoder;
 use rustix::fs::FileType;
 use tar::{Builder, EntryType, Header};
 
-use super::ledger::Ledger;
+use super::frame::Leaf;
+use super::ledger::{Ledger, Stamp};
 use super::meta::{Meta, Time};
-use super::walk::{Leaf, Visit, Walk};
+use super::walk::{Visit, Walk};
 use super::{Layer, LayerError};
 use crate::Context;
 
@@ -37,7 +38,7 @@ impl Layer {
         while let Some(visit) = walk.next()? {
             match visit {
                 Visit::Enter => budget.admit(walk.path(), 0)?,
-                Visit::Deleted(name) => budget.admit(&walk.path().join(name), 0)?,
+                Visit::Deleted(name, _) => budget.admit(&walk.path().join(name), 0)?,
                 Visit::Leaf(leaf) => {
                     let path = walk.path().join(&leaf.name);
                     budget.admit(
@@ -74,15 +75,11 @@ impl Budget {
 }
 
 #[derive(Default)]
-struct HardLinks(HashMap<u64, PathBuf>);
+struct HardLinks(HashMap<(usize, u64), PathBuf>);
 
 impl HardLinks {
-    /// Only files in the layer count: the session sees the workspace's links come apart on a write.
     fn earlier_name(&mut self, leaf: &Leaf, path: &Path) -> Option<&Path> {
-        if !leaf.in_layer || leaf.meta.links < 2 {
-            return None;
-        }
-        Some(self.0.entry(leaf.meta.inode).or_insert_with(|| path.into()).as_path())
+        Some(self.0.entry(leaf.link_key()?).or_insert_with(|| path.into()).as_path())
             .filter(|first| *first != path)
     }
 }
@@ -113,8 +110,10 @@ impl Export {
     }
 
     fn append_all(&self, archive: &mut Archive<impl Write>) -> Result<(), LayerError> {
-        let (mut walk, ledger) =
-            (Walk::new(&self.layer, &self.protected)?, Ledger::load(&self.layer.directory)?);
+        let (mut walk, ledger) = (
+            Walk::new(&self.layer, &self.protected)?,
+            self.layer.directory().map(Ledger::load).transpose()?.unwrap_or_default(),
+        );
         // The session may be running, so the first pass proves nothing about this one.
         let (mut budget, mut links) = (Budget::new(self.max_bytes), HardLinks::default());
         while let Some(visit) = walk.next()? {
@@ -140,8 +139,13 @@ impl Export {
                         archive.append_marker(&directory.join(OPAQUE_MARKER))?;
                     }
                 }
+                // It came and went within the layers.
+                Visit::Deleted(name, covered_since)
+                    if covered_since != Time::NEVER
+                        && frame.existing(&name)?.is_none()
+                        && ledger.get(&directory.join(&name)) != Some(&Stamp::Deleted(true)) => {}
                 // Tar has no sockets, but what one replaced is gone all the same.
-                Visit::Deleted(name)
+                Visit::Deleted(name, _)
                 | Visit::Leaf(Leaf { name, meta: Meta { kind: FileType::Socket, .. }, .. }) => {
                     budget.admit(&directory.join(&name), 0)?;
                     archive.append_marker(
@@ -152,9 +156,7 @@ impl Export {
                     let path = directory.join(&leaf.name);
                     let earlier = links.earlier_name(&leaf, &path);
                     budget.admit(&path, if earlier.is_some() { 0 } else { leaf.meta.size })?;
-                    archive
-                        .append_leaf(&walk, &leaf, &path, earlier)
-                        .step(format_args!("export {path:?}"))?;
+                    archive.append_leaf(&leaf, &path, earlier).step(format_args!("export {path:?}"))?;
                 }
                 Visit::Leave => {}
             }
@@ -166,14 +168,8 @@ impl Export {
 struct Archive<W: Write>(Builder<W>);
 
 impl<W: Write> Archive<W> {
-    fn append_leaf(
-        &mut self,
-        walk: &Walk,
-        leaf: &Leaf,
-        path: &Path,
-        earlier: Option<&Path>,
-    ) -> io::Result<()> {
-        let source = walk.frame().source(leaf.in_layer);
+    fn append_leaf(&mut self, leaf: &Leaf, path: &Path, earlier: Option<&Path>) -> io::Result<()> {
+        let source = &leaf.source.directory;
         let (kind, link) = match (earlier, leaf.meta.kind) {
             (Some(first), _) => (EntryType::Link, first.as_os_str().as_bytes().to_vec()),
             (None, FileType::Symlink) => (EntryType::Symlink, source.read_link(&leaf.name)?),

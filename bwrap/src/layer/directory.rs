@@ -97,6 +97,10 @@ impl Directory {
         Ok(Meta { mode: self.true_mode.unwrap_or(meta.mode), ..meta })
     }
 
+    pub fn attributes(&self) -> io::Result<Attributes> {
+        Attributes::read(self, &self.meta()?)
+    }
+
     pub fn stat(&self, name: &OsStr) -> io::Result<Option<Meta>> {
         if_present(meta::stat(self, name))
     }
@@ -111,6 +115,11 @@ impl Directory {
             }
         }
         Ok(entries)
+    }
+
+    pub fn is_empty(&self) -> io::Result<bool> {
+        // Two of them are `.` and `..`.
+        Ok(fs::Dir::read_from(self)?.nth(2).transpose()?.is_none())
     }
 
     /// Opens a regular file. Never blocks, even if a FIFO has just taken its place.

@@ -3,22 +3,25 @@
 //! The file is the postcard encoding of `Ledger`, and is part of the state directory's format:
 //! add variants at the end, and change no field.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::meta::{Attributes, Time};
-use crate::Context;
+use super::LayerError;
+use super::meta::{Attributes, Meta, Time};
+use super::walk::{Visit, Walk};
+use crate::{Context, descriptor_path};
 
-const FILE_NAME: &str = "ledger";
+pub const FILE_NAME: &str = "ledger";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stamp {
-    Deleted,
+    /// With whether the workspace had anything there.
+    Deleted(bool),
     Leaf(LeafStamp),
     Directory(DirectoryStamp),
 }
@@ -30,6 +33,8 @@ pub struct LeafStamp {
     pub changed: Time,
     /// XXH3 of its content and attributes.
     pub digest: u128,
+    /// When the workspace got it. `NEVER` while the commit is in progress.
+    pub put_at: Time,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,34 +48,123 @@ pub struct DirectoryStamp {
     pub hid_entries: bool,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Ledger {
     /// By path from the workspace. The root's path is empty.
     stamps: BTreeMap<OsString, Stamp>,
-    pub committed_at: Option<Time>,
-    /// Whether processes were running then, and so may have had files mapped.
+    /// When the layer was last committed as a whole, or emptied.
+    pub settled_at: Option<Time>,
+    /// Whether processes were running at a commit, and so may have had files mapped.
     pub had_writers: bool,
+    /// When each failed commit since then was undone, from and to.
+    undone: Vec<(Time, Time)>,
 }
 
 impl Ledger {
-    pub fn load(layer: &Path) -> io::Result<Self> {
-        match fs::read(layer.join(FILE_NAME)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Self::default()),
-            read => read
-                .and_then(|bytes| postcard::from_bytes(&bytes).map_err(io::Error::other))
-                .step("read the ledger"),
+    /// For a layer that has just been emptied.
+    pub fn as_of_now() -> Self {
+        Self { settled_at: Some(Time::mark()), ..Self::default() }
+    }
+
+    pub fn open(layer: &Path) -> io::Result<Option<File>> {
+        match File::open(layer.join(FILE_NAME)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            opened => opened.map(Some).step("read the ledger"),
         }
     }
 
-    pub fn save(&self, layer: &Path) -> io::Result<()> {
-        let (path, draft) = (layer.join(FILE_NAME), layer.join(FILE_NAME).with_extension("new"));
+    pub fn load(layer: &Path) -> io::Result<Self> {
+        let Some(mut file) = Self::open(layer)? else { return Ok(Self::default()) };
+        let mut bytes = Vec::new();
+        io::Read::read_to_end(&mut file, &mut bytes)
+            .and_then(|_| postcard::from_bytes(&bytes).map_err(io::Error::other))
+            .step("read the ledger")
+    }
+
+    /// Writes a new file, and does not flush it.
+    pub fn write(&self, path: &Path) -> io::Result<File> {
         let write = || {
-            let mut file = File::create(&draft)?;
-            file.write_all(&postcard::to_stdvec(self).map_err(io::Error::other)?)?;
-            file.sync_data()?;
-            fs::rename(&draft, path)
+            let mut file = File::create(path)?;
+            file.write_all(&postcard::to_stdvec(self).map_err(io::Error::other)?).map(|()| file)
         };
         write().step("write the ledger")
+    }
+
+    /// For a layer that has none yet.
+    pub fn write_first(&self, layer: &Path) -> io::Result<()> {
+        self.write(&layer.join(FILE_NAME)).map(drop)
+    }
+
+    /// Gives a new layer the ledger of another.
+    pub fn share(from: &Path, to: &Path) -> io::Result<()> {
+        fs::hard_link(from.join(FILE_NAME), to.join(FILE_NAME)).step("link the ledger")
+    }
+
+    /// The same from an open file, which may have lost its name.
+    pub fn duplicate(file: &File, to: &Path) -> io::Result<()> {
+        fs::copy(descriptor_path(file), to.join(FILE_NAME)).map(drop).step("copy the ledger")
+    }
+
+    /// Moving files back changed their change times, which must not pass for someone else's work.
+    pub fn note_undo(layer: &Path, draft: &Path, began: Time) -> io::Result<()> {
+        let mut ledger = Self::load(layer)?;
+        ledger.undone.push((began, Time::clean_mark()));
+        ledger.write(draft)?.sync_data().and_then(|()| fs::rename(draft, layer.join(FILE_NAME)))
+    }
+
+    /// When someone last changed this entry of the workspace, not counting an undo.
+    pub fn last_change(&self, meta: &Meta) -> Time {
+        let is_undo = self.undone.iter().any(|(from, to)| *from < meta.changed && meta.changed <= *to);
+        if is_undo { Time::ALWAYS } else { meta.changed }
+    }
+
+    /// The same, and not counting a directory's gaining or losing entries.
+    pub fn last_own_change(&self, meta: &Meta) -> Time {
+        if meta.only_gained_or_lost_entries() { Time::ALWAYS } else { self.last_change(meta) }
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.stamps.is_empty() && self.settled_at.is_none() && self.undone.is_empty()
+    }
+
+    pub fn has_stamps(&self) -> bool {
+        !self.stamps.is_empty()
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(&Path, &Stamp) -> bool) {
+        self.stamps.retain(|path, stamp| keep(Path::new(path), stamp));
+    }
+
+    /// Gives the files that the commit has just put their time.
+    pub fn date(&mut self, now: Time) {
+        for stamp in self.stamps.values_mut() {
+            if let Stamp::Leaf(LeafStamp { put_at, .. }) = stamp {
+                *put_at = now.min(*put_at);
+            }
+        }
+    }
+
+    /// After a rollback the session sees the workspace again wherever `walk` finds nothing of its
+    /// own, and may change those paths anew.
+    pub fn forget_what_shows_through(&mut self, mut walk: Walk) -> Result<(), LayerError> {
+        let (mut covering, mut merging) = (HashSet::<PathBuf>::new(), HashSet::<PathBuf>::new());
+        while let Some(visit) = walk.next()? {
+            match visit {
+                Visit::Enter if walk.frame().hidden_since.is_some() => {
+                    walk.skip_content();
+                    covering.insert(walk.path().into())
+                }
+                Visit::Enter => merging.insert(walk.path().into()),
+                Visit::Leaf(leaf) => covering.insert(walk.path().join(leaf.name)),
+                Visit::Deleted(name, _) => covering.insert(walk.path().join(name)),
+                Visit::Leave => continue,
+            };
+        }
+        self.retain(|path, stamp| match stamp {
+            Stamp::Directory(directory) if merging.contains(path) => !directory.replaces,
+            _ => path.ancestors().any(|ancestor| covering.contains(ancestor)),
+        });
+        Ok(())
     }
 
     pub fn get(&self, path: &Path) -> Option<&Stamp> {
@@ -99,7 +193,7 @@ impl Ledger {
 
     /// Whether the last commit left something of this session's at `path`.
     pub fn has_content(&self, path: &Path) -> bool {
-        self.get(path).is_some_and(|stamp| *stamp != Stamp::Deleted)
+        self.get(path).is_some_and(|stamp| !matches!(stamp, Stamp::Deleted(_)))
     }
 
     pub fn insert(&mut self, path: &Path, stamp: Stamp) {

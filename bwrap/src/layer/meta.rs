@@ -2,14 +2,16 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
 use rustix::fs::{
-    self, AtFlags, FileType, Gid, Mode, StatxAttributes, StatxFlags, Timespec, Timestamps, Uid, XattrFlags,
+    self, AtFlags, FileType, Gid, MemfdFlags, Mode, StatxAttributes, StatxFlags, Timespec, Timestamps, Uid,
+    XattrFlags,
 };
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
@@ -19,24 +21,66 @@ use serde::{Deserialize, Serialize};
 const MAX_XATTR_BYTES: usize = 64 << 10;
 
 /// Seconds and nanoseconds since 1970.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Time(pub i64, pub u32);
 
 impl Time {
     pub const ALWAYS: Self = Self(i64::MIN, 0);
     pub const NEVER: Self = Self(i64::MAX, 0);
 
-    /// The clock that stamps files. No later change gets an earlier time.
-    pub fn last_tick() -> Self {
+    /// A time that every later change to any file exceeds. From Linux 6.13 no earlier change does;
+    /// before that, those in the same tick of the clock may.
+    pub fn mark() -> Self {
+        static SCRAP: LazyLock<Mutex<rustix::io::Result<OwnedFd>>> =
+            LazyLock::new(|| Mutex::new(fs::memfd_create("clock", MemfdFlags::CLOEXEC)));
+        // A file that was looked at since it last changed gets a precise time, and the kernel then
+        // stamps no other file with an earlier one.
+        let touch = |file: &OwnedFd| {
+            let now = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW };
+            fs::futimens(file, &Timestamps { last_access: now, last_modification: now }).ok()?;
+            stat(file, "").ok().map(|meta| meta.changed)
+        };
+        let scrap = SCRAP.lock().unwrap_or_else(PoisonError::into_inner);
+        let stamped = scrap.as_ref().ok().and_then(|file| touch(file).and_then(|_| touch(file)));
+        match stamped.unwrap_or_else(Self::last_tick) {
+            Self(seconds, 0) => Self(seconds - 1, 999_999_999),
+            Self(seconds, nanoseconds) => Self(seconds, nanoseconds - 1),
+        }
+    }
+
+    /// As `mark`, but no earlier change exceeds it on any kernel. This may wait for one tick.
+    pub fn clean_mark() -> Self {
+        let (first, began) = (Self::mark(), Instant::now());
+        loop {
+            let mark = Self::mark();
+            // The clock can be set back.
+            if mark > first || began.elapsed() > Duration::from_millis(50) {
+                return mark;
+            }
+            std::thread::sleep(Duration::from_micros(500));
+        }
+    }
+
+    fn last_tick() -> Self {
         let now = clock_gettime(ClockId::RealtimeCoarse);
         Self(now.tv_sec, now.tv_nsec.try_into().unwrap_or(0))
     }
 }
 
-impl From<SystemTime> for Time {
-    fn from(time: SystemTime) -> Self {
-        let since = time.duration_since(UNIX_EPOCH).unwrap_or_default();
-        Self(since.as_secs().cast_signed(), since.subsec_nanos())
+/// When a file was last read, and last written.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Times(Time, Time);
+
+impl Times {
+    pub fn has_same_write(self, other: Self) -> bool {
+        self.1 == other.1
+    }
+}
+
+impl From<Times> for Timestamps {
+    fn from(Times(accessed, modified): Times) -> Self {
+        let timespec = |Time(tv_sec, nanoseconds)| Timespec { tv_sec, tv_nsec: nanoseconds.into() };
+        Self { last_access: timespec(accessed), last_modification: timespec(modified) }
     }
 }
 
@@ -70,14 +114,17 @@ impl Meta {
         self.is_dir() && self.changed == self.modified
     }
 
+    pub fn has_access_of(&self, other: &Self) -> bool {
+        (self.mode, self.uid, self.gid) == (other.mode, other.uid, other.gid)
+    }
+
     /// How an overlay records a deletion.
     pub fn is_whiteout(&self) -> bool {
         self.kind == FileType::CharacterDevice && self.device == (0, 0)
     }
 
-    pub fn timestamps(&self) -> Timestamps {
-        let timespec = |Time(tv_sec, nanoseconds)| Timespec { tv_sec, tv_nsec: nanoseconds.into() };
-        Timestamps { last_access: timespec(self.accessed), last_modification: timespec(self.modified) }
+    pub fn times(&self) -> Times {
+        Times(self.accessed, self.modified)
     }
 }
 
@@ -104,8 +151,8 @@ pub fn stat(directory: impl AsFd, name: impl AsRef<Path>) -> io::Result<Meta> {
     })
 }
 
-pub fn set_times(file: impl AsFd, meta: &Meta) -> io::Result<()> {
-    Ok(fs::futimens(file, &meta.timestamps())?)
+pub fn set_times(file: impl AsFd, times: Times) -> io::Result<()> {
+    Ok(fs::futimens(file, &times.into())?)
 }
 
 /// The namespace in which an overlay keeps its own attributes, which depends on who mounted it.
@@ -118,32 +165,41 @@ pub enum Markers {
 }
 
 impl Markers {
-    fn opaque(self) -> &'static str {
+    fn key(self, name: &str) -> OsString {
         match self {
-            Self::Trusted => "trusted.overlay.opaque",
-            Self::User => "user.overlay.opaque",
+            Self::Trusted => format!("trusted.overlay.{name}").into(),
+            Self::User => format!("user.overlay.{name}").into(),
         }
     }
 
     /// Whether this upper directory hides the lower one of the same name.
     pub fn is_opaque(self, directory: impl AsFd) -> io::Result<bool> {
-        Ok(xattr(directory, self.opaque().as_ref())?.is_some_and(|value| value == b"y"))
-    }
-
-    /// Whether the overlay copied this directory up, as opposed to the session making it.
-    pub fn is_copy(self, directory: impl AsFd) -> io::Result<bool> {
-        Ok(xattr(directory, self.opaque().replace("opaque", "origin").as_ref())?.is_some())
+        Ok(xattr(directory, &self.key("opaque"))?.is_some_and(|value| value == b"y"))
     }
 
     pub fn make_opaque(self, directory: impl AsFd) -> io::Result<()> {
-        Ok(fs::fsetxattr(directory, self.opaque(), b"y", XattrFlags::empty())?)
+        Ok(fs::fsetxattr(directory, self.key("opaque"), b"y", XattrFlags::empty())?)
+    }
+
+    /// Whether the overlay copied this file up, as opposed to the session making it.
+    pub fn is_copy(self, file: impl AsFd) -> io::Result<bool> {
+        Ok(xattr(file, &self.key("origin"))?.is_some())
+    }
+
+    /// For a directory that was copied from other layers, when the original was made.
+    pub fn born(self, directory: impl AsFd) -> io::Result<Option<Time>> {
+        Ok(xattr(directory, &self.key("execd-born"))?.and_then(|value| postcard::from_bytes(&value).ok()))
+    }
+
+    pub fn set_born(self, directory: impl AsFd, born: Time) -> io::Result<()> {
+        let value = postcard::to_stdvec(&born).map_err(io::Error::other)?;
+        Ok(fs::fsetxattr(directory, self.key("execd-born"), &value, XattrFlags::empty())?)
     }
 
     /// The lower directory that this one was renamed from: a sibling's name, or a path from the root.
     pub fn redirect(self, directory: impl AsFd) -> io::Result<Option<OsString>> {
         let Self::Trusted = self else { return Ok(None) };
-        Ok(xattr(directory, "trusted.overlay.redirect".as_ref())?
-            .map(|value| OsStr::from_bytes(&value).into()))
+        Ok(xattr(directory, &self.key("redirect"))?.map(|value| OsStr::from_bytes(&value).into()))
     }
 }
 

@@ -1,31 +1,51 @@
-//! Copy-on-write layers on disk: making, measuring, exporting, committing and removing them.
+//! Copy-on-write layers: making, stacking, measuring, exporting, committing and removing them.
 //!
-//! A layer is a directory with an overlay's `upper` and `work`, its `origin.json`, and the `ledger`
-//! of its last commit.
+//! A session writes to a *top* layer, which lies on any number of *frozen* ones, and those on the
+//! workspace. A top on disk is a directory with an overlay's `upper` and `work`, its `origin.json`,
+//! and the `ledger` of its last commit.
 //!
 //! Everything here blocks, works through open directories, and follows no symlink.
 
+mod changes;
 mod commit;
+mod copy;
+mod detach;
 mod diff;
 mod directory;
+mod frame;
+mod frozen;
 mod ledger;
 mod meta;
+mod patch;
+mod probe;
+mod squash;
+mod stack;
 mod tree;
 mod walk;
 
 use std::fs;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::commit::{CommitOptions, CommitReport, Dropped};
+pub use self::changes::{Change, ChangeKind, EntryKind};
+pub use self::commit::{CommitOptions, CommitReport, Dropped, Journals, Part, Strategy, commit};
+pub use self::detach::Surroundings;
 pub use self::diff::Export;
 use self::directory::{Directory, Need};
-use self::meta::{Attributes, Markers, Time};
+pub use self::frozen::{Frozen, Shelf};
+pub use self::meta::Time;
+use self::meta::{Attributes, Markers};
+pub use self::patch::Patch;
+pub use self::probe::Probe;
+pub(crate) use self::stack::allow_remount;
+pub use self::stack::{Budget, Handover, Image};
 pub use self::tree::remove_tree;
-use crate::{Context, may_mount};
+use crate::{Context, Layers, Sandbox, Upper, descriptor_path, may_mount};
 
 pub(crate) const UPPER: &str = "upper";
 pub(crate) const WORK: &str = "work";
@@ -36,8 +56,17 @@ pub enum LayerError {
     /// The operation would be wrong or unsafe. Nothing was changed.
     #[error("{0}")]
     Refused(String),
+    /// `paths` holds the first thousand.
+    #[error("the workspace has changed at {count} of the paths to commit; nothing was committed")]
+    Conflict { count: usize, paths: Vec<PathBuf> },
     #[error("the diff would exceed diff_max_bytes ({limit})")]
     TooLarge { limit: u64 },
+    #[error("there are more than {limit} changes to list")]
+    TooMany { limit: usize },
+    #[error(
+        "the checkpoint's copy would take the session's layers past their cap; delete a checkpoint first"
+    )]
+    OverQuota,
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -56,96 +85,170 @@ pub struct Origin {
     markers: Markers,
 }
 
-#[derive(Clone, Debug)]
-pub struct Layer {
-    pub directory: PathBuf,
-    pub origin: Origin,
+/// The content of `origin.json`.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    #[serde(flatten)]
+    origin: Arc<Origin>,
+    /// Names on the shelf, newest first.
+    frozen: Vec<String>,
 }
 
-/// Makes `upper` and `work` in `layer`. The root of an overlay shows the attributes of `upper`,
-/// so that takes those of `lower`.
-pub(crate) fn make_directories(layer: &Path, lower: &Path) -> io::Result<()> {
+/// Where a session's writes go.
+#[derive(Clone)]
+pub enum Top {
+    Disk(PathBuf),
+    /// A tmpfs that the sandbox makes for the mount at `index`.
+    Memory {
+        max_bytes: u64,
+        sandbox: Weak<Sandbox>,
+        index: usize,
+    },
+}
+
+/// All of a session's changes to one workspace.
+#[derive(Clone)]
+pub struct Layer {
+    pub origin: Arc<Origin>,
+    pub top: Top,
+    /// Newest first.
+    pub frozen: Vec<Arc<Frozen>>,
+}
+
+fn random_name() -> String {
+    let [high, low] = [(); 2].map(|()| RandomState::new().hash_one(()));
+    format!("{high:016x}{low:016x}")
+}
+
+/// Makes `upper` and `work` in `home`. The root of an overlay shows the attributes of `upper`,
+/// so that takes those of `beneath`.
+fn make_directories(home: &Path, beneath: &Directory) -> io::Result<()> {
     for name in [UPPER, WORK] {
-        fs::DirBuilder::new().mode(0o700).create(layer.join(name))?;
+        fs::DirBuilder::new().mode(0o700).create(home.join(name))?;
     }
-    let lower = fs::File::open(lower)?;
-    let (meta, mut upper) = (meta::stat(&lower, "")?, Directory::open(&layer.join(UPPER), Need::Write)?);
-    let mut attributes = Attributes::read(&lower, &meta)?;
+    let (mut attributes, mut upper) =
+        (beneath.attributes()?, Directory::open(&home.join(UPPER), Need::Write)?);
     attributes.xattrs.retain(|(name, _)| !meta::is_privileged_xattr(name));
     if upper.set_attributes(&attributes).is_err() {
         // Without root, the layer cannot be given to another owner.
         let own = upper.meta()?;
         upper.set_attributes(&Attributes { uid: own.uid, gid: own.gid, xattrs: Vec::new(), ..attributes })?;
     }
-    meta::set_times(&upper, &meta)
+    meta::set_times(&upper, beneath.meta()?.times())
+}
+
+/// As `make_directories`, in a tmpfs that exists.
+pub(crate) fn furnish(home: &Path, beneath: &Path) -> io::Result<()> {
+    make_directories(home, &Directory::open(beneath, Need::Read)?)
+}
+
+fn make_home(home: &Path, beneath: &Directory) -> io::Result<()> {
+    let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(home);
+    made.and_then(|()| make_directories(home, beneath)).step("make a layer")
+}
+
+/// Opens a workspace, unless another directory has taken its place.
+fn open_workspace(path: &Path, identity: (u64, Option<Time>), need: Need) -> Result<Directory, LayerError> {
+    let refuse =
+        |cause| Err(LayerError::Refused(format!("the workspace {path:?} {cause} since the session began")));
+    match Directory::open(path, need).and_then(|directory| Ok((directory.meta()?, directory))) {
+        Ok((meta, directory)) if (meta.inode, meta.born) == identity => Ok(directory),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => refuse("has been removed"),
+        Ok(_) => refuse("has been replaced"),
+        Err(error) => Ok(Err(error).step(format_args!("open {path:?}"))?),
+    }
 }
 
 impl Layer {
-    pub fn create(directory: PathBuf, workspace: &Path, covered: Vec<PathBuf>) -> io::Result<Self> {
+    pub fn create(top: Top, workspace: &Path, covered: Vec<PathBuf>) -> io::Result<Self> {
         let make = || {
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
-            make_directories(&directory, workspace)?;
-            let upper = Directory::open(&directory.join(UPPER), Need::Read)?;
-            let (lower, root) = (meta::stat(rustix::fs::CWD, workspace)?, upper.meta()?);
+            let lower = Directory::open(workspace, Need::Read)?;
+            let meta = lower.meta()?;
+            let root = match &top {
+                Top::Disk(home) => {
+                    make_home(home, &lower)?;
+                    Directory::open(&home.join(UPPER), Need::Read)?
+                }
+                Top::Memory { .. } => lower,
+            };
             let origin = Origin {
                 workspace: workspace.into(),
                 covered,
-                inode: lower.inode,
-                born: lower.born,
-                root: Attributes::read(&upper, &root)?,
-                root_modified: root.modified,
+                inode: meta.inode,
+                born: meta.born,
+                root: root.attributes()?,
+                root_modified: root.meta()?.modified,
                 markers: if may_mount() { Markers::Trusted } else { Markers::User },
             };
-            fs::write(directory.join(ORIGIN), serde_json::to_vec(&origin)?).map(|()| origin)
+            let layer = Self { origin: Arc::new(origin), top, frozen: Vec::new() };
+            layer.record().map(|()| layer)
         };
-        let origin = make().step(format_args!("make a layer over {workspace:?}"))?;
-        Ok(Self { directory, origin })
+        make().step(format_args!("make a layer over {workspace:?}"))
     }
 
-    pub fn open(directory: PathBuf) -> io::Result<Self> {
-        let origin = serde_json::from_slice(&fs::read(directory.join(ORIGIN))?)?;
-        Ok(Self { directory, origin })
+    fn record(&self) -> io::Result<()> {
+        let Some(directory) = self.directory() else { return Ok(()) };
+        let frozen = self.frozen.iter().map(|frozen| frozen.name().into()).collect();
+        fs::write(
+            directory.join(ORIGIN),
+            serde_json::to_vec(&Record { origin: self.origin.clone(), frozen })?,
+        )
     }
 
-    /// An empty layer over the same workspace, in a directory beside this one.
-    pub fn successor(&self) -> io::Result<Self> {
-        let directory = self.directory.with_extension("next");
-        remove_tree(&directory)?;
-        Self::create(directory, &self.origin.workspace, self.origin.covered.clone())
+    pub fn open(directory: PathBuf, shelf: &Arc<Shelf>) -> io::Result<Self> {
+        let Record { origin, frozen } = serde_json::from_slice(&fs::read(directory.join(ORIGIN))?)?;
+        let frozen = frozen.into_iter().map(|name| shelf.load(name)).collect::<io::Result<_>>()?;
+        Ok(Self { origin, top: Top::Disk(directory), frozen })
     }
 
-    /// Moves this layer into the directory of `old`, in one step, and removes that one.
-    pub fn succeed(self, old: &Self) -> io::Result<Self> {
-        use rustix::fs::{CWD, RenameFlags, renameat_with};
-        renameat_with(CWD, &self.directory, CWD, &old.directory, RenameFlags::EXCHANGE)
-            .step("replace the layer")?;
-        if let Err(error) = remove_tree(&self.directory) {
-            tracing::warn!(%error, "a replaced layer stays until its session is removed");
+    /// Where its top is, if that is on disk.
+    pub fn directory(&self) -> Option<&Path> {
+        match &self.top {
+            Top::Disk(directory) => Some(directory),
+            Top::Memory { .. } => None,
         }
-        Ok(Self { directory: old.directory.clone(), origin: self.origin })
     }
 
-    /// The disk space that the layer's files take.
+    /// What a sandbox needs to mount it.
+    pub fn layers(&self) -> Layers {
+        let upper = match &self.top {
+            Top::Disk(directory) => Upper::Disk(directory.clone()),
+            Top::Memory { max_bytes, .. } => Upper::Memory { max_bytes: *max_bytes },
+        };
+        Layers { upper, frozen: self.frozen.iter().map(|frozen| frozen.directory().join(UPPER)).collect() }
+    }
+
+    /// The disk space that its top's files take.
     pub fn usage(&self) -> u64 {
-        tree::usage(&self.directory.join(UPPER))
+        self.directory().map_or(0, |directory| tree::usage(&directory.join(UPPER)))
     }
 
-    fn open_upper(&self) -> io::Result<Directory> {
-        Directory::open(&self.directory.join(UPPER), Need::Read).step("open the layer")
+    fn open_home(&self, need: Need) -> io::Result<Directory> {
+        match &self.top {
+            Top::Disk(directory) => Directory::open(directory, need),
+            Top::Memory { sandbox, index, .. } => {
+                let view = sandbox.upgrade().and_then(|sandbox| sandbox.view());
+                let memory = view.as_ref().and_then(|view| view.memory.get(index));
+                Directory::open(
+                    &descriptor_path(memory.ok_or_else(|| io::Error::other("its sandbox has ended"))?),
+                    need,
+                )
+            }
+        }
+    }
+
+    /// The root of the top, which is level 0, or of a frozen layer.
+    fn open_level(&self, level: usize) -> io::Result<Directory> {
+        match level.checked_sub(1) {
+            Some(index) => Directory::open(&self.frozen[index].directory().join(UPPER), Need::Read),
+            None => {
+                self.open_home(Need::Read).and_then(|home| home.existing_child(UPPER.as_ref(), Need::Read))
+            }
+        }
+        .step("open the layer")
     }
 
     fn open_workspace(&self, need: Need) -> Result<Directory, LayerError> {
-        let path = &self.origin.workspace;
-        let refuse = |cause| {
-            Err(LayerError::Refused(format!("the workspace {path:?} {cause} since the session began")))
-        };
-        match Directory::open(path, need).and_then(|directory| Ok((directory.meta()?, directory))) {
-            Ok((meta, directory)) if (meta.inode, meta.born) == (self.origin.inode, self.origin.born) => {
-                Ok(directory)
-            }
-            Err(error) if error.kind() == io::ErrorKind::NotFound => refuse("has been removed"),
-            Ok(_) => refuse("has been replaced"),
-            Err(error) => Ok(Err(error).step(format_args!("open {path:?}"))?),
-        }
+        open_workspace(&self.origin.workspace, (self.origin.inode, self.origin.born), need)
     }
 }

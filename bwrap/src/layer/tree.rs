@@ -1,4 +1,4 @@
-//! Measures and removes directory trees of any depth, with a bounded number of descriptors.
+//! Visits, measures and removes directory trees of any depth, with a bounded number of descriptors.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -23,15 +23,30 @@ struct Ancestor {
     child: (OsString, Meta),
 }
 
-/// Calls `visit` for `name` and all below it, children first, with the directory that holds each.
-/// Leaves out mount points, and what `skip` picks by its path from `name` down.
-fn descend(
+/// A file or directory that `descend` has come to.
+pub struct Found<'a> {
+    pub parent: &'a Directory,
+    pub name: &'a OsStr,
+    /// Begins with the name that the descent began with.
+    pub path: &'a Path,
+    pub meta: &'a Meta,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Moment {
+    /// If the visitor answers false to this, the entry is passed over.
+    Arrival,
+    /// After a directory's content.
+    Departure,
+}
+
+/// Calls `visit` twice for `name` and for all below it, except mount points.
+pub fn descend<E: From<io::Error>>(
     parent: &Directory,
     name: &OsStr,
     need: Need,
-    skip: impl Fn(&Path, &Meta) -> bool,
-    mut visit: impl FnMut(&Directory, &OsStr, &Meta) -> io::Result<()>,
-) -> io::Result<()> {
+    mut visit: impl FnMut(Moment, Found) -> Result<bool, E>,
+) -> Result<(), E> {
     let mut ancestors: Vec<Ancestor> = Vec::new();
     let mut current: Option<Directory> = None;
     let mut unvisited = vec![(name.to_owned(), FileType::Unknown)];
@@ -41,10 +56,9 @@ fn descend(
         if let Some((name, _)) = unvisited.pop() {
             let Some(meta) = here.stat(&name)? else { continue };
             path.push(&name);
-            if !meta.is_mount_point && !skip(&path, &meta) {
-                if !meta.is_dir() {
-                    visit(here, &name, &meta)?;
-                } else if let Some(child) = here.child(&name, need)? {
+            let found = || Found { parent: here, name: &name, path: &path, meta: &meta };
+            if !meta.is_mount_point && visit(Moment::Arrival, found())? {
+                if let Some(child) = meta.is_dir().then(|| here.child(&name, need)).transpose()?.flatten() {
                     let inode = here.meta()?.inode;
                     let unvisited = std::mem::replace(&mut unvisited, child.entries()?);
                     let directory = current
@@ -53,6 +67,7 @@ fn descend(
                     ancestors.push(Ancestor { directory, inode, unvisited, child: (name, meta) });
                     continue;
                 }
+                visit(Moment::Departure, found())?;
             }
         } else {
             let Some(ancestor) = ancestors.pop() else { return Ok(()) };
@@ -61,7 +76,8 @@ fn descend(
                 open => open,
             };
             unvisited = ancestor.unvisited;
-            visit(current.as_ref().unwrap_or(parent), &ancestor.child.0, &ancestor.child.1)?;
+            let (parent, (name, meta)) = (current.as_ref().unwrap_or(parent), &ancestor.child);
+            visit(Moment::Departure, Found { parent, name, path: &path, meta })?;
         }
         path.pop();
     }
@@ -84,29 +100,31 @@ fn open_parent(path: &Path, need: Need) -> io::Result<(Directory, &OsStr)> {
 /// The space that the tree at `path` takes. If it changes meanwhile, this may fall short.
 pub fn usage(path: &Path) -> u64 {
     let mut total = 0;
-    let add = |_: &Directory, _: &OsStr, meta: &Meta| {
-        let names = if meta.is_dir() { 1 } else { meta.links.max(1) };
-        total += (meta.allocated / u64::from(names)).max(MIN_FILE_BYTES);
-        Ok(())
+    let add = |moment, Found { meta, .. }: Found| {
+        if moment == Moment::Arrival {
+            let names = if meta.is_dir() { 1 } else { meta.links.max(1) };
+            total += (meta.allocated / u64::from(names)).max(MIN_FILE_BYTES);
+        }
+        Ok(true)
     };
-    let _ = open_parent(path, Need::Read)
-        .and_then(|(parent, name)| descend(&parent, name, Need::Read, |_, _| false, add));
+    let _ = open_parent(path, Need::Read).and_then(|(parent, name)| descend(&parent, name, Need::Read, add));
     total
 }
 
-/// Removes `name` and all below it, except what `keep` picks and the directories that lead there.
-pub fn remove(parent: &Directory, name: &OsStr, keep: impl Fn(&Path, &Meta) -> bool) -> io::Result<()> {
-    descend(parent, name, Need::Write, keep, |directory, name, meta| {
-        match unlinkat(directory, name, if meta.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() }) {
-            Err(Errno::NOENT | Errno::NOTEMPTY) => Ok(()),
-            outcome => Ok(outcome?),
+/// Removes `name` and all below it, except mount points and the directories that lead to them.
+pub fn remove(parent: &Directory, name: &OsStr) -> io::Result<()> {
+    descend(parent, name, Need::Write, |moment, Found { parent, name, meta, .. }| {
+        let flags = if meta.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+        match (moment == Moment::Departure).then(|| unlinkat(parent, name, flags)) {
+            None | Some(Ok(()) | Err(Errno::NOENT | Errno::NOTEMPTY)) => Ok(true),
+            Some(Err(errno)) => Err(errno.into()),
         }
     })
 }
 
 /// Removes the tree at `path`, if there is one.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
-    match open_parent(path, Need::Write).and_then(|(parent, name)| remove(&parent, name, |_, _| false)) {
+    match open_parent(path, Need::Write).and_then(|(parent, name)| remove(&parent, name)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         outcome => outcome.step(format_args!("remove {path:?}")),
     }

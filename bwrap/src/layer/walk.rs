@@ -1,22 +1,21 @@
-//! Reads a layer as a list of changes to its workspace, in name order, parents first.
+//! Reads a stack of layers as a list of changes to what lies beneath, in name order, parents first.
 //!
 //! This is the one place that knows how an overlay records deletions, replaced directories and
-//! renamed ones. The content of a renamed directory is still in the workspace, under its old
-//! name; the walk lists it under the new one.
+//! renamed ones. The content of a renamed directory is still beneath, under its old name; the walk
+//! lists it under the new one. Only the top layer can hold a rename: see `detach`.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use rustix::fs::FileType;
-
-use super::directory::{Directory, Need};
-use super::meta::{Attributes, Markers, Meta, Time};
+use super::directory::Need;
+use super::frame::{Frame, Leaf, Source};
+use super::meta::{Markers, Meta, Time};
 use super::{Layer, LayerError};
 use crate::Context;
 
-/// Each level holds up to three descriptors.
+/// Each level holds a descriptor for the workspace, and one for each layer that has it.
 const MAX_DEPTH: usize = 6000;
 
 pub enum Visit {
@@ -24,87 +23,17 @@ pub enum Visit {
     Enter,
     /// Anything but a directory.
     Leaf(Leaf),
-    Deleted(OsString),
+    /// With the time from which an older layer may have hidden the workspace's entry, or `NEVER`.
+    Deleted(OsString, Time),
     /// The frame is about to go back to its parent.
     Leave,
 }
 
-pub struct Leaf {
-    pub name: OsString,
-    pub meta: Meta,
-    pub in_layer: bool,
-}
-
-/// A directory as the session sees it.
-pub struct Frame {
-    pub name: OsString,
-    pub meta: Meta,
-    /// Absent for a directory that only came along with a renamed one.
-    pub upper: Option<Directory>,
-    /// The workspace's directory that shows through it, and that one's path.
-    lower: Option<(Rc<Directory>, PathBuf)>,
-    /// The workspace's directory at the same path.
-    pub target: Option<Rc<Directory>>,
-    /// Set if it replaces `target` instead of adding to it: since when that has been out of sight.
-    pub hidden_since: Option<Time>,
-    /// Sorted, each with whether it is in the layer.
-    names: Vec<(OsString, bool)>,
-    visited: usize,
-}
-
-impl Frame {
-    /// The directory that holds a leaf, or this frame's own attributes.
-    pub fn source(&self, in_layer: bool) -> &Directory {
-        let lower = self.lower.as_ref().map(|(directory, _)| &**directory);
-        self.upper.as_ref().filter(|_| in_layer).or(lower).expect("every entry lies in one of the two")
-    }
-
-    pub fn attributes(&self) -> io::Result<Attributes> {
-        Attributes::read(self.source(true), &self.meta)
-    }
-
-    /// Where in the workspace its content is, if that is elsewhere.
-    pub fn moved_from(&self) -> Option<&Path> {
-        self.lower.as_ref().filter(|_| self.hidden_since.is_some()).map(|(_, origin)| origin.as_path())
-    }
-
-    /// The entries of `target` that this directory hides, with nothing in their place.
-    pub fn hidden_names(&self) -> io::Result<Vec<OsString>> {
-        let (Some(target), Some(_)) = (&self.target, self.hidden_since) else { return Ok(Vec::new()) };
-        let names = target.entries()?.into_iter().map(|(name, _)| name);
-        Ok(names.filter(|name| self.names.binary_search_by_key(&name, |(name, _)| name).is_err()).collect())
-    }
-
-    fn listed(mut self) -> io::Result<Self> {
-        let mut whiteouts = Vec::new();
-        if let Some(upper) = &self.upper {
-            for (name, kind) in upper.entries()? {
-                // In a replaced directory, a deletion is just an absence.
-                let may_be_absent = self.hidden_since.is_some()
-                    && matches!(kind, FileType::CharacterDevice | FileType::Unknown);
-                if may_be_absent && upper.stat(&name)?.is_some_and(|meta| meta.is_whiteout()) {
-                    whiteouts.push(name);
-                } else {
-                    self.names.push((name, true));
-                }
-            }
-        }
-        if let Some((lower, _)) = self.lower.as_ref().filter(|_| self.hidden_since.is_some()) {
-            whiteouts.sort();
-            let shown =
-                lower.entries()?.into_iter().filter(|(name, _)| whiteouts.binary_search(name).is_err());
-            self.names.extend(shown.map(|(name, _)| (name, false)));
-        }
-        // The sort is stable, so the layer's entry is the one that stays.
-        self.names.sort_by(|a, b| a.0.cmp(&b.0));
-        self.names.dedup_by(|later, earlier| later.0 == earlier.0);
-        Ok(self)
-    }
-}
-
 pub struct Walk {
-    workspace: Rc<Directory>,
     markers: Markers,
+    /// The layers above this level are reported. The rest only show through.
+    reported: usize,
+    workspace_level: usize,
     protected: Vec<PathBuf>,
     frames: Vec<Frame>,
     path: PathBuf,
@@ -117,26 +46,39 @@ enum LastVisit {
     Other,
 }
 
+/// The directories that merge into one.
+#[derive(Default)]
+struct Merged {
+    sources: Vec<Source>,
+    /// The level below which nothing shows through.
+    floor: Option<usize>,
+}
+
 impl Walk {
-    /// `protected` are paths in the workspace whose content must stay unread and unchanged.
+    /// All that the session changed. `protected` are paths in the workspace whose content must stay
+    /// unread and unchanged.
     pub fn new(layer: &Layer, protected: &[PathBuf]) -> Result<Self, LayerError> {
-        let (upper, workspace) = (layer.open_upper()?, Rc::new(layer.open_workspace(Need::Read)?));
-        let root = Frame {
-            name: OsString::new(),
-            meta: upper.meta()?,
-            upper: Some(upper),
-            lower: Some((workspace.clone(), PathBuf::new())),
-            target: Some(workspace.clone()),
-            hidden_since: None,
-            names: Vec::new(),
-            visited: 0,
-        };
-        let protected = protected.iter().chain(&layer.origin.covered).cloned().collect();
+        Self::of_levels(layer, protected, 0..layer.frozen.len() + 1)
+    }
+
+    /// What these levels change. The top layer is level 0, and the frozen ones follow.
+    pub fn of_levels(
+        layer: &Layer,
+        protected: &[PathBuf],
+        levels: std::ops::Range<usize>,
+    ) -> Result<Self, LayerError> {
+        let (workspace, workspace_level) =
+            (Rc::new(layer.open_workspace(Need::Read)?), layer.frozen.len() + 1);
+        let open = |level| Ok(Source { level, directory: Rc::new(layer.open_level(level)?) });
+        let mut sources = (levels.start..workspace_level).map(open).collect::<io::Result<Vec<_>>>()?;
+        sources.push(Source { level: workspace_level, directory: workspace.clone() });
+        let root = Frame::new(OsString::new(), sources[0].directory.meta()?, sources, Some(workspace));
         Ok(Self {
-            workspace,
             markers: layer.origin.markers,
-            protected,
-            frames: vec![root.listed()?],
+            reported: levels.end,
+            workspace_level,
+            protected: protected.iter().chain(&layer.origin.covered).cloned().collect(),
+            frames: vec![root.listed(levels.end, workspace_level)?],
             path: PathBuf::new(),
             last: None,
         })
@@ -144,6 +86,10 @@ impl Walk {
 
     pub fn frame(&self) -> &Frame {
         self.frames.last().expect("a visit has a frame")
+    }
+
+    pub fn parent(&self) -> Option<&Frame> {
+        self.frames.iter().nth_back(1)
     }
 
     /// The frame's path from the workspace; empty for the root.
@@ -169,6 +115,11 @@ impl Walk {
         }
     }
 
+    /// Makes `Leave` the next visit.
+    pub fn skip_content(&mut self) {
+        self.frames.last_mut().expect("a visit has a frame").skip_content();
+    }
+
     pub fn next(&mut self) -> Result<Option<Visit>, LayerError> {
         match self.last.replace(LastVisit::Other) {
             None => return Ok(Some(Visit::Enter)),
@@ -179,33 +130,23 @@ impl Walk {
             Some(LastVisit::Other) => {}
         }
         while let Some(frame) = self.frames.last_mut() {
-            let Some((name, in_layer)) = frame.names.get(frame.visited).cloned() else {
+            let Some((name, source)) = frame.advance() else {
                 self.last = Some(LastVisit::Leave);
                 return Ok(Some(Visit::Leave));
             };
-            frame.visited += 1;
+            let in_layer = source.level < self.workspace_level;
             // A running process may remove an entry at any time.
-            match frame.source(in_layer).stat(&name)? {
+            match source.directory.stat(&name)? {
                 None => {}
-                Some(meta) if in_layer && meta.is_whiteout() => return Ok(Some(Visit::Deleted(name))),
-                Some(meta) if !meta.is_dir() => return Ok(Some(Visit::Leaf(Leaf { name, meta, in_layer }))),
+                Some(meta) if in_layer && meta.is_whiteout() => {
+                    let since = self.covered_since(&name, source.level)?;
+                    return Ok(Some(Visit::Deleted(name, since)));
+                }
+                Some(meta) if !meta.is_dir() => {
+                    return Ok(Some(Visit::Leaf(Leaf { name, meta, source, in_layer })));
+                }
                 Some(meta) => {
-                    if self.frames.len() > MAX_DEPTH {
-                        return Err(LayerError::Refused(format!(
-                            "the layer is more than {MAX_DEPTH} directories deep"
-                        )));
-                    }
-                    let path = self.path.join(&name);
-                    let Some(frame) =
-                        self.open(&name, meta, in_layer, &path).step(format_args!("read {path:?}"))?
-                    else {
-                        continue;
-                    };
-                    if let Some(origin) = frame.moved_from() {
-                        self.check_unprotected(origin)?;
-                    }
-                    self.frames.push(frame);
-                    self.path = path;
+                    let true = self.enter(&name, meta)? else { continue };
                     return Ok(Some(Visit::Enter));
                 }
             }
@@ -213,44 +154,102 @@ impl Walk {
         Ok(None)
     }
 
-    fn open(&self, name: &OsStr, meta: Meta, in_layer: bool, path: &Path) -> io::Result<Option<Frame>> {
-        let parent = self.frame();
-        let upper = if in_layer { parent.source(true).child(name, Need::Read)? } else { None };
-        let (opaque, redirect) = match &upper {
-            Some(upper) => (self.markers.is_opaque(upper)?, self.markers.redirect(upper)?.map(PathBuf::from)),
-            None => (false, None),
-        };
-        let below = |directory: &Directory, path: &Path| {
-            Ok::<_, io::Error>(directory.child(path, Need::Read)?.map(Rc::new))
-        };
-        let target = parent.target.as_ref().map_or(Ok(None), |target| below(target, Path::new(name)))?;
-
-        // Where the lower directory is: a start, the start's path, and the way from there.
-        let route = match (&redirect, &parent.lower) {
-            _ if opaque => None,
-            (Some(from), _) if from.has_root() => {
-                from.strip_prefix("/").ok().map(|way| (&self.workspace, Path::new(""), way))
-            }
-            (from, Some((lower, at))) => {
-                Some((lower, at.as_path(), from.as_deref().unwrap_or(Path::new(name))))
-            }
-            (_, None) => None,
-        };
-        let origin = route.map(|(_, at, way)| at.join(way));
-        let in_place = origin.as_deref() == Some(path);
-        let lower = match route {
-            Some(_) if in_place => target.clone(),
-            Some((start, _, way)) => below(start, way)?,
-            None => None,
-        };
-        if upper.is_none() && (in_layer || lower.is_none()) {
-            return Ok(None);
+    /// When a layer below `level` first put something of its own at this name.
+    fn covered_since(&self, name: &OsStr, level: usize) -> io::Result<Time> {
+        let is_between = |source: &&Source| (level + 1..self.workspace_level).contains(&source.level);
+        for Source { directory, .. } in self.frame().sources.iter().rev().filter(is_between) {
+            let Some(meta) = directory.stat(name)? else { continue };
+            let born = match directory.child(name, Need::Read)? {
+                Some(child) if self.markers.is_opaque(&child)? => self.markers.born(&child)?.or(meta.born),
+                None if !meta.is_whiteout() => meta.born,
+                _ => None,
+            };
+            return Ok(born.unwrap_or(Time::NEVER));
         }
-        let replaces = opaque || redirect.is_some() && !in_place;
-        let hidden_since = parent.hidden_since.or(replaces.then(|| meta.born.unwrap_or(Time::NEVER)));
-        let lower = lower.zip(origin);
-        Frame { name: name.into(), meta, upper, lower, target, hidden_since, names: Vec::new(), visited: 0 }
-            .listed()
-            .map(Some)
+        Ok(Time::NEVER)
+    }
+
+    /// Returns false if the directory has just gone.
+    fn enter(&mut self, name: &OsStr, meta: Meta) -> Result<bool, LayerError> {
+        if self.frames.len() > MAX_DEPTH {
+            return Err(LayerError::Refused(format!("the layer is more than {MAX_DEPTH} directories deep")));
+        }
+        let path = self.path.join(name);
+        let Some(frame) = self.open(name, meta, &path).step(format_args!("read {path:?}"))? else {
+            return Ok(false);
+        };
+        if let Some(origin) = &frame.moved_from {
+            self.check_unprotected(origin)?;
+        }
+        self.frames.push(frame);
+        self.path = path;
+        Ok(true)
+    }
+
+    fn open(&self, name: &OsStr, meta: Meta, path: &Path) -> io::Result<Option<Frame>> {
+        let parent = self.frame();
+        let (top, lower) = parent.sources.split_at(usize::from(parent.top().is_some()));
+        let mut merged = self.merge(top, name)?;
+        let mut moved_from = None;
+        if merged.floor.is_none() {
+            let redirect = merged.sources.first().map(|top| self.markers.redirect(&top.directory));
+            let redirect = redirect.transpose()?.flatten().map(PathBuf::from);
+            let way = redirect.as_deref().unwrap_or(Path::new(name));
+            let (beneath, origin) = match way.strip_prefix("/") {
+                Ok(from_root) => (self.resolve(from_root)?, from_root.into()),
+                Err(_) => (
+                    self.merge(lower, way.as_os_str())?,
+                    parent.moved_from.as_deref().unwrap_or(&self.path).join(way),
+                ),
+            };
+            let is_detour = origin != path || redirect.is_some() && parent.hidden_since.is_some();
+            let is_moved = parent.moved_from.is_some() || is_detour;
+            moved_from = (is_moved && (redirect.is_some() || !beneath.sources.is_empty())).then_some(origin);
+            merged.sources.extend(beneath.sources);
+            merged.floor = beneath.floor;
+        }
+        let reported = merged.sources.iter().rfind(|source| source.level < self.reported);
+        let Some(oldest) = reported.filter(|_| moved_from.is_none()).or(merged.sources.first()) else {
+            return Ok(None);
+        };
+        let oldest_meta = oldest.directory.meta()?;
+        let born = self.markers.born(&oldest.directory)?.or(oldest_meta.born);
+        let replaces = moved_from.is_some() || merged.floor.is_some_and(|level| level < self.reported);
+
+        let in_place = |source: &&Source| source.level == self.workspace_level && moved_from.is_none();
+        let target = match (merged.sources.last().filter(in_place), &parent.target) {
+            (Some(source), _) => Some(source.directory.clone()),
+            (None, Some(target)) => target.child(name, Need::Read)?.map(Rc::new),
+            (None, None) => None,
+        };
+        let mut frame = Frame::new(name.into(), meta, merged.sources, target);
+        frame.identity = (if born.is_some() { 0 } else { oldest_meta.inode }, born);
+        frame.hidden_since = parent.hidden_since.or(replaces.then(|| born.unwrap_or(Time::NEVER)));
+        frame.moved_from = moved_from;
+        frame.listed(self.reported, self.workspace_level).map(Some)
+    }
+
+    /// Looks `name` up as the overlay does.
+    fn merge(&self, parents: &[Source], name: &OsStr) -> io::Result<Merged> {
+        let mut merged = Merged::default();
+        for &Source { level, ref directory } in parents {
+            let (child, in_layer) = (directory.child(name, Need::Read)?, level < self.workspace_level);
+            let is_floor = match &child {
+                Some(child) => in_layer && self.markers.is_opaque(child)?,
+                None => in_layer && directory.stat(name)?.is_some(),
+            };
+            merged.sources.extend(child.map(|child| Source { level, directory: Rc::new(child) }));
+            if is_floor {
+                merged.floor = Some(level);
+                break;
+            }
+        }
+        Ok(merged)
+    }
+
+    /// Looks a path up beneath the top layer.
+    fn resolve(&self, path: &Path) -> io::Result<Merged> {
+        let root = Merged { sources: self.frames[0].sources[1..].to_vec(), floor: None };
+        path.iter().try_fold(root, |parent, name| self.merge(&parent.sources, name))
     }
 }

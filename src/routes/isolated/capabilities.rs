@@ -13,6 +13,9 @@ use crate::routes::json_reply;
 pub fn get(app: Arc<App>) -> Response {
     let (found, settings) = (app.sessions.capabilities(), &app.settings.get());
     let (isolator, version) = found.isolator.clone().unzip();
+    let can_commit = found.persist.is_ok() && settings.allow_commit;
+    let strategies: &[&str] =
+        if can_commit { &["overwrite", "skip-existing", "fail-on-conflict"] } else { &[] };
     let mut reply = json!({
         "available": found.available().is_ok(),
         "isolator": isolator,
@@ -27,7 +30,16 @@ pub fn get(app: Arc<App>) -> Response {
         "overlay_available": found.overlay.is_ok(),
         "share_net_overridable": found.setpriv_net.is_ok() || found.userns_net.is_ok(),
         "diff_supported": found.persist.is_ok(),
-        "commit_supported": found.persist.is_ok() && settings.allow_commit,
+        "commit_supported": can_commit,
+        "commit_strategies": strategies,
+        "changes_supported": found.overlay.is_ok(),
+        "patch_supported": found.persist.is_ok(),
+        "reset_supported": found.overlay.is_ok(),
+        "checkpoint_supported": found.persist.is_ok(),
+        "fork_supported": found.persist.is_ok(),
+        "watch_supported": found.overlay.is_ok(),
+        "one_shot_supported": found.available().is_ok(),
+        "max_checkpoints": settings.max_checkpoints,
         "allowed_workspaces": settings.allowed_workspaces.as_deref().unwrap_or(&["/".into()]),
         "allowed_extra_writable_prefixes": *settings.allowed_writable,
         "seccomp_profile_sha256": found.seccomp_profile_sha256.as_deref().unwrap_or_default(),

@@ -22,7 +22,7 @@ const MAX_ENV_KEYS: usize = 4096;
 
 #[derive(Default, Deserialize)]
 #[serde(expecting = "an object")]
-struct Fields {
+pub struct Fields {
     /// Holds the other fields in the nested form.
     isolation: Option<Box<Fields>>,
     profile: Option<String>,
@@ -145,7 +145,7 @@ impl Fields {
     }
 }
 
-fn session_spec(fields: Fields, app: &App) -> Result<SessionSpec, ApiError> {
+pub fn session_spec(fields: Fields, app: &App) -> Result<SessionSpec, ApiError> {
     let (form, fields) = fields.flatten();
     fields.check()?;
     let profile = match fields.profile.as_deref() {

@@ -1,14 +1,14 @@
 //! Downloading and committing a session's changes.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use execd_actors::CommitRequest;
+use execd_actors::{CommitRequest, DiffFormat};
+use execd_bwrap::layer::Strategy;
 use futures_util::stream;
 use hyper::StatusCode;
 use hyper::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::json;
 use warp::Reply;
 use warp::reply::with_header;
@@ -20,40 +20,40 @@ use crate::routes::{Answer, json_reply};
 
 pub async fn diff(id: String, query: Query, app: Arc<App>) -> Answer {
     let session = app.sessions.get(&id)?;
-    if let Some(format) = query.get("format").filter(|format| *format != "tar") {
-        return Err(ApiError::invalid(format!("format must be \"tar\", not {format:?}")));
-    }
-    let diff = session.diff(query.get("path").map(Path::new)).await?;
+    let (format, content_type, extension) = match query.get("format") {
+        None | Some("tar") => (DiffFormat::Tar, "application/gzip", "tar.gz"),
+        Some("patch") => (DiffFormat::Patch, "text/x-diff", "patch"),
+        Some(other) => {
+            return Err(ApiError::invalid(format!("format must be \"tar\" or \"patch\", not {other:?}")));
+        }
+    };
+    let diff = session.diff(query.get("path").map(Path::new), format).await?;
     // On an error hyper closes the connection without the last chunk, which every client notices.
     let chunks = stream::unfold(diff, |mut diff| async { Some((diff.next().await?, diff)) });
-    let archive = with_header(warp::reply::stream(chunks), CONTENT_TYPE, "application/gzip");
-    Ok(with_header(archive, CONTENT_DISPOSITION, format!("attachment; filename=\"{}.tar.gz\"", session.id()))
-        .into_response())
+    let export = with_header(warp::reply::stream(chunks), CONTENT_TYPE, content_type);
+    let disposition = format!("attachment; filename=\"{}.{extension}\"", session.id());
+    Ok(with_header(export, CONTENT_DISPOSITION, disposition).into_response())
 }
 
 /// A misspelt field must not turn a careful commit into a full one, so none is ignored.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object")]
 struct CommitFields {
-    strategy: Option<String>,
-    paths: Option<IgnoredAny>,
+    strategy: Option<Strategy>,
+    paths: Option<Vec<PathBuf>>,
     reset_upper_after: Option<bool>,
 }
 
 pub async fn commit(id: String, query: Query, body: Body, app: Arc<App>) -> Answer {
     let session = app.sessions.get(&id)?;
     let fields: CommitFields = body.json()?;
-    match fields.strategy.as_deref() {
-        _ if fields.paths.is_some() => {
-            return Err(ApiError::not_supported("this version cannot commit only some `paths`"));
-        }
-        None | Some("overwrite") => {}
-        Some(other) => {
-            return Err(ApiError::invalid(format!("strategy must be \"overwrite\", not {other:?}")));
-        }
+    if fields.paths.as_ref().is_some_and(Vec::is_empty) {
+        return Err(ApiError::invalid("paths is empty; leave it out to commit everything"));
     }
     let request = CommitRequest {
         path: query.get("path").map(Into::into),
+        strategy: fields.strategy.unwrap_or_default(),
+        paths: fields.paths,
         reset_after: fields.reset_upper_after == Some(true),
     };
     let report = session.commit(request).await?;

@@ -1,8 +1,11 @@
 //! `/v1/isolated`: sessions, their runs and their layers.
 
+mod branches;
 mod capabilities;
+mod changes;
 mod create;
 mod layers;
+mod one_shot;
 mod runs;
 mod state;
 
@@ -46,6 +49,34 @@ pub fn routes(app: &Arc<App>) -> Routes {
                 .and(with(app))
                 .then(layers::commit),
         ),
+        route(
+            path!("session" / String / "changes").and(get()).and(query()).and(with(app)).then(changes::list),
+        ),
+        route(
+            path!("session" / String / "watch").and(get()).and(query()).and(with(app)).then(changes::watch),
+        ),
+        route(path!("session" / String / "reset").and(post()).and(with(app)).then(branches::reset)),
+        route(
+            path!("session" / String / "checkpoints").and(post()).and(with(app)).then(branches::checkpoint),
+        ),
+        route(path!("session" / String / "checkpoints").and(get()).and(with(app)).then(branches::list)),
+        route(
+            path!("session" / String / "checkpoints" / String)
+                .and(delete())
+                .and(with(app))
+                .then(branches::delete),
+        ),
+        route(
+            path!("session" / String / "rollback")
+                .and(post())
+                .and(body(app))
+                .and(with(app))
+                .then(branches::rollback),
+        ),
+        route(
+            path!("session" / String / "fork").and(post()).and(body(app)).and(with(app)).then(branches::fork),
+        ),
+        route(path!("run").and(post()).and(query()).and(body(app)).and(with(app)).then(one_shot::run)),
         route(path!("sessions").and(get()).and(query()).and(with(app)).map(state::list)),
         route(path!("capabilities").and(get()).and(with(app)).map(capabilities::get)),
     ]);

@@ -25,7 +25,7 @@ const CURSOR_HEADER: &str = "EXECD-ISOLATED-TAIL-CURSOR";
 /// `hooks` is among the fields that are ignored: they are the client's own callbacks.
 #[derive(Deserialize)]
 #[serde(expecting = "an object with `code`")]
-struct Fields {
+pub struct Fields {
     code: String,
     envs: Option<BTreeMap<String, String>>,
     cwd: Option<PathBuf>,
@@ -36,29 +36,41 @@ struct Fields {
     encoding: Option<Encoding>,
 }
 
+impl Fields {
+    pub fn is_background(&self) -> bool {
+        self.background == Some(true)
+    }
+
+    pub fn encoding(&self) -> Encoding {
+        self.encoding.unwrap_or_default()
+    }
+
+    pub fn into_request(self) -> Result<RunRequest, ApiError> {
+        if self.code.is_empty() {
+            return Err(ApiError::invalid("code is empty"));
+        }
+        let script = Script {
+            separate_stderr: self.separate_stderr == Some(true) && !self.is_background(),
+            code: self.code,
+            envs: self.envs.unwrap_or_default(),
+            cwd: self.cwd.filter(|cwd| !cwd.as_os_str().is_empty()),
+            keeps_cwd: false,
+            stdin: self.stdin,
+        };
+        script.check().map_err(ApiError::invalid)?;
+        Ok(RunRequest { script, timeout: self.timeout_seconds.map(seconds) })
+    }
+}
+
 pub async fn start(id: String, query: Query, body: Body, app: Arc<App>) -> Answer {
     let session = app.sessions.get(&id)?;
     let (fields, frames): (Fields, _) = (body.json()?, Frames::for_query(&query)?);
-    if fields.code.is_empty() {
-        return Err(ApiError::invalid("code is empty"));
-    }
-    let background = fields.background == Some(true);
-    let script = Script {
-        code: fields.code,
-        envs: fields.envs.unwrap_or_default(),
-        cwd: fields.cwd.filter(|cwd| !cwd.as_os_str().is_empty()),
-        keeps_cwd: false,
-        stdin: fields.stdin,
-        separate_stderr: fields.separate_stderr == Some(true) && !background,
-    };
-    if background {
-        let run = session.run_in_background(script).await?;
+    if fields.is_background() {
+        let run = session.run_in_background(fields.into_request()?.script).await?;
         return Ok(json_reply(StatusCode::ACCEPTED, &run_status(&session, &run)));
     }
-    let (run, output) =
-        session.run(RunRequest { script, timeout: fields.timeout_seconds.map(seconds) }).await?;
-    let encoder =
-        OutputEncoder::new(frames, fields.encoding.unwrap_or_default(), app.settings.get().line_endings);
+    let encoder = OutputEncoder::new(frames, fields.encoding(), app.settings.get().line_endings);
+    let (run, output) = session.run(fields.into_request()?).await?;
     Ok(stream_output(run.id.to_string(), output, encoder, move |frames, outcome| {
         last_event(frames, &run, &outcome)
     }))
@@ -118,7 +130,7 @@ fn failure(ending: &Ending) -> Option<String> {
     })
 }
 
-fn last_event(frames: &mut Frames, run: &Run, outcome: &Outcome) {
+pub fn last_event(frames: &mut Frames, run: &Run, outcome: &Outcome) {
     let report = report(run, Some(outcome));
     let (name, value) = match (failure(&outcome.ending), report.exit_code.unwrap_or_default()) {
         (None, 0) => {

@@ -43,6 +43,16 @@ impl Daemon {
         headers: &[(&str, &str)],
         body: &[u8],
     ) -> Response<ureq::Body> {
+        self.try_open(method, path, headers, body).unwrap()
+    }
+
+    fn try_open(
+        &self,
+        method: &str,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: &[u8],
+    ) -> Result<Response<ureq::Body>, ureq::Error> {
         let config = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
@@ -59,7 +69,13 @@ impl Daemon {
         } else {
             agent.run(request.body(body).unwrap())
         }
-        .unwrap()
+    }
+
+    /// The reply's status, or `None` if the daemon went away first.
+    pub fn try_post(&self, path: &str, body: Value) -> Option<u16> {
+        self.try_open("POST", path, &[], body.to_string().as_bytes())
+            .ok()
+            .map(|reply| reply.status().as_u16())
     }
 
     pub fn request(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {

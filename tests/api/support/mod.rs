@@ -1,20 +1,24 @@
 //! What the tests share. Every path that a test touches lies in its daemon's temporary directory.
 
 mod daemon;
+mod fault;
 mod http;
 mod runner;
 mod session;
 mod terminal;
+mod trees;
 
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use daemon::{Builder, Daemon, UNPRIVILEGED};
+pub use fault::Fault;
 pub use http::{Events, Reply, Transcript};
 pub use runner::{HostDaemon, Route, Runner, Shell};
 pub use session::Session;
 pub use terminal::{Client, Terminal};
+pub use trees::{RENAME, apply_layer, assert_same, seeds, tree};
 
 /// Generous, because it bounds a hang and measures nothing.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -121,3 +121,43 @@ impl Session<'_> {
             .collect()
     }
 }
+
+impl<'a> Session<'a> {
+    /// Returns its id.
+    #[track_caller]
+    pub fn checkpoint(&self) -> String {
+        self.post("/checkpoints", json!({})).json(201)["checkpoint_id"].as_str().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn roll_back(&self, checkpoint: &str) {
+        self.post("/rollback", json!({ "checkpoint_id": checkpoint })).json(200);
+    }
+
+    #[track_caller]
+    pub fn fork(&self, body: Value) -> Vec<Session<'a>> {
+        let reply = self.post("/fork", body).json(201);
+        reply["sessions"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|created| self.daemon.attach(created.clone()))
+            .collect()
+    }
+
+    /// Each as "added a/b".
+    #[track_caller]
+    pub fn changes(&self) -> Vec<String> {
+        let describe = |item: &Value| ["change", "path"].map(|key| item[key].as_str().unwrap()).join(" ");
+        self.get("/changes").json(200)["changes"].as_array().unwrap().iter().map(describe).collect()
+    }
+
+    /// Saves the patch, and returns where.
+    #[track_caller]
+    pub fn save_patch(&self) -> PathBuf {
+        let (patch, path) = (self.get("/diff?format=patch"), self.daemon.path("changes.patch"));
+        assert_eq!(patch.status, 200, "{}", patch.text());
+        std::fs::write(&path, patch.body).unwrap();
+        path
+    }
+}

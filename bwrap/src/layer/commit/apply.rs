@@ -1,143 +1,144 @@
 //! Carries out a plan. Each directory is opened from its parent without following links, so the
-//! pass cannot be led out of the workspace.
+//! pass cannot be led out of the workspace. Nothing is destroyed: what goes, goes to the stage.
 
-use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, mkdirat, renameat};
+use rustix::fs::{AtFlags, Mode, RenameFlags, linkat, mkdirat, renameat, renameat_with, unlinkat};
 use rustix::io::Errno;
 
 use super::CommitReport;
-use super::copy::Filter;
-use super::detach::Renames;
-use super::plan::Step;
-use super::stage::Stage;
+use super::flush::Flush;
+use super::journal::Site;
+use super::step::{Likeness, Slot, Step};
 use crate::Context;
+use crate::layer::LayerError;
+use crate::layer::copy::Filter;
 use crate::layer::directory::{Directory, Need};
-use crate::layer::ledger::Ledger;
-use crate::layer::meta;
-use crate::layer::tree;
+use crate::layer::meta::{self, Meta};
 
-pub fn apply(
-    workspace: Directory,
-
-    stage: Stage,
-    steps: &[Step],
-    renames: Renames,
-    previous: &Ledger,
-    report: &mut CommitReport,
-) -> io::Result<()> {
-    let spares = set_aside(&workspace, &stage.directory, renames)
-        .step("move the renamed directories; committing again is safe")?;
-    let mut pass =
-        Pass { stack: vec![workspace], path: PathBuf::new(), stage: Some(stage), spares, previous, report };
-    for (index, step) in steps.iter().enumerate() {
-        pass.take(index, step).step(format_args!(
-            "finish the commit in {:?}; committing again is safe",
-            Path::new(".").join(&pass.path)
-        ))?;
+/// If `strict`, a file that has changed since the plan is a conflict.
+pub fn apply(site: &Site, steps: &[Step], strict: bool, report: &mut CommitReport) -> Result<(), LayerError> {
+    if steps.is_empty() {
+        return Ok(());
     }
-    Ok(())
+    let workspace = site.open()?;
+    let stage = workspace.existing_child(&site.stage_name(), Need::Write)?;
+    let mut pass =
+        Pass { stage, stack: vec![workspace], path: PathBuf::new(), flush: Flush::default(), report };
+    for step in steps {
+        if let Some(name) = pass.surprise(step)?.filter(|_| strict) {
+            return Err(LayerError::Conflict { count: 1, paths: vec![pass.path.join(name)] });
+        }
+        pass.take(step).step(format_args!("commit in {:?}", Path::new(".").join(&pass.path)))?;
+    }
+    pass.flush.add(&pass.stack[0])?;
+    Ok(pass.flush.finish().step("flush the workspace")?)
 }
 
 struct Pass<'a> {
-    /// Dropped before `stack`, whose root may hold the permission to remove it.
-    stage: Option<Stage>,
+    stage: Directory,
     stack: Vec<Directory>,
     path: PathBuf,
-    spares: HashMap<PathBuf, OsString>,
-
-    previous: &'a Ledger,
+    flush: Flush,
     report: &'a mut CommitReport,
 }
 
 impl Pass<'_> {
-    fn stage(&self) -> &Directory {
-        &self.stage.as_ref().expect("the stage goes with the last step").directory
+    fn here(&self) -> &Directory {
+        self.stack.last().expect("the root is never left")
     }
 
-    fn make_directory(&self, parent: &Directory, name: &OsStr) -> io::Result<Directory> {
-        tree::remove(parent, name, |_, meta| meta.is_dir())?;
-        let made = match self.spares.get(&self.path.join(name)) {
-            Some(spare) => renameat(self.stage(), spare, parent, name),
-            None => mkdirat(parent, name, Mode::RWXU),
+    /// The step's name, if what is there is not what the plan saw.
+    fn surprise<'s>(&self, step: &'s Step) -> io::Result<Option<&'s OsStr>> {
+        let (name, expected) = match step {
+            Step::Take { name, old, .. } => (name, Some(*old)),
+            Step::Put { name, old, .. } => (name, *old),
+            _ => return Ok(None),
         };
-        match made {
-            Ok(()) | Err(Errno::EXIST) => parent.existing_child(name, Need::Write),
-            Err(errno) => Err(errno.into()),
-        }
+        Ok((self.here().stat(name)?.as_ref().map(Likeness::from) != expected).then_some(name))
     }
 
-    fn take(&mut self, index: usize, step: &Step) -> io::Result<()> {
-        let here = self.stack.last().expect("the root is left last");
+    fn take(&mut self, step: &Step) -> io::Result<()> {
+        let (here, stage) = (self.here(), &self.stage);
         match step {
-            Step::Enter(name) => {
-                let directory =
-                    here.child(name, Need::Write)?.map_or_else(|| self.make_directory(here, name), Ok)?;
-                self.stack.push(directory);
+            Step::Enter(name, _) => {
+                self.stack.push(here.existing_child(name, Need::Write)?);
                 self.path.push(name);
             }
-            Step::Put(name, _) => {
-                let rename = || renameat(self.stage(), Stage::name_of(index), here, name);
-                match rename() {
-                    Err(Errno::ISDIR) => {
-                        tree::remove(here, name, |_, _| false).and_then(|()| Ok(rename()?))?
-                    }
-                    outcome => outcome?,
-                }
-            }
-            Step::Remove(name, sight) => {
-                tree::remove(here, name, |below, meta| {
-                    sight.missed(self.previous, &self.path.join(below), meta)
-                })?;
-            }
-            Step::Leave { attributes, times } => {
-                let mut directory = self.stack.pop().expect("the root is left last");
-
-                if self.stack.is_empty() {
-                    self.stage = None;
-                }
-                if let Some(attributes) = attributes {
-                    let unsupported = directory.set_attributes(attributes)?;
-                    Filter { privileged: true, path: &self.path, report: self.report }
-                        .note_xattrs(unsupported);
-                }
-                // Only its owner may set a directory's times, and they are not worth failing for.
-                let _ = meta::set_times(&directory, times);
+            Step::Leave(_) => {
+                self.flush.add(self.stack.pop().expect("each leave follows an enter"))?;
                 self.path.pop();
             }
+            Step::Take { name, slot, .. } => {
+                if here.stat(name)?.is_some_and(|meta| !meta.is_dir()) {
+                    renameat(here, name, stage, slot.name())?;
+                }
+            }
+            Step::TakeDirectory { name, slot, .. } => {
+                move_empty_directory(here, name, stage, &slot.name())?;
+            }
+            Step::Put { name, slot, .. } => self.put(name, *slot, here.stat(name)?)?,
+            Step::PutDirectory { name, slot } => {
+                // Someone else may just have made it.
+                if !here.stat(name)?.is_some_and(|meta| meta.is_dir()) {
+                    move_empty_directory(stage, &slot.name(), here, name)?;
+                }
+            }
+            Step::SetAttributes { new, .. } => {
+                let unsupported =
+                    self.stack.last_mut().expect("the root is never left").set_attributes(new)?;
+                Filter { privileged: true, path: &self.path, report: self.report }.note_xattrs(unsupported);
+            }
+            // Only its owner may set a directory's times, and they are not worth failing for.
+            Step::SetTimes(times) => drop(meta::set_times(here, *times)),
         }
         Ok(())
     }
-}
 
-/// Takes the renamed directories into the stage, emptied, and returns them by their new paths.
-///
-/// They are reused because a process in the session may stand in one. The overlay then keeps
-/// reading that very directory, and would list nothing at all once it was removed.
-fn set_aside(
-    workspace: &Directory,
-    stage: &Directory,
-    renames: Renames,
-) -> io::Result<HashMap<PathBuf, OsString>> {
-    let mut spares = HashMap::new();
-    // Children first.
-    for (index, (old, new)) in renames.into_iter().rev().enumerate() {
-        let (Some(parent), Some(name)) = (old.parent(), old.file_name()) else { continue };
-        let spare = OsString::from(format!("directory-{index}"));
-        if let Some(parent) = workspace.child(Path::new(".").join(parent), Need::Write)?
-            && parent.stat(name)?.is_some_and(|meta| meta.is_dir())
-        {
-            renameat(&parent, name, stage, &spare)?;
-            let directory = stage.existing_child(&spare, Need::Write)?;
-            directory
-                .entries()?
-                .iter()
-                .try_for_each(|(name, _)| tree::remove(&directory, name, |_, _| false))?;
-            spares.insert(new, spare);
+    fn put(&self, name: &OsStr, slot: Slot, old: Option<Meta>) -> io::Result<()> {
+        let (here, stage) = (self.here(), &self.stage);
+        let flags = match old {
+            None => RenameFlags::NOREPLACE,
+            Some(old) if old.is_dir() => {
+                return Err(io::Error::other(format!("{name:?} is a directory that is not empty")));
+            }
+            Some(_) => RenameFlags::EXCHANGE,
+        };
+        match renameat_with(stage, slot.name(), here, name, flags) {
+            // Network filesystems know no flags.
+            Err(Errno::INVAL | Errno::NOSYS) => {
+                if flags == RenameFlags::EXCHANGE {
+                    linkat(here, name, stage, slot.spare_name(), AtFlags::empty())
+                        .or_else(|_| renameat(here, name, stage, slot.spare_name()))?;
+                }
+                Ok(renameat(stage, slot.name(), here, name)?)
+            }
+            outcome => Ok(outcome?),
         }
     }
-    Ok(spares)
+}
+
+/// Returns false, having done nothing, unless there is an empty directory at `name`.
+pub fn move_empty_directory(
+    from: &Directory,
+    name: &OsStr,
+    to: &Directory,
+    to_name: &OsStr,
+) -> io::Result<bool> {
+    // Moving a directory takes the right to write to it.
+    let Some(directory) = from.child(name, Need::Write)? else { return Ok(false) };
+    if !directory.is_empty()? {
+        return Ok(false);
+    }
+    match renameat(from, name, to, to_name) {
+        // A workspace that is itself on an overlay.
+        Err(Errno::XDEV) => match mkdirat(to, to_name, Mode::RWXU) {
+            Ok(()) | Err(Errno::EXIST) => unlinkat(from, name, AtFlags::REMOVEDIR)?,
+            Err(errno) => return Err(errno.into()),
+        },
+        outcome => outcome?,
+    }
+    Ok(true)
 }

@@ -1,40 +1,65 @@
-//! Applies a layer to its workspace, at a cost that follows the layer's size.
+//! Applies layers to their workspaces, all or nothing, at a cost that follows the layers' size.
 //!
-//! 1. `detach` makes the layer independent of the workspace's directories that are about to move.
+//! 1. `detach` makes each layer independent of the workspace's directories that are about to move.
 //! 2. `plan` compares it with the ledger and the workspace, and may refuse.
 //! 3. `stage` copies the new files into a hidden directory in the workspace.
-//! 4. `apply` renames them into place. Only this step changes what the workspace shows.
+//! 4. `apply` trades them for the old ones. Only this changes what the workspace shows.
 //!
-//! Nothing may write to the layer meanwhile.
+//! The `journal` records all of it ahead of time. Until it says that the commit is done, a failure
+//! or a crash leads to `undo`. Nothing may write to the layers meanwhile.
 
 mod apply;
-mod copy;
-mod detach;
+mod conflict;
+mod directories;
+mod flush;
+mod journal;
 mod plan;
+mod removal;
+mod selection;
 mod sight;
 mod stage;
+mod step;
+mod undo;
 
-use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
 
-use self::stage::Stage;
-use super::directory::Need;
+pub use self::journal::Journals;
+use self::journal::{Journal, Site};
+use self::plan::Plan;
+use super::detach::{Surroundings, detach};
 use super::ledger::Ledger;
 use super::meta::Time;
 use super::{Layer, LayerError};
+use crate::Context;
 
-const MAX_LISTED_DROPS: usize = 1000;
+/// For dropped things and for conflicts.
+const MAX_LISTED: usize = 1000;
 
-pub struct CommitOptions<'a> {
-    /// The overlay that uses this layer, if one is mounted.
-    pub merged: Option<BorrowedFd<'a>>,
-    /// Paths in the workspace that must stay as they are.
-    pub protected: &'a [PathBuf],
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Strategy {
+    #[default]
+    Overwrite,
+    /// Only adds paths that the workspace lacks.
+    SkipExisting,
+    /// Refuses if the workspace has changed at a path that the commit would change.
+    FailOnConflict,
+}
+
+/// One layer's share of a commit.
+pub struct Part<'a> {
+    pub layer: &'a Layer,
+    pub surroundings: Surroundings<'a>,
+    /// Commits only these paths from the workspace, and what lies below them.
+    pub paths: Option<Vec<PathBuf>>,
+}
+
+pub struct CommitOptions {
+    pub strategy: Strategy,
     /// Whether to keep setuid bits, security attributes and device nodes.
     pub privileged: bool,
-    /// When the session was created.
-    pub began: SystemTime,
+    /// When the session began, or the one that it was forked from.
+    pub began: Time,
     /// Whether it has processes, paused now, that may go on writing.
     pub has_writers: bool,
 }
@@ -44,12 +69,11 @@ pub struct CommitReport {
     pub added: u64,
     pub modified: u64,
     pub deleted: u64,
-    /// Sockets, device nodes, and deletions that would have hit a file the session never saw.
+    /// Sockets, device nodes, deletions that would have hit a file the session never saw, and what
+    /// `SkipExisting` left out.
     pub skipped: u64,
     /// The first thousand.
     pub dropped: Vec<Dropped>,
-    /// The bytes that were copied into the layer for renamed directories.
-    pub layer_growth: u64,
 }
 
 /// Something in the layer that the workspace did not get.
@@ -60,39 +84,77 @@ pub struct Dropped {
 }
 
 impl CommitReport {
-    fn note_drop(&mut self, path: &Path, what: impl Into<String>) {
-        if self.dropped.len() < MAX_LISTED_DROPS {
+    pub(super) fn note_drop(&mut self, path: &Path, what: impl Into<String>) {
+        if self.dropped.len() < MAX_LISTED {
             self.dropped.push(Dropped { path: path.into(), what: what.into() });
         }
     }
 }
 
-impl Layer {
-    /// Adds what it does to `report`.
-    pub fn commit(&self, options: &CommitOptions, report: &mut CommitReport) -> Result<(), LayerError> {
-        let renames = detach::detach(self, options, report)?;
-        let previous = Ledger::load(&self.directory)?;
-        let mut plan = plan::plan(self, options, &previous, report)?;
-        if !plan.steps.is_empty() {
-            let workspace = self.open_workspace(Need::Write)?;
+/// No other commit may be in progress on these workspaces, or on any inside or around them.
+pub fn commit(
+    parts: &[Part],
+    options: &CommitOptions,
+    journals: &Journals,
+) -> Result<CommitReport, LayerError> {
+    let overlaps = |other: &Path| {
+        let mut workspaces = parts.iter().map(|part| &part.layer.origin.workspace);
+        workspaces.any(|workspace| workspace.starts_with(other) || other.starts_with(workspace))
+    };
+    journals.recover(overlaps).step("clear up after an earlier commit")?;
 
-            let stage = Stage::fill(
-                self.open_workspace(Need::Write)?,
-                self.open_upper()?,
-                &plan.steps,
-                options.privileged,
-                report,
-            )?;
-            apply::apply(workspace, stage, &plan.steps, renames, &previous, report)?;
-        }
-        let now = Time::from(SystemTime::now());
-        (plan.ledger.committed_at, plan.ledger.had_writers) = (Some(now), options.has_writers);
-        plan.ledger.save(&self.directory)?;
-        // Before Linux 6.13 file times advance in ticks of some milliseconds. A write in the same
-        // tick as the last one would look like no change to the next commit.
-        while Time::last_tick() <= now && now <= SystemTime::now().into() {
-            std::thread::sleep(Duration::from_micros(500));
-        }
-        Ok(())
+    let (mut report, mut plans, mut sites) = (CommitReport::default(), Vec::new(), Vec::new());
+    for part in parts {
+        let directory =
+            part.layer.directory().ok_or_else(|| LayerError::Refused("it is not stored".into()))?;
+        let renames = detach(part.layer, part.surroundings)?;
+        let plan = plan::plan(part, options, &Ledger::load(directory)?, &renames, &mut report)?;
+        sites.push(Site::new(part.layer, directory, !plan.steps.is_empty())?);
+        plans.push(plan);
     }
+    let count = plans.iter().map(|plan| plan.conflicts.len()).sum();
+    if count > 0 {
+        let paths = plans.into_iter().flat_map(|plan| plan.conflicts).take(MAX_LISTED).collect();
+        return Err(LayerError::Conflict { count, paths });
+    }
+
+    let mut journal = journals.begin(sites)?;
+    let outcome = carry_out(&mut journal, parts, plans, options, &mut report);
+    match (outcome, journal.conclude()) {
+        (Ok(()), Ok(())) => Ok(report),
+        (Ok(()), Err(error)) => {
+            tracing::warn!(%error, "a commit's staging directory stays until the next commit or start");
+            Ok(report)
+        }
+        (Err(error), Ok(())) => Err(error),
+        (Err(error), Err(second)) => Err(std::io::Error::other(format!(
+            "{error}; then {second}; the next commit or start will undo the rest"
+        ))
+        .into()),
+    }
+}
+
+fn carry_out(
+    journal: &mut Journal,
+    parts: &[Part],
+    mut plans: Vec<Plan>,
+    options: &CommitOptions,
+    report: &mut CommitReport,
+) -> Result<(), LayerError> {
+    for ((part, plan), site) in parts.iter().zip(&mut plans).zip(journal.sites()) {
+        stage::fill(site, part, plan, options.privileged, report)?;
+    }
+    journal.record_steps(plans.iter_mut().map(|plan| std::mem::take(&mut plan.steps)).collect())?;
+    for (site, steps) in journal.sites().iter().zip(journal.steps()) {
+        apply::apply(site, steps, options.strategy != Strategy::Overwrite, report)?;
+    }
+    // A write that shared its time with this commit's would look like no change to the next.
+    let now = Time::clean_mark();
+    for (Plan { mut ledger, is_whole, .. }, site) in plans.into_iter().zip(journal.sites()) {
+        ledger.date(now);
+        ledger.had_writers |= options.has_writers;
+        ledger.settled_at = if is_whole { Some(now) } else { ledger.settled_at };
+        ledger.write(&site.ledger_draft())?.sync_data().step("write the ledger")?;
+    }
+    Ok(journal.record_done()?)
 }

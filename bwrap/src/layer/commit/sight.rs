@@ -8,21 +8,14 @@ use std::path::Path;
 use crate::layer::ledger::Ledger;
 use crate::layer::meta::{Meta, Time};
 
-/// What the session can have seen of a part of the workspace.
+/// When a part of the workspace went out of the session's sight.
 #[derive(Clone, Copy)]
-pub struct Sight {
-    /// When it went out of sight.
-    pub until: Time,
-    /// When this commit began. Later changes are its own.
-    pub now: Time,
-}
+pub struct SeenUntil(pub Time);
 
-impl Sight {
-    /// Whether someone else made, moved or changed this entry out of the session's sight.
-    pub fn missed(&self, previous: &Ledger, path: &Path, meta: &Meta) -> bool {
-        let is_unseen = |time: Time| self.until < time && time < self.now;
-        let is_new = meta.born.unwrap_or(meta.changed) > self.until;
-        !previous.has_content(path)
-            && (is_new || is_unseen(meta.changed) && !meta.only_gained_or_lost_entries())
+impl SeenUntil {
+    /// Whether someone else made, moved or changed this entry after that.
+    pub fn missed(self, previous: &Ledger, path: &Path, meta: &Meta) -> bool {
+        let is_new = meta.born.unwrap_or(previous.last_change(meta)) > self.0;
+        !previous.has_content(path) && (is_new || previous.last_own_change(meta) > self.0)
     }
 }

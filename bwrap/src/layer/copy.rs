@@ -1,8 +1,9 @@
-//! Copies one file, symlink or special file with all that belongs to it, or fingerprints it.
+//! Copies one file, symlink or special file with all that belongs to it, compares it or fingerprints it.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
@@ -10,10 +11,12 @@ use rustix::io::Errno;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::CommitReport;
+use super::directory::Directory;
+use super::frame::Leaf;
+use super::meta::{self, Attributes, Meta, is_privileged_xattr};
 use crate::descriptor_path;
-use crate::layer::directory::Directory;
-use crate::layer::meta::{self, Attributes, Meta, is_privileged_xattr};
 
+const CHUNK_BYTES: usize = 128 << 10;
 const SET_ID_BITS: u32 = 0o6000;
 
 /// Takes away what would grant privilege on the host, and reports it.
@@ -24,6 +27,13 @@ pub struct Filter<'a> {
 }
 
 impl Filter<'_> {
+    fn set_id_bits(&mut self, attributes: &mut Attributes) {
+        if !self.privileged && attributes.mode & SET_ID_BITS != 0 {
+            attributes.mode &= !SET_ID_BITS;
+            self.report.note_drop(self.path, "setuid or setgid bit");
+        }
+    }
+
     pub fn xattrs(&mut self, attributes: &mut Attributes) {
         let dropped =
             attributes.xattrs.extract_if(.., |(name, _)| !self.privileged && is_privileged_xattr(name));
@@ -40,26 +50,27 @@ impl Filter<'_> {
 
 /// Creates `to_name` in `to`. Returns the new file if it is a regular one.
 pub fn copy(
-    from: &Directory,
-    name: &OsStr,
-    meta: &Meta,
+    leaf: &Leaf,
     to: &Directory,
     to_name: &OsStr,
-    mut filter: Filter,
+    filter: Option<Filter>,
 ) -> io::Result<Option<File>> {
+    let (from, name, meta) = (&leaf.source.directory, &leaf.name, &leaf.meta);
     match meta.kind {
         FileType::RegularFile => {
             let (source, meta, mut attributes) = from.open_file(name)?;
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
             let file = File::from(fs::openat(to, to_name, flags, Mode::RUSR | Mode::WUSR)?);
             copy_content(&source, &meta, &file)?;
-            if !filter.privileged && attributes.mode & SET_ID_BITS != 0 {
-                attributes.mode &= !SET_ID_BITS;
-                filter.report.note_drop(filter.path, "setuid or setgid bit");
+            match filter {
+                Some(mut filter) => {
+                    filter.set_id_bits(&mut attributes);
+                    filter.xattrs(&mut attributes);
+                    filter.note_xattrs(attributes.apply(&file)?);
+                }
+                None => drop(attributes.apply(&file)?),
             }
-            filter.xattrs(&mut attributes);
-            filter.note_xattrs(attributes.apply(&file)?);
-            meta::set_times(&file, &meta)?;
+            meta::set_times(&file, meta.times())?;
             return Ok(Some(file));
         }
         FileType::Symlink => fs::symlinkat(from.read_link(name)?, to, to_name)?,
@@ -77,7 +88,7 @@ pub fn copy(
     if meta.kind != FileType::Symlink {
         fs::chmod(descriptor_path(&pinned), Mode::from_raw_mode(meta.mode))?;
     }
-    fs::utimensat(to, to_name, &meta.timestamps(), AtFlags::SYMLINK_NOFOLLOW)?;
+    fs::utimensat(to, to_name, &meta.times().into(), AtFlags::SYMLINK_NOFOLLOW)?;
     Ok(None)
 }
 
@@ -111,6 +122,38 @@ fn for_each_extent(
     }
 }
 
+/// Whether two entries have the same kind and content. Holes in both are not read.
+pub fn same_content(leaf: &Leaf, directory: &Directory, other: &Meta) -> io::Result<bool> {
+    let (ours, name, meta) = (&leaf.source.directory, &leaf.name, &leaf.meta);
+    if (meta.kind, meta.size, meta.device) != (other.kind, other.size, other.device) {
+        return Ok(false);
+    }
+    match meta.kind {
+        FileType::Symlink => Ok(ours.read_link(name)? == directory.read_link(name)?),
+        FileType::RegularFile => {
+            let (a, b) = (ours.open_file(name)?.0, directory.open_file(name)?.0);
+            Ok(agrees(&a, meta, &b)? && (meta.allocated >= meta.size || agrees(&b, other, &a)?))
+        }
+        _ => Ok(true),
+    }
+}
+
+/// Whether `other` has the same bytes wherever `file` has no hole.
+fn agrees(file: &File, meta: &Meta, other: &File) -> io::Result<bool> {
+    let (mut same, mut theirs) = (true, Vec::new());
+    for_each_extent(file, meta, |mut offset, data| {
+        let mut reader = BufReader::with_capacity(CHUNK_BYTES, data);
+        while same && let chunk @ [_, ..] = reader.fill_buf()? {
+            theirs.resize(chunk.len(), 0);
+            same = other.read_exact_at(&mut theirs, offset).is_ok() && theirs == chunk;
+            offset += theirs.len() as u64;
+            reader.consume(theirs.len());
+        }
+        Ok(())
+    })?;
+    Ok(same)
+}
+
 /// A fingerprint of all that `copy` carries over, apart from times. The ledger stores it.
 pub fn digest(from: &Directory, name: &OsStr, meta: &Meta) -> io::Result<u128> {
     let mut hash = Xxh3Default::new();
@@ -123,7 +166,7 @@ pub fn digest(from: &Directory, name: &OsStr, meta: &Meta) -> io::Result<u128> {
         hash.update(&postcard::to_stdvec(&attributes).map_err(io::Error::other)?);
         for_each_extent(&file, meta, |start, data| {
             hash.update(&start.to_le_bytes());
-            let mut reader = BufReader::with_capacity(128 << 10, data);
+            let mut reader = BufReader::with_capacity(CHUNK_BYTES, data);
             while let chunk @ [_, ..] = reader.fill_buf()? {
                 let length = chunk.len();
                 hash.update(chunk);

@@ -1,0 +1,193 @@
+//! Checkpoint, rollback and reset. Each has the session to itself, and answers as soon as the files
+//! are right: the shell catches up before the next work is admitted.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use execd_bwrap::Sandbox;
+use execd_bwrap::layer::{Budget, Image, Layer, Surroundings};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+use uuid::Uuid;
+
+use super::admission::{Admission, Work};
+use super::footing::revert;
+use super::{Checkpoint, Footing, Session};
+use crate::Error;
+use crate::factory::{Blueprint, Built};
+use crate::metrics::to_the_end;
+
+/// How long a reset waits for the old processes to go.
+const RESET_PATIENCE: Duration = Duration::from_secs(2);
+
+impl Session {
+    pub async fn checkpoint(&self) -> Result<Arc<Checkpoint>, Error> {
+        let session = self.clone();
+        to_the_end("checkpoint", async move { session.capture(true).await }).await
+    }
+
+    /// The present state. Unless it is `listed`, it lasts only as long as its forks need it.
+    pub(crate) async fn capture(&self, listed: bool) -> Result<Arc<Checkpoint>, Error> {
+        self.0.shared.check_room()?;
+        let mut admission = self.exclude(Work::Exclusive).await?;
+        let limit = self.0.shared.settings.get().max_checkpoints;
+        if self.use_checkpoints(|checkpoints| Ok(checkpoints.count())).await? >= limit && listed {
+            return Err(Error::TooMany(format!("max_checkpoints ({limit}) is reached; delete one first")));
+        }
+        let (Some(sandbox), Some(lease)) = (admission.sandbox.clone(), &admission.lease) else {
+            return Err(self.has_ended());
+        };
+        let snapshot = lease.snapshot.clone();
+        let keep = async |images| {
+            let checkpoint =
+                Arc::new(Checkpoint { id: Uuid::new_v4(), created_at: SystemTime::now(), images, snapshot });
+            let kept = Some(checkpoint.clone()).filter(|_| listed);
+            self.use_checkpoints(|checkpoints| Ok(kept.map(|kept| checkpoints.add(kept))))
+                .await
+                .map(|_| checkpoint)
+        };
+        let ready = ready_images(&admission).await?;
+        if admission.footing.overlays().all(|(index, _)| ready[index].is_some()) {
+            return keep(ready).await;
+        }
+        if let Some(shell) = admission.shell() {
+            shell.step_out().await;
+        }
+        let kept = match self.take_images(&mut admission, &sandbox, ready).await {
+            Ok(images) => keep(images).await,
+            Err(error) => Err(error),
+        };
+        tokio::spawn(admission.resume());
+        kept
+    }
+
+    async fn take_images(
+        &self,
+        admission: &mut Admission,
+        sandbox: &Arc<Sandbox>,
+        mut images: Vec<Option<Image>>,
+    ) -> Result<Vec<Option<Image>>, Error> {
+        let (indices, shell) = (self.overlays(None)?, admission.shell().map(|shell| shell.pid()));
+        let is_held = !sandbox.quieten(indices.clone(), shell).await?.is_empty();
+        if images.iter().any(Option::is_some) {
+            // All must be of one moment, and processes ran until now.
+            images = ready_images(admission).await?;
+        }
+        for index in indices {
+            if images[index].is_none() && !is_held {
+                images[index] = self.freeze(admission, sandbox, index).await?;
+            }
+            if images[index].is_none() {
+                images[index] = Some(self.copy(admission.layer(index)?).await?);
+            }
+        }
+        Ok(images)
+    }
+
+    /// Freezes a top and mounts an empty one over it. `None` means that it must be copied instead.
+    async fn freeze(
+        &self,
+        admission: &mut Admission,
+        sandbox: &Arc<Sandbox>,
+        index: usize,
+    ) -> Result<Option<Image>, Error> {
+        let (layer, store, view) = (admission.layer(index)?, self.store()?, sandbox.view());
+        let (host, meter) = (self.0.shared.host.clone(), self.meter().clone());
+        let freeze = move || {
+            let surroundings = Surroundings {
+                merged: view.as_ref().map(|view| view.mounts[index].as_fd()),
+                protected: &host.protected(&layer.origin.workspace),
+                grew: &|bytes| meter.raise_cap(bytes),
+            };
+            let budget =
+                Budget { shelf: &store.shelf, room: meter.max_bytes().saturating_sub(meter.frozen_bytes()) };
+            layer.can_stack(&store.shelf).then(|| layer.freeze(surroundings, budget)).transpose()
+        };
+        let Some((image, handover)) = spawn_blocking(freeze).await?? else { return Ok(None) };
+        let blueprint = admission.footing.blueprint.as_ref().expect("a live session has a blueprint");
+        let (new, old) = (blueprint.mount(index, &handover.new), blueprint.mount(index, &handover.old));
+        let (frozen, handovers) = (sandbox.freeze(index, new, old).await, vec![(index, handover)]);
+        if let Ok(true) = frozen {
+            self.refoot(admission, admission.footing.with(&handovers), None).await?;
+            return Ok(Some(image));
+        }
+        let sandbox = sandbox.clone();
+        let frozen = frozen.inspect_err(|_| sandbox.kill());
+        spawn_blocking(move || revert(handovers, Some(&sandbox))).await?;
+        Ok(frozen.map(|_| None)?)
+    }
+
+    async fn copy(&self, layer: Layer) -> Result<Image, Error> {
+        let room = self.meter().max_bytes().saturating_sub(self.meter().scan().await);
+        let (host, store) = (self.0.shared.host.clone(), self.store()?);
+        let copy = move || {
+            layer.copy_image(&host.protected(&layer.origin.workspace), Budget { shelf: &store.shelf, room })
+        };
+        Ok(spawn_blocking(copy).await??)
+    }
+
+    /// Ends every process, and goes back to the files and the shell state of a checkpoint.
+    pub async fn roll_back(&self, checkpoint_id: String) -> Result<(), Error> {
+        let session = self.clone();
+        to_the_end("rollback", async move {
+            let (checkpoint, store) = (session.find_checkpoint(&checkpoint_id).await?, session.store()?);
+            let checked = checkpoint.clone();
+            // First, so that a refusal stops nothing.
+            spawn_blocking(move || checked.images.iter().flatten().try_for_each(Image::check)).await??;
+            let (mut admission, snapshot) =
+                (session.exclude(Work::Urgent).await?, checkpoint.snapshot.clone());
+            let succeed = move |index: usize, layer: &Layer| {
+                let image = checkpoint.images[index].as_ref().expect("each overlay has an image");
+                Ok(layer.roll_back(image, &store.shelf)?)
+            };
+            let handovers = session.hand_over(&admission, session.overlays(None)?, succeed).await?;
+            session.mount(&mut admission, handovers, true).await?;
+            tokio::spawn(async move {
+                let lease = admission.lease.as_mut().expect("urgent work has the shell");
+                (lease.shell, lease.snapshot) = (None, snapshot);
+                // If it does not start now, the next run tries again and says why.
+                drop(lease.ready_shell().await);
+            });
+            Ok(())
+        })
+        .await
+    }
+
+    /// Moves the session into a new sandbox, whose layers take the place of its own.
+    pub(crate) async fn renew(&self, blueprint: Arc<Blueprint>, built: Built) -> Result<(), Error> {
+        let Built { launcher, shell, snapshot, directory, mut layers, .. } = built;
+        let mut admission = self.exclude(Work::Urgent).await?;
+        let succeed = move |index: usize, layer: &Layer| {
+            Ok(layer.yield_to(layers[index].take().expect("each overlay has a layer"))?)
+        };
+        let handovers = self.hand_over(&admission, self.overlays(None)?, succeed).await?;
+        let footing = Footing {
+            rewinds: admission.footing.rewinds + 1,
+            sandbox: Arc::downgrade(&launcher.sandbox),
+            blueprint: Some(blueprint.clone()),
+            ..admission.footing.with(&handovers)
+        };
+        execd_bwrap::audit::label(&launcher.sandbox, self.id());
+        self.refoot(&mut admission, footing, Some(launcher.clone())).await?;
+
+        let old = admission.sandbox.replace(launcher.sandbox.clone()).expect("urgent work has a sandbox");
+        let mut lease = admission.lease.take().expect("urgent work has the shell");
+        (lease.launcher, lease.blueprint, lease.shell, lease.snapshot) =
+            (launcher, blueprint, Some(shell), snapshot);
+        drop(tokio::join!(timeout(RESET_PATIENCE, old.gone()), lease.settle()));
+        // It holds the old layers now.
+        drop(directory);
+        Ok(())
+    }
+}
+
+/// An image of each overlay whose top is empty.
+async fn ready_images(admission: &Admission) -> Result<Vec<Option<Image>>, Error> {
+    let footing = admission.footing.clone();
+    let ready = move || {
+        footing.layers.iter().map(|layer| layer.as_ref().map_or(Ok(None), Layer::ready_image)).collect()
+    };
+    let images: std::io::Result<_> = spawn_blocking(ready).await?;
+    Ok(images?)
+}

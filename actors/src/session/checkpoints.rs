@@ -1,0 +1,110 @@
+//! A session's list of checkpoints, and the frozen layers that they keep.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use execd_bwrap::layer::{Frozen, Image};
+use tokio::sync::oneshot;
+use uuid::Uuid;
+
+use super::actor::Message;
+use super::{Footing, Session};
+use crate::Error;
+use crate::shell::Snapshot;
+
+pub struct Checkpoint {
+    pub id: Uuid,
+    pub created_at: SystemTime,
+    /// For each workspace, its image if it is an overlay.
+    pub(crate) images: Vec<Option<Image>>,
+    /// Absent if the shell had not run anything.
+    pub(crate) snapshot: Option<Snapshot>,
+}
+
+impl Checkpoint {
+    fn frozen(&self) -> impl Iterator<Item = &Arc<Frozen>> {
+        self.images.iter().flatten().flat_map(|image| &image.frozen)
+    }
+}
+
+/// Work for the actor to do on its list, which it lacks once the session has ended.
+pub type Errand = Box<dyn FnOnce(Result<&mut Checkpoints, Error>) + Send>;
+
+#[derive(Default)]
+pub struct Checkpoints {
+    /// Oldest first.
+    list: Vec<Arc<Checkpoint>>,
+    /// How many of them use each frozen layer.
+    users: HashMap<String, usize>,
+    bytes: u64,
+}
+
+impl Checkpoints {
+    pub fn add(&mut self, checkpoint: Arc<Checkpoint>) {
+        for frozen in checkpoint.frozen() {
+            let users = self.users.entry(frozen.name().into()).or_default();
+            self.bytes += if *users == 0 { frozen.bytes() } else { 0 };
+            *users += 1;
+        }
+        self.list.push(checkpoint);
+    }
+
+    fn position(&self, id: &str) -> Result<usize, Error> {
+        let found = id.parse().ok().and_then(|id: Uuid| self.list.iter().rposition(|kept| kept.id == id));
+        found.ok_or_else(|| Error::NoCheckpoint(id.into()))
+    }
+
+    fn remove(&mut self, id: &str) -> Result<(), Error> {
+        for frozen in self.list.remove(self.position(id)?).frozen() {
+            let users = self.users.get_mut(frozen.name()).expect("it was counted when it was added");
+            *users -= 1;
+            if *users == 0 {
+                self.users.remove(frozen.name());
+                self.bytes -= frozen.bytes();
+            }
+        }
+        Ok(())
+    }
+
+    pub fn count(&self) -> usize {
+        self.list.len()
+    }
+
+    /// The size of their layers and of those under `footing`, each counted once.
+    pub fn bytes_with(&self, footing: &Footing) -> u64 {
+        let mounted = footing.overlays().flat_map(|(_, layer)| &layer.frozen);
+        let others = mounted.filter(|frozen| !self.users.contains_key(frozen.name()));
+        self.bytes + others.map(|frozen| frozen.bytes()).sum::<u64>()
+    }
+}
+
+impl Session {
+    /// Runs `work` in the actor. Checkpoints end with the sandbox.
+    pub(super) async fn use_checkpoints<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Checkpoints) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        self.check_overlay()?;
+        let (reply, answer) = oneshot::channel();
+        let message =
+            Message::UseCheckpoints(Box::new(|checkpoints| drop(reply.send(checkpoints.and_then(work)))));
+        drop(self.0.actor.cast(message));
+        answer.await.unwrap_or_else(|_| Err(Error::no_session(self.id())))
+    }
+
+    /// Oldest first.
+    pub async fn checkpoints(&self) -> Result<Vec<Arc<Checkpoint>>, Error> {
+        self.use_checkpoints(|checkpoints| Ok(checkpoints.list.clone())).await
+    }
+
+    pub(crate) async fn find_checkpoint(&self, id: &str) -> Result<Arc<Checkpoint>, Error> {
+        let id = id.to_owned();
+        self.use_checkpoints(move |checkpoints| Ok(checkpoints.list[checkpoints.position(&id)?].clone()))
+            .await
+    }
+
+    pub async fn delete_checkpoint(&self, id: String) -> Result<(), Error> {
+        self.use_checkpoints(move |checkpoints| checkpoints.remove(&id)).await
+    }
+}

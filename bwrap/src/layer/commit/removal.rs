@@ -1,0 +1,84 @@
+//! Plans the removal of an entry of the workspace, file by file, so that each can be brought back.
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::Path;
+
+use super::plan::Planner;
+use super::selection::Scope;
+use super::sight::SeenUntil;
+use super::step::Step;
+use crate::Context;
+use crate::layer::LayerError;
+use crate::layer::directory::Need;
+use crate::layer::meta::{Meta, Time};
+use crate::layer::tree::{self, Found, Moment};
+use crate::layer::walk::Walk;
+
+impl Planner<'_> {
+    /// For an entry of the walk's directory that the session deleted, having seen it until `seen_until`.
+    pub fn delete(&mut self, walk: &Walk, name: &OsStr, seen_until: Time) -> Result<(), LayerError> {
+        let path = walk.path().join(name);
+        let scope = self.selection.scope(&path);
+        let Some(meta) = walk.frame().existing(name)?.filter(|_| scope != Scope::Outside) else {
+            return Ok(());
+        };
+        let sight = SeenUntil(if self.previous.was_hidden(&path) { Time::ALWAYS } else { seen_until });
+        if sight.missed(self.previous, &path, &meta) || self.only_adds() {
+            // Once is enough to say so.
+            self.report.skipped += u64::from(!self.previous.was_hidden(walk.path()));
+            return Ok(());
+        }
+        self.report.deleted += u64::from(scope == Scope::Inside);
+        self.take_tree(walk, name, sight)
+    }
+
+    /// Takes away what is chosen and was seen of an entry of the walk's directory, and of all below it.
+    pub fn take_tree(&mut self, walk: &Walk, name: &OsStr, sight: SeenUntil) -> Result<(), LayerError> {
+        walk.check_unprotected(&walk.path().join(name))?;
+        let Some(target) = &walk.frame().target else { return Ok(()) };
+        let visit = |moment, Found { parent, name, path, meta }: Found| {
+            let path = walk.path().join(path);
+            let scope = self.selection.scope(&path);
+            if moment == Moment::Departure {
+                self.removals.push(Step::Leave(name.into()));
+                if scope == Scope::Inside {
+                    let attributes = parent.existing_child(name, Need::Read)?.attributes()?;
+                    let slot = self.new_slot();
+                    self.taken_directories
+                        .extend(self.renames.get(&path).map(|new| (new, self.removals.len())));
+                    let (name, times) = (name.into(), meta.times());
+                    self.removals.push(Step::TakeDirectory { name, slot, reused: false, attributes, times });
+                }
+                return Ok(true);
+            }
+            if scope == Scope::Outside || sight.missed(self.previous, &path, meta) {
+                return Ok(false);
+            }
+            if scope == Scope::Inside {
+                let is_in_chosen =
+                    path.parent().is_some_and(|parent| self.selection.scope(parent) == Scope::Inside);
+                self.report.deleted += u64::from(!is_in_chosen && path.parent() != Some(walk.path()));
+                self.note_removal(name, &path, meta);
+            }
+            if meta.is_dir() {
+                self.removals.push(Step::Enter(name.into(), Some(meta.times())));
+            }
+            io::Result::Ok(meta.is_dir())
+        };
+        let path = walk.path().join(name);
+        Ok(tree::descend(target, name, Need::Read, visit)
+            .step(format_args!("read the workspace's {path:?}"))?)
+    }
+
+    /// A directory is taken later, once it is empty.
+    pub fn note_removal(&mut self, name: &OsStr, path: &Path, meta: &Meta) {
+        if let Some(conflicts) = &mut self.conflicts {
+            conflicts.check_removal(path, meta);
+        }
+        if !meta.is_dir() {
+            let slot = self.new_slot();
+            self.removals.push(Step::Take { name: name.into(), slot, old: meta.into() });
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Layers that never change again. Checkpoints and sessions share them, and the last user frees one.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs;
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use super::{UPPER, random_name, remove_tree, tree};
+
+/// The directory that holds all frozen layers.
+pub struct Shelf {
+    path: PathBuf,
+    in_use: Mutex<HashMap<String, Weak<Frozen>>>,
+    bytes: AtomicU64,
+    closed: AtomicBool,
+}
+
+impl Shelf {
+    pub fn open(path: PathBuf) -> io::Result<Arc<Self>> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        Ok(Arc::new(Self { path, in_use: Mutex::default(), bytes: 0.into(), closed: false.into() }))
+    }
+
+    /// The size of all its layers, each counted once.
+    pub fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed)
+    }
+
+    /// Removes what an earlier daemon left and no session has loaded.
+    pub fn sweep(&self) -> io::Result<()> {
+        let is_in_use = |name: &OsString| name.to_str().is_some_and(|name| self.in_use().contains_key(name));
+        let names = fs::read_dir(&self.path)?.flatten().map(|entry| entry.file_name());
+        names.filter(|name| !is_in_use(name)).try_for_each(|name| remove_tree(&self.path.join(name)))
+    }
+
+    /// From now on layers stay on disk, for the next daemon to sort out.
+    pub fn close(&self) {
+        self.closed.store(true, Relaxed);
+    }
+
+    fn in_use(&self) -> MutexGuard<'_, HashMap<String, Weak<Frozen>>> {
+        self.in_use.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// An overlay refuses a lower layer that lies inside another on the same filesystem.
+    pub(super) fn stacks_on(&self, workspace: &Path) -> bool {
+        let device = |path: &Path| fs::metadata(path).map(|meta| meta.dev()).ok();
+        !self.path.starts_with(workspace) || device(&self.path) != device(workspace)
+    }
+
+    /// A name on the shelf. Whatever is put there goes when the name is dropped.
+    pub(super) fn vacancy(self: &Arc<Self>) -> Frozen {
+        Frozen { shelf: self.clone(), name: random_name(), bytes: 0 }
+    }
+
+    pub(super) fn load(self: &Arc<Self>, name: String) -> io::Result<Arc<Frozen>> {
+        let known = self.in_use().get(&name).and_then(Weak::upgrade);
+        if let Some(frozen) = known {
+            return Ok(frozen);
+        }
+        let upper = self.path.join(&name).join(UPPER);
+        if !name.bytes().all(|byte| byte.is_ascii_hexdigit()) || !upper.is_dir() {
+            return Err(io::Error::other(format!("the frozen layer {name:?} is missing")));
+        }
+        Ok(Frozen { shelf: self.clone(), name, bytes: 0 }.share(tree::usage(&upper)))
+    }
+}
+
+pub struct Frozen {
+    shelf: Arc<Shelf>,
+    name: String,
+    bytes: u64,
+}
+
+impl Frozen {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The disk space that its files take.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub(super) fn directory(&self) -> PathBuf {
+        self.shelf.path.join(&self.name)
+    }
+
+    pub(super) fn share(mut self, bytes: u64) -> Arc<Self> {
+        self.bytes = bytes;
+        self.shelf.bytes.fetch_add(bytes, Relaxed);
+        let frozen = Arc::new(self);
+        frozen.shelf.in_use().insert(frozen.name.clone(), Arc::downgrade(&frozen));
+        frozen
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        self.shelf.in_use().remove(&self.name);
+        self.shelf.bytes.fetch_sub(self.bytes, Relaxed);
+        let (Ok(runtime), false) = (tokio::runtime::Handle::try_current(), self.shelf.closed.load(Relaxed))
+        else {
+            return;
+        };
+        let directory = self.directory();
+        runtime.spawn_blocking(move || {
+            // First, so that a half-removed layer is never taken for a whole one.
+            let _ = fs::rename(directory.join(UPPER), directory.join("discarded"));
+            if let Err(error) = remove_tree(&directory) {
+                tracing::warn!(%error, "a discarded layer stays until the next start");
+            }
+        });
+    }
+}

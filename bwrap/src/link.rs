@@ -1,0 +1,103 @@
+//! The daemon's end of the socket to a sandbox's init.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use tokio::io::Interest;
+use tokio::net::UnixStream;
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::timeout;
+
+use crate::Exit;
+use crate::protocol::{Incoming, Outgoing, Reply, Request};
+
+/// Init answers in milliseconds, unless a filesystem under it hangs.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub type Answer = (Reply, Vec<OwnedFd>);
+
+struct Call {
+    request: Request,
+    fds: Vec<OwnedFd>,
+    answer: oneshot::Sender<Answer>,
+    exited: Option<watch::Sender<Option<Exit>>>,
+}
+
+/// Matches init's replies to their callers. Dropping it closes the socket, which ends init.
+pub struct Link {
+    calls: mpsc::UnboundedSender<Call>,
+}
+
+impl Link {
+    pub fn new(socket: UnixStream) -> Self {
+        let (calls, queue) = mpsc::unbounded_channel();
+        tokio::spawn(Self::relay(socket, queue));
+        Self { calls }
+    }
+
+    pub fn is_open(&self) -> bool {
+        !self.calls.is_closed()
+    }
+
+    pub async fn call(
+        &self,
+        request: Request,
+        fds: Vec<OwnedFd>,
+        exited: Option<watch::Sender<Option<Exit>>>,
+    ) -> io::Result<Answer> {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.calls.send(Call { request, fds, answer, exited });
+        match timeout(ANSWER_TIMEOUT, answered).await {
+            Ok(Ok((Reply::Failed(message), _))) => Err(io::Error::other(message)),
+            Ok(Ok(answer)) => Ok(answer),
+            Ok(Err(_)) => Err(io::Error::new(io::ErrorKind::BrokenPipe, "the sandbox has ended")),
+            Err(_) => Err(io::Error::new(io::ErrorKind::TimedOut, "the sandbox does not answer")),
+        }
+    }
+
+    async fn relay(socket: UnixStream, mut queue: mpsc::UnboundedReceiver<Call>) -> io::Result<()> {
+        let mut waiting: HashMap<u64, oneshot::Sender<Answer>> = HashMap::new();
+        let mut running: HashMap<u64, watch::Sender<Option<Exit>>> = HashMap::new();
+        let mut incoming = Incoming::default();
+        let mut outgoing: Option<Outgoing> = None;
+        let mut last_id = 0;
+        loop {
+            let sending = outgoing.is_some();
+            let send = || outgoing.as_mut().map_or(Ok(()), |frame| frame.send(&socket));
+            tokio::select! {
+                call = queue.recv(), if !sending => {
+                    let Some(Call { request, fds, answer, exited }) = call else { return Ok(()) };
+                    last_id += 1;
+                    match Outgoing::new(last_id, &request, fds) {
+                        Ok(frame) => {
+                            outgoing = Some(frame);
+                            waiting.insert(last_id, answer);
+                            running.extend(exited.map(|exited| (last_id, exited)));
+                        }
+                        Err(error) => drop(answer.send((Reply::Failed(error.to_string()), Vec::new()))),
+                    }
+                }
+                sent = socket.async_io(Interest::WRITABLE, send), if sending => {
+                    sent?;
+                    outgoing = None;
+                }
+                open = socket.async_io(Interest::READABLE, || incoming.fill(&socket)) => {
+                    if !open? {
+                        return Ok(());
+                    }
+                    while let Some((id, reply, fds)) = incoming.next()? {
+                        if matches!(reply, Reply::Exited(_) | Reply::Failed(_))
+                            && let (Some(exited), Reply::Exited(exit)) = (running.remove(&id), &reply)
+                        {
+                            exited.send_replace(Some(*exit));
+                        } else if let Some(answer) = waiting.remove(&id) {
+                            drop(answer.send((reply, fds)));
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

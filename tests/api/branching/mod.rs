@@ -1,0 +1,7 @@
+mod changes;
+mod checkpoints;
+mod forks;
+mod model;
+mod one_shot;
+mod strategies;
+mod watch;
