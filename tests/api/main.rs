@@ -13,6 +13,7 @@ mod commit_faults;
 mod config;
 mod diff;
 mod every_shell;
+mod execctl;
 mod files;
 mod hardening;
 mod init;

@@ -128,7 +128,7 @@ pub fn download(session: &Session, format: &str) -> Result<impl Read + use<>> {
     Ok(session.client.open(&session.url(&format!("/diff?format={format}")))?.into_body().into_reader())
 }
 
-/// Writes a patch for reading: in colour, with control characters escaped and binary data left out.
+/// Writes a patch for reading: in colour, with control characters escaped, and no hashes or binary data.
 pub fn write_patch(patch: impl Read, output: impl Write, base: &Style) -> Result<()> {
     let (mut output, mut in_hunk, mut in_binary) = (BufWriter::new(output), false, false);
     for line in BufReader::new(patch).split(b'\n') {
@@ -136,7 +136,7 @@ pub fn write_patch(patch: impl Read, output: impl Write, base: &Style) -> Result
         if line.starts_with("diff --git ") {
             (in_hunk, in_binary) = (false, false);
         }
-        if in_binary {
+        if in_binary || !in_hunk && line.starts_with("index ") {
             continue;
         }
         in_hunk |= line.starts_with("@@");

@@ -109,7 +109,9 @@ pub fn run(address: &Address, local: bool, json: bool) -> Result<u8> {
         show::json(&json!({ "ok": ok, "daemon": url, "checks": checks, "capabilities": capabilities }))?;
     } else {
         show::line(url.map_or("This host, as this user:".into(), |url| format!("The daemon at {url}:")))?;
-        checks.iter().try_for_each(print)?;
+        for (index, check) in checks.iter().enumerate() {
+            print(check, checks.get(index + 1))?;
+        }
         show::line(match (ok, checks.iter().all(|check| check.ok)) {
             (true, true) => "Everything works.",
             (true, false) => "Sessions work. What is marked `lacks` is optional.",
@@ -182,7 +184,8 @@ fn closed_switch() -> Option<String> {
     Some(format!("Allow user namespaces with `sudo sysctl {name}={open}`."))
 }
 
-fn print(check: &Check) -> Result<()> {
+/// Neighbours with the same remedy share it.
+fn print(check: &Check, next: Option<&Check>) -> Result<()> {
     let verdict = match (check.ok, check.essential) {
         (true, _) => style("ok   ").green(),
         (false, false) => style("lacks").yellow(),
@@ -190,5 +193,6 @@ fn print(check: &Check) -> Result<()> {
     };
     let detail = check.detail.as_deref().map(|detail| format!(": {}", plain(detail))).unwrap_or_default();
     show::line(format_args!("  {verdict}  {}{}", check.name, style(detail).dim()))?;
-    check.fix.iter().try_for_each(|fix| show::line(format_args!("         {fix}")))
+    let fix = check.fix.as_ref().filter(|_| next.is_none_or(|next| next.fix != check.fix));
+    fix.map_or(Ok(()), |fix| show::line(format_args!("         {fix}")))
 }

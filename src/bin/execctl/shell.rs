@@ -38,7 +38,10 @@ pub fn start(session: &Session, program: Program, label: &str, wiring: Wiring) -
             format!("exec {}", shlex::try_join(words.iter().map(String::as_str))?)
         }
         _ => {
-            format!(r#"export PS1={}; exec "$0" ${{BASH:+--norc}}"#, quoted(&format!("({label}) $PWD \\$ ")))
+            format!(
+                r#"export HISTFILE= PS1={}; exec "$0" ${{BASH:+--norc}}"#,
+                quoted(&format!("({label}) $PWD \\$ "))
+            )
         }
     };
     let body = json!({
