@@ -6,6 +6,7 @@ mod endpoints;
 mod files;
 mod isolated;
 mod metrics;
+mod openapi;
 mod pty;
 
 use std::convert::Infallible;
@@ -36,6 +37,7 @@ pub fn all(app: &Arc<App>) -> Routes {
         metrics::routes(app),
         files::routes(app),
         endpoints::routes(app),
+        openapi::routes(),
     ])
     .recover(unmatched)
     .unify()

@@ -22,6 +22,7 @@ mod layer_model;
 mod lifecycle;
 mod limits;
 mod metrics;
+mod openapi;
 mod output;
 mod pool;
 mod proxy;
