@@ -35,6 +35,15 @@
 # Largest JSON request body
 #max_body_bytes: 16MiB
 
+# Deepest nesting of arrays and objects in a JSON request body
+#max_json_depth: 64
+
+# Most open connections; past it, only /ping and DELETE are served
+#max_connections: 8192
+
+# How long a connection may be idle or take over a request's headers; 0 is unlimited
+#header_timeout: 2m
+
 # ---- Commands on the host ----
 
 # File of variables that host commands and shell sessions get [default: envs, in the state directory]
@@ -69,6 +78,12 @@
 
 # Most runs in progress in one session
 #max_runs_per_session: 64
+
+# Most runs in progress in all isolated and shell sessions together
+#max_runs: 8192
+
+# Most requests that wait for their turn in one session
+#max_queued_per_session: 1024
 
 # Most checkpoints that one session keeps
 #max_checkpoints: 4096

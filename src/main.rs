@@ -10,6 +10,7 @@ mod hardening;
 mod host_metrics;
 mod lines;
 mod logging;
+mod overload;
 mod proxy;
 mod reload;
 mod request;
@@ -41,6 +42,9 @@ use crate::telemetry::Exporter;
 
 /// For the last events of ended runs to reach their clients, and for layers to be removed.
 const LAST_WORDS: Duration = Duration::from_secs(1);
+/// They start on demand, and the limits on connections and sessions bound the demand. With tokio's
+/// 512, that many slow diffs would make a ping, a stop and a delete wait in line.
+const MAX_BLOCKING_THREADS: usize = 1 << 15;
 
 /// What the routes work with.
 pub struct App {
@@ -87,7 +91,11 @@ fn run() -> anyhow::Result<ExitCode> {
     let entrypoint = Some(cli.command.clone()).filter(|argv| settings.init && !argv.is_empty());
     let live = LiveSettings::new(settings);
     reload::start(cli, sources, live.clone(), log_level);
-    let runtime = tokio::runtime::Runtime::new().context("cannot start the runtime")?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .enable_all()
+        .build()
+        .context("cannot start the runtime")?;
     let served = runtime.block_on(serve(live, hardening.with_audit(audit), entrypoint));
     runtime.shutdown_timeout(LAST_WORDS);
     served

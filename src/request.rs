@@ -40,7 +40,30 @@ async fn collect(
             return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED", message));
         }
     }
+    if nests_deeper(&bytes, settings.max_json_depth) {
+        let message = format!("the body nests deeper than max_json_depth ({})", settings.max_json_depth);
+        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED", message));
+    }
     Ok(bytes)
+}
+
+/// The parser's own limit is fixed, and does not cover the fields that it skips.
+fn nests_deeper(json: &[u8], limit: usize) -> bool {
+    if memchr::memchr2_iter(b'[', b'{', json).nth(limit).is_none() {
+        return false;
+    }
+    let (mut depth, mut in_string, mut bytes) = (0_usize, false, json.iter());
+    while let Some(byte) = bytes.next() {
+        match (byte, in_string) {
+            (b'"', _) => in_string = !in_string,
+            (b'\\', true) => drop(bytes.next()),
+            (b'[' | b'{', false) if depth == limit => return true,
+            (b'[' | b'{', false) => depth += 1,
+            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    false
 }
 
 pub async fn next_chunk(

@@ -36,6 +36,7 @@ mod spec;
 mod store;
 mod supervisor;
 pub mod terminal;
+pub mod tripwire;
 mod workspace_locks;
 
 pub use code::{Bundle, CodeEvent, Context, Execution, Interpreter};
@@ -50,5 +51,6 @@ pub use session::{Admission, Checkpoint, CommitRequest, Diff, DiffFormat, Run, R
 pub use session::{Session, Status, Summary, Watch, WatchEvent};
 pub use sessions::{LayerBytes, Sessions};
 pub use shell::{Ending, Outcome, Output, OutputEvent, Script, StopReason};
+pub use slots::{Slot, Slots};
 pub use spec::{BindSpec, EnvSpec, MountSpec, SessionSpec};
 pub use supervisor::Supervisor;

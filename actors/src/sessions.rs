@@ -44,10 +44,10 @@ impl Shared {
     }
 
     /// Refuses if the stored layers have reached their total.
-    pub fn check_room(&self) -> io::Result<()> {
+    pub fn check_room(&self) -> Result<(), Error> {
         let total = self.settings.get().upper_total_max_bytes.ceiling();
         if self.stored_bytes.load(Ordering::Relaxed) >= total {
-            return Err(io::Error::other(format!(
+            return Err(Error::TooMany(format!(
                 "the stored layers have reached upper_total_max_bytes ({total})"
             )));
         }

@@ -25,6 +25,8 @@ impl Supervisor {
         arguments: A::Arguments,
         recover: impl FnOnce() -> F + Send + 'static,
     ) -> io::Result<ActorRef<A::Msg>> {
+        #[cfg(debug_assertions)]
+        let actor = crate::tripwire::Wired(actor);
         let (child, _) =
             Actor::spawn_linked(None, actor, arguments, self.0.get_cell()).await.map_err(io::Error::other)?;
         drop(self.0.cast((child.get_id(), Box::new(move || Box::pin(recover())))));

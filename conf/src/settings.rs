@@ -29,6 +29,12 @@ settings! {
     live line_endings: LineEndings = LineEndings::Keep, (env = "EXECD_LINE_ENDINGS");
     /// Largest JSON request body [default: 16MiB]
     live max_body_bytes: Size = Size(16 << 20), (env = "EXECD_MAX_BODY_BYTES");
+    /// Deepest nesting of arrays and objects in a JSON request body [default: 64]
+    live max_json_depth: usize = 64, (env = "EXECD_MAX_JSON_DEPTH");
+    /// Most open connections; past it, only /ping and DELETE are served [default: 8192]
+    live max_connections: usize = 8192, (env = "EXECD_MAX_CONNECTIONS");
+    /// How long a connection may be idle or take over a request's headers; 0 is unlimited [default: 2m]
+    live header_timeout: Span = Span::seconds(120), (env = "EXECD_HEADER_TIMEOUT");
 
     /// File of variables that host commands and shell sessions get [default: envs, in the state directory]
     fixed envs_file: PathBuf, (env = "EXECD_ENVS");
@@ -51,6 +57,10 @@ settings! {
     live max_sessions: usize = 1024, (env = "EXECD_MAX_SESSIONS");
     /// Most runs in progress in one session [default: 64]
     live max_runs_per_session: usize = 64, (env = "EXECD_MAX_RUNS_PER_SESSION");
+    /// Most runs in progress in all isolated and shell sessions together [default: 8192]
+    live max_runs: usize = 8192, (env = "EXECD_MAX_RUNS");
+    /// Most requests that wait for their turn in one session [default: 1024]
+    live max_queued_per_session: usize = 1024, (env = "EXECD_MAX_QUEUED_PER_SESSION");
     /// Most checkpoints that one session keeps [default: 4096]
     live max_checkpoints: usize = 4096, (env = "EXECD_MAX_CHECKPOINTS");
     /// Most terminals, on the host and in sessions together [default: 1024]

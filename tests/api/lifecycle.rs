@@ -196,7 +196,7 @@ fn counts_and_totals_have_limits() {
     second.delete("").json(200);
     eventually("the total is reached", || {
         let reply = daemon.try_create(body.clone());
-        reply.text().contains("upper_total_max_bytes")
+        reply.status == 429 && reply.text().contains("upper_total_max_bytes")
             || daemon.attach(reply.json(201)).delete("").status != 200
     });
 }

@@ -26,6 +26,7 @@ mod openapi;
 mod output;
 mod pool;
 mod proxy;
+mod reliability;
 mod reload;
 mod session_guard;
 mod shell;

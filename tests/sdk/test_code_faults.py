@@ -184,3 +184,13 @@ def test_wrong_settings_are_named(jupyter, tmp_path):
             with execd_for(tmp_path, "--jupyter-wait", "300ms", jupyter_url=url, **token) as execd:
                 assert_refused(execd.post("1"), 500, "RUNTIME_ERROR", cause)
                 assert execd.http.get("/code/contexts").json() == []
+
+
+def test_a_panic_in_a_contexts_actor_ends_only_that_context(jupyter, tmp_path):
+    with execd_for(tmp_path, jupyter_url=jupyter.url, EXECD_TRIPWIRES=str(tmp_path)) as execd:
+        doomed, bystander = (execd.codes.create_context("python").id for _ in range(2))
+        (tmp_path / "Admitter").touch()
+        assert execd.events("1", id=doomed)[-1]["type"] == "error"
+        eventually("its kernel is gone", lambda: doomed not in jupyter.sessions())
+        assert execd.http.get(f"/code/contexts/{doomed}").status_code == 404
+        assert results(execd.events("1 + 1", id=bystander))[0]["text"] == "2"

@@ -3,6 +3,7 @@
 mod command;
 mod environment;
 mod feed;
+mod loan;
 mod records;
 mod request;
 mod session;

@@ -13,12 +13,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
+use super::loan::Loan;
 use super::venue::HostVenue;
 use super::{Shared, environment};
-use crate::metrics::Timer;
 use crate::shell::{Launcher, Shell, Snapshot};
-use crate::slots::{Slot, Slots};
-use crate::{Ending, Error, Output, Script, StopReason};
+use crate::slots::{Slot, Slots, check_queue, take_run};
+use crate::{Error, Output, Script};
 
 pub struct ShellRun {
     pub script: Script,
@@ -28,9 +28,9 @@ pub struct ShellRun {
     pub timeout: Duration,
 }
 
-type Started = oneshot::Sender<Result<Output, Error>>;
+pub(super) type Started = oneshot::Sender<Result<Output, Error>>;
 
-enum Message {
+pub(super) enum Message {
     Run(Box<ShellRun>, Started),
     /// The session's own shell has finished its run, and is saving its state.
     Saving,
@@ -39,12 +39,12 @@ enum Message {
 }
 
 /// What is fixed when a session is created.
-struct Origin {
+pub(super) struct Origin {
     id: Uuid,
     shared: Arc<Shared>,
-    directory: PathBuf,
+    pub directory: PathBuf,
     env: Environment,
-    deleting: CancellationToken,
+    pub deleting: CancellationToken,
     /// Cancelled once its processes are gone.
     deleted: CancellationToken,
 }
@@ -137,7 +137,8 @@ struct State {
 
 impl State {
     async fn lend(&mut self, myself: &ActorRef<Message>) -> Result<Loan, Error> {
-        let limit = self.origin.shared.settings.get().max_runs_per_session;
+        let settings = self.origin.shared.settings.get();
+        let (limit, among_all) = (settings.max_runs_per_session, take_run(&settings)?);
         let slot = self.run_slots.take(limit).ok_or_else(|| {
             Error::TooMany(format!("max_runs_per_session ({limit}) is reached; wait for a run to end"))
         })?;
@@ -146,14 +147,20 @@ impl State {
             Some(launcher) => launcher,
             None => self.origin.launcher().await.inspect(|launcher| self.launchers.push(launcher.clone()))?,
         };
-        let (owner, shell) = match std::mem::replace(&mut self.seat, Seat::Lent) {
-            Seat::Free(shell) => {
-                (Some(myself.clone()), shell.filter(|_| intact.is_some()).map(|shell| *shell))
-            }
-            _ => (None, None),
+        let (is_own, shell) = match std::mem::replace(&mut self.seat, Seat::Lent) {
+            Seat::Free(shell) => (true, shell.filter(|_| intact.is_some()).map(|shell| *shell)),
+            _ => (false, None),
         };
         let (origin, snapshot) = (self.origin.clone(), self.snapshot.clone());
-        Ok(Loan { origin, owner, launcher, shell, snapshot, slot: Some(slot) })
+        Ok(Loan {
+            origin,
+            actor: myself.clone(),
+            is_own,
+            launcher,
+            shell,
+            snapshot,
+            slots: Some([slot, among_all]),
+        })
     }
 }
 
@@ -198,7 +205,12 @@ impl Actor for ShellActor {
     ) -> Result<(), ActorProcessingErr> {
         let Some(state) = live else { return Ok(()) };
         match message {
-            Message::Run(run, started) => state.waiting.push_back((run, started)),
+            Message::Run(run, started) => {
+                match check_queue(state.waiting.len(), &state.origin.shared.settings.get()) {
+                    Ok(()) => state.waiting.push_back((run, started)),
+                    Err(full) => drop(started.send(Err(full))),
+                }
+            }
             Message::Saving => state.seat = Seat::Saving,
             Message::ShellBack(shell, snapshot) => {
                 (state.seat, state.snapshot) = (Seat::Free(shell), snapshot)
@@ -216,89 +228,5 @@ impl Actor for ShellActor {
             }
         }
         Ok(())
-    }
-}
-
-/// The use of a shell: the session's own, which goes back when this is dropped, or a spare one.
-struct Loan {
-    origin: Arc<Origin>,
-    /// Set for the session's own shell.
-    owner: Option<ActorRef<Message>>,
-    launcher: Arc<Launcher<HostVenue>>,
-    shell: Option<Shell<HostVenue>>,
-    snapshot: Option<Snapshot>,
-    slot: Option<Slot>,
-}
-
-impl Loan {
-    async fn conduct(mut self, mut run: ShellRun, started: Started) {
-        if started.is_closed() {
-            return;
-        }
-        let (deleting, timer) = (self.origin.deleting.clone(), Timer::start_on_host("run_in_session"));
-        // The actor must hear of the end before the client does, or the client's next run would
-        // count as overlapping this one.
-        match self.begin(&mut run.script).await {
-            Ok((shell, (output, mut finish))) => {
-                drop((started.send(Ok(output)), run.script));
-                let ending = tokio::select! {
-                    biased;
-                    ending = shell.finished() => ending,
-                    () = deleting.cancelled() => Ending::Stopped(StopReason::Interrupted),
-                    () = finish.closed() => Ending::Stopped(StopReason::Interrupted),
-                    () = tokio::time::sleep(run.timeout), if !run.timeout.is_zero() => {
-                        Ending::Stopped(StopReason::Timeout)
-                    }
-                };
-                if matches!(ending, Ending::Stopped(_)) {
-                    shell.stop().await;
-                }
-                timer.finish(ending == Ending::Exit(0));
-                self.announce_end();
-                drop(finish.send(ending.into()));
-            }
-            Err(error) => {
-                self.announce_end();
-                drop(started.send(Err(error)));
-            }
-        }
-        if let Some(shell) = &mut self.shell
-            && let Some(Some(snapshot)) = deleting.run_until_cancelled(shell.settle()).await
-        {
-            self.snapshot = Some(snapshot);
-        }
-    }
-
-    async fn begin(
-        &mut self,
-        script: &mut Script,
-    ) -> Result<(&mut Shell<HostVenue>, (Output, oneshot::Sender<crate::Outcome>)), Error> {
-        let shell = match self.shell.take().filter(Shell::is_ready) {
-            Some(shell) => shell,
-            None => {
-                self.launcher
-                    .resume(&self.origin.directory, self.snapshot.as_ref(), self.owner.is_none())
-                    .await?
-            }
-        };
-        let shell = self.shell.insert(shell);
-        let begun = shell.begin(script).await?;
-        Ok((shell, begun))
-    }
-
-    fn announce_end(&mut self) {
-        self.slot = None;
-        if let Some(owner) = &self.owner {
-            drop(owner.cast(Message::Saving));
-        }
-    }
-}
-
-impl Drop for Loan {
-    fn drop(&mut self) {
-        if let Some(owner) = self.owner.take() {
-            let shell = self.shell.take().filter(Shell::is_ready);
-            drop(owner.cast(Message::ShellBack(shell.map(Box::new), self.snapshot.take())));
-        }
     }
 }

@@ -144,7 +144,7 @@ impl State {
 
     /// Stops all that is running for as long as urgent work waits.
     fn make_way(&mut self) {
-        if self.gate.waiting().any(|(work, reply)| matches!(work, Work::Urgent) && !reply.is_closed()) {
+        if self.gate.has_urgent_waiter() {
             self.interrupt_all();
         }
     }
@@ -219,6 +219,13 @@ impl State {
     }
 }
 
+/// Transfers must also give up after a panic.
+impl Drop for State {
+    fn drop(&mut self) {
+        self.deleted.cancel();
+    }
+}
+
 pub struct SessionActor;
 
 impl Actor for SessionActor {
@@ -256,9 +263,7 @@ impl Actor for SessionActor {
         state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
         match message {
-            Message::Admit(work, reply) => {
-                state.gate.enqueue(matches!(work, Work::Exclusive | Work::Urgent), (work, reply))
-            }
+            Message::Admit(work, reply) => state.gate.join(work, reply, &state.shared.settings.get()),
             Message::Leave => {
                 state.gate.leave();
                 state.note_activity();

@@ -6,13 +6,16 @@ use std::sync::Arc;
 
 use execd_bwrap::Sandbox;
 use execd_bwrap::layer::Layer;
+use execd_conf::Settings;
 use ractor::ActorRef;
 use tokio_util::sync::CancellationToken;
 
-use super::actor::Message;
+use super::actor::{Message, Reply};
+use super::ending::end_if_panicking;
 use super::{Footing, Run};
 use crate::factory::Blueprint;
 use crate::shell::{Launcher, Shell, Snapshot};
+use crate::slots::check_queue;
 use crate::store::SessionDirectory;
 
 pub enum Work {
@@ -37,7 +40,7 @@ impl<T> Gate<T> {
         Self { waiting: VecDeque::new(), shared: 0, exclusive: false }
     }
 
-    pub fn enqueue(&mut self, exclusive: bool, waiter: T) {
+    fn enqueue(&mut self, exclusive: bool, waiter: T) {
         self.waiting.push_back((exclusive, waiter));
     }
 
@@ -57,16 +60,32 @@ impl<T> Gate<T> {
         }
     }
 
-    pub fn waiting(&self) -> impl Iterator<Item = &T> {
-        self.waiting.iter().map(|(_, waiter)| waiter)
-    }
-
     pub fn is_exclusive(&self) -> bool {
         self.exclusive
     }
 
     pub fn is_in_use(&self) -> bool {
         self.exclusive || self.shared > 0 || !self.waiting.is_empty()
+    }
+}
+
+impl Gate<(Work, Reply<Admission>)> {
+    /// Queues the work, or refuses it if the queue is full. One reset or rollback always gets in,
+    /// since it clears the way.
+    pub fn join(&mut self, work: Work, reply: Reply<Admission>, settings: &Settings) {
+        if check_queue(self.waiting.len(), settings).is_err() {
+            self.waiting.retain(|(_, (_, reply))| !reply.is_closed());
+        }
+        match check_queue(self.waiting.len(), settings) {
+            Err(full) if !matches!(work, Work::Urgent) || self.has_urgent_waiter() => {
+                drop(reply.send(Err(full)))
+            }
+            _ => self.enqueue(matches!(work, Work::Exclusive | Work::Urgent), (work, reply)),
+        }
+    }
+
+    pub fn has_urgent_waiter(&self) -> bool {
+        self.waiting.iter().any(|(_, (work, reply))| matches!(work, Work::Urgent) && !reply.is_closed())
     }
 }
 
@@ -91,6 +110,7 @@ impl Admission {
 
     /// Lets the processes go on, and sends the shell back to its directory.
     pub(super) async fn resume(mut self) {
+        crate::tripwire::pass("resume");
         if let Some(sandbox) = &self.sandbox {
             drop(sandbox.resume().await);
         }
@@ -110,6 +130,9 @@ impl Admission {
 
 impl Drop for Admission {
     fn drop(&mut self) {
+        if self.lease.is_some() {
+            end_if_panicking(&self.actor);
+        }
         // The shell goes back first, so that the next in line finds it.
         self.lease = None;
         drop(self.actor.cast(Message::Leave));

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use ractor::ActorRef;
+use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::Status;
-use super::actor::{Reply, State};
+use super::actor::{Message, Reply, State};
 use super::checkpoints::Checkpoints;
 use crate::{Ending, Error, StopReason, metrics};
 
@@ -23,6 +25,8 @@ pub enum Cause {
     Expired,
     Quota,
     Crashed,
+    /// A task that had its shell or its layers panicked.
+    Panicked,
     Shutdown,
 }
 
@@ -32,9 +36,16 @@ impl Cause {
             Self::Deleted | Self::Purged => "deleted",
             Self::Expired => "idle",
             Self::Quota => "quota",
-            Self::Crashed => "crashed",
+            Self::Crashed | Self::Panicked => "crashed",
             Self::Shutdown => "shutdown",
         }
+    }
+}
+
+/// For a `Drop`. A task that panics may leave processes paused or unwatched, so its session must end.
+pub fn end_if_panicking(actor: &ActorRef<Message>) {
+    if std::thread::panicking() {
+        drop(actor.cast(Message::End(Cause::Panicked, oneshot::channel().0.into())));
     }
 }
 
@@ -74,7 +85,10 @@ impl State {
             (Cause::Crashed, Status::Active) => {
                 ("its sandbox was killed".into(), Some((Status::Dead, lingering)))
             }
-            (Cause::Quota | Cause::Crashed, _) => return false,
+            (Cause::Panicked, Status::Active) => {
+                ("its work met an internal error".into(), Some((Status::Dead, lingering)))
+            }
+            (Cause::Quota | Cause::Crashed | Cause::Panicked, _) => return false,
             (Cause::Deleted, _) => ("it was deleted".into(), retention.map(|kept| (Status::Destroyed, kept))),
             (Cause::Expired, Status::Active) => {
                 ("it was idle".into(), retention.map(|kept| (Status::Destroyed, kept)))

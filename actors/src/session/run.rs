@@ -9,10 +9,12 @@ use uuid::Uuid;
 
 use super::actor::Message;
 use super::admission::{Lease, Work};
+use super::ending::end_if_panicking;
 use super::{Cause, Session, Status};
 use crate::metrics::{self, Timer};
 use crate::shell::Shell;
-use crate::{Ending, Error, Log, Outcome, Output, Script, StopReason};
+use crate::slots::{Slot, take_run};
+use crate::{Ending, Error, Log, Outcome, Output, Script, StopReason, tripwire};
 
 pub struct RunRequest {
     /// It must have passed its `check`.
@@ -61,11 +63,23 @@ impl Run {
     }
 }
 
+/// Gives an outcome to a run that never started or whose task panicked. Someone may be waiting to stop it.
+struct LastResort(Arc<Run>);
+
+impl Drop for LastResort {
+    fn drop(&mut self) {
+        if self.0.outcome().is_none() {
+            self.0.outcome.send_replace(Some(Ending::Terminated.into()));
+        }
+    }
+}
+
 /// Tells the actor that a run is over, however its task ends.
 struct Attendance {
     actor: ActorRef<Message>,
     id: Uuid,
     own_shell: bool,
+    _slot: Slot,
 }
 
 impl Attendance {
@@ -79,6 +93,7 @@ impl Attendance {
 
 impl Drop for Attendance {
     fn drop(&mut self) {
+        end_if_panicking(&self.actor);
         self.announce_end();
         drop(self.actor.cast(Message::RunEnded(self.id)));
     }
@@ -108,13 +123,10 @@ impl Session {
 
     async fn launch(&self, run: Arc<Run>, request: RunRequest) -> Result<Option<Output>, Error> {
         let (started, start) = oneshot::channel();
-        let session = self.clone();
+        let (session, slot) = (self.clone(), take_run(&self.0.shared.settings.get())?);
         tokio::spawn(async move {
-            session.conduct(&run, request, started).await;
-            // For a run that never started, in case someone is waiting to stop it.
-            if run.outcome().is_none() {
-                run.outcome.send_replace(Some(Ending::Terminated.into()));
-            }
+            let run = LastResort(run);
+            session.conduct(&run.0, request, slot, started).await;
         });
         match (start.await.unwrap_or_else(|_| Err(Error::no_session(self.id()))), self.summary()) {
             (Err(Error::Io(_)), summary) if summary.status != Status::Active => Err(self.has_ended()),
@@ -122,15 +134,22 @@ impl Session {
         }
     }
 
-    async fn conduct(&self, run: &Arc<Run>, mut request: RunRequest, started: Started) {
+    async fn conduct(&self, run: &Arc<Run>, mut request: RunRequest, slot: Slot, started: Started) {
         let timer = Timer::start("run");
         let mut admission = match self.admit(Work::Run(run.clone())).await {
             Ok(admission) => admission,
-            Err(error) => return drop(started.send(Err(error))),
+            Err(error) => {
+                drop(slot);
+                return drop(started.send(Err(error)));
+            }
         };
         let mut lease: Lease = admission.lease.take().expect("a run is admitted with a lease");
-        let attendance =
-            Attendance { actor: self.0.actor.clone(), id: run.id, own_shell: lease.owner.is_some() };
+        let attendance = Attendance {
+            actor: self.0.actor.clone(),
+            id: run.id,
+            own_shell: lease.owner.is_some(),
+            _slot: slot,
+        };
         if started.is_closed() {
             // The client left while the run waited for its turn.
             return drop(attendance);
@@ -163,6 +182,7 @@ impl Session {
                 (Some(admission), None)
             }
         };
+        tripwire::pass("run");
         let ending = self.supervise(run, &attendance, shell, timeout, &mut finish).await;
         let out_of_memory =
             matches!(ending, Ending::Exit(1..) | Ending::Signal(_)) && memory_kills() > kills_before;

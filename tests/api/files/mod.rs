@@ -1,6 +1,6 @@
 //! The file API. Every path lies in the test's own directory or in a sandbox's private ones.
 
-mod client;
+pub mod client;
 mod identity;
 mod model;
 mod operations;
