@@ -1,6 +1,7 @@
 //! Commands and shell sessions that run on the host, with no isolation.
 
 mod command;
+mod env_file;
 mod environment;
 mod feed;
 mod loan;

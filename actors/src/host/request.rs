@@ -14,7 +14,8 @@ use nix::unistd::{Gid, User, getgrouplist};
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
 use tokio::net::unix::pipe;
 
-use super::environment::{self, MAX_STRING_BYTES};
+use super::env_file::MAX_STRING_BYTES;
+use super::environment;
 use crate::Error;
 use crate::identity::own_ids;
 

@@ -17,6 +17,7 @@ use warp::reply::with_header;
 
 use super::Target;
 use super::outlet::{CHUNK_BYTES, Outlet};
+use super::range::first_range;
 use crate::error::ApiError;
 use crate::request::Query;
 use crate::routes::Answer;
@@ -82,20 +83,6 @@ fn unsatisfiable(size: u64) -> warp::reply::Response {
     let message = format!("the Range header is malformed, or lies past the file's {size} bytes");
     let error = ApiError::new(StatusCode::RANGE_NOT_SATISFIABLE, "INVALID_RANGE", message);
     with_header(error, CONTENT_RANGE, format!("bytes */{size}")).into_response()
-}
-
-/// The first range that holds a byte, if the whole header is well formed.
-fn first_range(header: &str, size: u64) -> Option<Range<u64>> {
-    let parse = |range: &str| match range.split_once('-').map(|(start, end)| (start.trim(), end.trim()))? {
-        ("", last) => Some(size.saturating_sub(last.parse().ok()?)..size),
-        (start, "") => Some(start.parse().ok()?..size),
-        (start, end) => {
-            let (start, end): (u64, u64) = (start.parse().ok()?, end.parse().ok()?);
-            (start <= end).then(|| start..end.saturating_add(1).min(size))
-        }
-    };
-    let ranges = header.strip_prefix("bytes=")?.split(',').filter(|range| !range.trim().is_empty());
-    ranges.map(parse).collect::<Option<Vec<_>>>()?.into_iter().find(|range| !range.is_empty())
 }
 
 fn disposition(name: &str) -> String {

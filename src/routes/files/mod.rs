@@ -6,6 +6,7 @@ mod edits;
 mod listing;
 mod multipart;
 mod outlet;
+mod range;
 mod upload;
 
 use std::sync::Arc;

@@ -160,6 +160,14 @@ impl Journals {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).map(|()| Self(path))
     }
 
+    /// Reads a journal's records as recovery does, and acts on none. This is for the fuzzer.
+    #[doc(hidden)]
+    pub fn says_done(mut journal: &[u8]) -> io::Result<bool> {
+        Ok(next_record::<Vec<Site>>(&mut journal)?.is_some()
+            && next_record::<Vec<Vec<Step>>>(&mut journal)?.is_some()
+            && next_record::<()>(&mut journal)?.is_some())
+    }
+
     pub(super) fn begin(&self, sites: Vec<Site>) -> io::Result<Journal> {
         let path = self.0.join(random_name());
         let mut file = File::create_new(&path).step("write the commit's journal")?;
