@@ -79,7 +79,7 @@ paths:
       body: ShellRunRequest
       responses:
         200: [events, Event, "The run, with standard error merged into `stdout`"]
-        429: There are `max_runs_per_session` runs in progress
+        429: There are `max_runs_per_session` or `max_runs` runs in progress
         500: There is no such session, or I/O failed
   /session/{shell_id}:
     delete:

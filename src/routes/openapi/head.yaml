@@ -10,6 +10,10 @@ info:
     `sse=standard` they come in `id:` and `data:` frames. A stream's schema describes one such frame.
 
     An unknown path gives 404 `NOT_FOUND`, and an unknown method 405 `METHOD_NOT_ALLOWED`.
+
+    Past `max_connections`, or with no descriptors left, a new connection gets 429 for all but `/ping`
+    and `DELETE`. So does work for a session in which `max_queued_per_session` requests wait.
+    Headers that take longer than `header_timeout` get 408.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 servers: [{url: /}]
 # A daemon with no access token asks for nothing.
@@ -42,7 +46,8 @@ components:
       description: No token is set, and the request may come from a session or from a web page
       content: *error
     Stalled: {description: The body stopped arriving for `stall_timeout`, content: *error}
-    TooLarge: {description: The body exceeds `max_body_bytes`, content: *error}
+    TooLarge: {description: The body exceeds `max_body_bytes` or `max_json_depth`, content: *error}
+    Crowded: {description: A limit is reached. The message names it, content: *error}
 
   parameters:
     sse:

@@ -56,7 +56,7 @@ paths:
         201: [Checkpoint, The checkpoint]
         409: &busy The session has ended, or stayed busy for `commit_wait`
         413: The checkpoint would take the layers past their cap
-        429: There are `max_checkpoints` checkpoints
+        429: There are `max_checkpoints` checkpoints, or `upper_total_max_bytes` is reached
     get:
       operationId: listCheckpoints
       summary: List the session's checkpoints
@@ -88,7 +88,7 @@ paths:
         404: *unknown
         409: *busy
         413: The body is too large, or the layers would outgrow their cap
-        429: They would exceed `max_sessions`, so none was made
+        429: They would exceed `max_sessions`, or `upper_total_max_bytes` is reached, so none was made
   /watch:
     get:
       operationId: watchChanges

@@ -115,7 +115,8 @@ fn expand(operation: &mut Value, prefix: &Prefix) {
         operation["requestBody"] = json!({ "required": !name.ends_with('?'), "content": content });
     }
     let for_bodies = FOR_BODIES.iter().filter(|_| operation.get("requestBody").is_some());
-    let shared = FOR_ALL.iter().chain(for_bodies);
+    let crowded = [("429", "Crowded")].iter().filter(|_| operation["operationId"] != "ping");
+    let shared = FOR_ALL.iter().chain(for_bodies).chain(crowded);
     let mut responses: Object =
         shared.map(|(status, name)| (status.to_string(), reference("responses", name))).collect();
     for (status, given) in

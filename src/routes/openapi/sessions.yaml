@@ -11,8 +11,8 @@ paths:
       responses:
         201: [Session, The new session]
         400: &refused A field is malformed, or a path is missing or not allowed
-        429: &full There are `max_sessions` sessions
-        500: &failed A sandbox did not start, I/O failed, or the stored layers have reached their total
+        429: &full There are `max_sessions` sessions, or the stored layers have reached `upper_total_max_bytes`
+        500: &failed A sandbox did not start, or I/O failed
         503: &lacking This host lacks what the session needs. There is no fallback to less isolation
   /run:
     post:
@@ -61,7 +61,7 @@ paths:
         202: [RunStatus, A background run has started]
         404: *unknown
         409: *ended
-        429: There are `max_runs_per_session` runs in progress
+        429: There are `max_runs_per_session` or `max_runs` runs in progress
         500: *io
   /session/{session_id}/runs/{run_id}:
     get:

@@ -1,5 +1,6 @@
 //! Overload, panics and long use.
 
+mod idle;
 mod overload;
 // A release build cannot be made to panic.
 #[cfg(debug_assertions)]

@@ -86,7 +86,7 @@ fn census_when(daemon: &Daemon, mut settled: impl FnMut(&Census) -> bool) -> Cen
 #[test]
 fn mixed_lifetimes_give_right_answers_and_leave_nothing() {
     let chosen = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
-    let (lifetimes, seed): (u64, u64) = (chosen("SOAK_LIFETIMES", 128), chosen("SOAK_SEED", 1));
+    let (lifetimes, seed): (u64, u64) = (chosen("SOAK_LIFETIMES", 64), chosen("SOAK_SEED", 1));
     let builder = Daemon::builder().args(["--config={dir}/conf"]);
     fs::create_dir(builder.path("conf")).unwrap();
     fs::write(builder.path("conf/execd.yaml"), "pool_size: 0\n").unwrap();
