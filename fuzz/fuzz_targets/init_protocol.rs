@@ -1,0 +1,32 @@
+//! Any bytes on the socket give a message or an error, and a message can be sent again.
+#![no_main]
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+
+// The module finds its neighbours here.
+use execd_bwrap::*;
+
+#[path = "../../bwrap/src/protocol.rs"]
+mod protocol;
+
+fn receive<T: serde::de::DeserializeOwned + serde::Serialize>(bytes: &[u8]) {
+    let (mut sender, receiver) = UnixStream::pair().unwrap();
+    sender.write_all(bytes).unwrap();
+    drop(sender);
+    let mut incoming = protocol::Incoming::default();
+    while incoming.fill(&receiver).unwrap() {}
+    while let Ok(Some((id, message, fds))) = incoming.next::<T>() {
+        protocol::Outgoing::new(id, &message, fds).unwrap();
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    // More might not fit the socket's buffer.
+    let bytes = &bytes[..bytes.len().min(16 << 10)];
+    let framed = [&(bytes.len() as u32).to_le_bytes()[..], &[0], bytes].concat();
+    for bytes in [bytes, &framed] {
+        receive::<protocol::Request>(bytes);
+        receive::<protocol::Reply>(bytes);
+    }
+});

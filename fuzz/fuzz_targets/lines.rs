@@ -1,0 +1,23 @@
+//! Lines restore the stream, and do not depend on how it was cut into chunks.
+#![no_main]
+
+#[path = "../../src/lines.rs"]
+mod lines;
+
+fn split<'a>(chunks: impl Iterator<Item = &'a [u8]>, cuts_at_return: bool) -> Vec<Vec<u8>> {
+    let (mut splitter, mut lines) = (lines::LineSplitter::default(), Vec::new());
+    splitter.cuts_at_return = cuts_at_return;
+    chunks.for_each(|chunk| splitter.push(chunk, |line| lines.push(line.to_vec())));
+    splitter.finish(|line| lines.push(line.to_vec()));
+    lines
+}
+
+libfuzzer_sys::fuzz_target!(|input: (bool, u8, u8, &[u8])| {
+    let (cuts_at_return, chunk_bytes, shortfall, bytes) = input;
+    // Some inputs follow an unfinished line that is nearly as long as one can be.
+    let long = vec![b'x'; if shortfall < 8 { (512 << 10) - usize::from(shortfall) } else { 0 }];
+    let chunks = std::iter::once(&long[..]).chain(bytes.chunks(usize::from(chunk_bytes) + 1));
+    let (lines, whole) = (split(chunks, cuts_at_return), [&long, bytes].concat());
+    assert!(lines.concat() == whole && lines.iter().all(|line| (1..=512 << 10).contains(&line.len())));
+    assert!(lines == split(std::iter::once(&whole[..]), cuts_at_return));
+});
