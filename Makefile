@@ -7,7 +7,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(all())".runner="$(SUDO)"')
 AUDIT_IF_CLANG := $(if $(shell command -v clang),--features audit)
 
-.PHONY: run test lint bench dist check-installed check-image build-tools test-tools
+.PHONY: run test lint bench soak schemathesis fuzz dist check-installed check-image build-tools test-tools
 
 run: build-tools
 	cargo run --release --locked $(AUDIT_IF_CLANG) -- $(ARGS)
@@ -16,18 +16,35 @@ test: test-tools $(VENV)/installed $(VENV)/bin/promtool $(JS)/node_modules
 	cargo test --workspace --locked --features audit --no-fail-fast $(AS_ROOT)
 	cargo build --locked --features audit
 	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk tests/deploy
+	$(SUDO) tests/hostile/schemathesis.sh --phases=fuzzing --max-examples=3 --seed=1
 
 lint: test-tools $(VENV)/installed
 	cargo fmt --all --check
+	rustfmt --edition 2024 --check fuzz/fuzz_targets/*.rs
 	cargo clippy --workspace --all-targets --locked --features audit -- -D warnings
 	cargo clippy --workspace --locked -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy --strict examples
-	shellcheck .ci/run scripts/*.sh scripts/*/*.sh deploy/*.sh
+	shellcheck .ci/run scripts/*.sh scripts/*/*.sh deploy/*.sh tests/*/*.sh
 
 bench: build-tools $(VENV)/installed
 	cargo bench --locked --bench bench -- $(ARGS)
+
+soak: test-tools
+	SOAK_LIFETIMES=$${SOAK_LIFETIMES:-100000} cargo test --release --locked --test api $(AS_ROOT) -- soak --nocapture
+
+schemathesis: test-tools $(VENV)/installed
+	cargo build --locked --features audit
+	$(SUDO) tests/hostile/schemathesis.sh --max-examples=200 $(ARGS)
+
+# The sanitizers need nightly Rust, and the parsers have no unsafe code.
+fuzz: build-tools
+	@command -v cargo-fuzz >/dev/null || { echo 'THIS NEEDS `cargo install cargo-fuzz`' >&2; exit 1; }
+	cp Cargo.lock fuzz/
+	for target in $$(cargo fuzz list); do \
+		cargo fuzz run --sanitizer none $$target -- -max_total_time=$${FUZZ_SECONDS:-60} -timeout=10 || exit; \
+	done
 
 # These three make release builds, which take too long for CI.
 dist:
