@@ -2,10 +2,14 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 VENV := .venv
 JS := tests/sdk/js
+SESSION_TESTS := $(addprefix tests/sdk/test_,isolated.py files.py examples.py)
 # The tests switch users and make mount namespaces, so they run as root.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(all())".runner="$(SUDO)"')
 AUDIT_IF_CLANG := $(if $(shell command -v clang),--features audit)
+CARGO_TEST := cargo test --locked --features audit --no-fail-fast $(AS_ROOT)
+# Many tests wait for a timeout, and so leave their core free.
+export RUST_TEST_THREADS ?= 4
 
 .PHONY: run test lint bench soak schemathesis fuzz dist check-installed check-image build-tools test-tools
 
@@ -13,10 +17,12 @@ run: build-tools
 	cargo run --release --locked $(AUDIT_IF_CLANG) -- $(ARGS)
 
 test: test-tools $(VENV)/installed $(VENV)/bin/promtool $(JS)/node_modules
-	cargo test --workspace --locked --features audit --no-fail-fast $(AS_ROOT)
+	$(CARGO_TEST) --workspace
+	TEST_EXECD_ISOLATOR=native $(CARGO_TEST) --workspace --test api
 	cargo build --locked --features audit
 	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk tests/deploy
 	$(SUDO) tests/hostile/schemathesis.sh --phases=fuzzing --max-examples=3 --seed=1
+	TEST_EXECD_ISOLATOR=native $(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider $(SESSION_TESTS)
 
 lint: test-tools $(VENV)/installed
 	cargo fmt --all --check
@@ -28,7 +34,8 @@ lint: test-tools $(VENV)/installed
 	$(VENV)/bin/mypy --strict examples
 	shellcheck .ci/run scripts/*.sh scripts/*/*.sh deploy/*.sh tests/*/*.sh
 
-bench: build-tools $(VENV)/installed
+bench: $(VENV)/installed
+	@scripts/install-tools.sh bench
 	cargo bench --locked --bench bench -- $(ARGS)
 
 soak: test-tools

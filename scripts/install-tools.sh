@@ -34,6 +34,9 @@ if [ "$1" = test ]; then
     need systemd command -v systemd-analyze
     need strace command -v strace
     need vim command -v vim
+elif [ "$1" = bench ]; then
+    need rsync command -v rsync
+    need runc test -x /usr/sbin/runc
 elif [ "$1" = dist ]; then
     need clang command -v clang
     need curl command -v curl

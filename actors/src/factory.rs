@@ -51,14 +51,13 @@ impl Blueprint {
 pub struct Bare {
     pub launcher: Arc<Launcher>,
     shell: Option<Shell>,
-    pub epoch: u64,
 }
 
 /// A sandbox that lacks only its session.
 pub struct Built {
     pub id: Uuid,
     pub launcher: Arc<Launcher>,
-    /// It may still be on its way into the workspace.
+    /// It may still be starting, or on its way into the workspace.
     pub shell: Shell,
     pub snapshot: Option<Snapshot>,
     pub directory: Option<SessionDirectory>,
@@ -77,18 +76,17 @@ pub struct Factory {
 
 impl Factory {
     async fn sandbox(&self, kind: &Kind) -> io::Result<Bare> {
-        let host = self.host.clone();
-        let epoch = spawn_blocking(move || host.epoch()).await?;
         let sandbox = Sandbox::start(
             self.isolator.clone(),
             kind.base.clone(),
             self.seccomp.clone(),
             self.cgroups.clone(),
+            self.host.clone(),
         )
         .await?;
         let env =
             identity::environment(std::env::vars_os(), &kind.env, kind.base.identity.uid, sandbox.home());
-        Ok(Bare { launcher: Arc::new(Launcher::new(sandbox, self.shell.clone(), env)), shell: None, epoch })
+        Ok(Bare { launcher: Arc::new(Launcher::new(sandbox, self.shell.clone(), env)), shell: None })
     }
 
     pub async fn bare(&self, kind: &Kind) -> io::Result<Bare> {
@@ -124,7 +122,7 @@ impl Factory {
             (blueprint.workspace(), parent.and_then(|parent| parent.snapshot.clone()));
         let shell = match shell {
             Some(mut shell) => shell.enter_workspace(workspace, snapshot.as_ref()).await.map(|()| shell)?,
-            None => launcher.resume(workspace, snapshot.as_ref(), false).await?,
+            None => launcher.start(workspace, snapshot.as_ref(), false).await?,
         };
         Ok(Built { id, launcher, shell, snapshot, directory, layers })
     }

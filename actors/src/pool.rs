@@ -4,7 +4,7 @@
 //! second time also gets a shelf of finished ones, whose overlays are mounted but unread: they
 //! have cached nothing, so they show the workspace as it is when they are claimed.
 //!
-//! A reload of the settings empties every shelf.
+//! A shelf that runs empty grows, and shrinks again when it is left alone. A reload of the settings empties every shelf.
 
 use std::collections::VecDeque;
 use std::io;
@@ -24,6 +24,10 @@ const MAX_KINDS: usize = 4;
 const MAX_BLUEPRINTS: usize = 8;
 /// A finished sandbox keeps its workspace's filesystem busy, so an unused shelf is cleared.
 const SHELF_LIFE: Duration = Duration::from_secs(300);
+/// A shelf that runs empty may grow to this many times `pool_size`.
+const GROWTH: usize = 4;
+/// It goes back to `pool_size` once it has been left alone for this long.
+const PEAK_LIFE: Duration = Duration::from_secs(20);
 /// Starting a sandbox takes both cores of a small machine for a moment. Refilling waits this long
 /// after a claim, so that the new session's first run does not have to share them.
 const REFILL_DELAY: Duration = Duration::from_millis(3);
@@ -59,7 +63,20 @@ struct Shelf<K, T> {
     key: K,
     stock: VecDeque<T>,
     wanted: usize,
+    /// Whether it has ever held `pool_size`.
+    was_full: bool,
     last_used: Instant,
+}
+
+impl<K, T> Shelf<K, T> {
+    /// Finding a shelf empty that was once full means that demand has outrun it.
+    fn take(&mut self, size: usize) -> Option<T> {
+        self.was_full |= self.stock.len() >= size;
+        if self.stock.is_empty() && self.was_full && self.wanted < size.saturating_mul(GROWTH) {
+            self.wanted += 1;
+        }
+        self.stock.pop_front()
+    }
 }
 
 /// Most recently used first.
@@ -70,17 +87,31 @@ impl<K: PartialEq + Clone, T> Shelves<K, T> {
     fn touch(&mut self, key: &K, first_wanted: usize, size: usize, limit: usize) -> &mut Shelf<K, T> {
         let shelf = match self.0.iter().position(|shelf| shelf.key == *key).map(|index| self.0.remove(index))
         {
-            Some(shelf) => Shelf { wanted: size.min(shelf.wanted + 1), last_used: Instant::now(), ..shelf },
+            Some(shelf) => Shelf {
+                wanted: size.min(shelf.wanted + 1).max(shelf.wanted),
+                last_used: Instant::now(),
+                ..shelf
+            },
             None => Shelf {
                 key: key.clone(),
                 stock: VecDeque::new(),
                 wanted: size.min(first_wanted),
+                was_full: false,
                 last_used: Instant::now(),
             },
         };
         self.0.truncate(limit - 1);
         self.0.insert(0, shelf);
         &mut self.0[0]
+    }
+
+    /// Gives up what was stocked for a peak, and clears the shelves that have gone unused, but for `kept`.
+    fn expire(&mut self, size: usize, kept: Option<&K>) {
+        self.0.retain(|shelf| shelf.last_used.elapsed() < SHELF_LIFE || Some(&shelf.key) == kept);
+        for shelf in self.0.iter_mut().filter(|shelf| shelf.last_used.elapsed() > PEAK_LIFE) {
+            shelf.wanted = shelf.wanted.min(size);
+            shelf.stock.truncate(size);
+        }
     }
 
     fn short(&self) -> Option<K> {
@@ -146,20 +177,23 @@ impl State {
                 && (old == layout || (&old.workspaces, &old.binds) != (&layout.workspaces, &layout.binds))
         });
         for shelf in &mut self.bare.0 {
-            shelf.stock.retain(|bare| bare.epoch >= layout.epoch && bare.launcher.sandbox.is_alive());
+            shelf.stock.retain(|bare| {
+                bare.launcher.sandbox.epoch() >= layout.epoch && bare.launcher.sandbox.is_alive()
+            });
         }
         let bare = self.bare.touch(&blueprint.kind, 1, size, MAX_KINDS);
-        let finished = (stage == Stage::Built).then(|| {
-            let stock = &mut self.built.touch(blueprint, 0, size, MAX_BLUEPRINTS).stock;
-            stock.retain(|built| built.shell.is_ready());
-            stock.pop_front()
-        });
-        match finished.flatten() {
-            Some(built) => Claimed::Built(built),
+        let finished = (stage == Stage::Built).then(|| self.built.touch(blueprint, 0, size, MAX_BLUEPRINTS));
+        let mut finished = finished.filter(|shelf| shelf.wanted > 0);
+        finished.iter_mut().for_each(|shelf| shelf.stock.retain(|built| built.shell.is_ready()));
+        let bare = match finished.map(|shelf| shelf.take(size)) {
+            Some(Some(built)) => return Claimed::Built(built),
             // A shell must start inside the root that it will use.
-            None if layout.replaces_root() => Claimed::Nothing,
-            None => bare.stock.pop_front().map_or(Claimed::Nothing, Claimed::Bare),
-        }
+            _ if layout.replaces_root() => None,
+            // The finished shelf grows in its place.
+            Some(None) => bare.stock.pop_front(),
+            None => bare.take(size),
+        };
+        bare.map_or(Claimed::Nothing, Claimed::Bare)
     }
 
     fn refill(&mut self, pool: ActorRef<Message>, delay: Duration) {
@@ -176,7 +210,7 @@ impl State {
                 let mut made =
                     factory.build(&blueprint, None, None).await.map(Box::new).map_err(io::Error::other);
                 if let Ok(built) = &mut made {
-                    built.snapshot = built.shell.settle().await;
+                    built.shell.settle().await;
                 }
                 drop(pool.cast(Message::MadeBuilt(blueprint, made)));
             } else if let Some(kind) = kind {
@@ -199,7 +233,7 @@ impl Actor for Pool {
         myself: ActorRef<Message>,
         config: Config,
     ) -> Result<State, ActorProcessingErr> {
-        myself.send_interval(SHELF_LIFE / 10, || Message::Expire);
+        myself.send_interval(PEAK_LIFE / 4, || Message::Expire);
         let (mut reloads, pool) = (config.settings.subscribe(), myself.clone());
         let reloads = tokio::spawn(async move {
             while reloads.changed().await.is_ok() {
@@ -254,10 +288,8 @@ impl Actor for Pool {
             }
             Message::Reloaded => {}
             Message::Expire => {
-                state.built.0.retain(|shelf| shelf.last_used.elapsed() < SHELF_LIFE);
-                state.bare.0.retain(|shelf| {
-                    shelf.last_used.elapsed() < SHELF_LIFE || shelf.key == state.default_kind
-                });
+                state.built.expire(state.settings.pool_size, None);
+                state.bare.expire(state.settings.pool_size, Some(&state.default_kind));
             }
         }
         state.refill(myself, delay);

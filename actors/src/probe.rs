@@ -200,6 +200,10 @@ async fn try_session(factory: &Factory, settings: &Settings, question: Question)
     });
     let mut built = factory.build(&Arc::new(blueprint.await??), None, None).await?;
     let code = if question.access == Access::CopyOnWrite { ": >execd-probe" } else { ":" };
+    built.shell.settle().await;
+    if !built.shell.is_ready() {
+        return Err(io::Error::other(format!("the shell {:?} does not start", factory.shell)).into());
+    }
     let _output = built.shell.begin(&mut Script { code: code.into(), ..Script::default() }).await?;
     match built.shell.finished().await {
         Ending::Exit(0) => Ok(()),

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use dashmap::DashMap;
-use execd_bwrap::{Bubblewrap, Cgroups, Host, Peers, Seccomp};
-use execd_conf::Settings;
+use execd_bwrap::{Bubblewrap, Cgroups, Host, Isolator, Native, Peers, Seccomp};
+use execd_conf::{IsolatorChoice, Settings};
 use ractor::ActorRef;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -200,6 +200,17 @@ struct Parts {
     factory: io::Result<Factory>,
 }
 
+fn find_isolator(settings: &Settings) -> io::Result<Arc<dyn Isolator>> {
+    let found = (settings.isolator != IsolatorChoice::Native).then(|| Bubblewrap::find(&settings.bwrap_path));
+    match found {
+        Some(Ok(bubblewrap)) => return Ok(Arc::new(bubblewrap)),
+        Some(Err(error)) if settings.isolator == IsolatorChoice::Bwrap => return Err(error),
+        Some(Err(error)) => tracing::info!(%error, "using the native isolator"),
+        None => {}
+    }
+    Ok(Arc::new(Native::default()))
+}
+
 fn find_parts(settings: &Settings) -> io::Result<Parts> {
     let store = match Store::open(&settings.upper_root) {
         Ok(store) => Ok(Arc::new(store)),
@@ -209,9 +220,9 @@ fn find_parts(settings: &Settings) -> io::Result<Parts> {
     let host = Arc::new(Host::new(private_paths(settings)));
     let cgroups = Arc::new(Cgroups::find(settings.cgroup_root.as_deref()));
     let peers = Arc::new(Peers::new(cgroups.clone()));
-    let factory = Bubblewrap::find(&settings.bwrap_path).and_then(|isolator| {
+    let factory = find_isolator(settings).and_then(|isolator| {
         Ok(Factory {
-            isolator: Arc::new(isolator),
+            isolator,
             seccomp: Seccomp::new(settings.seccomp_deny.as_deref(), &settings.seccomp_profile)?,
             shell: shell::find_program(settings.shell.as_deref()),
             host: host.clone(),

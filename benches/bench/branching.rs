@@ -7,19 +7,16 @@ use std::thread::sleep;
 
 use serde_json::{Value, json};
 
+use crate::baselines::{bare_bwrap, bash, succeed};
 use crate::daemon::Daemon;
 use crate::report::{Samples, header, row};
-use crate::sessions::{PAUSE, bare_bwrap};
+use crate::sessions::PAUSE;
 
 const ROUNDS: usize = 100;
 const LARGE: usize = 100_000;
 
 fn field(reply: &str, pointer: &str) -> String {
     serde_json::from_str::<Value>(reply).unwrap().pointer(pointer).unwrap().as_str().unwrap().into()
-}
-
-fn succeed(command: &mut Command) {
-    assert!(command.env_remove("LD_LIBRARY_PATH").status().unwrap().success(), "{command:?}");
 }
 
 pub fn branch() {
@@ -77,7 +74,7 @@ pub fn commit() {
     for round in 0..10 {
         // The length changes too, since rsync would miss an edit within the same second.
         let edit = format!("for n in $(seq 0 99); do echo {round} >>d$((n * 10))/f$((n * 1000)).txt; done");
-        succeed(Command::new("bash").args(["-c", &edit]).current_dir(&source));
+        succeed(bash(&edit).current_dir(&source));
         let session = client.create(&json!({ "workspace": { "path": workspace } }));
         client.run(&session, &edit);
         succeed(&mut Command::new("sync"));
@@ -104,7 +101,7 @@ pub fn diff() {
         (daemon.workspace("w", 1000), daemon.workspace("plain", 0), daemon.client());
     let session = client.create(&json!({ "workspace": { "path": workspace } }));
     client.run(&session, GATHER);
-    succeed(Command::new("bash").args(["-c", GATHER]).current_dir(&plain));
+    succeed(bash(GATHER).current_dir(&plain));
     succeed(&mut Command::new("sync"));
     let (theirs, ours) = (plain.join("tar.tgz"), plain.join("diff.tgz"));
     let [mut baseline, mut exported] = <[Samples; 2]>::default();

@@ -2,8 +2,16 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::sync::LazyLock;
 
 use serde_json::Value;
+
+/// For a peer that has a token. Our own daemons inherit the same variable.
+static TOKEN_LINE: LazyLock<String> = LazyLock::new(|| {
+    std::env::var("EXECD_ACCESS_TOKEN")
+        .map(|token| format!("X-EXECD-ACCESS-TOKEN: {token}\r\n"))
+        .unwrap_or_default()
+});
 
 pub struct Client(BufReader<TcpStream>);
 
@@ -23,7 +31,8 @@ impl Client {
     /// Sends a request, which must succeed, and copies the reply to `sink` to its last byte.
     pub fn copy(&mut self, method: &str, path: &str, body: &str, sink: &mut impl Write) {
         let request = format!(
-            "{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
+            "{method} {path} HTTP/1.1\r\nHost: localhost\r\n{}Content-Length: {}\r\n\r\n{body}",
+            *TOKEN_LINE,
             body.len()
         );
         self.0.get_mut().write_all(request.as_bytes()).unwrap();

@@ -1,11 +1,12 @@
 //! What a command costs to start, and its output to stream.
 
 use std::io::{self, Write};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::thread::sleep;
 
 use serde_json::{Value, json};
 
+use crate::baselines::bash;
 use crate::client::Client;
 use crate::daemon::Daemon;
 use crate::report::{Samples, header, row};
@@ -17,13 +18,6 @@ const LINES: usize = 1_000_000;
 fn shell_session(client: &mut Client) -> String {
     let reply: Value = serde_json::from_str(&client.call("POST", "/session", "")).unwrap();
     format!("/session/{}/run", reply["session_id"].as_str().unwrap())
-}
-
-/// Without the library path that Cargo sets, which would slow the baseline.
-fn bash(code: &str) -> Command {
-    let mut bash = Command::new("/bin/bash");
-    bash.args(["-c", code]).env_remove("LD_LIBRARY_PATH");
-    bash
 }
 
 pub fn start() {

@@ -4,13 +4,33 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
+use std::sync::OnceLock;
 
 use tempfile::TempDir;
 
 use crate::client::Client;
 
+static PEER: OnceLock<String> = OnceLock::new();
+
+/// From now on, `start` gives the daemon at `url`.
+pub fn use_peer(url: &str) {
+    let address = url.strip_prefix("http://").expect("the URL must begin with http://");
+    PEER.get_or_init(|| address.trim_end_matches('/').into());
+}
+
+pub fn is_peer() -> bool {
+    PEER.get().is_some()
+}
+
+/// A daemon for each isolator, with its name. A peer has only its own.
+pub fn each_isolator(args: &[&str]) -> Vec<(&'static str, Daemon)> {
+    let names: &[&str] = if is_peer() { &["the peer"] } else { &["bwrap", "native"] };
+    names.iter().map(|name| (*name, Daemon::start(&[args, &["--isolator", name]].concat()))).collect()
+}
+
 pub struct Daemon {
-    child: Child,
+    /// Absent for a peer.
+    child: Option<Child>,
     pub address: String,
     directory: TempDir,
 }
@@ -18,6 +38,9 @@ pub struct Daemon {
 impl Daemon {
     pub fn start(args: &[&str]) -> Self {
         let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        if let Some(address) = PEER.get() {
+            return Self { child: None, address: address.clone(), directory };
+        }
         let mut command = Command::new(env!("CARGO_BIN_EXE_execd"));
         command
             .args(["--port=0", "--log-format=text", "--upper-root"])
@@ -30,7 +53,7 @@ impl Daemon {
         let address =
             log.find_map(|line| Some(line.split_once("listening address=")?.1.split(' ').next()?.to_owned()));
         std::thread::spawn(move || log.for_each(drop));
-        Self { child, address: address.expect("the daemon does not listen"), directory }
+        Self { child: Some(child), address: address.expect("the daemon does not listen"), directory }
     }
 
     pub fn client(&self) -> Client {
@@ -52,7 +75,7 @@ impl Daemon {
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        self.child.as_ref().expect("a peer has no known pid").id()
     }
 
     /// The daemon and all that descends from it.
@@ -79,7 +102,7 @@ pub fn memory_kb(pid: u32, file: &str, field: &str) -> u64 {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        terminate(&mut self.child);
+        self.child.iter_mut().for_each(terminate);
     }
 }
 

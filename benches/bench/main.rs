@@ -1,40 +1,64 @@
 //! The benchmark: the release binary over keep-alive HTTP, each figure beside a baseline from the
-//! same run. Arguments pick sections by name.
+//! same run. Arguments pick sections by name. `--peer URL` measures another daemon on this machine.
 
+mod baselines;
 mod branching;
 mod client;
 mod code;
 mod commands;
 mod confinement;
+mod crowd;
 mod daemon;
 mod files;
+mod load;
 mod report;
 mod sessions;
 mod terminals;
 
-const SECTIONS: &[(&str, fn())] = &[
-    ("create", sessions::create),
-    ("memory", sessions::memory),
-    ("branch", branching::branch),
-    ("commit", branching::commit),
-    ("diff", branching::diff),
-    ("command", commands::start),
-    ("stream", commands::stream),
-    ("keystroke", terminals::keystroke),
-    ("proxy", terminals::proxy),
-    ("transfer", files::transfer),
-    ("search", files::search),
-    ("code", code::cells),
-    ("confinement", confinement::overhead),
+/// Whether a section uses only routes that any daemon with this API has.
+const SHARED: bool = true;
+const OURS: bool = false;
+
+const SECTIONS: &[(&str, fn(), bool)] = &[
+    ("create", sessions::create, SHARED),
+    ("run", sessions::run, SHARED),
+    ("throughput", load::throughput, SHARED),
+    ("rollout", load::rollout, OURS),
+    ("memory", crowd::memory, OURS),
+    ("crowd", crowd::thousand, OURS),
+    ("branch", branching::branch, OURS),
+    ("commit", branching::commit, OURS),
+    ("diff", branching::diff, OURS),
+    ("command", commands::start, SHARED),
+    ("stream", commands::stream, SHARED),
+    ("keystroke", terminals::keystroke, OURS),
+    ("proxy", terminals::proxy, OURS),
+    ("transfer", files::transfer, OURS),
+    ("search", files::search, SHARED),
+    ("code", code::cells, OURS),
+    ("confinement", confinement::overhead, OURS),
 ];
 
 fn main() {
-    let chosen: Vec<String> =
-        std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    for (name, section) in
-        SECTIONS.iter().filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|wanted| wanted == name))
-    {
-        println!("\n## {name}\n");
-        section();
+    let (mut arguments, mut chosen) = (std::env::args().skip(1), Vec::new());
+    while let Some(argument) = arguments.next() {
+        match argument.as_str() {
+            "--peer" => daemon::use_peer(&arguments.next().expect("--peer takes a URL")),
+            // Cargo adds this.
+            "--bench" => {}
+            name if SECTIONS.iter().any(|(known, ..)| *known == name) => chosen.push(argument),
+            other => panic!(
+                "{other:?} is none of {:?}",
+                SECTIONS.iter().map(|(name, ..)| name).collect::<Vec<_>>()
+            ),
+        }
+    }
+    for (name, section, is_shared) in SECTIONS {
+        if (chosen.is_empty() || chosen.iter().any(|wanted| wanted == name))
+            && (*is_shared || !daemon::is_peer())
+        {
+            println!("\n## {name}\n");
+            section();
+        }
     }
 }

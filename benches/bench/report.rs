@@ -13,6 +13,14 @@ impl Samples {
         result
     }
 
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn absorb(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
     pub fn percentile_ms(&self, percent: usize) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort();

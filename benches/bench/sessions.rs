@@ -1,102 +1,116 @@
-//! What an isolated session costs to create and to keep.
+//! What an isolated session costs to create, and to run code in.
 
-use std::path::Path;
-use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
 use std::time::Duration;
 
 use serde_json::json;
 
-use crate::daemon::{Daemon, memory_kb};
+use crate::baselines::{Runc, bare_bwrap, bash, succeed};
+use crate::daemon::{Daemon, each_isolator, is_peer};
 use crate::report::{Samples, header, row};
 
-const ROUNDS: usize = 200;
+const ROUNDS: usize = 100;
 /// Comes before every sample, the baseline's too, so that each starts on a quiet machine and a
 /// warm create finds the pool refilled.
 pub const PAUSE: Duration = Duration::from_millis(40);
 
-/// One sandbox from bubblewrap alone, running `true`. This takes bubblewrap 0.11.
-pub fn bare_bwrap(workspace: &Path) {
-    let mut bwrap = Command::new("bwrap");
-    bwrap.args(
-        "--unshare-pid --unshare-uts --unshare-ipc --ro-bind / / --tmpfs /tmp --dev /dev --proc /proc"
-            .split(' '),
-    );
-    bwrap.arg("--overlay-src").arg(workspace).arg("--tmp-overlay").arg(workspace).arg("true");
-    assert!(bwrap.status().unwrap().success());
+/// Times a create, and the same with a first `true`. Returns the session.
+fn create_and_run(
+    client: &mut crate::client::Client,
+    body: &serde_json::Value,
+    samples: &mut [Samples; 2],
+) -> String {
+    let [created, first_run] = samples;
+    sleep(PAUSE);
+    first_run.time(|| {
+        let session = created.time(|| client.create(body));
+        client.run(&session, "true");
+        session
+    })
 }
 
 pub fn create() {
-    let (warm_daemon, cold_daemon) = (Daemon::start(&[]), Daemon::start(&["--pool-size", "0"]));
-    let (mut warm, mut cold) = (warm_daemon.client(), cold_daemon.client());
-    let workspace = warm_daemon.workspace("used", 1000);
+    let daemon = Daemon::start(&[]);
+    let unpooled = if is_peer() { Vec::new() } else { each_isolator(&["--pool-size", "0"]) };
+    let (workspace, runc, mut client) =
+        (daemon.workspace("used", 1000), Runc::new(daemon.workspace("runc", 0)), daemon.client());
     let used = json!({ "workspace": { "path": workspace } });
-    let [
-        mut baseline,
-        mut created,
-        mut first_run,
-        mut unused,
-        mut unpooled,
-        mut later_run,
-        mut deleted,
-        mut ping,
-    ] = <[Samples; 8]>::default();
+    let mut cold: Vec<_> =
+        unpooled.iter().map(|(name, daemon)| (name, daemon.client(), Default::default())).collect();
+    let ([mut baseline, mut container, mut deleted], [mut warm, mut unused]) =
+        (<[Samples; 3]>::default(), <[[Samples; 2]; 2]>::default());
     // The kinds take turns, so that a drift in the machine's speed touches all alike.
     for round in 0..ROUNDS {
         sleep(PAUSE);
         baseline.time(|| bare_bwrap(&workspace));
+        sleep(PAUSE);
+        container.time(|| runc.run());
 
+        let session = create_and_run(&mut client, &used, &mut warm);
         sleep(PAUSE);
-        let session = first_run.time(|| {
-            let session = created.time(|| warm.create(&used));
-            warm.run(&session, "true");
-            session
-        });
-        sleep(PAUSE);
-        later_run.time(|| warm.run(&session, "true"));
-        sleep(PAUSE);
-        ping.time(|| warm.call("GET", "/ping", ""));
-        deleted.time(|| warm.call("DELETE", &session, ""));
+        deleted.time(|| client.call("DELETE", &session, ""));
 
-        let new = json!({ "workspace": { "path": warm_daemon.workspace(&format!("new{round}"), 1) } });
-        sleep(PAUSE);
-        let session = unused.time(|| warm.create(&new));
-        warm.call("DELETE", &session, "");
+        let new = json!({ "workspace": { "path": daemon.workspace(&format!("new{round}"), 1) } });
+        let session = create_and_run(&mut client, &new, &mut unused);
+        client.call("DELETE", &session, "");
 
-        sleep(PAUSE);
-        let session = unpooled.time(|| cold.create(&used));
-        cold.call("DELETE", &session, "");
+        for (_, client, samples) in &mut cold {
+            let session = create_and_run(client, &used, samples);
+            client.call("DELETE", &session, "");
+        }
     }
     header();
     row("Bare bwrap (baseline)", &baseline, None);
-    row("Warm create, on a workspace used before", &created, Some(&baseline));
-    row("The same, and a first `true`", &first_run, Some(&baseline));
-    row("Warm create, on a new workspace", &unused, Some(&baseline));
-    row("Cold create (no pool)", &unpooled, Some(&baseline));
-    row("`true` in a live session", &later_run, None);
+    row("`runc run`", &container, Some(&baseline));
+    let both = |work: &str, [created, first_run]: &[Samples; 2]| {
+        row(work, created, Some(&baseline));
+        row(&format!("{work}, and a first `true`"), first_run, Some(&baseline));
+    };
+    both(if is_peer() { "Create" } else { "Warm create" }, &warm);
+    both(if is_peer() { "Create on a new workspace" } else { "Warm create on a new workspace" }, &unused);
+    cold.iter().for_each(|(name, _, samples)| both(&format!("Cold create, {name}"), samples));
     row("Delete", &deleted, None);
-    row("`/ping`", &ping, None);
 }
 
-pub fn memory() {
-    const SESSIONS: u64 = 200;
+pub fn run() {
     let daemon = Daemon::start(&[]);
-    let settled_pss = || {
-        sleep(Duration::from_secs(1));
-        daemon.family().iter().map(|pid| memory_kb(*pid, "smaps_rollup", "Pss:")).sum::<u64>()
-    };
-    let (before, idle_rss) = (settled_pss(), memory_kb(daemon.pid(), "status", "VmRSS:"));
     let (mut client, body) =
         (daemon.client(), json!({ "workspace": { "path": daemon.workspace("w", 1000) } }));
-    for _ in 0..SESSIONS {
-        let session = client.create(&body);
-        client.run(&session, "true");
+    let session = client.create(&body);
+    let mut ratios = Vec::new();
+    header();
+    for (pace, pause, rounds) in [("back to back", Duration::ZERO, 2000), ("after a pause", PAUSE, ROUNDS)] {
+        let [mut baseline, mut ping, mut run] = <[Samples; 3]>::default();
+        let measure = |samples: &mut Samples, work: &mut dyn FnMut()| {
+            for _ in 0..rounds / 10 {
+                sleep(pause);
+                samples.time(&mut *work);
+            }
+        };
+        for _ in 0..10 {
+            measure(&mut baseline, &mut || succeed(&mut bash("true")));
+            measure(&mut ping, &mut || drop(client.call("GET", "/ping", "")));
+            measure(&mut run, &mut || client.run(&session, "true"));
+        }
+        row(&format!("Bare `bash -c true`, {pace} (baseline)"), &baseline, None);
+        row(&format!("`/ping`, {pace}"), &ping, None);
+        row(&format!("`true` in a live session, {pace}"), &run, Some(&baseline));
+        ratios.push(format!("{:.2} {pace}", (run.median_ms() - ping.median_ms()) / baseline.median_ms()));
     }
-    println!("| Memory | kB |\n|---|---|");
-    println!("| Idle daemon, RSS | {idle_rss} |");
-    println!("| Idle daemon and its warm pool, PSS | {before} |");
-    println!(
-        "| Each of {SESSIONS} idle sessions, PSS, with the daemon's share | {} |",
-        (settled_pss() - before) / SESSIONS
-    );
+    let (mut beside, is_over) = (Samples::default(), AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut other = daemon.client();
+            while !is_over.load(Ordering::Relaxed) {
+                let session = other.create(&body);
+                sleep(PAUSE / 2);
+                other.call("DELETE", &session, "");
+            }
+        });
+        (0..5000).for_each(|_| beside.time(|| client.run(&session, "true")));
+        is_over.store(true, Ordering::Relaxed);
+    });
+    row("The same back to back, while the pool refills every 20 ms", &beside, None);
+    println!("\n`true` less a `/ping`, as a share of the baseline: {}.", ratios.join(", "));
 }

@@ -145,8 +145,10 @@ impl Host {
         state.clone()
     }
 
-    pub fn epoch(&self) -> u64 {
-        self.state().epoch
+    /// The present epoch, and the mount points that `directory` has in it.
+    pub(crate) fn mounts_inside(&self, directory: Option<&Path>) -> (u64, Vec<PathBuf>) {
+        let State { epoch, mounts, .. } = self.state();
+        (epoch, directory.map(|directory| mounts.children(directory)).unwrap_or_default())
     }
 
     /// The paths inside `workspace`, relative to it, that a commit must leave alone right now.

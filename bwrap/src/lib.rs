@@ -5,7 +5,6 @@
 //! [`layer::Layer`], which can be exported or committed.
 
 pub mod audit;
-mod bubblewrap;
 mod cgroup;
 mod error;
 mod host;
@@ -23,11 +22,10 @@ mod spec;
 mod sys;
 pub mod terminal;
 
-pub use bubblewrap::Bubblewrap;
 pub use cgroup::{Cgroups, Controller, Group, Limits, Usage};
 pub use error::Context;
 pub use host::{Bind, Host, Layout, PathError, Policy, Workspace};
-pub use isolator::{Isolator, Launch};
+pub use isolator::{Bubblewrap, Isolator, Launch, Native};
 pub use peers::Peers;
 pub use protocol::{Exit, Program};
 pub use sandbox::{Process, Sandbox, Spool, View};

@@ -74,6 +74,8 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Setup {
     pub base: Base,
+    /// The host's mount points in the home directory.
+    pub in_home: Vec<PathBuf>,
     pub seccomp: Seccomp,
     pub descriptor_limit: Option<u64>,
 }

@@ -5,20 +5,17 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process_group, pidfd_send_signal};
-use tokio::io::AsyncReadExt;
+use rustix::process::{Signal, pidfd_send_signal};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
 
-use crate::launch::Claim;
+use crate::isolator::explain;
 use crate::link::{Answer, Link};
 use crate::protocol::{Reply, Request, Setup};
 use crate::terminal::JobControl;
-use crate::{Attachment, Base, Cgroups, Exit, Group, Isolator, Launch, Mount, Program, Seccomp, Tag};
+use crate::{Attachment, Base, Cgroups, Exit, Group, Host, Isolator, Launch, Mount, Program, Seccomp, Tag};
 
 /// Open handles on the filesystem as the workload sees it.
 pub struct View {
@@ -46,6 +43,7 @@ pub struct Sandbox {
     view: Mutex<Option<Arc<View>>>,
     group: Weak<Group>,
     gone: watch::Receiver<()>,
+    epoch: u64,
 }
 
 /// A process that init, or the launcher on the host, started.
@@ -72,38 +70,36 @@ impl Sandbox {
         base: Base,
         seccomp: Seccomp,
         cgroups: Arc<Cgroups>,
+        host: Arc<Host>,
     ) -> io::Result<Self> {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let link = Link::new(UnixStream::from_std(ours)?);
-        let setup = Setup { base: base.clone(), seccomp, descriptor_limit: crate::raise_descriptor_limit() };
         let launch = move || {
             let group = (!base.limits.is_empty()).then(|| cgroups.create(base.limits)).transpose()?;
             let doors = group.as_ref().map(Group::doors).transpose()?.unwrap_or_default();
-            let claim = Claim::before_start();
-            let Launch(child) = isolator.launch(&base, theirs.into())?;
-            let claim = claim.on(child.id().unwrap_or_default().cast_signed());
-            io::Result::Ok((child, claim, group.map(Arc::new), doors))
+            let (epoch, in_home) = host.mounts_inside(base.home.as_deref());
+            let launch = isolator.launch(base.share_net, epoch)?;
+            let setup = Setup { base, in_home, seccomp, descriptor_limit: crate::raise_descriptor_limit() };
+            io::Result::Ok((launch, setup, epoch, group.map(Arc::new), doors))
         };
-        let (mut child, claim, group, doors) = spawn_blocking(launch).await??;
+        let (Launch { socket, errors, holder }, setup, epoch, group, doors) =
+            spawn_blocking(launch).await??;
+        socket.set_nonblocking(true)?;
+        let link = Link::new(UnixStream::from_std(socket)?);
 
         let prepared = link.call(Request::Prepare(setup), doors, None).await;
         let (home, mut fds) = match prepared {
             Ok((Reply::Home(home), fds)) => (home, fds.into_iter()),
             Ok(_) => return Err(unexpected()),
-            Err(error) => return Err(explain_failure(child, error).await),
+            Err(error) => return Err(explain(errors, error).await),
         };
         let (Some(init), Some(inbound), Some(outbound), network) =
             (fds.next(), fds.next(), fds.next(), fds.next())
         else {
             return Err(unexpected());
         };
-        drop(child.stderr.take());
         let weak_group = group.as_ref().map_or_else(Weak::new, Arc::downgrade);
         let (alive, gone) = watch::channel(());
         tokio::spawn(async move {
-            let _ = child.wait().await;
-            drop(claim);
+            holder.wait().await;
             // A private network stays pinned, and the cgroups stay, for as long as any process does.
             if network.is_some() || group.is_some() {
                 drop(spawn_blocking(move || drop((network, group))).await);
@@ -112,7 +108,22 @@ impl Sandbox {
         });
         let inbound = Spool { handle: inbound, path: crate::init::inbound_path() };
         let outbound = Spool { handle: outbound, path: crate::init::outbound_path() };
-        Ok(Self { link, init, home, inbound, outbound, view: Mutex::default(), group: weak_group, gone })
+        Ok(Self {
+            link,
+            init,
+            home,
+            inbound,
+            outbound,
+            view: Mutex::default(),
+            group: weak_group,
+            gone,
+            epoch,
+        })
+    }
+
+    /// As `Layout::epoch`, when it started.
+    pub fn epoch(&self) -> u64 {
+        self.epoch
     }
 
     /// The cgroups of a sandbox with limits.
@@ -273,21 +284,4 @@ impl Drop for Sandbox {
 
 fn unexpected() -> io::Error {
     io::Error::other("the sandbox gave an unexpected reply")
-}
-
-/// Ends a failed launch, and prefers its own account of the failure to ours.
-async fn explain_failure(mut child: tokio::process::Child, error: io::Error) -> io::Error {
-    if let Some(group) = child.id().and_then(|id| Pid::from_raw(id.cast_signed())) {
-        let _ = kill_process_group(group, Signal::KILL);
-    }
-    let mut message = Vec::new();
-    if let Some(stderr) = child.stderr.take() {
-        let _ = timeout(Duration::from_secs(1), stderr.take(4096).read_to_end(&mut message)).await;
-    }
-    let _ = timeout(Duration::from_secs(1), child.wait()).await;
-    if message.is_empty() {
-        error
-    } else {
-        io::Error::other(String::from_utf8_lossy(&message).trim().to_owned())
-    }
 }

@@ -126,6 +126,22 @@ pub unsafe fn before_exec(
     Ok(())
 }
 
+/// Forks into these new namespaces. The child's parent is this process's own. Returns its pid, or
+/// `None` in the child.
+///
+/// # Safety
+///
+/// This process must have one thread.
+pub unsafe fn fork_sibling(namespaces: nix::sched::CloneFlags) -> io::Result<Option<i32>> {
+    let flags = libc::c_long::from(namespaces.bits() | libc::CLONE_PARENT | libc::SIGCHLD);
+    // SAFETY: with no stack and no CLONE_VM this is a plain fork, and by the caller's promise no lock
+    // is held. The C library's cached thread id goes stale, which only its threads would notice.
+    match unsafe { libc::syscall(libc::SYS_clone, flags, 0_usize, 0_usize, 0_usize, 0_usize) } {
+        0 => Ok(None),
+        pid => i32::try_from(pid).ok().filter(|pid| *pid > 0).map(Some).ok_or_else(io::Error::last_os_error),
+    }
+}
+
 /// One step of a classic BPF program, laid out as `sock_filter`.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 #[repr(C)]

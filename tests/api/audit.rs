@@ -239,7 +239,10 @@ fn rotation_keeps_three_backups_and_sessions_see_none() {
 #[test]
 fn every_event_is_written_or_counted_as_lost() {
     let mut audited = Audited::with("", |builder| {
-        builder.env("EXECD_AUDIT_OBSERVE", "privilege").env("EXECD_BWRAP_PATH", "/absent")
+        builder
+            .env("EXECD_AUDIT_OBSERVE", "privilege")
+            .env("EXECD_ISOLATOR", "bwrap")
+            .env("EXECD_BWRAP_PATH", "/absent")
     });
     let pid = audited.daemon.pid();
     audited.run(&format!(

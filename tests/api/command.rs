@@ -150,7 +150,10 @@ fn a_uid_brings_its_accounts_groups() {
 
 #[test]
 fn nothing_needs_root_or_bubblewrap() {
-    let daemon = Daemon::builder().unprivileged(true).args(["--bwrap-path", "/none"]).start_with(Shell::Dash);
+    let daemon = Daemon::builder()
+        .unprivileged(true)
+        .args(["--isolator", "bwrap", "--bwrap-path", "/none"])
+        .start_with(Shell::Dash);
     for route in [Route::Command, Route::Session] {
         let runner = daemon.runner(route);
         assert_eq!(runner.ok("id -u"), format!("{UNPRIVILEGED}\n"));

@@ -230,7 +230,7 @@ fn create_and_delete_leak_nothing() {
             fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().count(),
         )
     };
-    eventually("the probes are gone", || matches!(census(), (0, 0, ..)));
+    eventually("only the fork server is left", || matches!(census(), (1, 0, ..)));
     let before = census();
     for round in 0..200 {
         let session = daemon.session_on(&path);

@@ -39,7 +39,7 @@ fn cold_bare_and_finished_sandboxes_look_alike() {
     let cold = Daemon::builder().args(["--pool-size", "0", "--upper-root", "{dir}/cold"]).start();
     let warm = cold.builder.clone().args(["--pool-size", "1", "--upper-root", "{dir}/state"]).start();
     let workspace = cold.workspace("echo old >a");
-    eventually("a bare sandbox waits", || warm.descendants().len() == 3);
+    eventually("a bare sandbox waits", || warm.descendants_named("bash").len() == 1);
     assert_eq!(portrait(warm.session_on(&workspace)), portrait(cold.session_on(&workspace)));
 
     // An edit in place leaves the finished sandbox usable.
@@ -90,4 +90,16 @@ fn a_burst_larger_than_the_pool_all_succeeds() {
             });
         }
     });
+}
+
+#[test]
+fn the_pool_grows_with_demand_and_shrinks_when_idle() {
+    let daemon = Daemon::start();
+    let waiting = || daemon.descendants_named("execd-init").len();
+    eventually("a bare sandbox waits", || waiting() == 1);
+    let (parent, _) = daemon.session("");
+    parent.fork(serde_json::json!({ "count": 8 })).iter().for_each(|fork| drop(fork.delete("").json(200)));
+    parent.delete("").json(200);
+    eventually("the pool has grown", || waiting() == 4);
+    eventually("the pool has shrunk", || waiting() == 1);
 }

@@ -72,7 +72,6 @@ fn a_session_survives_the_loss_of_its_files() {
 fn sessions_and_commands_leave_nothing_behind() {
     let daemon = Daemon::builder().args(["--pool-size", "0"]).start_with(Shell::Bash);
     let count = |path: &str| fs::read_dir(format!("/proc/{}/{path}", daemon.pid())).unwrap().count();
-    let children = || crate::support::host("/".as_ref(), &format!("pgrep -P {} || true", daemon.pid()));
     let descriptors = count("fd");
     for _ in 0..30 {
         let session = daemon.runner(Route::Session);
@@ -82,7 +81,7 @@ fn sessions_and_commands_leave_nothing_behind() {
         assert_eq!(events.finish().exit_code(), -1);
     }
     eventually("all is released", || {
-        count("fd") <= descriptors && count("root/dev/shm") == 0 && children().is_empty()
+        count("fd") <= descriptors && count("root/dev/shm") == 0 && daemon.has_no_workload()
     });
 }
 

@@ -133,7 +133,10 @@ fn under_a_control_plane_it_listens_on_every_address() {
 #[test]
 fn without_isolation_the_daemon_starts_and_says_why() {
     let hosts = [
-        (Daemon::builder().args(["--bwrap-path", "no-such-bwrap"]), "install bubblewrap"),
+        (
+            Daemon::builder().args(["--isolator", "bwrap", "--bwrap-path", "no-such-bwrap"]),
+            "install bubblewrap",
+        ),
         // A covered part of /proc forbids a fresh one to anyone but root.
         (Daemon::builder().prelude("mount -t tmpfs t /proc/bus").unprivileged(true), "proc"),
         (Daemon::builder().args(["--seccomp-profile", "/etc/passwd/x"]), "/etc/passwd/x"),

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::json;
 use tokio_tungstenite::tungstenite::Message;
 
-use crate::support::{Client, Daemon, eventually, host};
+use crate::support::{Client, Daemon, eventually};
 
 fn is_alive(pid: &str) -> bool {
     fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
@@ -263,8 +263,7 @@ fn delete_hangs_up_on_every_job_and_leaves_nothing_behind() {
         terminal.delete();
     }
     eventually("the descriptors are closed", || descriptors() <= before);
-    let children = format!("cat /proc/{}/task/*/children", daemon.pid());
-    eventually("the shells are reaped", || host(Path::new("/"), &children).is_empty());
+    eventually("the shells are reaped", || daemon.has_no_workload());
 }
 
 #[test]

@@ -13,6 +13,7 @@ from opensandbox.config import ConnectionConfigSync
 
 BINARY = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target")) / "debug" / "execd"
 TOKEN = "sdk-test-token"
+ISOLATOR = os.environ.get("TEST_EXECD_ISOLATOR", "bwrap")
 
 
 @contextlib.contextmanager
@@ -21,6 +22,7 @@ def running_daemon(directory, *args, **variables):
     assert BINARY.exists(), f"{BINARY} IS MISSING: run these tests with `make test`"
     command = [BINARY, "--port=0", "--log-format=text", "--upper-root", directory / "state", *args]
     env = {"PATH": os.environ["PATH"], "HOME": str(directory), "EXECD_ACCESS_TOKEN": TOKEN, **variables}
+    env["EXECD_ISOLATOR"] = ISOLATOR
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as daemon:
         try:
             matches = (re.search(r"listening address=(\S+)", line) for line in daemon.stdout)

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 import pytest
-from conftest import TOKEN
+from conftest import ISOLATOR, TOKEN
 from opensandbox import Sandbox
 from opensandbox.config import ConnectionConfig
 from opensandbox.exceptions import SandboxApiException
@@ -24,7 +24,7 @@ def request_for(workspace, **fields):
 
 def test_capabilities(sandbox):
     found = sandbox.isolation.capabilities()
-    assert (found.available, found.isolator) == (True, "bwrap")
+    assert (found.available, found.isolator) == (True, ISOLATOR)
     assert found.diff_supported and found.commit_supported and found.userns_available
     assert found.hardening.init_mode == "none"
 

@@ -1,5 +1,6 @@
 //! Drives a shell in a sandbox or on the host. Code, control and output each have their own channel.
 
+mod effects;
 mod output;
 mod script;
 mod spool;
@@ -18,6 +19,7 @@ use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use self::effects::Definitions;
 pub use self::output::{Ending, Outcome, Output, OutputEvent, StopReason};
 pub use self::script::Script;
 use self::script::{Dialect, Driver};
@@ -77,7 +79,8 @@ impl<V: Venue> Launcher<V> {
         Err(io::Error::other(format!("the shell {:?} does not start", self.program)))
     }
 
-    async fn start(
+    /// As `resume`, without waiting for it. `settle` must follow.
+    pub async fn start(
         self: &Arc<Self>,
         workspace: &Path,
         snapshot: Option<&Snapshot>,
@@ -119,6 +122,12 @@ impl<V: Venue> Launcher<V> {
             heard: Vec::new(),
             tag,
             state: State::Working,
+            must_save: false,
+            definitions: if is_bash {
+                Definitions::at_start(snapshot, &self.env)
+            } else {
+                Definitions::Unknown
+            },
         })
     }
 }
@@ -152,6 +161,9 @@ pub struct Shell<V: Venue = Sandbox> {
     /// That of its latest job.
     tag: Tag,
     state: State,
+    /// Whether its latest job may have changed the state that is saved.
+    must_save: bool,
+    definitions: Definitions,
 }
 
 impl<V: Venue> Shell<V> {
@@ -179,7 +191,7 @@ impl<V: Venue> Shell<V> {
                 match report {
                     Some(report) => {
                         if matches!(report, Report::Exit(_)) && self.state == State::Working {
-                            self.state = State::Done;
+                            self.state = if self.must_save { State::Done } else { State::Ready };
                         }
                         return Ok(report);
                     }
@@ -198,10 +210,10 @@ impl<V: Venue> Shell<V> {
         }
     }
 
-    async fn send(&mut self, job: String) -> io::Result<()> {
+    async fn send(&mut self, job: String, must_save: bool) -> io::Result<()> {
         self.files.write("job", job).await?;
-        self.state = State::Working;
-        self.control.write_all(b"\n").await
+        (self.state, self.must_save) = (State::Working, must_save);
+        self.control.write_all(b"go\n").await
     }
 
     /// Starts a run on a ready shell. Whatever this returns, `settle` must follow.
@@ -214,7 +226,8 @@ impl<V: Venue> Shell<V> {
         let stderr = script.separate_stderr.then(|| self.files.fifo("err")).transpose()?;
         let output = Output::new(self.files.fifo("out")?, stderr);
         self.tag = self.launcher.new_tag();
-        self.send(self.driver.job(script, self.tag)).await?;
+        let must_save = script.has_conditions() || self.definitions.may_change_state(&script.code);
+        self.send(self.driver.job(script, self.tag), must_save).await?;
         if script.has_conditions() {
             match timeout(ERRAND_TIMEOUT, self.report()).await {
                 Ok(Ok(Report::Ready)) => {}
@@ -246,7 +259,7 @@ impl<V: Venue> Shell<V> {
         self.launcher.sandbox.stop(self.tag, &self.process).await;
     }
 
-    /// Waits until the shell is ready or gone. Returns the state that it saved on the way.
+    /// Waits until the shell is ready or gone. Returns the state that it saved on the way, if that changed.
     pub async fn settle(&mut self) -> Option<Snapshot> {
         if matches!(self.state, State::Working | State::Done) {
             let saved = async {
@@ -258,6 +271,7 @@ impl<V: Venue> Shell<V> {
                     }
                     match self.report().await {
                         Ok(Report::Saved) => return State::Ready,
+                        Ok(_) if self.state == State::Ready => return State::Ready,
                         Ok(_) => {}
                         Err(_) => return State::Gone,
                     }
@@ -268,7 +282,14 @@ impl<V: Venue> Shell<V> {
                 Err(_) => self.abandon().await,
             }
         }
-        self.files.take_snapshot().await
+        if !std::mem::take(&mut self.must_save) {
+            return None;
+        }
+        let snapshot = self.files.take_snapshot().await;
+        if self.driver.dialect == Dialect::Bash {
+            self.definitions = snapshot.clone().map_or(Definitions::Unknown, Definitions::Saved);
+        }
+        snapshot
     }
 
     /// Sends an unused shell into `workspace`, or into the state of `snapshot`, without waiting
@@ -277,6 +298,9 @@ impl<V: Venue> Shell<V> {
         self.driver.workspace = workspace.into();
         let work = match snapshot {
             Some(snapshot) => {
+                if self.driver.dialect == Dialect::Bash {
+                    self.definitions = Definitions::at_start(Some(snapshot), &self.launcher.env);
+                }
                 self.files
                     .write("start", [snapshot, self.driver.after_restore().as_bytes()].concat())
                     .await?;
@@ -284,7 +308,7 @@ impl<V: Venue> Shell<V> {
             }
             None => self.driver.enter_workspace(),
         };
-        self.send(self.driver.errand(&work)).await
+        self.send(self.driver.errand(&work), false).await
     }
 
     /// Has a ready shell let go of its directory until `step_in`.
@@ -297,7 +321,6 @@ impl<V: Venue> Shell<V> {
     }
 
     pub async fn step_in(&mut self) {
-        self.settle().await;
         if self.begin_errand(self.driver.step_in()).await {
             self.settle().await;
         } else {
@@ -306,7 +329,7 @@ impl<V: Venue> Shell<V> {
     }
 
     async fn begin_errand(&mut self, work: String) -> bool {
-        self.is_ready() && self.send(self.driver.errand(&work)).await.is_ok()
+        self.is_ready() && self.send(self.driver.errand(&work), false).await.is_ok()
     }
 
     /// Ends the shell alone. What its last run left in the background is not to blame.

@@ -1,7 +1,7 @@
 //! The shell code that drives a long-lived shell.
 //!
-//! The shell loops: it reports the last run's status on its control socket, waits for a newline,
-//! saves its state to a file, waits for another, sources the job file, and evaluates its code.
+//! The shell loops: it reports the last run's status on its control socket, and waits for a line. If
+//! that is empty, it saves its state and waits for another. Then it sources the job file, and evaluates its code.
 //! Between runs it keeps no function or variable of ours, so a run cannot break the loop by
 //! accident. Users' text appears only inside single quotes.
 
@@ -14,9 +14,6 @@ use execd_bwrap::Tag;
 
 /// The last line of a whole snapshot.
 pub const SNAPSHOT_END: &str = "# end\n";
-
-/// Fails in a subshell, and wherever `/proc` is missing or belongs to another pid namespace.
-const IS_OWN_PROCESS: &str = "test -d /proc/self/task/$$";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
@@ -120,22 +117,17 @@ impl Driver {
         let (out, err) = (control - 2, control - 1);
         // `set -x` traces a command before redirecting it, so the longer form traces `eval` itself
         // to nowhere. The shell's own descriptors are the run's, for the sake of a user's EXIT trap.
-        let eval = format!(r#"{b} eval " $__execd_code""#);
+        let eval = match self.dialect {
+            Dialect::Bash => format!(r#"{b} eval " $__execd_code""#),
+            // Under `command`, a subshell of BusyBox's sh spins for ever after an error.
+            Dialect::Posix => r#"\eval " $__execd_code""#.into(),
+        };
         let evaluate = format!(
             "{b} true; case $__execd_flags in *x*) {{ {b} set -x; {eval} >&{out} 2>&{err} {out}>&- {err}>&- {control}>&-; }} {out}>&1 {err}>&2 >/dev/null 2>&1;; *) {eval} {control}>&-;; esac"
         );
         let (start, next, save) = (self.file("start"), self.file("next"), self.file("save"));
-        // After an error, a subshell of BusyBox's sh comes out of `eval` too. It must end here.
-        let end_subshell = match self.dialect {
-            Dialect::Bash => String::new(),
-            Dialect::Posix => {
-                format!(
-                    r#"case ${{__execd_own-}} in 1) {b} {IS_OWN_PROCESS} || {b} exit "$__execd_status";; esac; "#
-                )
-            }
-        };
         let advance = format!(
-            r#"{{ __execd_status=$? __execd_flags=$-; {b} set +xe; }} >/dev/null 2>&1; {end_subshell}\command exec </dev/null >/dev/null 2>&1; {b} echo "exit $__execd_status" >&{control} || {b} exit "$__execd_status"; {b} . {next} || {b} exit 126"#
+            r#"{{ __execd_status=$? __execd_flags=$-; {b} set +xe; }} >/dev/null 2>&1; \command exec </dev/null >/dev/null 2>&1; {b} echo "exit $__execd_status" >&{control} || {b} exit "$__execd_status"; {b} . {next} || {b} exit 126"#
         );
         if single_use {
             return format!("{b} . {start}; {advance}; {evaluate}");
@@ -154,15 +146,14 @@ impl Driver {
     pub fn next(&self) -> String {
         let (b, control, save, job) =
             (self.builtin(), self.control_fd(), self.file("save"), self.file("job"));
-        let wait = format!("TMOUT=0 {b} read -r _ <&{control} || {{ {b} trap - EXIT; {b} exit 0; }}");
+        let wait =
+            format!("TMOUT=0 {b} read -r __execd_go <&{control} || {{ {b} trap - EXIT; {b} exit 0; }}");
         // The first wait leaves the processor to the daemon until the run's reply has gone.
         format!(
             r"{wait}
 case $__execd_flags in *x*) {b} set -x;; esac
-{b} unset __execd_status __execd_flags
-{b} . {save} || {b} exit
-{b} echo saved >&{control}
-{wait}
+case $__execd_go in '') {b} . {save} || {b} exit; {b} echo saved >&{control}; {wait};; esac
+{b} unset __execd_status __execd_flags __execd_go
 case $- in *a*) {b} set +a; __execd_all=1;; esac
 __execd_flags=$-
 {b} set +x
@@ -183,6 +174,10 @@ __execd_flags=$-
                 "alias -p",
                 "umask -p",
                 "declare -f",
+                // Traps are only noted.
+                r"echo 'case 0 in 1)'",
+                "trap -p",
+                "echo ';; esac'",
                 r#"printf '\\builtin %s\n' 'shopt -u extglob' "shopt -s ${BASHOPTS//:/ }" "set -o ${SHELLOPTS//:/ -o }""#,
             ],
             Dialect::Posix => &["set", "export -p", "printf 'umask '", "umask", "set +o"],
@@ -191,7 +186,7 @@ __execd_flags=$-
         let steps: Vec<_> =
             dump.iter().chain([&end.as_str()]).map(|command| format!("{b} {command} >&{fd}")).collect();
         format!(
-            "{b} eval \"${{__execd_undo-}}\"\n{b} unset __execd_undo __execd_code __execd_flags __execd_own\n{{ {}; }} {fd}>|{state}\n",
+            "{b} eval \"${{__execd_undo-}}\"\n{b} unset __execd_undo __execd_code __execd_flags __execd_status __execd_go\n{{ {}; }} {fd}>|{state}\n",
             steps.join(" &&\n")
         )
     }
@@ -256,9 +251,6 @@ case $__execd_{name}_old in '') {b} unset OLDPWD;; *) OLDPWD=$__execd_{name}_old
         let or_refuse =
             |index| format!("|| {{ {b} echo refused {index} >&{control}; __execd_code=; {b} return 0; }}\n");
         let (mut notes, mut changes, mut undo) = (String::new(), String::new(), String::new());
-        if self.dialect == Dialect::Posix {
-            let _ = writeln!(notes, "{b} {IS_OWN_PROCESS} && __execd_own=1");
-        }
         for (index, (name, value)) in script.envs.iter().enumerate() {
             // `declare -p` cannot be captured without a fork, and `${name@a}` needs bash 4.4.
             let _ = writeln!(notes, "__execd_had{index}=${{{name}+x}} __execd_was{index}=${{{name}-}}");

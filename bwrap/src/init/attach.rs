@@ -6,13 +6,13 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use nix::sched::{CloneFlags, setns};
+use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{AtFlags, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
 
-use super::enter::Entry;
+use super::Entry;
 use super::mounting::{self, clone_tree, open_exact, place, place_on};
 use crate::mount_table::MountTable;
 use crate::protocol::Reply;
@@ -23,8 +23,8 @@ const REMOUNT: &str = "a mount fits where its twin just was";
 /// Detached mounts and where they go.
 type Trees = Vec<(PathBuf, OwnedFd)>;
 
-pub struct Mounts {
-    host: Entry,
+pub struct Mounts<'a> {
+    host: &'a Entry,
     own_namespace: File,
     /// In the order of the attachment.
     attached: Vec<Attached>,
@@ -39,12 +39,12 @@ struct Attached {
     is_bare: bool,
 }
 
-impl Mounts {
-    pub fn new(host: Entry) -> io::Result<Self> {
+impl<'a> Mounts<'a> {
+    pub fn new(host: &'a Entry) -> io::Result<Self> {
         Ok(Self { host, own_namespace: File::open("/proc/self/ns/mnt")?, attached: Vec::new() })
     }
 
-    fn on_host<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    pub fn on_host<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
         setns(&self.host.host_namespace, CloneFlags::CLONE_NEWNS).step("enter the host's mount namespace")?;
         let result = work();
         // Going on from here would start workloads on the host's filesystem.
@@ -53,10 +53,10 @@ impl Mounts {
         result
     }
 
-    pub fn overlay_home(&self, home: &Path, max_bytes: u64) -> io::Result<()> {
+    pub fn overlay_home(&self, home: &Path, nested: Vec<PathBuf>, max_bytes: u64) -> io::Result<()> {
         let source = Source::Overlay {
             layers: Layers { upper: Upper::Memory { max_bytes }, frozen: Vec::new() },
-            nested: MountTable::read()?.children(home),
+            nested,
         };
         let mount = Mount { host_path: home.into(), target: home.into(), source };
         let (tree, nested) = self.on_host(|| Ok((self.build(&mount)?, nested_trees(&mount))))?;
@@ -191,6 +191,10 @@ impl Mounts {
             }
             Source::Overlay { layers, nested } => (layers, nested),
         };
+        if matches!(upper, Upper::Memory { .. }) && mounting::layers_must_be_attached() {
+            // Other inits use the host's copy too. This one goes when it is left.
+            unshare(CloneFlags::CLONE_NEWNS).step("create a mount namespace")?;
+        }
         let open = |path: &PathBuf| open_exact(path).step(format_args!("open {path:?}"));
         let lowers = frozen.iter().chain([path]).map(open).collect::<io::Result<Vec<_>>>()?;
         let overlay = match upper {

@@ -1,4 +1,4 @@
-//! The mounts that every sandbox has, beyond those that the isolator made.
+//! The mounts that every sandbox has, beyond those of the template.
 
 use std::fs;
 use std::io;
@@ -6,8 +6,9 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use super::attach::Mounts;
-use super::mounting::{clone_tree, open_exact, place, set_read_only, tmpfs};
-use crate::{Base, Context, RUNTIME_DIR, descriptor_path, sys};
+use super::mounting::{bind, clone_tree, new_filesystem, place, set_read_only, tmpfs};
+use crate::protocol::Setup;
+use crate::{Context, RUNTIME_DIR, descriptor_path, sys};
 
 /// Room for the shell-state snapshots that are being written.
 const OUTBOUND_BYTES: u64 = 64 << 20;
@@ -26,9 +27,32 @@ pub fn outbound_path() -> PathBuf {
     Path::new(RUNTIME_DIR).join("out")
 }
 
-/// `owner` is the uid and gid that the workload's files have in init's view.
-pub fn install(mounts: &Mounts, base: &Base, owner: (u32, u32)) -> io::Result<Fixtures> {
-    protect_kernel_files().step("make /proc and /dev read-only (Linux 5.12 is needed)")?;
+/// The new pid namespace's own, still writable.
+pub fn mount_proc() -> io::Result<OwnedFd> {
+    let proc = new_filesystem("proc", &[]).step("mount a new /proc")?;
+    sys::set_mount_flags(&proc, libc::MOUNT_ATTR_NOEXEC, 0, false)?;
+    place(&proc, Path::new("/proc")).map(|()| proc)
+}
+
+/// A later mount covers an earlier one, so their order is fixed. Workspaces, binds and masks come
+/// after all of these. `owner` is the uid and gid that the workload's files have in init's view.
+pub fn install(mounts: &Mounts, setup: &Setup, owner: (u32, u32)) -> io::Result<Fixtures> {
+    let base = &setup.base;
+    let resolver = hidden_resolver().map(|(file, at)| bind(&file, false, false).map(|tree| (tree, at)));
+    let tmp = match base.share_tmp {
+        true => mounts.on_host(|| bind(&fs::canonicalize("/tmp")?, true, true)),
+        false => tmpfs("1777", base.scratch_bytes),
+    };
+    place(&tmp?, &fs::canonicalize("/tmp")?).step("mount /tmp")?;
+    place(&tmpfs("755", base.scratch_bytes)?, Path::new("/run")).step("mount /run")?;
+    if let Some((tree, at)) = resolver.transpose().step("keep /etc/resolv.conf")? {
+        place(&tree, &at).step("keep /etc/resolv.conf")?;
+    }
+    let terminals =
+        new_filesystem("devpts", &[("ptmxmode", "666"), ("mode", "620")]).step("mount /dev/pts")?;
+    sys::set_mount_flags(&terminals, libc::MOUNT_ATTR_NOEXEC, libc::MOUNT_ATTR_NODEV, false)?;
+    place(&terminals, Path::new("/dev/pts")).step("mount /dev/pts")?;
+    place(&tmpfs("1777", base.scratch_bytes)?, Path::new("/dev/shm")).step("mount /dev/shm")?;
     if fs::canonicalize("/var/tmp").is_ok_and(|real| real == Path::new("/var/tmp")) {
         place(&tmpfs("1777", base.scratch_bytes)?, Path::new("/var/tmp")).step("mount /var/tmp")?;
     }
@@ -42,22 +66,24 @@ pub fn install(mounts: &Mounts, base: &Base, owner: (u32, u32)) -> io::Result<Fi
     place(&outbound, &outbound_path())?;
 
     let home = match &base.home {
-        Some(home) if mounts.overlay_home(home, base.scratch_bytes).is_ok() => home.clone(),
+        Some(home) if mounts.overlay_home(home, setup.in_home.clone(), base.scratch_bytes).is_ok() => {
+            home.clone()
+        }
         _ => empty_home(base.scratch_bytes, owner).step("make a home directory")?,
     };
     Ok(Fixtures { home, inbound, outbound })
 }
 
-/// Root needs no capability to write to `/proc/sys`, or to chmod the host's `/dev/null` through
-/// its bind. Devices and descriptor links work as usual on a read-only mount.
-fn protect_kernel_files() -> io::Result<()> {
-    for path in ["/proc", "/dev"] {
-        set_read_only(open_exact(Path::new(path))?, true)?;
-    }
-    for path in ["/dev/pts", "/dev/shm"] {
-        sys::set_mount_flags(open_exact(Path::new(path))?, 0, libc::MOUNT_ATTR_RDONLY, false)?;
-    }
-    Ok(())
+/// The file behind `/etc/resolv.conf` and the place to show it, if the link leads into `/run`.
+fn hidden_resolver() -> Option<(PathBuf, PathBuf)> {
+    let first_hop = Path::new("/etc").join(fs::read_link("/etc/resolv.conf").ok()?);
+    let file = fs::canonicalize("/etc/resolv.conf").ok()?;
+    let plain_hop =
+        first_hop.strip_prefix("/etc/..").map_or(first_hop.clone(), |rest| Path::new("/").join(rest));
+    let in_run =
+        plain_hop.strip_prefix("/var/run").map_or(plain_hop.clone(), |rest| Path::new("/run").join(rest));
+    let place = [in_run, file.clone()].into_iter().find(|path| path.starts_with("/run"))?;
+    Some((file, place))
 }
 
 fn empty_home(max_bytes: u64, (uid, gid): (u32, u32)) -> io::Result<PathBuf> {

@@ -1,4 +1,4 @@
-//! PID 1 of a sandbox: this same binary, started under a hidden command.
+//! PID 1 of a sandbox: this same binary, forked from the fork server or started under a hidden command.
 //!
 //! Init has one thread. It finishes the sandbox's filesystem, starts the workload's processes with
 //! their privileges dropped, reaps them and stops them. It exits when the daemon closes its socket,
@@ -9,9 +9,9 @@
 //! process with fewer capabilities.
 
 mod attach;
-mod enter;
+mod entry;
 mod fixtures;
-mod mounting;
+pub(crate) mod mounting;
 pub(crate) mod processes;
 mod workload;
 
@@ -30,30 +30,36 @@ use rustix::process::{
 };
 
 use self::attach::Mounts;
-use self::enter::Entry;
+pub(crate) use self::entry::{Entry, map_own_ids};
 pub(crate) use self::fixtures::{inbound_path, outbound_path};
 use self::processes::{Pause, Stop};
 pub use self::workload::FILE_WORK;
 use self::workload::Workload;
+use crate::isolator::server;
 use crate::protocol::{Incoming, Outgoing, Reply, Request, Setup};
 use crate::{Context, Exit, sys};
 
-pub(crate) const ENTER_COMMAND: &str = "--sandbox-enter";
-const INIT_COMMAND: &str = "--sandbox-init";
+const COMMAND: &str = "--sandbox-init";
 
-/// Does a sandbox's work if the arguments ask for it. Returns `None` in every other process.
+/// Does the work of a fork server or an init if the arguments ask for it. Returns `None` in every
+/// other process.
 ///
 /// This must be the first thing that `main` does.
 pub fn run_if_asked() -> Option<ExitCode> {
     let mut arguments = std::env::args_os().skip(1);
-    let stage = match arguments.next()?.to_str()? {
-        ENTER_COMMAND => enter::enter,
-        INIT_COMMAND => serve,
+    let stage: fn(Vec<OsString>, Vec<OwnedFd>) -> io::Result<()> = match arguments.next()?.to_str()? {
+        server::COMMAND => |arguments, inherited| {
+            drop(inherited);
+            server::serve(&arguments)
+        },
+        COMMAND => |arguments, inherited| serve(&Entry::recover(&arguments, inherited)?),
         _ => return None,
     };
     #[allow(unsafe_code)]
     // SAFETY: `main` has only just begun, so nothing owns a descriptor.
     let inherited = unsafe { sys::inherited_descriptors() };
+    // A signal with a handler would reach PID 1, and one that is ignored would stay so in the workload.
+    sys::default_signal_dispositions();
     match inherited.and_then(|fds| stage(arguments.collect(), fds)) {
         Ok(()) => Some(ExitCode::SUCCESS),
         Err(error) => {
@@ -63,17 +69,15 @@ pub fn run_if_asked() -> Option<ExitCode> {
     }
 }
 
-fn serve(arguments: Vec<OsString>, inherited: Vec<OwnedFd>) -> io::Result<()> {
+pub(crate) fn serve(entry: &Entry) -> io::Result<()> {
     // Outside a pid namespace of its own, pausing "every process" would reach the host's.
     if !getpid().is_init() {
         return Err(io::Error::other("the sandbox's init must be PID 1"));
     }
-    let entry = Entry::recover(&arguments, inherited)?;
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::thread::set_name(c"execd-init")?;
     rustix::process::setsid()?;
     workload::shed_unused_capabilities().step("drop init's capabilities")?;
-    sys::default_signal_dispositions();
 
     let socket = io::stdin();
     let mut incoming = Incoming::default();
@@ -87,11 +91,11 @@ fn serve(arguments: Vec<OsString>, inherited: Vec<OwnedFd>) -> io::Result<()> {
     }
 }
 
-struct Init {
+struct Init<'a> {
     socket: Stdin,
     /// Readable when a child has ended.
     exits: SignalFd,
-    mounts: Mounts,
+    mounts: Mounts<'a>,
     workload: Workload,
     /// The id of the request that started each child.
     children: HashMap<i32, u64>,
@@ -99,17 +103,20 @@ struct Init {
     pause: Option<Pause>,
 }
 
-impl Init {
+impl<'a> Init<'a> {
     fn prepare(
         socket: Stdin,
         id: u64,
-        entry: Entry,
+        entry: &'a Entry,
         setup: Setup,
         cgroup_doors: Vec<OwnedFd>,
     ) -> io::Result<Self> {
-        let workload = Workload::new(&setup, entry.in_user_namespace, cgroup_doors)?;
+        let proc = fixtures::mount_proc()?;
+        let workload = Workload::new(&setup, entry.in_user_namespace, &proc, cgroup_doors)?;
+        // Root needs no capability to write to `/proc/sys`.
+        mounting::set_read_only(proc, false)?;
         let mounts = Mounts::new(entry)?;
-        let fixtures = fixtures::install(&mounts, &setup.base, workload.owner())?;
+        let fixtures = fixtures::install(&mounts, &setup, workload.owner())?;
         let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).step("open a pidfd (Linux 5.12 is needed)")?;
         let exits = SigSet::from(Signal::SIGCHLD);
         exits.thread_block()?;

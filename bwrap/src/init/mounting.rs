@@ -18,7 +18,7 @@ use rustix::process::chdir;
 
 use crate::{Context, descriptor_path, layer, sys};
 
-const HARMLESS: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+pub const HARMLESS: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
 
 /// Opens a path that was resolved earlier. A symlink in it now means that someone swapped it.
 pub fn open_exact(path: &Path) -> Result<OwnedFd, Errno> {
@@ -48,7 +48,7 @@ pub fn set_read_only(mount: impl AsFd, recursive: bool) -> io::Result<()> {
     sys::set_mount_flags(mount, libc::MOUNT_ATTR_RDONLY, 0, recursive)
 }
 
-fn new_filesystem(kind: &str, options: &[(&str, &str)]) -> io::Result<OwnedFd> {
+pub fn new_filesystem(kind: &str, options: &[(&str, &str)]) -> io::Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     fsconfig_set_string(&context, "source", kind)?;
     for (key, value) in options {
@@ -93,8 +93,16 @@ pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd, in_user_namespace: bool) -> 
     new_filesystem("overlay", &options)
 }
 
-/// An overlay whose changes stay in memory, and the tmpfs that holds them. Call it only in the
-/// host's namespace copy.
+/// True before Linux 6.15, whose overlays take no detached mount as a layer.
+pub fn layers_must_be_attached() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let version: Vec<u32> = release.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
+    version.as_slice() < [6, 15].as_slice()
+}
+
+/// An overlay whose changes stay in memory, and the tmpfs that holds them. If
+/// `layers_must_be_attached`, call it only in a namespace that nothing else uses.
 pub fn overlay_in_memory(
     lowers: &[OwnedFd],
     max_bytes: u64,
@@ -102,7 +110,10 @@ pub fn overlay_in_memory(
 ) -> io::Result<(OwnedFd, OwnedFd)> {
     let memory = tmpfs("700", max_bytes)?;
     layer::furnish(&descriptor_path(&memory), &descriptor_path(&lowers[0]))?;
-    // Before Linux 6.15 a layer must be attached somewhere. This place is never a workspace.
+    if !layers_must_be_attached() {
+        return Ok((overlay(lowers, &memory, in_user_namespace)?, memory));
+    }
+    // This place is never a workspace.
     place_on(&memory, open_exact(Path::new("/proc/sys"))?)?;
     let merged = overlay(lowers, &memory, in_user_namespace);
     detach(&memory)?;

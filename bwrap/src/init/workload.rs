@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
@@ -17,8 +16,8 @@ use rustix::thread::{
     CapabilitySet, CapabilitySets, capabilities, clear_ambient_capability_set, set_capabilities,
 };
 
-use super::enter::map_own_ids;
-use super::mounting::{clone_tree, open_exact};
+use super::map_own_ids;
+use super::mounting::clone_tree;
 use crate::protocol::Setup;
 use crate::{Context, Identity, Program, Seccomp, sys};
 
@@ -56,10 +55,15 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn new(setup: &Setup, in_user_namespace: bool, cgroup_doors: Vec<OwnedFd>) -> io::Result<Self> {
+    pub fn new(
+        setup: &Setup,
+        in_user_namespace: bool,
+        proc: &OwnedFd,
+        cgroup_doors: Vec<OwnedFd>,
+    ) -> io::Result<Self> {
         let identity = setup.base.identity;
         let mapping_proc = if identity.mapped || in_user_namespace {
-            Some(Arc::new(clone_tree(open_exact(Path::new("/proc"))?, true)?))
+            Some(Arc::new(clone_tree(proc, false)?))
         } else {
             None
         };

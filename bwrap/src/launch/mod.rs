@@ -18,7 +18,6 @@ use std::path::PathBuf;
 
 use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
 use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
@@ -120,16 +119,12 @@ impl HostProgram {
 }
 
 /// Without a pidfd, as before Linux 5.3 and under gVisor, it looks again at every SIGCHLD.
-async fn reap(pid: Pid, pidfd: Option<OwnedFd>) -> io::Result<Exit> {
+pub(crate) async fn reap(pid: Pid, pidfd: Option<OwnedFd>) -> io::Result<Exit> {
     let exit = || -> io::Result<Exit> {
         let (_, status) = waitpid(Some(pid), WaitOptions::NOHANG)?.ok_or(io::ErrorKind::WouldBlock)?;
         Ok(status.terminating_signal().map_or(Exit::Code(status.exit_status().unwrap_or(-1)), Exit::Signal))
     };
-    #[allow(unsafe_code)]
-    // SAFETY: the `AsyncFd` owns the descriptor, which so stays open and the same while it is registered.
-    let register =
-        |pidfd: OwnedFd| unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.ok();
-    if let Some(pidfd) = pidfd.and_then(register) {
+    if let Some(pidfd) = pidfd.and_then(|pidfd| crate::terminal::watch(pidfd, Interest::READABLE).ok()) {
         return pidfd.async_io(Interest::READABLE, |_| exit()).await;
     }
     let mut deaths = signal(SignalKind::child())?;

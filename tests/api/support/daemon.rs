@@ -191,6 +191,18 @@ impl Daemon {
         family.split_off(1)
     }
 
+    pub fn descendants_named(&self, name: &str) -> Vec<i32> {
+        let is_named = |pid: &i32| {
+            fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|own| own.trim_end() == name)
+        };
+        self.descendants().into_iter().filter(is_named).collect()
+    }
+
+    /// Whether all that descends from it is its fork server.
+    pub fn has_no_workload(&self) -> bool {
+        self.descendants() == self.descendants_named("execd-forks")
+    }
+
     pub fn log(&self) -> String {
         self.log.lock().unwrap().clone()
     }

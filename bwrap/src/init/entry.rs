@@ -1,0 +1,49 @@
+//! What init is given by the fork server, also across an exec.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::fs::{Mode, OFlags, openat};
+use rustix::io::{FdFlags, fcntl_setfd};
+
+use super::COMMAND;
+
+pub struct Entry {
+    /// A private copy of the host's mount namespace, which all inits share and none changes.
+    pub host_namespace: OwnedFd,
+    pub in_user_namespace: bool,
+}
+
+impl Entry {
+    /// Init's command line. The namespace stays open for it.
+    pub fn to_arguments(&self) -> io::Result<[String; 3]> {
+        fcntl_setfd(&self.host_namespace, FdFlags::empty())?;
+        let privilege = if self.in_user_namespace { "userns" } else { "root" };
+        Ok([COMMAND.into(), self.host_namespace.as_raw_fd().to_string(), privilege.into()])
+    }
+
+    pub fn recover(arguments: &[OsString], inherited: Vec<OwnedFd>) -> io::Result<Self> {
+        let malformed = || io::Error::other("only the daemon may start a sandbox's init");
+        let [number, privilege] = arguments else { return Err(malformed()) };
+        let host_namespace = inherited.into_iter().find(|fd| *number == *fd.as_raw_fd().to_string());
+        Ok(Self {
+            host_namespace: host_namespace.ok_or_else(malformed)?,
+            in_user_namespace: privilege == "userns",
+        })
+    }
+}
+
+/// Maps one uid and one gid, each given as inside and outside, in the caller's new user namespace.
+pub fn map_own_ids(proc: &OwnedFd, uid: (u32, u32), gid: (u32, u32)) -> io::Result<()> {
+    let line = |(inside, outside)| format!("{inside} {outside} 1");
+    for (name, text) in
+        [("self/setgroups", "deny".into()), ("self/uid_map", line(uid)), ("self/gid_map", line(gid))]
+    {
+        rustix::io::write(
+            openat(proc, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?,
+            text.as_bytes(),
+        )?;
+    }
+    Ok(())
+}
