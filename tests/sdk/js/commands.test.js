@@ -1,4 +1,4 @@
-// The official JavaScript SDK's commands and shell sessions, unchanged. test_javascript.py runs this.
+// The official JavaScript SDK's commands, shell sessions and metrics, unchanged. test_javascript.py runs this.
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
@@ -51,4 +51,10 @@ withSandbox("a session from create to delete", async ({ commands }) => {
   assert.equal(joined((await commands.runInSession(session, "echo $A $PWD")).logs.stdout), "1 /usr\n");
   await commands.deleteSession(session);
   await assert.rejects(commands.deleteSession(session), { statusCode: 404 });
+});
+
+withSandbox("metrics", async (sandbox) => {
+  const metrics = await sandbox.getMetrics();
+  assert.ok(metrics.cpuCount >= 1 && metrics.memoryUsedMiB > 0, JSON.stringify(metrics));
+  assert.ok(metrics.memoryTotalMiB > metrics.memoryUsedMiB);
 });
