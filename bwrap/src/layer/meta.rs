@@ -5,7 +5,6 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::buffer::spare_capacity;
@@ -31,8 +30,6 @@ impl Time {
     /// A time that every later change to any file exceeds. From Linux 6.13 no earlier change does;
     /// before that, those in the same tick of the clock may.
     pub fn mark() -> Self {
-        static SCRAP: LazyLock<Mutex<rustix::io::Result<OwnedFd>>> =
-            LazyLock::new(|| Mutex::new(fs::memfd_create("clock", MemfdFlags::CLOEXEC)));
         // A file that was looked at since it last changed gets a precise time, and the kernel then
         // stamps no other file with an earlier one.
         let touch = |file: &OwnedFd| {
@@ -40,8 +37,8 @@ impl Time {
             fs::futimens(file, &Timestamps { last_access: now, last_modification: now }).ok()?;
             stat(file, "").ok().map(|meta| meta.changed)
         };
-        let scrap = SCRAP.lock().unwrap_or_else(PoisonError::into_inner);
-        let stamped = scrap.as_ref().ok().and_then(|file| touch(file).and_then(|_| touch(file)));
+        let scrap = fs::memfd_create("clock", MemfdFlags::CLOEXEC).ok();
+        let stamped = scrap.and_then(|file| touch(&file).and_then(|_| touch(&file)));
         match stamped.unwrap_or_else(Self::last_tick) {
             Self(seconds, 0) => Self(seconds - 1, 999_999_999),
             Self(seconds, nanoseconds) => Self(seconds, nanoseconds - 1),
