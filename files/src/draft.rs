@@ -146,7 +146,11 @@ impl<'a> Draft<'a> {
             copy_xattrs(old, &self.file);
         }
         self.change.or(self.place.node.as_ref().map(Change::like).unwrap_or_default()).apply(&self.file)?;
-        self.tree.make_parents(&mut self.place, self.change)?;
+        let parents = self.tree.make_parents(&mut self.place, self.change)?;
+        self.take_name().map(|()| parents.keep())
+    }
+
+    fn take_name(&self) -> Result<()> {
         self.place.ensure_movable()?;
         let place = &self.place;
         if let Landing::Rename(alias) = &self.landing {

@@ -4,7 +4,9 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, fstatvfs, mkdirat, readlinkat};
+use rustix::fs::{
+    AtFlags, CWD, Mode, OFlags, ResolveFlags, StatVfsMountFlags, fstatvfs, mkdirat, readlinkat, unlinkat,
+};
 use rustix::io::Errno;
 
 use crate::node::{Node, open_resolving};
@@ -182,15 +184,34 @@ impl Tree {
     }
 
     /// Makes the missing directories, with the owner that `change` names, and looks again.
-    pub(crate) fn make_parents(&self, place: &mut Place, change: Change) -> Result<()> {
+    pub(crate) fn make_parents(&self, place: &mut Place, change: Change) -> Result<NewParents> {
+        let mut made = NewParents(Vec::new());
         for name in std::mem::take(&mut place.missing) {
             let directory = self.make_child(&place.directory, &name, Change { mode: None, ..change })?;
             if self.area_of(&place.directory, &directory)?.is_none() {
                 return Err(Error::Outside(place.path.clone()));
             }
-            place.directory = directory;
+            made.0.push((std::mem::replace(&mut place.directory, directory), name));
         }
         place.node = self.child(&place.directory, &place.name, OFlags::PATH)?;
-        Ok(())
+        Ok(made)
+    }
+}
+
+/// Directories, each as its parent and name. Unless they are kept, the empty ones go when this is dropped.
+#[must_use]
+pub(crate) struct NewParents(Vec<(Node, OsString)>);
+
+impl NewParents {
+    pub fn keep(mut self) {
+        self.0.clear();
+    }
+}
+
+impl Drop for NewParents {
+    fn drop(&mut self) {
+        for (parent, name) in self.0.iter().rev() {
+            let _ = unlinkat(parent, name, AtFlags::REMOVEDIR);
+        }
     }
 }

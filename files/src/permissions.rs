@@ -110,8 +110,8 @@ impl Tree {
                     .allowance(&place.directory, Medium::Named)
                     .map_or(Ok(()), |mut room| room.spend(1))?,
             }
-            self.make_parents(&mut place, change)?;
-            self.make_child(&place.directory, &place.name, change).map(drop)
+            let parents = self.make_parents(&mut place, change)?;
+            self.make_child(&place.directory, &place.name, change).map(|_| parents.keep())
         })
     }
 }

@@ -33,7 +33,7 @@ impl Tree {
             if destination != source && destination.starts_with(&source) {
                 return Err(Error::Invalid(format!("{source:?} cannot be moved into itself")));
             }
-            self.make_parents(&mut to, Change::default())?;
+            let parents = self.make_parents(&mut to, Change::default())?;
             to.ensure_movable()?;
             if to.node.is_some() && self.confinement().is_none() {
                 return Err(Error::other("the destination exists"));
@@ -43,6 +43,7 @@ impl Tree {
                 Err(Errno::XDEV) => self.move_by_copy(&from, &to),
                 moved => Ok(moved?),
             }
+            .map(|()| parents.keep())
         })
     }
 
