@@ -101,7 +101,8 @@ impl Meter {
             });
             drop(walk.await);
         }
-        frozen_bytes + self.stored_bytes() + self.memory_used()
+        // A checkpoint may have been deleted during the walk, to make room for what the walk found.
+        frozen_bytes.min(self.frozen_bytes()) + self.stored_bytes() + self.memory_used()
     }
 
     /// Scans only if the estimate gives cause.

@@ -1,4 +1,4 @@
-//! The state directory. `docs/architecture.md` gives its format. Everything here blocks.
+//! The state directory. `docs/state-directory.md` gives its format. Everything here blocks.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -89,7 +89,11 @@ impl Store {
                 "another execd uses upper_root {root:?}; give this one its own"
             )));
         }
-        match fs::read_to_string(root.join("format")).unwrap_or_default().trim() {
+        let format = match fs::read(root.join("format")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            read => read.step(step)?,
+        };
+        match String::from_utf8_lossy(&format).trim() {
             FORMAT_VERSION => {}
             "" => fs::write(root.join("format"), format!("{FORMAT_VERSION}\n")).step(step)?,
             other => {
@@ -130,7 +134,10 @@ impl Store {
         let (mut sessions, mut all_read) = (Vec::new(), true);
         for id in self.ids()? {
             match self.load(id, default_retention) {
-                Ok(Some(stored)) => sessions.push(stored),
+                Ok(Some(stored)) => {
+                    all_read &= stored.damage.is_none();
+                    sessions.push(stored);
+                }
                 Ok(None) => {
                     if let Err(error) = remove_tree(&self.sessions.join(id.to_string())) {
                         tracing::warn!(%error, "an unused layer stays");
@@ -142,7 +149,7 @@ impl Store {
                 }
             }
         }
-        // One that cannot be read may need any of the frozen layers.
+        // One that cannot be read now may need any of the frozen layers at the next start.
         if all_read && let Err(error) = self.shelf.sweep() {
             tracing::warn!(%error, "an unused frozen layer stays");
         }

@@ -98,7 +98,8 @@ impl Session {
             let surroundings = Surroundings {
                 merged: view.as_ref().map(|view| view.mounts[index].as_fd()),
                 protected: &host.protected(&layer.origin.workspace),
-                grew: &|bytes| meter.raise_cap(bytes),
+                // Forks share these bytes, and a rename can be repeated, so they count.
+                grew: &|_| {},
             };
             let budget =
                 Budget { shelf: &store.shelf, room: meter.max_bytes().saturating_sub(meter.frozen_bytes()) };

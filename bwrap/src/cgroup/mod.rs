@@ -14,6 +14,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +22,8 @@ use crate::Context;
 
 const NAME_PREFIX: &str = "execd-session-";
 const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
+/// How long a start waits for the processes of a dead daemon to finish dying.
+const DYING_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
@@ -87,7 +90,8 @@ impl Cgroups {
     /// daemon has children. It also removes the groups that a dead daemon left there.
     pub fn find(root: Option<&Path>) -> Self {
         let parents = discover::parents(root);
-        parents.iter().flatten().for_each(|parent| remove_abandoned(&parent.path));
+        let deadline = Instant::now() + DYING_PATIENCE;
+        parents.iter().flatten().for_each(|parent| remove_abandoned(&parent.path, deadline));
         Self { parents, serials: AtomicU64::new(0), ids: Arc::default() }
     }
 
@@ -135,14 +139,18 @@ fn make_locked(path: &Path) -> io::Result<File> {
     Err(io::Error::other("it keeps being removed"))
 }
 
-fn remove_abandoned(parent: &Path) {
+fn remove_abandoned(parent: &Path, deadline: Instant) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         if entry.file_name().to_string_lossy().starts_with(NAME_PREFIX)
             && let Ok(directory) = File::open(entry.path())
             && directory.try_lock().is_ok()
         {
-            // The kernel refuses while a process is in it.
-            let _ = fs::remove_dir(entry.path());
+            // The kernel refuses while a process is in it, and v1 gives no event for the last one's end.
+            while fs::remove_dir(entry.path()).is_err_and(|error| error.kind() == io::ErrorKind::ResourceBusy)
+                && Instant::now() < deadline
+            {
+                std::thread::sleep(Duration::from_millis(2));
+            }
         }
     }
 }

@@ -12,7 +12,7 @@ use super::directory::{Directory, Need};
 use super::meta::Meta;
 use super::tree::{self, Found, Moment};
 use super::walk::{Visit, Walk};
-use super::{Layer, LayerError};
+use super::{Layer, LayerError, NameBudget};
 use crate::Context;
 
 const MAX_CHANGES: usize = 2_000_000;
@@ -79,7 +79,7 @@ pub struct Difference<'a> {
 impl Layer {
     /// Sorted by path.
     pub fn changes(&self, protected: &[PathBuf]) -> Result<Vec<Change>, LayerError> {
-        let mut changes = Vec::new();
+        let (mut changes, mut names) = (Vec::new(), NameBudget::default());
         self.compare(protected, |Difference { path, old, new, .. }| {
             let (change, Side { meta, .. }) = match (old, new) {
                 (None, Some(new)) => (ChangeKind::Added, new),
@@ -87,6 +87,7 @@ impl Layer {
                 (Some(old), None) => (ChangeKind::Deleted, old),
                 (None, None) => return Ok(()),
             };
+            names.spend(path, "".as_ref())?;
             let size = if meta.is_dir() { 0 } else { meta.size };
             changes.push(Change { path: path.into(), change, kind: meta.into(), size });
             if changes.len() > MAX_CHANGES { Err(LayerError::TooMany { limit: MAX_CHANGES }) } else { Ok(()) }

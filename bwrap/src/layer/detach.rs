@@ -18,7 +18,7 @@ use super::directory::{Directory, Need};
 use super::frame::Leaf;
 use super::meta::{self, Meta};
 use super::walk::{Visit, Walk};
-use super::{Layer, LayerError};
+use super::{Layer, LayerError, tree};
 use crate::{Context, descriptor_path};
 
 /// The new path of each renamed directory, by its old one.
@@ -35,10 +35,16 @@ pub struct Surroundings<'a> {
     pub grew: &'a dyn Fn(u64),
 }
 
-pub fn detach(layer: &Layer, surroundings: Surroundings) -> Result<Renames, LayerError> {
+/// Refuses if the copies would take the top past `room` bytes.
+pub fn detach(layer: &Layer, surroundings: Surroundings, room: Option<u64>) -> Result<Renames, LayerError> {
     let renames = mark_opaque(layer, surroundings.protected, false)?;
     if !renames.is_empty() {
         let before = layer.usage();
+        if let Some(room) = room
+            && before.saturating_add(bytes_beneath(layer, surroundings.protected)?) > room
+        {
+            return Err(LayerError::OverQuota);
+        }
         let copied = copy_up(layer, surroundings);
         (surroundings.grew)(layer.usage().saturating_sub(before));
         copied?;
@@ -49,6 +55,19 @@ pub fn detach(layer: &Layer, surroundings: Surroundings) -> Result<Renames, Laye
         }
     }
     Ok(renames)
+}
+
+/// The size of what renamed directories still read from their old names.
+fn bytes_beneath(layer: &Layer, protected: &[PathBuf]) -> Result<u64, LayerError> {
+    let (mut walk, mut bytes) = (Walk::of_levels(layer, protected, 0..1)?, 0);
+    while let Some(visit) = walk.next()? {
+        bytes += match visit {
+            Visit::Leaf(leaf) if leaf.source.level > 0 => tree::weight(leaf.meta.allocated),
+            Visit::Enter if walk.frame().top().is_none() => tree::weight(walk.frame().meta.allocated),
+            _ => 0,
+        };
+    }
+    Ok(bytes)
 }
 
 /// Renamed directories are marked only once they are `copied`.

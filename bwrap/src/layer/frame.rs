@@ -91,6 +91,26 @@ impl Frame {
         }
     }
 
+    /// What each layer has under this name here, oldest first.
+    pub fn versions(&self, name: &OsStr) -> io::Result<Vec<(&Directory, Meta)>> {
+        let is_in_layer =
+            |source: &&Source| self.target.as_ref().is_none_or(|own| !Rc::ptr_eq(own, &source.directory));
+        let mut versions = Vec::new();
+        for Source { directory, .. } in self.sources.iter().rev().filter(is_in_layer) {
+            versions.extend(directory.stat(name)?.map(|meta| (&**directory, meta)));
+        }
+        Ok(versions)
+    }
+
+    /// Whether the file of this name entered the layers as a copy. The overlay also marks what it
+    /// copies from a frozen layer, so the oldest version decides.
+    pub fn began_as_copy(&self, name: &OsStr, markers: Markers) -> io::Result<bool> {
+        match self.versions(name)?.first() {
+            Some((holder, meta)) if meta.kind.is_file() => markers.is_copy(holder.open_file(name)?.0),
+            _ => Ok(false),
+        }
+    }
+
     /// What the workspace has under this name here.
     pub fn existing(&self, name: &OsStr) -> io::Result<Option<Meta>> {
         self.target.as_ref().map_or(Ok(None), |target| target.stat(name))

@@ -9,12 +9,14 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use super::{UPPER, random_name, remove_tree, tree};
+use super::{UPPER, is_random_name, random_name, remove_tree, tree};
 
 /// The directory that holds all frozen layers.
 pub struct Shelf {
     path: PathBuf,
     in_use: Mutex<HashMap<String, Weak<Frozen>>>,
+    /// What was loaded before the sweep. A session that fails to load must not free what the next needs.
+    recovered: Mutex<Option<Vec<Arc<Frozen>>>>,
     bytes: AtomicU64,
     closed: AtomicBool,
 }
@@ -22,7 +24,14 @@ pub struct Shelf {
 impl Shelf {
     pub fn open(path: PathBuf) -> io::Result<Arc<Self>> {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-        Ok(Arc::new(Self { path, in_use: Mutex::default(), bytes: 0.into(), closed: false.into() }))
+        let recovered = Mutex::new(Some(Vec::new()));
+        Ok(Arc::new(Self {
+            path,
+            in_use: Mutex::default(),
+            recovered,
+            bytes: 0.into(),
+            closed: false.into(),
+        }))
     }
 
     /// The size of all its layers, each counted once.
@@ -34,7 +43,10 @@ impl Shelf {
     pub fn sweep(&self) -> io::Result<()> {
         let is_in_use = |name: &OsString| name.to_str().is_some_and(|name| self.in_use().contains_key(name));
         let names = fs::read_dir(&self.path)?.flatten().map(|entry| entry.file_name());
-        names.filter(|name| !is_in_use(name)).try_for_each(|name| remove_tree(&self.path.join(name)))
+        let mut unused = names.filter(|name| is_random_name(name) && !is_in_use(name));
+        let swept = unused.try_for_each(|name| remove_tree(&self.path.join(name)));
+        drop(self.recovered().take());
+        swept
     }
 
     /// From now on layers stay on disk, for the next daemon to sort out.
@@ -44,6 +56,10 @@ impl Shelf {
 
     fn in_use(&self) -> MutexGuard<'_, HashMap<String, Weak<Frozen>>> {
         self.in_use.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn recovered(&self) -> MutexGuard<'_, Option<Vec<Arc<Frozen>>>> {
+        self.recovered.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// An overlay refuses a lower layer that lies inside another on the same filesystem.
@@ -63,10 +79,14 @@ impl Shelf {
             return Ok(frozen);
         }
         let upper = self.path.join(&name).join(UPPER);
-        if !name.bytes().all(|byte| byte.is_ascii_hexdigit()) || !upper.is_dir() {
+        if !is_random_name(name.as_ref()) || !upper.try_exists()? {
             return Err(io::Error::other(format!("the frozen layer {name:?} is missing")));
         }
-        Ok(Frozen { shelf: self.clone(), name, bytes: 0 }.share(tree::usage(&upper)))
+        let frozen = Frozen { shelf: self.clone(), name, bytes: 0 }.share(tree::usage(&upper));
+        if let Some(recovered) = &mut *self.recovered() {
+            recovered.push(frozen.clone());
+        }
+        Ok(frozen)
     }
 }
 

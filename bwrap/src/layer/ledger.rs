@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::LayerError;
+use super::frame::Leaf;
 use super::meta::{Attributes, Meta, Time};
 use super::walk::{Visit, Walk};
 use crate::{Context, descriptor_path};
@@ -58,6 +59,8 @@ pub struct Ledger {
     pub had_writers: bool,
     /// When each failed commit since then was undone, from and to.
     undone: Vec<(Time, Time)>,
+    /// What a rollback brought back from before `settled_at`, by `sort_key`, with the time that holds for it.
+    revived: BTreeMap<Vec<u8>, Time>,
 }
 
 impl Ledger {
@@ -74,10 +77,14 @@ impl Ledger {
     }
 
     pub fn load(layer: &Path) -> io::Result<Self> {
-        let Some(mut file) = Self::open(layer)? else { return Ok(Self::default()) };
-        let mut bytes = Vec::new();
-        io::Read::read_to_end(&mut file, &mut bytes)
-            .and_then(|_| postcard::from_bytes(&bytes).map_err(io::Error::other))
+        Self::read(Self::open(layer)?.as_ref())
+    }
+
+    /// From an open file, which others may be reading too.
+    pub fn read(file: Option<&File>) -> io::Result<Self> {
+        let Some(file) = file else { return Ok(Self::default()) };
+        fs::read(descriptor_path(file))
+            .and_then(|bytes| postcard::from_bytes(&bytes).map_err(io::Error::other))
             .step("read the ledger")
     }
 
@@ -144,26 +151,37 @@ impl Ledger {
         }
     }
 
-    /// After a rollback the session sees the workspace again wherever `walk` finds nothing of its
-    /// own, and may change those paths anew.
-    pub fn forget_what_shows_through(&mut self, mut walk: Walk) -> Result<(), LayerError> {
-        let (mut covering, mut merging) = (HashSet::<PathBuf>::new(), HashSet::<PathBuf>::new());
+    /// Until when the session is known to have seen the workspace's `path` as it was.
+    pub fn fresh_at(&self, path: &Path, began: Time) -> Time {
+        began.max(covering(&self.revived, path).copied().or(self.settled_at).unwrap_or(Time::ALWAYS))
+    }
+
+    /// Goes back to the layers of `walk`, whose ledger was `then`. The session sees the workspace
+    /// again wherever they hold nothing, and may change those paths anew. What they do hold is as
+    /// old as it was, whatever has been committed or reset since.
+    pub fn rewind(&mut self, mut walk: Walk, then: &Self) -> Result<(), LayerError> {
+        let (mut held, mut merging) = (BTreeMap::new(), HashSet::<PathBuf>::new());
         while let Some(visit) = walk.next()? {
-            match visit {
+            let path = match visit {
                 Visit::Enter if walk.frame().hidden_since.is_some() => {
                     walk.skip_content();
-                    covering.insert(walk.path().into())
+                    walk.path().into()
                 }
-                Visit::Enter => merging.insert(walk.path().into()),
-                Visit::Leaf(leaf) => covering.insert(walk.path().join(leaf.name)),
-                Visit::Deleted(name, _) => covering.insert(walk.path().join(name)),
+                Visit::Enter => {
+                    merging.insert(walk.path().into());
+                    continue;
+                }
+                Visit::Leaf(Leaf { name, .. }) | Visit::Deleted(name, _) => walk.path().join(name),
                 Visit::Leave => continue,
             };
+            held.insert(sort_key(&path), then.fresh_at(&path, Time::ALWAYS));
         }
         self.retain(|path, stamp| match stamp {
             Stamp::Directory(directory) if merging.contains(path) => !directory.replaces,
-            _ => path.ancestors().any(|ancestor| covering.contains(ancestor)),
+            _ => covering(&held, path).is_some(),
         });
+        held.retain(|_, fresh_at| Some(*fresh_at) < self.settled_at);
+        self.revived = held;
         Ok(())
     }
 
@@ -199,4 +217,16 @@ impl Ledger {
     pub fn insert(&mut self, path: &Path, stamp: Stamp) {
         self.stamps.insert(path.into(), stamp);
     }
+}
+
+/// With a slash at its end, a path sorts directly before all that lies below it.
+fn sort_key(path: &Path) -> Vec<u8> {
+    [path.as_os_str().as_encoded_bytes(), b"/"].concat()
+}
+
+/// The time of `path` or of its ancestor, among paths of which none lies below another.
+fn covering<'a>(paths: &'a BTreeMap<Vec<u8>, Time>, path: &Path) -> Option<&'a Time> {
+    let key = sort_key(path);
+    let (before, time) = paths.range::<Vec<u8>, _>(..=&key).next_back()?;
+    key.starts_with(before).then_some(time)
 }

@@ -183,6 +183,11 @@ impl Markers {
         Ok(xattr(file, &self.key("origin"))?.is_some())
     }
 
+    /// An empty value is the overlay's own way to say so without naming the original.
+    pub fn mark_as_copy(self, file: impl AsFd) -> io::Result<()> {
+        Ok(fs::fsetxattr(file, self.key("origin"), b"", XattrFlags::empty())?)
+    }
+
     /// For a directory that was copied from other layers, when the original was made.
     pub fn born(self, directory: impl AsFd) -> io::Result<Option<Time>> {
         Ok(xattr(directory, &self.key("execd-born"))?.and_then(|value| postcard::from_bytes(&value).ok()))

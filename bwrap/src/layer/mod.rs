@@ -23,6 +23,7 @@ mod stack;
 mod tree;
 mod walk;
 
+use std::ffi::OsStr;
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -30,6 +31,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
+use nix::sys::statfs;
 use serde::{Deserialize, Serialize};
 
 pub use self::changes::{Change, ChangeKind, EntryKind};
@@ -39,7 +41,7 @@ pub use self::diff::Export;
 use self::directory::{Directory, Need};
 pub use self::frozen::{Frozen, Shelf};
 pub use self::meta::Time;
-use self::meta::{Attributes, Markers};
+use self::meta::{Attributes, Markers, Meta};
 pub use self::patch::Patch;
 pub use self::probe::Probe;
 pub(crate) use self::stack::allow_remount;
@@ -69,6 +71,23 @@ pub enum LayerError {
     OverQuota,
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+/// Bounds the paths that one operation keeps in memory. Long names, nested deeply, cost a layer
+/// little, but each path below them repeats them all.
+#[derive(Default)]
+struct NameBudget(usize);
+
+impl NameBudget {
+    const MAX_MIB: usize = 256;
+
+    fn spend(&mut self, directory: &Path, name: &OsStr) -> Result<(), LayerError> {
+        self.0 += directory.as_os_str().len() + name.len();
+        if self.0 <= Self::MAX_MIB << 20 {
+            return Ok(());
+        }
+        Err(LayerError::Refused(format!("the changed paths add up to more than {} MiB", Self::MAX_MIB)))
+    }
 }
 
 /// What a layer was made over. This is part of the state directory's format.
@@ -120,6 +139,11 @@ fn random_name() -> String {
     format!("{high:016x}{low:016x}")
 }
 
+/// Only what has such a name is ever cleared away, in case the directory holds someone else's files.
+fn is_random_name(name: &OsStr) -> bool {
+    name.len() == 32 && name.as_encoded_bytes().iter().all(u8::is_ascii_hexdigit)
+}
+
 /// Makes `upper` and `work` in `home`. The root of an overlay shows the attributes of `upper`,
 /// so that takes those of `beneath`.
 fn make_directories(home: &Path, beneath: &Directory) -> io::Result<()> {
@@ -151,8 +175,16 @@ fn make_home(home: &Path, beneath: &Directory) -> io::Result<()> {
 fn open_workspace(path: &Path, identity: (u64, Option<Time>), need: Need) -> Result<Directory, LayerError> {
     let refuse =
         |cause| Err(LayerError::Refused(format!("the workspace {path:?} {cause} since the session began")));
+    // An overlay, as a container's root is, gives a directory a new birth when it first writes in it.
+    let is_on_overlay = |directory: &Directory| {
+        statfs::fstatfs(directory)
+            .is_ok_and(|status| status.filesystem_type() == statfs::OVERLAYFS_SUPER_MAGIC)
+    };
+    let is_same = |meta: &Meta, directory: &Directory| {
+        meta.inode == identity.0 && (meta.born == identity.1 || is_on_overlay(directory))
+    };
     match Directory::open(path, need).and_then(|directory| Ok((directory.meta()?, directory))) {
-        Ok((meta, directory)) if (meta.inode, meta.born) == identity => Ok(directory),
+        Ok((meta, directory)) if is_same(&meta, &directory) => Ok(directory),
         Err(error) if error.kind() == io::ErrorKind::NotFound => refuse("has been removed"),
         Ok(_) => refuse("has been replaced"),
         Err(error) => Ok(Err(error).step(format_args!("open {path:?}"))?),

@@ -33,6 +33,13 @@ impl Probe {
         parent.stat(&name).ok()?.filter(|meta| !meta.is_whiteout()).as_ref().map(Into::into)
     }
 
+    /// Whether the top's directory at `path` has taken the place of whatever lay there.
+    pub fn replaces(&self, path: &Path) -> io::Result<bool> {
+        let Some(directory) = self.top.child(path, Need::Read)? else { return Ok(false) };
+        let markers = self.layer.origin.markers;
+        Ok(markers.is_opaque(&directory)? || markers.redirect(&directory)?.is_some())
+    }
+
     /// Whether the frozen layers or the workspace show anything at `path`, as far as the top lets them.
     pub fn lies_beneath(&self, path: &Path) -> Result<bool, LayerError> {
         let levels = self.layer.frozen.len() + 1;

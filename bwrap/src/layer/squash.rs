@@ -25,13 +25,16 @@ pub fn squash(mut walk: Walk, markers: Markers, home: &Path, room: u64) -> Resul
     let links = home.existing_child(LINKS.as_ref(), Need::Write)?;
     let mut copier = Copier { markers, links, linked: HashMap::new(), bytes: 0, stack: vec![home] };
     while let Some(visit) = walk.next()? {
-        if let Visit::Leaf(leaf) = &visit
-            && leaf.link_key().is_none_or(|key| !copier.linked.contains_key(&key))
-        {
-            copier.bytes += leaf.meta.allocated;
-            if copier.bytes > room {
-                return Err(LayerError::OverQuota);
+        copier.bytes += match &visit {
+            Visit::Leaf(leaf) if leaf.link_key().is_none_or(|key| !copier.linked.contains_key(&key)) => {
+                tree::weight(leaf.meta.allocated)
             }
+            Visit::Enter => tree::weight(walk.frame().meta.allocated),
+            Visit::Leaf(_) | Visit::Deleted(..) => tree::weight(0),
+            Visit::Leave => 0,
+        };
+        if copier.bytes > room {
+            return Err(LayerError::OverQuota);
         }
         copier.take(&walk, visit).step(format_args!("copy {:?}", Path::new(".").join(walk.path())))?;
     }
@@ -58,13 +61,16 @@ impl Copier {
                 let directory = here.existing_child(&frame.name, Need::Write)?;
                 if frame.hidden_since.is_some() || frame.is_new(self.markers)? {
                     self.markers.make_opaque(&directory)?;
+                } else {
+                    // Or the overlay would list its deletions as files, once the workspace's is gone.
+                    self.markers.mark_as_copy(&directory)?;
                 }
                 if let (_, Some(born)) = frame.identity {
                     self.markers.set_born(&directory, born)?;
                 }
                 self.stack.push(directory);
             }
-            Visit::Leaf(leaf) => self.leaf(&leaf)?,
+            Visit::Leaf(leaf) => self.leaf(frame, &leaf)?,
             Visit::Deleted(name, covered_since) => {
                 if covered_since == Time::NEVER || hides_something(frame, &name)? {
                     mknodat(here, &name, FileType::CharacterDevice, Mode::empty(), 0)?;
@@ -79,9 +85,18 @@ impl Copier {
         Ok(())
     }
 
-    fn leaf(&mut self, leaf: &Leaf) -> io::Result<()> {
+    fn leaf(&mut self, frame: &Frame, leaf: &Leaf) -> io::Result<()> {
         let here = self.stack.last().expect("the home is never left");
-        let Some(key) = leaf.link_key() else { return copy(leaf, here, &leaf.name, None).map(drop) };
+        let Some(key) = leaf.link_key() else {
+            if let Some(file) = copy(leaf, here, &leaf.name, None)?
+                && frame.hidden_since.is_none()
+                && frame.began_as_copy(&leaf.name, self.markers)?
+            {
+                // A commit's check for conflicts reads this. Without root, a read-only file refuses it.
+                let _ = self.markers.mark_as_copy(file);
+            }
+            return Ok(());
+        };
         if !self.linked.contains_key(&key) {
             let name = OsString::from(self.linked.len().to_string());
             copy(leaf, &self.links, &name, None)?;

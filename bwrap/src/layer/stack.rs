@@ -34,7 +34,7 @@ pub struct Image {
 #[derive(Clone, Copy)]
 pub struct Budget<'a> {
     pub shelf: &'a Arc<Shelf>,
-    /// The most bytes that it may copy.
+    /// The most bytes that it may add to the frozen layers.
     pub room: u64,
 }
 
@@ -124,7 +124,7 @@ impl Layer {
                 self.origin.workspace
             )));
         }
-        Ok(self.image_of(self.squashed(0..1 + self.due_for_merging(), protected, budget)?)?)
+        Ok(self.image_of(self.squashed(0..1 + self.due_for_merging(budget.room), protected, budget)?)?)
     }
 
     /// Takes an image that an empty top can go on from. Nothing may write to the layer meanwhile,
@@ -139,13 +139,15 @@ impl Layer {
             let new = image.start(self.top.clone(), budget.shelf)?;
             return Ok((image, Handover { new, old: self.clone(), _displaced: None }));
         };
-        detach(self, surroundings)?;
-        let mut frozen = match self.due_for_merging() {
+        detach(self, surroundings, Some(budget.room))?;
+        let bytes = self.usage();
+        let budget = Budget { room: budget.room.saturating_sub(bytes), ..budget };
+        let mut frozen = match self.due_for_merging(budget.room) {
             0 => self.frozen.clone(),
             count => self.squashed(1..1 + count, surroundings.protected, budget)?,
         };
         // The new top is made where the old one will lie, so that one exchange moves both.
-        let place = budget.shelf.vacancy().share(self.usage());
+        let place = budget.shelf.vacancy().share(bytes);
         frozen.insert(0, place.clone());
         let image = self.image_of(frozen.clone())?;
         let new = Self { origin: self.origin.clone(), top: Top::Disk(place.directory()), frozen };
@@ -158,8 +160,9 @@ impl Layer {
     }
 
     /// How many of the newest frozen layers to merge before another is added. A layer joins only
-    /// those that together are at least half its size, so a large one is seldom copied.
-    fn due_for_merging(&self) -> usize {
+    /// those that together are at least half its size, so a large one is seldom copied, and only
+    /// if there is `room`.
+    fn due_for_merging(&self, room: u64) -> usize {
         if self.frozen.len() < MAX_FROZEN {
             return 0;
         }
@@ -167,7 +170,7 @@ impl Layer {
         let joins = |(index, layer): &(usize, &Arc<Frozen>)| {
             let before = merged;
             merged += layer.bytes();
-            *index < 2 || layer.bytes() <= 2 * before
+            *index < 2 || layer.bytes() <= 2 * before && merged <= room
         };
         self.frozen.iter().enumerate().take_while(joins).count()
     }
@@ -196,7 +199,7 @@ impl Layer {
         let new = image.start(Top::Disk(place.directory()), shelf)?;
         let mut ledger = Ledger::load(directory)?;
         if !ledger.is_blank() {
-            ledger.forget_what_shows_through(Walk::new(&new, &[])?)?;
+            ledger.rewind(Walk::new(&new, &[])?, &Ledger::read(image.ledger.as_deref())?)?;
             ledger.write_first(&place.directory())?;
         }
         Ok(self.hand_over(new, place)?)

@@ -97,13 +97,18 @@ fn open_parent(path: &Path, need: Need) -> io::Result<(Directory, &OsStr)> {
     Ok((Directory::open(parent, need)?, name))
 }
 
+/// What an entry that takes this much space counts for.
+pub fn weight(allocated: u64) -> u64 {
+    allocated.max(MIN_FILE_BYTES)
+}
+
 /// The space that the tree at `path` takes. If it changes meanwhile, this may fall short.
 pub fn usage(path: &Path) -> u64 {
     let mut total = 0;
     let add = |moment, Found { meta, .. }: Found| {
         if moment == Moment::Arrival {
             let names = if meta.is_dir() { 1 } else { meta.links.max(1) };
-            total += (meta.allocated / u64::from(names)).max(MIN_FILE_BYTES);
+            total += weight(meta.allocated / u64::from(names));
         }
         Ok(true)
     };

@@ -126,8 +126,10 @@ impl Follower {
         let (mut events, mut watched) = (Vec::new(), None::<PathBuf>);
         while let Some((path, is_renamed)) = paths.pop_first() {
             let kind = self.probe.find(&path);
-            let is_new = is_renamed && !self.probe.lies_beneath(&path).unwrap_or(false);
             let is_directory = kind == Some(EntryKind::Directory);
+            let is_new = is_renamed
+                && (!self.probe.lies_beneath(&path).unwrap_or(false)
+                    || is_directory && self.probe.replaces(&path).unwrap_or(true));
             if is_directory && is_renamed && !watched.as_ref().is_some_and(|above| path.starts_with(above)) {
                 self.watch_tree(&path, |below| paths.extend([(below, true)]));
                 watched = Some(path.clone());

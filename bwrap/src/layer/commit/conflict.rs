@@ -1,6 +1,7 @@
 //! Finds the paths at which a commit would undo someone else's change. File times decide.
 
 use std::collections::{BTreeSet, HashSet};
+use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -8,13 +9,13 @@ use rustix::fs::FileType;
 
 use crate::layer::copy::same_content;
 use crate::layer::frame::{Frame, Leaf};
-use crate::layer::ledger::Ledger;
+use crate::layer::ledger::{Ledger, Stamp};
 use crate::layer::meta::{Attributes, Markers, Meta, Time};
 
 pub struct Conflicts<'a> {
     previous: &'a Ledger,
-    /// When the session began or last committed.
-    since: Time,
+    /// When the session began.
+    began: Time,
     markers: Markers,
     found: BTreeSet<PathBuf>,
     /// Files that came from the workspace, which lacks them now, each with its time and size.
@@ -24,10 +25,10 @@ pub struct Conflicts<'a> {
 }
 
 impl<'a> Conflicts<'a> {
-    pub fn new(previous: &'a Ledger, since: Time, markers: Markers) -> Self {
+    pub fn new(previous: &'a Ledger, began: Time, markers: Markers) -> Self {
         Self {
             previous,
-            since,
+            began,
             markers,
             found: BTreeSet::new(),
             orphans: Vec::new(),
@@ -36,11 +37,12 @@ impl<'a> Conflicts<'a> {
     }
 
     fn has_changed(&self, path: &Path, meta: &Meta) -> bool {
+        let since = self.previous.fresh_at(path, self.began);
         match self.previous.leaf(path) {
             // What it holds is looked at entry by entry.
-            _ if meta.is_dir() => !self.previous.has_content(path) && meta.born > Some(self.since),
+            _ if meta.is_dir() => !self.previous.has_content(path) && meta.born > Some(since),
             Some(ours) => self.previous.last_change(meta) > ours.put_at,
-            None => self.previous.last_change(meta) > self.since,
+            None => self.previous.last_change(meta) > since,
         }
     }
 
@@ -50,6 +52,13 @@ impl<'a> Conflicts<'a> {
         if self.has_changed(path, meta) {
             self.found.insert(path.into());
         }
+    }
+
+    /// The session removed this name, perhaps by renaming a file of a frozen layer.
+    pub fn note_deletion(&mut self, frame: &Frame, name: &OsStr) -> io::Result<()> {
+        let files = frame.versions(name)?.into_iter().filter(|(_, meta)| meta.kind.is_file());
+        self.removed.extend(files.map(|(_, meta)| (meta.modified, meta.size)));
+        Ok(())
     }
 
     /// The commit would put `leaf` at `path`, where the workspace has `existing`.
@@ -70,11 +79,13 @@ impl<'a> Conflicts<'a> {
                 }
             }
             None if self.previous.leaf(path).is_some() => drop(self.found.insert(path.into())),
+            // It is missing because the session's own commit removed it.
+            None if self.previous.get(path) == Some(&Stamp::Deleted(true)) => {}
             None if frame.hidden_since.is_none() && new.kind == FileType::RegularFile => {
                 let parent_changed =
                     target.map_or(Ok(Time::NEVER), |target| target.meta().map(|meta| meta.changed))?;
-                if parent_changed > self.since
-                    && self.markers.is_copy(leaf.source.directory.open_file(&leaf.name)?.0)?
+                if parent_changed > self.previous.fresh_at(path, self.began)
+                    && frame.began_as_copy(&leaf.name, self.markers)?
                 {
                     self.orphans.push((path.into(), (new.modified, new.size)));
                 }

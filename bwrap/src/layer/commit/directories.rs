@@ -73,12 +73,13 @@ impl Planner<'_> {
     fn seen_until(&self, walk: &Walk, since: Time) -> io::Result<Time> {
         let inherited = self.open.last().and_then(|parent| parent.seen_until);
         // It may have been made earlier under another name, but it was not here at the last commit.
-        let until = inherited.unwrap_or(since.max(self.fresh_at));
+        let until = inherited.unwrap_or(since.max(self.fresh_at(walk.path())));
         let Some(target) = walk.frame().target.as_ref().map(|target| target.meta()).transpose()? else {
             return Ok(until);
         };
         // The session may have had "no such directory" cached, and made its own.
-        let is_recent = inherited.is_none() && target.born.is_some_and(|born| born > self.fresh_at);
+        let is_recent =
+            inherited.is_none() && target.born.is_some_and(|born| born > self.fresh_at(walk.path()));
         let was_moved_here = self.previous.last_own_change(&target) > until;
         Ok(if is_recent || was_moved_here || self.previous.was_hidden(walk.path()) {
             Time::ALWAYS
@@ -157,7 +158,7 @@ impl Planner<'_> {
         let (frame, copied_at) = (walk.frame(), stamp.identity.1.unwrap_or(Time::NEVER));
         let Some(target) = frame.target.as_ref().filter(|_| !stamp.replaces) else { return Ok(false) };
         let meta = target.meta()?;
-        let keeps = self.previous.last_own_change(&meta) > copied_at.max(self.fresh_at)
+        let keeps = self.previous.last_own_change(&meta) > copied_at.max(self.fresh_at(walk.path()))
             && Attributes::read(target, &meta)? != stamp.attributes;
         if keeps {
             self.report.note_drop(walk.path(), "mode, owner and attributes, as the workspace's are newer");

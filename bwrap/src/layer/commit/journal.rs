@@ -21,7 +21,7 @@ use crate::Context;
 use crate::layer::directory::{Directory, Need};
 use crate::layer::ledger::Ledger;
 use crate::layer::meta::{self, Time, Times};
-use crate::layer::{Layer, LayerError, ledger, open_workspace, random_name, tree};
+use crate::layer::{Layer, LayerError, is_random_name, ledger, open_workspace, random_name, tree};
 
 /// Where one layer is being committed. This is part of the state directory's format.
 #[derive(Debug, Serialize, Deserialize)]
@@ -197,6 +197,9 @@ impl Journals {
 
 /// `pick` gets the journal's sites, if it got as far as naming them.
 fn recover(path: &Path, pick: impl Fn(Option<&[Site]>) -> bool) -> io::Result<()> {
+    if !path.file_name().is_some_and(is_random_name) {
+        return Ok(());
+    }
     let file = match File::open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         opened => opened?,

@@ -107,7 +107,7 @@ pub fn commit(
     for part in parts {
         let directory =
             part.layer.directory().ok_or_else(|| LayerError::Refused("it is not stored".into()))?;
-        let renames = detach(part.layer, part.surroundings)?;
+        let renames = detach(part.layer, part.surroundings, None)?;
         let plan = plan::plan(part, options, &Ledger::load(directory)?, &renames, &mut report)?;
         sites.push(Site::new(part.layer, directory, !plan.steps.is_empty())?);
         plans.push(plan);

@@ -1,7 +1,7 @@
 //! Decides what a commit will do, without changing anything.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType;
 
@@ -18,7 +18,7 @@ use crate::layer::frame::Leaf;
 use crate::layer::ledger::{LeafStamp, Ledger, Stamp};
 use crate::layer::meta::Time;
 use crate::layer::walk::{Visit, Walk};
-use crate::layer::{LayerError, Origin};
+use crate::layer::{LayerError, NameBudget, Origin};
 
 pub struct Plan {
     pub steps: Vec<Step>,
@@ -43,7 +43,6 @@ pub fn plan(
     let is_whole = !only_adds && selection.scope("".as_ref()) == Scope::Inside;
     let mut ledger = if is_whole { Ledger::default() } else { previous.clone() };
     ledger.retain(|path, _| only_adds || selection.scope(path) != Scope::Inside);
-    let fresh_at = options.began.max(previous.settled_at.unwrap_or(Time::ALWAYS));
     let mut planner = Planner {
         origin,
         options,
@@ -51,9 +50,8 @@ pub fn plan(
         renames,
         selection,
         relinked: relinked_files(part, previous)?,
-        fresh_at,
         conflicts: (options.strategy == Strategy::FailOnConflict)
-            .then(|| Conflicts::new(previous, fresh_at, origin.markers)),
+            .then(|| Conflicts::new(previous, options.began, origin.markers)),
         report,
         removals: Vec::new(),
         additions: Vec::new(),
@@ -65,16 +63,25 @@ pub fn plan(
         open: Vec::new(),
     };
     let mut walk = Walk::new(part.layer, part.surroundings.protected)?;
+    let mut names = NameBudget::default();
     while let Some(visit) = walk.next()? {
+        match &visit {
+            Visit::Leaf(Leaf { name, .. }) | Visit::Deleted(name, _) => names.spend(walk.path(), name)?,
+            Visit::Enter => names.spend(walk.path(), "".as_ref())?,
+            Visit::Leave => {}
+        }
         match visit {
             Visit::Enter => planner.enter(&mut walk)?,
             Visit::Leaf(leaf) => planner.leaf(&walk, &leaf)?,
             Visit::Deleted(name, covered_since) => {
                 let path = walk.path().join(&name);
+                if let Some(conflicts) = &mut planner.conflicts {
+                    conflicts.note_deletion(walk.frame(), &name)?;
+                }
                 let stamp = match previous.get(&path) {
                     Some(done @ Stamp::Deleted(_)) => done.clone(),
                     _ => {
-                        planner.delete(&walk, &name, covered_since.max(fresh_at))?;
+                        planner.delete(&walk, &name, covered_since.max(planner.fresh_at(&path)))?;
                         Stamp::Deleted(walk.frame().existing(&name)?.is_some())
                     }
                 };
@@ -113,8 +120,6 @@ pub struct Planner<'a> {
     pub renames: &'a Renames,
     pub selection: Selection,
     relinked: HashSet<(usize, u64)>,
-    /// When the session's view of the workspace was last known to be up to date.
-    pub fresh_at: Time,
     /// Present if they matter.
     pub conflicts: Option<Conflicts<'a>>,
     pub report: &'a mut CommitReport,
@@ -133,6 +138,10 @@ impl Planner<'_> {
     pub fn new_slot(&mut self) -> Slot {
         self.slots += 1;
         Slot(self.slots)
+    }
+
+    pub fn fresh_at(&self, path: &Path) -> Time {
+        self.previous.fresh_at(path, self.options.began)
     }
 
     pub fn only_adds(&self) -> bool {

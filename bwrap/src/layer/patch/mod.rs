@@ -4,6 +4,7 @@
 mod binary;
 mod text;
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -60,11 +61,19 @@ fn spend(spent: &mut u64, difference: &Difference, limit: u64) -> Result<(), Lay
 
 /// The repository's own directory, if `path` is or lies in one. Git refuses these, in any spelling.
 fn git_directory(path: &Path) -> Option<&Path> {
-    let is_git = |directory: &&Path| {
-        let name = directory.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
-        matches!(name.trim_end_matches([' ', '.']), ".git" | "git~1")
+    let is_git = |name: &[u8], spelling: &[u8]| {
+        name.split_at_checked(spelling.len()).is_some_and(|(start, rest)| {
+            start.eq_ignore_ascii_case(spelling) && rest.iter().all(|byte| b" .".contains(byte))
+        })
     };
-    path.ancestors().filter(is_git).last()
+    let (bytes, mut end) = (path.as_os_str().as_bytes(), 0);
+    for name in bytes.split(|byte| *byte == b'/') {
+        end += name.len() + 1;
+        if name.len() > 3 && (is_git(name, b".git") || is_git(name, b"git~1")) {
+            return Some(OsStr::from_bytes(&bytes[..end - 1]).as_ref());
+        }
+    }
+    None
 }
 
 fn git_mode(meta: &Meta) -> Option<&'static str> {
