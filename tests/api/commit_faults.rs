@@ -1,15 +1,18 @@
 //! A commit is all or nothing, wherever it is killed or a call fails. strace injects the faults.
 
-use std::path::Path;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::support::{Daemon, Fault, RENAME, assert_same, host};
+use crate::support::{Daemon, Fault, assert_same, host};
 
 const FILL: &str =
     "mkdir -p gone/sub moved to-file kept; echo old | tee a b gone/sub/x moved/x to-file/x >to-directory";
-const LOOK: &str = r"find . -printf '%P %y %m\n' | sort; grep -r '' . | sort";
+const EDITS: &str = "rm -r b gone to-file to-directory; mv moved there; mkdir to-directory; chmod 700 kept
+    echo new | tee a to-file to-directory/x >kept/x";
 const CALLS: [&str; 9] = [
     "mkdirat",
     "copy_file_range",
@@ -22,49 +25,75 @@ const CALLS: [&str; 9] = [
     "unlinkat",
 ];
 
-fn edits() -> String {
-    format!(
-        "rm -r b gone to-file to-directory; {RENAME} moved there; mkdir to-directory; chmod 700 kept
-        echo new | tee a to-file to-directory/x >kept/x"
-    )
+/// A line for each path, with its mode and content.
+pub fn look(root: &Path) -> String {
+    let (mut lines, mut unvisited) = (Vec::new(), vec![root.to_owned()]);
+    while let Some(path) = unvisited.pop() {
+        unvisited.extend(path.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path()));
+        let (mode, content) = (path.metadata().unwrap().mode(), fs::read_to_string(&path));
+        let name = path.strip_prefix(root).unwrap().display();
+        lines.push(format!("{mode:o} ./{name}:{}", content.unwrap_or_default().trim()));
+    }
+    lines.sort();
+    lines.join("\n")
 }
 
-/// Tries `fault` at every use of every call that a commit makes. `meddle` may change the workspace
+fn edited_session(daemon: &Daemon) -> (Value, PathBuf) {
+    let (session, workspace) = daemon.session(FILL);
+    session.ok(EDITS);
+    (session.created, workspace)
+}
+
+/// Tries `fault` at every use of every call that a commit makes. With `meddle`, a file is edited
 /// between a kill and the restart. Returns how many faults struck.
-fn at_every_step(fault: &str, calls: &[&str], mut meddle: impl FnMut(&Path, &mut [String; 2])) -> usize {
+fn at_every_step(fault: &str, calls: &[&str], meddle: bool) -> usize {
     let (mut daemon, mut faults) = (Daemon::builder().env("EXECD_POOL_SIZE", "0").start(), 0);
+    let model = daemon.workspace(FILL);
+    let old = look(&model);
+    host(&model, EDITS);
+    let new = look(&model);
     for call in calls {
+        // A session serves until its commit stands, so each try also shows that the last did no harm.
+        let mut uncommitted = None;
         for nth in 1.. {
-            let (session, workspace) = daemon.session(FILL);
-            let mut outcomes = [host(&workspace, LOOK), session.ok(&format!("{}; {LOOK}", edits()))];
-            let (created, context) = (session.created.clone(), format!("{fault} at {call} {nth}"));
+            let (created, workspace) = uncommitted.take().unwrap_or_else(|| edited_session(&daemon));
+            let context = format!("{fault} at {call} {nth}");
             let injection = Fault::inject(&daemon, call, fault, nth);
-            let status = daemon.try_post(&format!("{}/commit", session.url), json!({}));
+            let status =
+                daemon.try_post(&format!("{}/commit", daemon.attach(created.clone()).url), json!({}));
             if !injection.end() && status.is_some() {
                 assert_eq!(status, Some(200), "{context}");
+                assert_same(&look(&workspace), &new, &context);
                 break;
             }
             faults += 1;
             if status.is_none() {
                 daemon.signal(Signal::KILL);
-                meddle(&workspace, &mut outcomes);
+                if meddle {
+                    fs::write(workspace.join("a"), "edited").unwrap();
+                }
                 daemon = daemon.builder.clone().start();
             }
-            let (session, [old, new]) = (daemon.attach(created), &outcomes);
+            let (session, found) = (daemon.attach(created.clone()), look(&workspace));
             match status {
+                None if meddle => {
+                    let edit =
+                        |look: &str| look.replace("./a:old", "./a:edited").replace("./a:new", "./a:edited");
+                    assert!([edit(&old), edit(&new)].contains(&found), "{context}:\n{found}");
+                    continue;
+                }
+                None if found != old => assert_same(&found, &new, &context),
                 // A failure to clear up leaves that to the next commit.
-                Some(200) => assert!(host(&workspace, LOOK).contains("a:new"), "{context}"),
-                Some(_) => assert_same(&host(&workspace, LOOK), old, &context),
-                None => assert!(
-                    outcomes.contains(&host(&workspace, LOOK)),
-                    "{context}:\n{}",
-                    host(&workspace, LOOK)
-                ),
+                Some(200) => assert!(new.lines().all(|line| found.contains(line)), "{context}:\n{found}"),
+                _ => {
+                    assert_same(&found, &old, &context);
+                    assert_eq!(daemon.path("state/journals").read_dir().unwrap().count(), 0, "{context}");
+                    uncommitted = Some((created, workspace));
+                    continue;
+                }
             }
-            if status.is_some() || !old.contains("edited") {
-                session.commit();
-                assert_same(&host(&workspace, LOOK), new, &format!("committing again after {context}"));
-            }
+            session.commit();
+            assert_same(&look(&workspace), &new, &format!("committing again after {context}"));
             assert_eq!(daemon.path("state/journals").read_dir().unwrap().count(), 0, "{context}");
             session.delete("?purge=true").json(200);
         }
@@ -74,22 +103,16 @@ fn at_every_step(fault: &str, calls: &[&str], mut meddle: impl FnMut(&Path, &mut
 
 #[test]
 fn a_kill_at_any_step_leaves_the_workspace_wholly_old_or_wholly_new() {
-    assert!(at_every_step("signal=KILL", &CALLS, |_, _| {}) > 50);
+    assert!(at_every_step("signal=KILL", &CALLS, false) > 50);
 }
 
 #[test]
 fn an_error_at_any_step_leaves_the_workspace_unchanged_and_the_layer_whole() {
-    assert!(at_every_step("error=EIO", &CALLS, |_, _| {}) > 50);
-    assert!(at_every_step("error=ENOSPC", &["mkdirat", "copy_file_range", "renameat2"], |_, _| {}) > 10);
+    assert!(at_every_step("error=EIO", &CALLS, false) > 50);
+    assert!(at_every_step("error=ENOSPC", &["mkdirat", "copy_file_range", "renameat2"], false) > 10);
 }
 
 #[test]
 fn recovery_keeps_an_edit_made_since_the_crash() {
-    let edit = |workspace: &Path, outcomes: &mut [String; 2]| {
-        host(workspace, "echo edited >a");
-        *outcomes = outcomes
-            .each_ref()
-            .map(|look| look.replace("./a:old", "./a:edited").replace("./a:new", "./a:edited"));
-    };
-    assert!(at_every_step("signal=KILL", &["renameat2", "fdatasync"], edit) > 5);
+    assert!(at_every_step("signal=KILL", &["renameat2", "fdatasync"], true) > 5);
 }

@@ -75,17 +75,3 @@ fn a_stalled_download_holds_off_neither_commit_nor_delete() {
     let _stalled = download();
     session.delete("").json(200);
 }
-
-#[test]
-fn a_very_deep_tree_is_exported_committed_and_removed() {
-    let daemon = Daemon::start();
-    let (session, workspace) = daemon.session("");
-    session.ok(
-        "python3 -c 'import os\nfor _ in range(2500): os.mkdir(\"d\"); os.chdir(\"d\")\nopen(\"f\", \"w\")'",
-    );
-    assert_eq!(session.diff_names().len(), 2501);
-    assert_eq!(session.commit()["added"], 2501);
-    session.ok("rm -r d");
-    session.commit();
-    assert_eq!(host(&workspace, "ls -A"), "");
-}

@@ -1,7 +1,10 @@
 mod changes;
 mod checkpoints;
+mod conflicts;
+mod extremes;
 mod forks;
 mod model;
 mod one_shot;
+mod recovery;
 mod strategies;
 mod watch;

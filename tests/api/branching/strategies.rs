@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Daemon, RENAME, Session, each_identity, host, tree};
 
-fn carefully(session: &Session) -> crate::support::Reply {
+pub fn carefully(session: &Session) -> crate::support::Reply {
     session.post("/commit", json!({ "strategy": "fail-on-conflict" }))
 }
 

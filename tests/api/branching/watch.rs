@@ -74,3 +74,13 @@ fn a_client_that_does_not_read_is_told_what_it_missed() {
     let missed = events.find(|event| event["type"] == "missed").unwrap();
     assert!(missed["reason"].is_string(), "{missed}");
 }
+
+#[test]
+fn a_directory_that_takes_the_place_of_something_is_reported() {
+    let daemon = Daemon::start();
+    let (session, _) = daemon.session("mkdir d; touch d/x f");
+    let mut events = watch(&session);
+    session.ok("python3 -Sc 'from os import *; remove(\"d/x\"); rmdir(\"d\"); mkdir(\"d\"); remove(\"f\"); mkdir(\"f\")'");
+    let seen = caused_by(&session, &mut events, "true");
+    assert!([" d", " f"].iter().all(|path| seen.iter().any(|event| event.ends_with(path))), "{seen:?}");
+}
