@@ -37,6 +37,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::entrypoint::Entrypoint;
 use crate::hardening::Hardening;
 use crate::host_metrics::HostMetrics;
+use crate::overload::Door;
 use crate::server::Server;
 use crate::telemetry::Exporter;
 
@@ -128,7 +129,8 @@ async fn serve(
     let listener = TcpListener::bind(address)
         .await
         .with_context(|| format!("cannot listen on {}:{}", address.0, address.1))?;
-    tracing::info!(address = %listener.local_addr()?, version = env!("CARGO_PKG_VERSION"), "listening");
+    let (address, door) = (listener.local_addr()?, Door::new(listener, live.clone()));
+    tracing::info!(%address, version = env!("CARGO_PKG_VERSION"), "listening");
     let app = Arc::new(App {
         settings: live.clone(),
         sessions: sessions.clone(),
@@ -154,7 +156,7 @@ async fn serve(
         OptionFuture::from(stopping).await.unwrap_or(0)
     };
     let code = tokio::select! {
-        never = server.accept(listener) => match never {},
+        never = server.accept(door) => match never {},
         code = until_the_end => code,
     };
 

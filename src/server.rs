@@ -15,7 +15,6 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warp::Reply;
@@ -51,8 +50,7 @@ impl Server {
     }
 
     /// Serves until it is dropped.
-    pub async fn accept(&self, listener: TcpListener) -> Infallible {
-        let mut door = Door::new(listener, self.app.settings.clone());
+    pub async fn accept(&self, mut door: Door) -> Infallible {
         loop {
             let (connection, surplus) = door.next().await;
             self.serve(connection, surplus);
