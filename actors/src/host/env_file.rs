@@ -19,9 +19,9 @@ pub fn flaw(name: &[u8], value: &[u8]) -> Option<&'static str> {
     }
 }
 
-/// Undoes what Windows tools do: a byte order mark, UTF-16, and CRLF, also inside quotes.
+/// Undoes other systems' ways: a byte order mark, UTF-16, and CRLF or CR, also inside quotes.
 ///
-/// CRLF is kept unless every line has it, since it may be part of one value.
+/// An ending is kept unless every line has it, since it may be part of one value.
 fn as_unix_text(text: &[u8]) -> Vec<u8> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
@@ -32,6 +32,9 @@ fn as_unix_text(text: &[u8]) -> Vec<u8> {
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => rest.to_vec(),
     };
+    if !text.contains(&b'\n') {
+        return text.into_iter().map(|byte| if byte == b'\r' { b'\n' } else { byte }).collect();
+    }
     let lines = || text.split_inclusive(|byte| *byte == b'\n');
     if !lines().all(|line| line.ends_with(b"\r\n") || !line.ends_with(b"\n")) {
         return text;
@@ -154,6 +157,7 @@ mod tests {
         let expected = variables(&[("A", "1"), ("B", "two\nlines"), ("C", "é")]);
         for text in [
             clean.into(),
+            clean.replace('\n', "\r").into(),
             spaced.into(),
             windows.clone().into(),
             utf16(u16::to_le_bytes),
