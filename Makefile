@@ -31,7 +31,7 @@ lint: test-tools $(VENV)/installed
 	cargo clippy --workspace --locked -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy --strict examples
+	$(VENV)/bin/mypy --strict examples scripts
 	shellcheck .ci/run scripts/*.sh scripts/*/*.sh deploy/*.sh tests/*/*.sh
 
 bench: $(VENV)/installed

@@ -75,8 +75,8 @@ pub fn throughput() {
             rate.per_second()
         );
     };
-    print("Bare bwrap (baseline)", &baseline);
-    print("`runc run`", &container);
+    print("Bare bwrap, running `true` (baseline)", &baseline);
+    print("`runc run`, running `true`", &container);
     daemons
         .iter()
         .zip(&ours)

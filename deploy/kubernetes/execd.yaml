@@ -120,12 +120,12 @@ spec:
           # An httpGet probe cannot take the token from a Secret.
           readinessProbe:
             exec:
-              command: [execctl, ls]
+              command: [execctl, ls, -q]
             timeoutSeconds: 5
           # A restart ends every session, so this one is patient.
           livenessProbe:
             exec:
-              command: [execctl, ls]
+              command: [execctl, ls, -q]
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 6
