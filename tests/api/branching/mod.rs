@@ -2,6 +2,7 @@ mod changes;
 mod checkpoints;
 mod conflicts;
 mod extremes;
+mod faults;
 mod forks;
 mod model;
 mod one_shot;
