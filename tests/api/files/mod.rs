@@ -1,6 +1,7 @@
 //! The file API. Every path lies in the test's own directory or in a sandbox's private ones.
 
 pub mod client;
+mod faults;
 mod identity;
 mod model;
 mod operations;
