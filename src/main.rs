@@ -141,6 +141,7 @@ async fn serve(
         hardening,
     });
     let (server, exporter) = (Server::new(app.clone()), Exporter::start(app));
+    tokio::task::spawn_blocking(execd_bwrap::release_startup_pages);
     if settings.init {
         tokio::spawn(launch::reap_orphans());
     }

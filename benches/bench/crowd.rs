@@ -26,16 +26,17 @@ fn fill(daemon: &Daemon, count: u64) -> Vec<String> {
 pub fn memory() {
     const SESSIONS: u64 = 200;
     println!(
-        "| Isolator | Idle daemon, RSS, kB | With its pool, PSS, kB | Each of {SESSIONS} idle sessions, PSS, kB |\n|---|---|---|---|"
+        "| Isolator | Idle daemon, RSS, kB | With its pool, PSS, kB | Each of {SESSIONS} idle sessions, PSS, kB | The daemon then, RSS, kB |\n|---|---|---|---|---|"
     );
     for name in ["bwrap", "native"] {
         let daemon = Daemon::start(&["--isolator", name]);
         let pss = || daemon.family().iter().map(|pid| memory_kb(*pid, "smaps_rollup", "Pss:")).sum::<u64>();
+        let rss = || memory_kb(daemon.pid(), "status", "VmRSS:");
         sleep(Duration::from_secs(1));
-        let (before, idle_rss) = (pss(), memory_kb(daemon.pid(), "status", "VmRSS:"));
+        let (before, idle_rss) = (pss(), rss());
         fill(&daemon, SESSIONS);
         sleep(SETTLING);
-        println!("| {name} | {idle_rss} | {before} | {} |", (pss() - before) / SESSIONS);
+        println!("| {name} | {idle_rss} | {before} | {} | {} |", (pss() - before) / SESSIONS, rss());
     }
 }
 

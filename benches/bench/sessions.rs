@@ -44,8 +44,6 @@ pub fn create() {
     for round in 0..ROUNDS {
         sleep(PAUSE);
         baseline.time(|| bare_bwrap(&workspace));
-        sleep(PAUSE);
-        container.time(|| runc.run());
 
         let session = create_and_run(&mut client, &used, &mut warm);
         sleep(PAUSE);
@@ -59,6 +57,11 @@ pub fn create() {
             let session = create_and_run(client, &used, samples);
             client.call("DELETE", &session, "");
         }
+    }
+    // Apart, because runc changes the host's mounts for a moment, which empties the pool.
+    for _ in 0..ROUNDS / 2 {
+        sleep(PAUSE);
+        container.time(|| runc.run());
     }
     header();
     row("Bare bwrap (baseline)", &baseline, None);

@@ -31,4 +31,4 @@ pub use protocol::{Exit, Program};
 pub use sandbox::{Process, Sandbox, Spool, View};
 pub use seccomp::Seccomp;
 pub use spec::{Access, Attachment, Base, Identity, Layers, Mount, RUNTIME_DIR, Source, Tag, Upper};
-pub use sys::{descriptor_path, may_mount, raise_descriptor_limit};
+pub use sys::{descriptor_path, may_mount, raise_descriptor_limit, release_startup_pages};

@@ -1,6 +1,6 @@
 //! The system calls that a workload may not make.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::path::Path;
 
@@ -26,6 +26,13 @@ const NEWER_MOUNT_CALLS: [&str; 7] =
     ["fsopen", "fsconfig", "fsmount", "fspick", "open_tree", "move_mount", "mount_setattr"];
 
 const MAX_INSTRUCTIONS: usize = 4096;
+
+// Operations of classic BPF.
+const JUMP: u16 = 0x05;
+const RETURN: u16 = 0x06;
+const IF_EQUAL: u16 = 0x15;
+const IF_GREATER: u16 = 0x25;
+const IF_AT_LEAST: u16 = 0x35;
 
 /// Compiled filters, in the order of loading.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -82,7 +89,7 @@ impl Seccomp {
 
     /// Makes `clone3` look missing to the calling thread and all that it starts.
     pub fn hide_clone3() -> io::Result<()> {
-        let allow = Instruction(0x06, 0, 0, libc::SECCOMP_RET_ALLOW);
+        let allow = Instruction(RETURN, 0, 0, libc::SECCOMP_RET_ALLOW);
         let filter = [preamble(true), vec![allow]].concat();
         // `no_new_privs` would break sudo in commands, so set it only where the kernel insists.
         Ok(load_filter(&filter).or_else(|_| set_no_new_privs(true).and_then(|()| load_filter(&filter)))?)
@@ -120,22 +127,45 @@ fn compile(mut names: Vec<&str>) -> Result<Vec<Instruction>, seccompiler::Backen
     if names.contains(&"mount") {
         names.extend(NEWER_MOUNT_CALLS);
     }
-    rules.extend(names.iter().filter_map(|name| name.parse().ok()).map(|call| (number(call), Vec::new())));
+    let always =
+        names.iter().filter_map(|name| name.parse().ok()).map(|call: Sysno| call.id().cast_unsigned());
 
     let denied = SeccompAction::Errno(libc::EACCES.cast_unsigned());
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, denied, std::env::consts::ARCH.try_into()?)?;
     let program = seccompiler::BpfProgram::try_from(filter)?;
     let body = program.into_iter().map(|step| Instruction(step.code, step.jt, step.jf, step.k));
-    Ok(preamble(deny_namespaces).into_iter().chain(body).collect())
+    Ok(preamble(deny_namespaces).into_iter().chain(deny_each(always.collect())).chain(body).collect())
+}
+
+/// Denies the call whose number is loaded if it is one of these. On loading a filter, the kernel runs
+/// it for every call. Over seccompiler's one long chain that took a third as long as starting bash.
+fn deny_each(numbers: BTreeSet<u32>) -> Vec<Instruction> {
+    const GROUP: usize = 6;
+    let (numbers, mut program) = (Vec::from_iter(numbers), VecDeque::new());
+    for group in numbers.chunks(GROUP).rev() {
+        let past_the_rest = u32::try_from(program.len() + 1).expect("there are few system calls");
+        program.push_front(fail_with(libc::EACCES));
+        program.push_front(Instruction(JUMP, 0, 0, past_the_rest));
+        let mut to_denial = 0;
+        for number in group {
+            to_denial += 1;
+            program.push_front(Instruction(IF_EQUAL, to_denial, 0, *number));
+        }
+        program.push_front(Instruction(IF_GREATER, to_denial + 2, 0, group[group.len() - 1]));
+    }
+    program.into()
+}
+
+fn fail_with(errno: i32) -> Instruction {
+    Instruction(RETURN, 0, 0, libc::SECCOMP_RET_ERRNO | errno.cast_unsigned())
 }
 
 /// The two checks that seccompiler cannot express.
 fn preamble(hide_clone3: bool) -> Vec<Instruction> {
     const LOAD_CALL_NUMBER: Instruction = Instruction(0x20, 0, 0, 0);
     const X32_BIT: u32 = 0x4000_0000;
-    let if_at_least = |value| Instruction(0x35, 0, 1, value);
-    let if_equal = |value| Instruction(0x15, 0, 1, value);
-    let fail_with = |errno: i32| Instruction(0x06, 0, 0, libc::SECCOMP_RET_ERRNO | errno.cast_unsigned());
+    let if_at_least = |value| Instruction(IF_AT_LEAST, 0, 1, value);
+    let if_equal = |value| Instruction(IF_EQUAL, 0, 1, value);
     // The x32 ABI offers every call again under a second number.
     let mut program = vec![LOAD_CALL_NUMBER, if_at_least(X32_BIT), fail_with(libc::EACCES)];
     if hide_clone3 {
@@ -143,4 +173,33 @@ fn preamble(hide_clone3: bool) -> Vec<Instruction> {
         program.extend([if_equal(Sysno::clone3.id().cast_unsigned()), fail_with(libc::ENOSYS)]);
     }
     program
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exactly_the_listed_numbers_are_denied() {
+        let listed: BTreeSet<u32> = (1..25).map(|step| step * step).collect();
+        let program = deny_each(listed.clone());
+        for number in 0..700 {
+            let mut place = 0;
+            while let Some(&Instruction(operation, yes, no, value)) =
+                program.get(place).filter(|step| step.0 != RETURN)
+            {
+                let holds = if operation == IF_EQUAL { number == value } else { number > value };
+                place += 1 + if operation == JUMP {
+                    value as usize
+                } else {
+                    usize::from(if holds { yes } else { no })
+                };
+            }
+            assert_eq!(
+                (place < program.len(), place <= program.len()),
+                (listed.contains(&number), true),
+                "{number}"
+            );
+        }
+    }
 }

@@ -185,3 +185,22 @@ pub fn first_zombie() -> Option<i32> {
     };
     (pid != 0).then_some(pid)
 }
+
+/// Unmaps this program's code and constants, much of which only start-up has needed. Whatever is
+/// used again comes back from the page cache.
+pub fn release_startup_pages() {
+    use procfs::process::{MMPermissions, MMapPath, Process};
+    let Ok((own, maps)) = Process::myself().and_then(|own| Ok((MMapPath::Path(own.exe()?), own.smaps()?)))
+    else {
+        return;
+    };
+    let is_pristine = |map: &&procfs::process::MemoryMap| {
+        map.pathname == own
+            && !map.perms.contains(MMPermissions::WRITE)
+            && map.extension.map.get("Anonymous") == Some(&0)
+    };
+    for (start, end) in maps.iter().filter(is_pristine).map(|map| map.address) {
+        // SAFETY: the mapping is read-only and has no page of its own, so it reads the same afterwards.
+        unsafe { libc::syscall(libc::SYS_madvise, start, end - start, libc::MADV_DONTNEED) };
+    }
+}
