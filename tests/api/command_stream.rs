@@ -133,7 +133,7 @@ fn a_client_that_stops_reading_blocks_only_its_writer() {
         assert_eq!(runner.ok("echo ok"), "ok\n");
         daemon.delete(&format!("/command?id={id}")).json(200);
         eventually("the delete ends it", || is_gone(&pid));
-        assert!(daemon.memory_kb("VmHWM") - before < 30_000);
+        assert!(daemon.memory_kb("VmHWM") < before + 30_000);
     }
 }
 
@@ -145,7 +145,7 @@ fn a_huge_line_arrives_whole_in_bounded_memory() {
         runner.ok("true");
         let before = daemon.memory_kb("VmHWM");
         assert_eq!(runner.ok(r"head -c 20000000 /dev/zero | tr '\0' x").len(), 20_000_000);
-        assert!(daemon.memory_kb("VmHWM") - before < 15_000);
+        assert!(daemon.memory_kb("VmHWM") < before + 15_000);
         assert_eq!(runner.ok("echo ok"), "ok\n");
     }
 }

@@ -53,7 +53,7 @@ fn a_large_export_takes_little_memory_and_a_broken_one_is_cut_off() {
     session.ok("head -c 32M /dev/urandom >big");
     let before = daemon.memory_kb("VmHWM");
     assert_eq!(session.diff_names(), ["big"]);
-    assert!(daemon.memory_kb("VmHWM") - before < 16_000);
+    assert!(daemon.memory_kb("VmHWM") < before + 16_000);
 
     let mut download =
         daemon.open("GET", &format!("{}/diff", session.url), &[], b"").into_body().into_reader();

@@ -24,7 +24,7 @@ fn with_toml(text: &str) -> Builder {
 
 #[test]
 fn every_kind_of_host_process_gets_the_floor() {
-    let look = format!("{STATUS}; env | grep -cE '^(EXECD_(ACCESS|ENVS|ISOL)|JUPYTER)'");
+    let look = format!("{STATUS}; env | grep -cE '^(EXECD_(ACCESS|ENVS|ISOLATION)|JUPYTER)'");
     let entrypoint = format!("({look}) >part; mv part entrypoint; sleep 300");
     let builder =
         with_toml("[hardening]\nenabled = true").env("EXECD_ACCESS_TOKEN", "t").env("JUPYTER_TOKEN", "j");

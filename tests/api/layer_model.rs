@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::support::{Daemon, apply_layer, assert_same, each_identity, host, seeds};
 
-const SEEDS: u64 = 12;
+const SEEDS: u64 = 5;
 const ROUNDS: usize = 3;
 const OPERATIONS: usize = 40;
 

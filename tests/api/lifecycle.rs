@@ -73,13 +73,15 @@ fn a_bad_create_names_its_cause_and_does_nothing() {
     for (body, cause) in invalid {
         daemon.try_create(body).assert_error(400, "INVALID_REQUEST_BODY", cause);
     }
-    for (body, cause) in [(&b"{"[..], "EOF"), (b"{} x", "trailing"), (&[b'['; 100_000], "invalid JSON")] {
+    for (body, cause) in [(&b"{"[..], "EOF"), (b"{} x", "trailing")] {
         daemon.request("POST", "/v1/isolated/session", &[], body).assert_error(
             400,
             "INVALID_REQUEST_BODY",
             cause,
         );
     }
+    let nested = daemon.request("POST", "/v1/isolated/session", &[], &[b'['; 100_000]);
+    nested.assert_error(413, "LIMIT_EXCEEDED", "max_json_depth");
     daemon.try_create(with("profile", json!("lax"))).assert_error(400, "RUNTIME_ERROR", "lax");
     daemon.try_create(with("overlays", json!([{ "path": "/etc/passwd" }]))).assert_error(
         400,

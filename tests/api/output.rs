@@ -87,7 +87,7 @@ fn a_huge_line_arrives_whole_in_bounded_memory() {
     let before = daemon.memory_kb("VmHWM");
     let run = session.run(r"head -c 20000000 /dev/zero | tr '\0' x");
     assert_eq!(run.stdout(), "x".repeat(20_000_000));
-    assert!(daemon.memory_kb("VmHWM") - before < 16_000);
+    assert!(daemon.memory_kb("VmHWM") < before + 16_000);
     assert_eq!(session.ok("echo ok"), "ok\n");
 }
 
@@ -105,5 +105,5 @@ fn a_client_that_stops_reading_blocks_only_the_writer() {
     endless.next_line();
     session.delete("").json(200);
     assert_eq!(endless.last().unwrap()["error"]["evalue"], "session terminated");
-    assert!(daemon.memory_kb("VmHWM") - before < 32_000);
+    assert!(daemon.memory_kb("VmHWM") < before + 32_000);
 }

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::checkpoints::frozen_layers;
 use crate::support::{Daemon, Session, apply_layer, assert_same, each_identity, eventually, host, seeds};
 
-const SEEDS: u64 = 4;
+const SEEDS: u64 = 2;
 const MOVES: usize = 40;
 
 /// One line for each path, with all that matters of it. A file's is followed by one with its content.

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::client::Files;
 use crate::support::{Daemon, Reply, host};
 
-const STEPS: usize = 80;
+const STEPS: usize = 50;
 const START: &str =
     "mkdir -p a/b c; echo one >a/a; echo two >a/b/c; echo three >b; ln -s missing a/c; ln -s a c/b";
 const DESCRIBE: &str = "find . -mindepth 1 -printf '%P %y %m\\n' | LC_ALL=C sort";

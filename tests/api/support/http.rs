@@ -56,6 +56,9 @@ impl Daemon {
         let config = ureq::Agent::config_builder()
             .http_status_as_error(false)
             .proxy(None)
+            // Each request has its own, and an unoptimised build is slow to fill them.
+            .input_buffer_size(32 << 10)
+            .output_buffer_size(16 << 10)
             .timeout_global(Some(PATIENCE * 2));
         let mut request = Request::builder().method(method).uri(format!("http://{}{path}", self.address));
         for (name, value) in
