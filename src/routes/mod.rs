@@ -14,21 +14,24 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use hyper::StatusCode;
+use hyper::header::ALLOW;
 use serde::Serialize;
 use warp::filters::BoxedFilter;
+use warp::path::FullPath;
 use warp::reject::MethodNotAllowed;
 use warp::reply::Response;
 use warp::{Filter, Rejection, Reply};
 
 use crate::App;
 use crate::error::ApiError;
+use crate::telemetry::allowed_methods;
 
 pub type Routes = BoxedFilter<(Response,)>;
 pub type Answer = Result<Response, ApiError>;
 
 pub fn all(app: &Arc<App>) -> Routes {
     let ping = route(warp::path!("ping").and(warp::get()).map(warp::reply));
-    first_of([
+    let routes = first_of([
         ping,
         isolated::routes(app),
         command::routes(app),
@@ -38,10 +41,8 @@ pub fn all(app: &Arc<App>) -> Routes {
         files::routes(app),
         endpoints::routes(app),
         openapi::routes(),
-    ])
-    .recover(unmatched)
-    .unify()
-    .boxed()
+    ]);
+    warp::path::full().and(routes.recover(unmatched).unify()).map(name_methods).boxed()
 }
 
 fn route(
@@ -72,6 +73,15 @@ async fn unmatched(rejection: Rejection) -> Result<Response, Rejection> {
         None => ApiError::new(StatusCode::NOT_FOUND, "NOT_FOUND", "there is no such route"),
     };
     Ok(error.into_response())
+}
+
+fn name_methods(path: FullPath, reply: Response) -> Response {
+    match reply.status() {
+        StatusCode::METHOD_NOT_ALLOWED => {
+            warp::reply::with_header(reply, ALLOW, allowed_methods(path.as_str())).into_response()
+        }
+        _ => reply,
+    }
 }
 
 pub fn json_reply(status: StatusCode, body: &impl Serialize) -> Response {

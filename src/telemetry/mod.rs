@@ -13,6 +13,7 @@ use prometheus::{IntCounterVec, IntGaugeVec, Opts, TextEncoder};
 
 pub use self::http::RequestTimer;
 pub use self::otlp::{Collector, Exporter};
+pub use self::route_table::allowed_methods;
 
 static RELOADS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help = "Changes to the configuration files that were applied or refused.";

@@ -1,4 +1,4 @@
-//! Names the route of a request, for its metrics. A new route needs a row here.
+//! Names the route of a request, for its metrics, and the methods that a path takes. A new route needs a row here.
 
 use std::sync::LazyLock;
 
@@ -86,13 +86,21 @@ static GROUPS: LazyLock<[(&str, Vec<Route>); 3]> = LazyLock::new(|| {
     })
 });
 
-pub fn find(method: &str, path: &str) -> Option<&'static Route> {
+fn at(path: &str) -> impl Iterator<Item = &'static Route> {
     let path = path.strip_suffix('/').unwrap_or(path).as_bytes();
-    let (rest, routes) = GROUPS.iter().find_map(|(prefix, routes)| Some((strip(prefix, path)?, routes)))?;
-    routes.iter().find(|route| {
-        strip(route.suffix, rest).is_some_and(<[u8]>::is_empty)
-            && route.methods.split(' ').any(|name| name == method)
+    let group = GROUPS.iter().find_map(|(prefix, routes)| Some((strip(prefix, path)?, routes)));
+    group.into_iter().flat_map(|(rest, routes)| {
+        routes.iter().filter(move |route| strip(route.suffix, rest).is_some_and(<[u8]>::is_empty))
     })
+}
+
+pub fn find(method: &str, path: &str) -> Option<&'static Route> {
+    at(path).find(|route| route.methods.split(' ').any(|name| name == method))
+}
+
+/// The value of an `Allow` header.
+pub fn allowed_methods(path: &str) -> String {
+    at(path).flat_map(|route| route.methods.split(' ')).collect::<Vec<_>>().join(", ")
 }
 
 /// What follows `pattern` at the start of `path`. A `:name` stands for one segment.

@@ -113,6 +113,7 @@ fn unknown_sessions_and_routes_are_404() {
     }
     daemon.get("/v1/isolated/nothing").assert_error(404, "NOT_FOUND", "route");
     daemon.get("/v1/isolated/session").assert_error(405, "METHOD_NOT_ALLOWED", "method");
+    assert_eq!(daemon.post(&session.url, json!({})).headers["allow"], "GET, DELETE");
 }
 
 #[test]
