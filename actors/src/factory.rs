@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use execd_bwrap::layer::{Layer, Top};
 use execd_bwrap::{Access, Base, Cgroups, Host, Isolator, Layout, Mount, Sandbox, Seccomp};
-use tokio::task::spawn_blocking;
+use tokio::task::block_in_place;
 use uuid::Uuid;
 
 use crate::session::Checkpoint;
@@ -108,8 +108,8 @@ impl Factory {
                 None => Ok(self.sandbox(&blueprint.kind).await?),
             }
         };
-        let (Bare { launcher, shell, .. }, (directory, mut layers)) =
-            tokio::try_join!(bare, self.layers(id, blueprint, parent.cloned()))?;
+        let layers = async { block_in_place(|| self.layers(id, blueprint, parent)) };
+        let (Bare { launcher, shell, .. }, (directory, mut layers)) = tokio::try_join!(biased; bare, layers)?;
         for layer in layers.iter_mut().flatten() {
             if let Top::Memory { sandbox, .. } = &mut layer.top {
                 *sandbox = Arc::downgrade(&launcher.sandbox);
@@ -127,34 +127,30 @@ impl Factory {
         Ok(Built { id, launcher, shell, snapshot, directory, layers })
     }
 
-    async fn layers(
+    fn layers(
         &self,
         id: Uuid,
-        blueprint: &Arc<Blueprint>,
-        parent: Option<Arc<Checkpoint>>,
+        blueprint: &Blueprint,
+        parent: Option<&Arc<Checkpoint>>,
     ) -> Result<(Option<SessionDirectory>, Vec<Option<Layer>>), Error> {
-        let (blueprint, store) = (blueprint.clone(), self.store.clone());
-        spawn_blocking(move || {
-            let Blueprint { layout, persist, layer_max_bytes, .. } = &*blueprint;
-            let store = || store.as_ref().ok_or_else(|| io::Error::other("there is no state directory"));
-            let directory =
-                persist.contains(&true).then(|| store().map(|store| store.directory(id))).transpose()?;
-            let mut layers = Vec::new();
-            for (index, workspace) in layout.workspaces.iter().enumerate() {
-                let max_bytes = layer_max_bytes.saturating_add(MEMORY_SLACK_BYTES);
-                let top = match directory.as_ref().filter(|_| persist[index]) {
-                    Some(directory) => Top::Disk(directory.layer(index)),
-                    None => Top::Memory { max_bytes, sandbox: Weak::new(), index },
-                };
-                layers.push(match parent.as_ref().and_then(|parent| parent.images[index].as_ref()) {
-                    _ if workspace.access != Access::CopyOnWrite => None,
-                    Some(image) => Some(image.fork(top, &workspace.path, &store()?.shelf)?),
-                    None => Some(Layer::create(top, &workspace.path, layout.covered(index))?),
-                });
-            }
-            directory.iter().try_for_each(SessionDirectory::prepare)?;
-            Ok((directory, layers))
-        })
-        .await?
+        let Blueprint { layout, persist, layer_max_bytes, .. } = blueprint;
+        let store = || self.store.as_ref().ok_or_else(|| io::Error::other("there is no state directory"));
+        let directory =
+            persist.contains(&true).then(|| store().map(|store| store.directory(id))).transpose()?;
+        let mut layers = Vec::new();
+        for (index, workspace) in layout.workspaces.iter().enumerate() {
+            let max_bytes = layer_max_bytes.saturating_add(MEMORY_SLACK_BYTES);
+            let top = match directory.as_ref().filter(|_| persist[index]) {
+                Some(directory) => Top::Disk(directory.layer(index)),
+                None => Top::Memory { max_bytes, sandbox: Weak::new(), index },
+            };
+            layers.push(match parent.and_then(|parent| parent.images[index].as_ref()) {
+                _ if workspace.access != Access::CopyOnWrite => None,
+                Some(image) => Some(image.fork(top, &workspace.path, &store()?.shelf)?),
+                None => Some(Layer::create(top, &workspace.path, layout.covered(index))?),
+            });
+        }
+        directory.iter().try_for_each(SessionDirectory::prepare)?;
+        Ok((directory, layers))
     }
 }

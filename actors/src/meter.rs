@@ -137,7 +137,7 @@ impl Meter {
     /// Whether any process but the idle shell could be writing.
     pub async fn has_writers(&self) -> bool {
         match self.footing().sandbox.upgrade() {
-            Some(sandbox) => sandbox.census().await.is_ok_and(|count| count > 1),
+            Some(sandbox) => sandbox.census(None).await.is_ok_and(|count| count > 1),
             None => false,
         }
     }

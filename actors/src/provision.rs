@@ -8,7 +8,7 @@ use execd_bwrap::{Access, Base, Bind, Limits, Policy, Workspace};
 use execd_conf::{Profile, Settings, UidMode, WorkspaceMode};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ractor::rpc::CallResult;
-use tokio::task::spawn_blocking;
+use tokio::task::block_in_place;
 
 use crate::factory::{Blueprint, Built, Kind};
 use crate::pool::{self, Claimed, Stage};
@@ -26,7 +26,7 @@ impl Sessions {
         let sessions = self.clone();
         metrics::to_the_end("create", async move {
             let (slot, spec) = (sessions.take_slot()?, Arc::new(spec));
-            let blueprint = sessions.blueprint(&spec).await?;
+            let blueprint = sessions.blueprint(&spec)?;
             let built = sessions.obtain(&blueprint, None).await?;
             Ok(Session::start(sessions.shared.clone(), Manifest::new(spec), blueprint, built, slot).await?)
         })
@@ -48,7 +48,7 @@ impl Sessions {
                 None => None,
             };
             let slots = (0..count).map(|_| sessions.take_slot()).collect::<Result<Vec<_>, _>>()?;
-            let blueprint = sessions.blueprint(&parent.manifest().spec).await?;
+            let blueprint = sessions.blueprint(&parent.manifest().spec)?;
             let checkpoint = match known {
                 Some(checkpoint) => checkpoint,
                 None => parent.capture(false).await?,
@@ -70,7 +70,7 @@ impl Sessions {
         session.check_overlay()?;
         let sessions = self.clone();
         metrics::to_the_end("reset", async move {
-            let blueprint = sessions.blueprint(&session.manifest().spec).await?;
+            let blueprint = sessions.blueprint(&session.manifest().spec)?;
             let built = sessions.obtain(&blueprint, None).await?;
             session.renew(blueprint, built).await
         })
@@ -94,12 +94,11 @@ impl Sessions {
         self.slots.take(limit).ok_or_else(full)
     }
 
-    async fn blueprint(&self, spec: &Arc<SessionSpec>) -> Result<Arc<Blueprint>, Error> {
+    fn blueprint(&self, spec: &SessionSpec) -> Result<Arc<Blueprint>, Error> {
         if spec.persists() {
             self.shared.check_room()?;
         }
-        let (shared, requested) = (self.shared.clone(), spec.clone());
-        let blueprint = spawn_blocking(move || blueprint(&shared, &requested)).await??;
+        let blueprint = block_in_place(|| blueprint(&self.shared, spec))?;
         if spec.share_net {
             let identity = blueprint.kind.base.identity;
             self.peers().watch_uid(if identity.mapped { identity::own_ids().0 } else { identity.uid });

@@ -36,6 +36,8 @@ pub enum Request {
         mounts: Vec<(usize, Mount)>,
         /// Whether every process ends first.
         kill: bool,
+        /// An idle shell does nothing on its way out, so the reply does not wait for it.
+        shell: Option<i32>,
     },
     /// Replaces an overlay whose layer must never be written again, unless a file on it is open
     /// for writing. `old` says how to put it back. The reply is `Mounted`.
@@ -58,7 +60,9 @@ pub enum Request {
     Pause,
     Resume,
     /// The reply is `Count`, of every process but init.
-    Census,
+    Census {
+        besides: Option<i32>,
+    },
     /// The reply is `Names`, of the processes that use these mounts. `shell` may have one as its root.
     Holders {
         mounts: Vec<usize>,

@@ -172,9 +172,9 @@ impl Sandbox {
     }
 
     /// Puts each mount in place of the one at its index. Whatever still uses an old one keeps it,
-    /// unless `kill` ends every process first.
-    pub async fn swap(&self, mounts: Vec<(usize, Mount)>, kill: bool) -> io::Result<()> {
-        self.remount(Request::Swap { mounts, kill }).await.map(drop)
+    /// unless `kill` ends every process first. `shell` is one that is idle.
+    pub async fn swap(&self, mounts: Vec<(usize, Mount)>, kill: bool, shell: Option<i32>) -> io::Result<()> {
+        self.remount(Request::Swap { mounts, kill, shell }).await.map(drop)
     }
 
     /// Replaces the overlay `old`, so that nothing can write to its layer again. Returns false if
@@ -227,9 +227,9 @@ impl Sandbox {
         self.call(Request::Resume).await.map(drop)
     }
 
-    /// How many processes there are, not counting init.
-    pub async fn census(&self) -> io::Result<usize> {
-        match self.call(Request::Census).await? {
+    /// How many processes there are, not counting init and `besides`.
+    pub async fn census(&self, besides: Option<i32>) -> io::Result<usize> {
+        match self.call(Request::Census { besides }).await? {
             (Reply::Count(count), _) => Ok(count),
             _ => Err(unexpected()),
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use execd_bwrap::Sandbox;
 use execd_bwrap::layer::{Budget, Image, Layer, Surroundings};
-use tokio::task::spawn_blocking;
+use tokio::task::{block_in_place, yield_now};
 use tokio::time::timeout;
 use uuid::Uuid;
 
@@ -47,7 +47,7 @@ impl Session {
                 .await
                 .map(|_| checkpoint)
         };
-        let ready = ready_images(&admission).await?;
+        let ready = ready_images(&admission)?;
         if admission.footing.overlays().all(|(index, _)| ready[index].is_some()) {
             return keep(ready).await;
         }
@@ -68,11 +68,11 @@ impl Session {
         sandbox: &Arc<Sandbox>,
         mut images: Vec<Option<Image>>,
     ) -> Result<Vec<Option<Image>>, Error> {
-        let (indices, shell) = (self.overlays(None)?, admission.shell().map(|shell| shell.pid()));
-        let is_held = !sandbox.quieten(indices.clone(), shell).await?.is_empty();
+        let indices = self.overlays(None)?;
+        let is_held = quieten(admission, sandbox, &indices).await?;
         if images.iter().any(Option::is_some) {
             // All must be of one moment, and processes ran until now.
-            images = ready_images(admission).await?;
+            images = ready_images(admission)?;
         }
         for index in indices {
             if images[index].is_none() && !is_held {
@@ -93,7 +93,7 @@ impl Session {
         index: usize,
     ) -> Result<Option<Image>, Error> {
         let (layer, store, view) = (admission.layer(index)?, self.store()?, sandbox.view());
-        let (host, meter) = (self.0.shared.host.clone(), self.meter().clone());
+        let (host, meter) = (&self.0.shared.host, self.meter());
         let freeze = move || {
             let surroundings = Surroundings {
                 merged: view.as_ref().map(|view| view.mounts[index].as_fd()),
@@ -105,7 +105,10 @@ impl Session {
                 Budget { shelf: &store.shelf, room: meter.max_bytes().saturating_sub(meter.frozen_bytes()) };
             layer.can_stack(&store.shelf).then(|| layer.freeze(surroundings, budget)).transpose()
         };
-        let Some((image, handover)) = spawn_blocking(freeze).await?? else { return Ok(None) };
+        let Some((image, handover)) = block_in_place(freeze)? else { return Ok(None) };
+        if let Some(shell) = admission.shell() {
+            shell.settle().await;
+        }
         let blueprint = admission.footing.blueprint.as_ref().expect("a live session has a blueprint");
         let (new, old) = (blueprint.mount(index, &handover.new), blueprint.mount(index, &handover.old));
         let (frozen, handovers) = (sandbox.freeze(index, new, old).await, vec![(index, handover)]);
@@ -113,19 +116,15 @@ impl Session {
             self.refoot(admission, admission.footing.with(&handovers), None).await?;
             return Ok(Some(image));
         }
-        let sandbox = sandbox.clone();
         let frozen = frozen.inspect_err(|_| sandbox.kill());
-        spawn_blocking(move || revert(handovers, Some(&sandbox))).await?;
+        block_in_place(|| revert(handovers, Some(sandbox)));
         Ok(frozen.map(|_| None)?)
     }
 
     async fn copy(&self, layer: Layer) -> Result<Image, Error> {
         let room = self.meter().max_bytes().saturating_sub(self.meter().scan().await);
-        let (host, store) = (self.0.shared.host.clone(), self.store()?);
-        let copy = move || {
-            layer.copy_image(&host.protected(&layer.origin.workspace), Budget { shelf: &store.shelf, room })
-        };
-        Ok(spawn_blocking(copy).await??)
+        let (host, budget) = (&self.0.shared.host, Budget { shelf: &self.store()?.shelf, room });
+        Ok(block_in_place(|| layer.copy_image(&host.protected(&layer.origin.workspace), budget))?)
     }
 
     /// Ends every process, and goes back to the files and the shell state of a checkpoint.
@@ -133,18 +132,19 @@ impl Session {
         let session = self.clone();
         to_the_end("rollback", async move {
             let (checkpoint, store) = (session.find_checkpoint(&checkpoint_id).await?, session.store()?);
-            let checked = checkpoint.clone();
             // First, so that a refusal stops nothing.
-            spawn_blocking(move || checked.images.iter().flatten().try_for_each(Image::check)).await??;
+            block_in_place(|| checkpoint.images.iter().flatten().try_for_each(Image::check))?;
             let (mut admission, snapshot) =
                 (session.exclude(Work::Urgent).await?, checkpoint.snapshot.clone());
             let succeed = move |index: usize, layer: &Layer| {
                 let image = checkpoint.images[index].as_ref().expect("each overlay has an image");
                 Ok(layer.roll_back(image, &store.shelf)?)
             };
-            let handovers = session.hand_over(&admission, session.overlays(None)?, succeed).await?;
+            let handovers = session.hand_over(&admission, session.overlays(None)?, succeed)?;
             session.mount(&mut admission, handovers, true).await?;
             tokio::spawn(async move {
+                // Lets the reply go out first.
+                yield_now().await;
                 let lease = admission.lease.as_mut().expect("urgent work has the shell");
                 (lease.shell, lease.snapshot) = (None, snapshot);
                 // If it does not start now, the next run tries again and says why.
@@ -162,7 +162,7 @@ impl Session {
         let succeed = move |index: usize, layer: &Layer| {
             Ok(layer.yield_to(layers[index].take().expect("each overlay has a layer"))?)
         };
-        let handovers = self.hand_over(&admission, self.overlays(None)?, succeed).await?;
+        let handovers = self.hand_over(&admission, self.overlays(None)?, succeed)?;
         let footing = Footing {
             rewinds: admission.footing.rewinds + 1,
             sandbox: Arc::downgrade(&launcher.sandbox),
@@ -183,12 +183,21 @@ impl Session {
     }
 }
 
+/// Makes sure that no code of the user's runs. Returns whether a paused process uses one of these mounts.
+async fn quieten(admission: &mut Admission, sandbox: &Sandbox, mounts: &[usize]) -> Result<bool, Error> {
+    if let Some(shell) = admission.shell() {
+        // Then it can go on stepping out while the layers are prepared.
+        if shell.has_no_traps() && sandbox.census(Some(shell.pid())).await? == 0 {
+            return Ok(false);
+        }
+        shell.settle().await;
+    }
+    let shell = admission.shell().map(|shell| shell.pid());
+    Ok(!sandbox.quieten(mounts.into(), shell).await?.is_empty())
+}
+
 /// An image of each overlay whose top is empty.
-async fn ready_images(admission: &Admission) -> Result<Vec<Option<Image>>, Error> {
-    let footing = admission.footing.clone();
-    let ready = move || {
-        footing.layers.iter().map(|layer| layer.as_ref().map_or(Ok(None), Layer::ready_image)).collect()
-    };
-    let images: std::io::Result<_> = spawn_blocking(ready).await?;
-    Ok(images?)
+fn ready_images(admission: &Admission) -> std::io::Result<Vec<Option<Image>>> {
+    let image = |layer: &Option<Layer>| layer.as_ref().map_or(Ok(None), Layer::ready_image);
+    block_in_place(|| admission.footing.layers.iter().map(image).collect())
 }

@@ -87,6 +87,7 @@ impl Session {
 
         if let Some(shell) = admission.shell() {
             shell.step_out().await;
+            shell.settle().await;
         }
         let (sandbox, shell) = (admission.sandbox.clone(), admission.shell().map(|shell| shell.pid()));
         let indices: Vec<_> = choices.iter().map(|choice| choice.index).collect();
@@ -148,8 +149,7 @@ impl Session {
     /// Emptying a mounted layer would lose later writes, so a new one is mounted in its place.
     async fn empty(&self, admission: &mut Admission, indices: Vec<usize>) -> Result<(), Error> {
         let store = self.store()?;
-        let handovers =
-            self.hand_over(admission, indices, move |_, layer| Ok(layer.empty(&store.shelf)?)).await?;
+        let handovers = self.hand_over(admission, indices, move |_, layer| Ok(layer.empty(&store.shelf)?))?;
         self.mount(admission, handovers, false).await?;
         self.meter().scan().await;
         Ok(())

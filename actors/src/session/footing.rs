@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use execd_bwrap::Sandbox;
 use execd_bwrap::layer::{Handover, Layer};
-use tokio::task::spawn_blocking;
+use tokio::task::block_in_place;
 
 use super::Session;
 use super::actor::Message;
@@ -75,28 +75,26 @@ impl Session {
     }
 
     /// Has `succeed` replace the layer of each of these mounts on disk, or none.
-    pub(super) async fn hand_over(
+    pub(super) fn hand_over(
         &self,
         admission: &Admission,
         indices: Vec<usize>,
-        mut succeed: impl FnMut(usize, &Layer) -> Result<Handover, Error> + Send + 'static,
+        mut succeed: impl FnMut(usize, &Layer) -> Result<Handover, Error>,
     ) -> Result<Handovers, Error> {
         let layers = indices.iter().map(|index| admission.layer(*index)).collect::<Result<Vec<_>, _>>()?;
-        let sandbox = admission.sandbox.clone();
-        spawn_blocking(move || {
+        block_in_place(|| {
             let mut handovers = Vec::new();
             for (index, layer) in indices.into_iter().zip(layers) {
                 match succeed(index, &layer) {
                     Ok(handover) => handovers.push((index, handover)),
                     Err(error) => {
-                        revert(handovers, sandbox.as_deref());
+                        revert(handovers, admission.sandbox.as_deref());
                         return Err(error);
                     }
                 }
             }
             Ok(handovers)
         })
-        .await?
     }
 
     /// Mounts the new layers and throws the old tops away. With `kill`, every process ends first.
@@ -106,11 +104,12 @@ impl Session {
         handovers: Handovers,
         kill: bool,
     ) -> Result<(), Error> {
+        let shell = admission.shell().map(|shell| shell.pid());
         if let (Some(sandbox), Some(blueprint)) = (admission.sandbox.clone(), &admission.footing.blueprint) {
             let mounts =
                 handovers.iter().map(|(index, handover)| (*index, blueprint.mount(*index, &handover.new)));
-            if let Err(error) = sandbox.swap(mounts.collect(), kill).await {
-                spawn_blocking(move || revert(handovers, Some(&sandbox))).await?;
+            if let Err(error) = sandbox.swap(mounts.collect(), kill, shell).await {
+                block_in_place(|| revert(handovers, Some(&sandbox)));
                 return Err(error.into());
             }
         }

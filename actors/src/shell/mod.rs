@@ -311,25 +311,26 @@ impl<V: Venue> Shell<V> {
         self.send(self.driver.errand(&work), false).await
     }
 
-    /// Has a ready shell let go of its directory until `step_in`.
+    /// Whether an errand is sure to run no code of the user's.
+    pub fn has_no_traps(&self) -> bool {
+        !self.definitions.may_change_state("true")
+    }
+
+    /// Has a ready shell let go of its directory until `step_in`. `settle` waits for that.
     pub async fn step_out(&mut self) {
-        if !self.begin_errand(self.driver.step_out()).await
-            || timeout(ERRAND_TIMEOUT, self.finished()).await.is_err()
-        {
-            self.abandon().await;
-        }
+        self.begin_errand(self.driver.step_out()).await;
     }
 
     pub async fn step_in(&mut self) {
-        if self.begin_errand(self.driver.step_in()).await {
-            self.settle().await;
-        } else {
-            self.abandon().await;
-        }
+        self.settle().await;
+        self.begin_errand(self.driver.step_in()).await;
+        self.settle().await;
     }
 
-    async fn begin_errand(&mut self, work: String) -> bool {
-        self.is_ready() && self.send(self.driver.errand(&work), false).await.is_ok()
+    async fn begin_errand(&mut self, work: String) {
+        if !self.is_ready() || self.send(self.driver.errand(&work), false).await.is_err() {
+            self.abandon().await;
+        }
     }
 
     /// Ends the shell alone. What its last run left in the background is not to blame.

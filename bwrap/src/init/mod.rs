@@ -179,13 +179,14 @@ impl<'a> Init<'a> {
             Request::Attach(attachment) => {
                 return self.mounts.attach(attachment).and_then(|()| self.mounts.describe(true)).map(Some);
             }
-            Request::Swap { mounts, kill } => {
+            Request::Swap { mounts, kill, shell } => {
+                let must_wait = kill && processes::count_besides(shell) > 0;
                 self.mounts.swap(&mounts, || {
                     if kill {
                         processes::kill_all()
                     }
                 })?;
-                if kill {
+                if must_wait {
                     self.reap_all()?;
                 }
                 return self.mounts.describe(true).map(Some);
@@ -217,9 +218,9 @@ impl<'a> Init<'a> {
                 self.pause = None;
                 Reply::Done
             }
-            Request::Census => Reply::Count(processes::all().count()),
+            Request::Census { besides } => Reply::Count(processes::count_besides(besides)),
             Request::Holders { mounts, shell } => self.holders(&mounts, shell)?,
-            Request::Quieten { shell, .. } if processes::all().all(|process| Some(process.pid) == shell) => {
+            Request::Quieten { shell, .. } if processes::count_besides(shell) == 0 => {
                 Reply::Names(Vec::new())
             }
             Request::Quieten { mounts, shell } => self.pause().and_then(|()| self.holders(&mounts, shell))?,

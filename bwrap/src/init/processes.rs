@@ -26,6 +26,10 @@ pub fn all() -> impl Iterator<Item = Process> {
     procfs::process::all_processes().into_iter().flatten().flatten().filter(|process| process.pid != 1)
 }
 
+pub fn count_besides(pid: Option<i32>) -> usize {
+    all().filter(|process| Some(process.pid) != pid).count()
+}
+
 /// The scheduler state of each thread that has not exited.
 pub fn thread_states(process: &Process) -> impl Iterator<Item = char> {
     let states =
