@@ -58,6 +58,8 @@ impl Sessions {
             let mut forks = Vec::new();
             for (built, slot) in built.into_iter().zip(slots) {
                 let (shared, manifest) = (sessions.shared.clone(), parent.manifest().for_fork());
+                // A new session is recorded after the reply, but a fork has changes to lose from the start.
+                block_in_place(|| built.directory.iter().try_for_each(|place| place.record(&manifest)))?;
                 forks.push(Session::start(shared, manifest, blueprint.clone(), built, slot).await?);
             }
             Ok(forks)

@@ -232,7 +232,7 @@ impl SessionDirectory {
         self.keep.store(true, Ordering::Relaxed);
     }
 
-    /// Writes the first manifest, unless `record_again` got there before.
+    /// Writes the first manifest, unless there is one already.
     pub fn record(&self, manifest: &Manifest) -> io::Result<()> {
         let mut file = File::options().write(true).open(self.path.join(MANIFEST))?;
         if file.metadata()?.len() > 0 { Ok(()) } else { file.write_all(&serde_json::to_vec(manifest)?) }
