@@ -1,5 +1,6 @@
 //! A terminal, and a real WebSocket client at it.
 
+use std::io::{self, Read, Write};
 use std::net::TcpStream;
 
 use serde_json::{Value, json};
@@ -8,6 +9,26 @@ use tokio_tungstenite::tungstenite::http::HeaderName;
 use tokio_tungstenite::tungstenite::{self, Error, HandshakeError, Message, WebSocket};
 
 use super::{Daemon, PATIENCE, Reply};
+
+/// Linux never restarts an interrupted read that has a timeout, and tungstenite would take it for the end.
+#[derive(Debug)]
+pub struct Resuming(TcpStream);
+
+impl Read for Resuming {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(rustix::io::retry_on_intr(|| rustix::io::read(&self.0, &mut *buffer))?)
+    }
+}
+
+impl Write for Resuming {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
 
 pub struct Terminal<'a> {
     daemon: &'a Daemon,
@@ -26,7 +47,7 @@ impl Daemon {
         &self,
         path: &str,
         headers: &[(&str, &str)],
-    ) -> Result<(WebSocket<TcpStream>, Reply), Box<Reply>> {
+    ) -> Result<(WebSocket<Resuming>, Reply), Box<Reply>> {
         let mut request = format!("ws://{}{path}", self.address).into_client_request().unwrap();
         let token = self.token.as_deref().map(|token| ("X-EXECD-ACCESS-TOKEN", token));
         for (name, value) in token.iter().chain(headers) {
@@ -39,7 +60,7 @@ impl Daemon {
             let (head, body) = response.into_parts();
             Reply { status: head.status.as_u16(), headers: head.headers, body: body.unwrap_or_default() }
         };
-        match tungstenite::client(request, stream) {
+        match tungstenite::client(request, Resuming(stream)) {
             Ok((socket, response)) => Ok((socket, reply(response))),
             Err(HandshakeError::Failure(Error::Http(response))) => Err(Box::new(reply(*response))),
             Err(error) => panic!("{error}"),
@@ -81,7 +102,7 @@ impl Terminal<'_> {
 }
 
 pub struct Client {
-    pub socket: WebSocket<TcpStream>,
+    pub socket: WebSocket<Resuming>,
     pub connected: Value,
     /// Replayed and live.
     pub stdout: Vec<u8>,
@@ -123,7 +144,7 @@ impl Client {
                 (kind, rest) => panic!("a frame of kind {kind} with {} bytes", rest.len()),
             },
             Ok(_) => {}
-            Err(Error::Io(error)) if error.kind() == std::io::ErrorKind::WouldBlock => {
+            Err(Error::Io(error)) if error.kind() == io::ErrorKind::WouldBlock => {
                 panic!("nothing came after {:?}", self.text().get(self.stdout.len().saturating_sub(2000)..))
             }
             Err(_) => return Some(json!({ "close": 1006 })),
