@@ -55,11 +55,17 @@ impl Sessions {
             };
             let builds = stream::iter(0..count).map(|_| sessions.obtain(&blueprint, Some(&checkpoint)));
             let built: Vec<Built> = builds.buffered(PARALLEL_FORKS).try_collect().await?;
+            // A new session is recorded after the reply, but a fork has changes to lose from the start.
+            // All are recorded before any starts, since this can fail.
+            let record = |built: Built| {
+                let manifest = parent.manifest().for_fork();
+                built.directory.iter().try_for_each(|place| place.record(&manifest))?;
+                Ok((built, manifest))
+            };
+            let recorded = block_in_place(|| built.into_iter().map(record).collect::<io::Result<Vec<_>>>())?;
             let mut forks = Vec::new();
-            for (built, slot) in built.into_iter().zip(slots) {
-                let (shared, manifest) = (sessions.shared.clone(), parent.manifest().for_fork());
-                // A new session is recorded after the reply, but a fork has changes to lose from the start.
-                block_in_place(|| built.directory.iter().try_for_each(|place| place.record(&manifest)))?;
+            for ((built, manifest), slot) in recorded.into_iter().zip(slots) {
+                let shared = sessions.shared.clone();
                 forks.push(Session::start(shared, manifest, blueprint.clone(), built, slot).await?);
             }
             Ok(forks)

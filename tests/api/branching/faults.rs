@@ -1,4 +1,4 @@
-//! A checkpoint loses nothing, wherever it is killed or a call fails. strace injects the faults.
+//! A checkpoint or fork loses nothing, wherever it is killed or a call fails. strace or a small disk injects the faults.
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -87,4 +87,29 @@ fn a_full_disk_fails_a_checkpoint_and_a_rollback_and_nothing_else() {
     session.ok("rm filler");
     session.roll_back(&session.checkpoint());
     assert_eq!(session.ok("ls; cat a"), "a\n1\n");
+}
+
+#[test]
+fn a_disk_that_fills_during_a_fork_makes_all_of_them_or_none() {
+    let builder = Daemon::builder().env("EXECD_POOL_SIZE", "0");
+    let daemon = builder.prelude("mkdir state; mount -t tmpfs -o size=1M none state").start();
+    let (session, _) = daemon.session("");
+    session.ok("touch a");
+    let request = json!({ "checkpoint_id": session.checkpoint(), "count": 3 });
+    let live = || daemon.get("/v1/isolated/sessions").json(200)["sessions"].as_array().unwrap().len();
+    let stored = format!("ls {}", daemon.path("state/sessions").display());
+    let filler = daemon.path("state/filler").display().to_string();
+    daemon.in_namespace(&format!("cat /dev/zero >{filler} || true"));
+    // Each round frees one more page, so that each write in turn is the one that fails.
+    loop {
+        let reply = session.post("/fork", request.clone());
+        if reply.status == 201 {
+            break;
+        }
+        assert!(reply.text().contains("No space"), "{}", reply.text());
+        assert_eq!(live(), 1);
+        eventually("their layers are freed", || daemon.in_namespace(&stored).lines().count() == 1);
+        daemon.in_namespace(&format!("truncate -s -4096 {filler}"));
+    }
+    assert_eq!(live(), 4);
 }
