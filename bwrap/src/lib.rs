@@ -7,6 +7,7 @@
 pub mod audit;
 mod cgroup;
 mod error;
+mod exec;
 mod host;
 pub mod init;
 mod isolator;

@@ -3,14 +3,14 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::Command;
 use std::sync::OnceLock;
 
-use rustix::io::{Errno, FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{Resource, Rlimit, geteuid, getrlimit, setrlimit};
-use rustix::thread::{CapabilitySet, capabilities, remove_capability_from_bounding_set};
+use rustix::thread::{
+    CapabilitySet, capabilities, capability_is_in_bounding_set, remove_capability_from_bounding_set,
+};
 
 /// A path that names exactly the file behind `fd`, for calls that take no descriptor.
 pub fn descriptor_path(fd: impl AsFd) -> PathBuf {
@@ -97,35 +97,6 @@ pub fn default_signal_dispositions() {
     }
 }
 
-/// Has `command` run `prepare` between fork and exec, and start with each of `fds` at its number.
-///
-/// # Safety
-///
-/// Unless this process has one thread, `prepare` may make only async-signal-safe calls.
-pub unsafe fn before_exec(
-    command: &mut Command,
-    fds: impl IntoIterator<Item = (RawFd, OwnedFd)>,
-    mut prepare: impl FnMut() -> io::Result<()> + Send + Sync + 'static,
-) -> io::Result<()> {
-    // Above every target, so that placing one descriptor cannot overwrite another.
-    const PARKING: RawFd = 64;
-    let park = |(number, fd)| Ok((number, fcntl_dupfd_cloexec(&fd, PARKING)?));
-    let parked: Vec<(RawFd, OwnedFd)> = fds.into_iter().map(park).collect::<io::Result<_>>()?;
-    let in_child = move || {
-        prepare()?;
-        for (number, fd) in &parked {
-            // SAFETY: exec follows at once, so nothing will use a descriptor that this replaces.
-            if unsafe { libc::dup2(fd.as_raw_fd(), *number) } < 0 {
-                return Err(io::Error::last_os_error());
-            }
-        }
-        Ok(())
-    };
-    // SAFETY: `dup2` is async-signal-safe, and the caller answers for `prepare`.
-    unsafe { command.pre_exec(in_child) };
-    Ok(())
-}
-
 /// Forks into these new namespaces. The child's parent is this process's own. Returns its pid, or
 /// `None` in the child.
 ///
@@ -163,10 +134,12 @@ pub fn last_errno() -> Errno {
 /// Root regains the bounding set at exec, so that is the set to trim.
 pub fn trim_bounding_set(kept: CapabilitySet) -> Result<(), Errno> {
     let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
-    match all
-        .filter(|capability| !kept.contains(*capability))
-        .try_for_each(remove_capability_from_bounding_set)
-    {
+    // Asking is much cheaper than removing, which copies the process's credentials.
+    let remove = |capability| match capability_is_in_bounding_set(capability)? {
+        true => remove_capability_from_bounding_set(capability),
+        false => Ok(()),
+    };
+    match all.filter(|capability| !kept.contains(*capability)).try_for_each(remove) {
         // The first means past the last capability that this kernel has. The second means no
         // CAP_SETPCAP, and then `no_new_privs` still keeps exec from granting any.
         Err(Errno::INVAL | Errno::PERM) => Ok(()),

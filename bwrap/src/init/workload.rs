@@ -2,15 +2,16 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::process::{Command, Stdio};
-use std::sync::Arc;
+use std::path::Path;
 
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::SigSet;
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid, setgroups, setresgid, setresuid};
-
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
-    DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit, setsid,
+    DumpableBehavior, Resource, Rlimit, WaitId, WaitIdOptions, getrlimit, ioctl_tiocsctty,
+    set_dumpable_behavior, setrlimit, setsid, waitid,
 };
 use rustix::thread::{
     CapabilitySet, CapabilitySets, capabilities, clear_ambient_capability_set, set_capabilities,
@@ -18,6 +19,7 @@ use rustix::thread::{
 
 use super::map_own_ids;
 use super::mounting::clone_tree;
+use crate::exec::{Exec, Memory, PARKING, locate, start_child};
 use crate::protocol::Setup;
 use crate::{Context, Identity, Program, Seccomp, sys};
 
@@ -44,13 +46,19 @@ fn keep_capabilities(wanted: CapabilitySet) -> io::Result<()> {
     )?)
 }
 
-#[derive(Clone)]
+/// Every process of the sandbox descends from init, so none exists then.
+fn is_childless() -> bool {
+    let any_child = WaitIdOptions::from_bits_retain(libc::__WALL.cast_unsigned());
+    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    matches!(waitid(WaitId::All, peek | any_child), Err(Errno::CHILD))
+}
+
 pub struct Workload {
     identity: Identity,
     /// A writable `/proc`, if each process needs a user namespace to get its ids from.
-    mapping_proc: Option<Arc<OwnedFd>>,
-    cgroup_doors: Arc<[OwnedFd]>,
-    seccomp: Arc<Seccomp>,
+    mapping_proc: Option<OwnedFd>,
+    cgroup_doors: Vec<OwnedFd>,
+    seccomp: Seccomp,
     descriptor_limit: Option<u64>,
 }
 
@@ -62,16 +70,13 @@ impl Workload {
         cgroup_doors: Vec<OwnedFd>,
     ) -> io::Result<Self> {
         let identity = setup.base.identity;
-        let mapping_proc = if identity.mapped || in_user_namespace {
-            Some(Arc::new(clone_tree(proc, false)?))
-        } else {
-            None
-        };
+        let mapping_proc =
+            if identity.mapped || in_user_namespace { Some(clone_tree(proc, false)?) } else { None };
         Ok(Self {
             identity,
             mapping_proc,
-            cgroup_doors: cgroup_doors.into(),
-            seccomp: Arc::new(setup.seccomp.clone()),
+            cgroup_doors,
+            seccomp: setup.seccomp.clone(),
             descriptor_limit: setup.descriptor_limit,
         })
     }
@@ -98,30 +103,49 @@ impl Workload {
     }
 
     pub fn spawn(&self, program: Program, fds: Vec<OwnedFd>) -> io::Result<i32> {
-        let (name, arguments) =
-            program.argv.split_first().ok_or_else(|| io::Error::other("no program was named"))?;
-        let mut command = Command::new(name);
-        command.args(arguments).env_clear().envs(program.env);
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        let workload = self.clone();
-        let terminal = crate::terminal::hand_over(&program.fd_numbers, &fds, self.owner().0)?;
-        #[allow(unsafe_code)]
-        // SAFETY: init has one thread, so the forked child inherits no held lock.
-        unsafe {
-            sys::before_exec(&mut command, program.fd_numbers.into_iter().zip(fds), move || {
-                workload.confine()?;
-                Ok(terminal.iter().try_for_each(rustix::process::ioctl_tiocsctty)?)
-            })
-        }?;
+        let name = program.argv.first().ok_or_else(|| io::Error::other("no program was named"))?;
         let Identity { uid, gid, .. } = self.identity;
-        let child = command.spawn().step(format_args!("start {name:?} as uid {uid} and gid {gid}"))?;
-        Ok(child.id().cast_signed())
+        self.start(name.as_ref(), &program, fds)
+            .step(format_args!("start {name:?} as uid {uid} and gid {gid}"))
+    }
+
+    fn start(&self, name: &Path, program: &Program, fds: Vec<OwnedFd>) -> io::Result<i32> {
+        let terminal = crate::terminal::hand_over(&program.fd_numbers, &fds, self.owner().0)?;
+        let env = || program.env.iter().map(|(name, value)| (name, value));
+        let file = locate(name, env().find(|(name, _)| *name == "PATH").map(|(_, path)| path))?;
+        let exec =
+            Exec::new(&file, &program.argv, env(), program.fd_numbers.iter().copied().zip(fds).collect())?;
+        let (failures, low_end) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let failures_end = fcntl_dupfd_cloexec(low_end, PARKING)?;
+        #[allow(unsafe_code)]
+        let mut child = || {
+            let confined = self.confine().and_then(|()| Ok(terminal.iter().try_for_each(ioctl_tiocsctty)?));
+            let errno = match confined {
+                // SAFETY: this is the child, and the one descriptor that it uses afterwards is parked.
+                Ok(()) => unsafe { exec.run() },
+                Err(error) => Errno::from_io_error(&error).unwrap_or(Errno::INVAL),
+            };
+            let _ = rustix::io::write(&failures_end, &errno.raw_os_error().to_ne_bytes());
+        };
+        // The child takes the workload's ids before its exec, so it may have init's own memory
+        // only while no workload exists that could reach into it.
+        let memory = if is_childless() { Memory::Borrowed } else { Memory::Copied };
+        #[allow(unsafe_code)]
+        // SAFETY: init has one thread and no signal handler.
+        let pid = unsafe { start_child(memory, &mut child) }?;
+        // The child's change of ids resets this for the memory that it borrowed.
+        set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        let mut errno = [0; 4];
+        match rustix::io::read(failures, &mut errno) {
+            Ok(4) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
+            _ => Ok(pid.as_raw_pid()),
+        }
     }
 
     /// Runs in the child. Each step needs a privilege that a later one takes away.
     fn confine(&self) -> io::Result<()> {
         let Identity { uid, gid, .. } = self.identity;
-        for door in self.cgroup_doors.iter() {
+        for door in &self.cgroup_doors {
             rustix::io::write(door, b"0")?;
         }
         // Its own session: no controlling terminal, and `kill 0` reaches only its own.

@@ -11,6 +11,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Once;
 
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{dup2_stderr, dup2_stdin};
@@ -79,6 +80,9 @@ fn fork(entry: &Entry, order: Order, fds: Vec<OwnedFd>) -> io::Result<i32> {
             | CloneFlags::CLONE_NEWIPC
             | CloneFlags::CLONE_NEWUTS;
         namespaces.set(CloneFlags::CLONE_NEWNET, !share_net);
+        // Once here rather than for every workload. It takes nothing from init, which makes no exec.
+        static TRIMMED: Once = Once::new();
+        TRIMMED.call_once(|| _ = sys::trim_bounding_set(init::FILE_WORK));
     }
     #[allow(unsafe_code)]
     // SAFETY: the server starts no thread.

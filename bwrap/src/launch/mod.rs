@@ -12,8 +12,6 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
@@ -26,10 +24,10 @@ pub use self::floor::{FloorReport, FloorSettings, LandlockPaths, LayerState, ins
 pub(crate) use self::reaper::Claim;
 pub use self::reaper::reap_orphans;
 pub use self::stop::{signal_group, stop_descendants, stop_job, stop_run, stop_shells};
+use crate::exec::locate;
 use crate::{Exit, Process};
 
 const TOKEN_VARIABLE: &str = "EXECD_ACCESS_TOKEN";
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub type Environment = BTreeMap<OsString, OsString>;
 
@@ -88,7 +86,7 @@ impl HostProgram {
         if !self.is_entrypoint && Floor::get().is_some_and(Floor::strips_variables) {
             self.env.retain(|name, _| !CONFIGURATION_VARIABLES.iter().any(|secret| name == secret));
         }
-        let (file, claim) = (self.locate()?, Claim::before_start());
+        let (file, claim) = (locate(&self.program, self.env.get(OsStr::new("PATH")))?, Claim::before_start());
         let pid = child::spawn(&file, self)?;
         let claim = claim.on(pid.as_raw_pid());
         let (exited, exit) = watch::channel(None);
@@ -98,23 +96,6 @@ impl HostProgram {
             drop(claim);
         });
         Ok(Process { pid: pid.as_raw_pid(), exit })
-    }
-
-    fn locate(&self) -> io::Result<PathBuf> {
-        if self.program.as_os_str().as_bytes().contains(&b'/') {
-            return Ok(self.program.clone());
-        }
-        let path = self.env.get(OsStr::new("PATH")).map_or(OsStr::new(DEFAULT_PATH), OsString::as_os_str);
-        let is_program = |file: &PathBuf| {
-            file.is_absolute()
-                && file.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
-        };
-        std::env::split_paths(path).map(|place| place.join(&self.program)).find(is_program).ok_or_else(|| {
-            io::Error::new(
-                io::ErrorKind::NotFound,
-                format!("cannot start {:?}: not found on PATH", self.program),
-            )
-        })
     }
 }
 
