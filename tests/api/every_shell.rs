@@ -249,3 +249,58 @@ fn an_isolated_sh_takes_input_runs_in_the_background_and_commits() {
         assert_eq!(std::fs::read_to_string(workspace.join("d/b")).unwrap(), "in");
     }
 }
+
+/// Code that cannot change bash's state takes a shorter way through the driver. A `$` rules that out.
+#[test]
+fn plain_code_gives_what_any_other_would() {
+    let states = [
+        "true",
+        "IFS=josap; TMOUT=0.000001",
+        "set -Cfu -o pipefail; shopt -s failglob nocasematch",
+        "set -a",
+        "set -x",
+        "set -o posix",
+        "exec 3>three 10>ten; umask 077",
+        "trap - EXIT; trap 'echo failed' ERR",
+    ];
+    let codes = [
+        "echo a; echo b >&2; no-such-tool",
+        "ls /proc/self/fd; cat; echo c >&3",
+        "env | grep -c execd_",
+        "echo *.none",
+        "false | true",
+        "echo 'a' > /dev/stderr && false",
+    ];
+    let daemon = Daemon::builder().start_with(Shell::Bash);
+    for (route, state) in STATEFUL.iter().flat_map(|route| states.map(|state| (*route, state))) {
+        let runner = daemon.runner(route);
+        runner.ok(state);
+        let shell = runner.ok("{ echo $$; } 2>/dev/null");
+        let seen = |code: &str| {
+            let run = runner.run(code);
+            let mut lines = [run.texts("stdout"), run.texts("stderr")].map(|texts| texts.join(""));
+            // The parts of a pipeline are traced in any order.
+            lines
+                .iter_mut()
+                .for_each(|text| *text = text.lines().filter(|line| !line.starts_with('+')).collect());
+            (run.exit_code(), lines)
+        };
+        for code in codes {
+            assert_eq!(seen(code), seen(&format!("{code} # $")), "`{code}` after `{state}` on {route:?}");
+        }
+        assert_eq!(runner.ok("{ echo $$; } 2>/dev/null"), shell, "after `{state}` on {route:?}");
+    }
+}
+
+#[test]
+fn a_job_left_by_plain_code_stays_out_of_later_runs() {
+    each(STATEFUL, |runner, _| {
+        runner.ok("mkfifo go done; echo 'read x <go; seq 100000; echo LATE >&2; echo >done' >late");
+        assert_eq!(runner.ok("echo first"), "first\n");
+        assert_eq!(runner.ok("sh late &"), "");
+        for (code, output) in [("echo >go; cat done", "\n"), ("echo last", "last\n")] {
+            let run = runner.run(code);
+            assert_eq!((&*run.stdout(), run.texts("stderr")), (output, vec![]));
+        }
+    });
+}

@@ -266,7 +266,12 @@ fn the_run_after_an_interrupted_one_keeps_its_state() {
 #[test]
 fn state_that_a_plain_command_changes_through_a_function_alias_or_trap_is_saved() {
     let daemon = Daemon::start();
-    for definition in ["ls() { A=1; }", "shopt -s expand_aliases; alias ls='A=1; :'", "trap A=1 ERR"] {
+    for definition in [
+        "ls() { A=1; }",
+        "shopt -s expand_aliases; alias ls='A=1; :'",
+        "trap A=1 ERR",
+        "trap - EXIT; trap A=1 ERR",
+    ] {
         let (session, _) = daemon.session("");
         session.ok(definition);
         session.run("ls missing");

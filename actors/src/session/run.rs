@@ -196,8 +196,10 @@ impl Session {
             drop(recorder.await);
         }
         run.outcome.send_replace(Some(outcome));
-        // Lets the reply go out before the shell starts on its snapshot.
-        tokio::task::yield_now().await;
+        if lease.shell.as_ref().is_some_and(Shell::must_save) {
+            // Lets the reply go out before the shell starts on its snapshot.
+            tokio::task::yield_now().await;
+        }
         lease.settle().await;
     }
 

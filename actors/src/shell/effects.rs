@@ -6,9 +6,12 @@ use std::ffi::OsString;
 use memchr::memmem;
 
 use super::Snapshot;
+use super::script::EXIT_TRAP_START;
 
 /// Longer code is not worth looking at.
 const MAX_CODE_BYTES: usize = 512;
+/// How a snapshot lists a trap, up to its code.
+const TRAP: &[u8] = b"\ntrap -- '";
 /// Bash's keywords and builtins, but for `:`, `echo`, `false`, `kill`, `pwd`, `test`, `true` and `type`.
 const MAY_CHANGE_STATE: &str = ". alias bg bind break builtin caller case cd command compgen complete compopt \
     continue coproc declare dirs disown do done elif else enable esac eval exec exit export fc fg fi for function \
@@ -52,8 +55,8 @@ impl Definitions {
         // Splitting inside quotes only finds more names than there are.
         let mut names =
             code.split(['\n', ';', '|', '&']).filter_map(|command| command.split_whitespace().next());
-        // One trap is the driver's own.
-        let has_traps = || memmem::find_iter(saved, b"\ntrap -- ").count() > 1;
+        let is_users = |at: usize| !saved[at + TRAP.len()..].starts_with(EXIT_TRAP_START.as_bytes());
+        let has_traps = || memmem::find_iter(saved, TRAP).any(is_users);
         code.len() > MAX_CODE_BYTES || !code.bytes().all(is_plain) || !names.all(is_harmless) || has_traps()
     }
 }

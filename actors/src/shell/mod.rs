@@ -14,23 +14,26 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use execd_bwrap::{Exit, Process, Program, Sandbox, Tag};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::UnixStream;
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe::Receiver;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use self::effects::Definitions;
 pub use self::output::{Ending, Outcome, Output, OutputEvent, StopReason};
 pub use self::script::Script;
-use self::script::{Dialect, Driver};
-use self::spool::ShellFiles;
+use self::script::{Dialect, Driver, Order};
 pub use self::spool::Snapshot;
+use self::spool::{ShellFiles, Stream, Text};
 pub use self::venue::Venue;
 use crate::Error;
 
 /// For a step of our own, such as saving the state. A shell that takes longer is replaced.
 const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REPORT_BYTES: usize = 64;
+/// The letters of `$-` that neither trace nor export what the driver does.
+const PLAIN_OPTIONS: &str = "BCEHPTbcefhu";
 
 /// The shell that sessions run: `chosen`, else bash, else sh. This blocks.
 pub fn find_program(chosen: Option<&Path>) -> PathBuf {
@@ -94,24 +97,23 @@ impl<V: Venue> Launcher<V> {
             state_file: sandbox.outbound().path.join(serial.to_string()),
             workspace: workspace.into(),
         };
-        let files = ShellFiles { sandbox: sandbox.clone(), serial };
+        let mut files = ShellFiles::new(sandbox.clone(), serial);
         // A snapshot holds the whole environment, and leaves out what was unset.
         let (start, env) = match snapshot {
             Some(snapshot) => ([snapshot, driver.after_restore().as_bytes()].concat(), Vec::new()),
             None => (driver.enter_workspace().into(), self.env.clone()),
         };
-        files.write("start", start).await?;
-        files.write("next", driver.next()).await?;
-        files.write("save", driver.save()).await?;
+        files.write(Text::Start, start).await?;
 
-        let (control, theirs) = std::os::unix::net::UnixStream::pair()?;
-        control.set_nonblocking(true)?;
+        let (control, theirs) =
+            socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        rustix::io::ioctl_fionbio(&control, true)?;
         let name = if is_bash { "bash" } else { "sh" };
         let argv =
             vec![self.program.clone().into(), "-c".into(), driver.command(single_use).into(), name.into()];
         let program = Program { argv, env, fd_numbers: vec![driver.control_fd()] };
-        let process = sandbox.spawn(program, vec![theirs.into()]).await?;
-        let control = UnixStream::from_std(control)?;
+        let process = sandbox.spawn(program, vec![theirs]).await?;
+        let control = Receiver::from_owned_fd_unchecked(control)?;
         let tag = sandbox.tag(serial);
         Ok(Shell {
             launcher: self.clone(),
@@ -123,6 +125,8 @@ impl<V: Venue> Launcher<V> {
             tag,
             state: State::Working,
             must_save: false,
+            single_use,
+            has_plain_options: false,
             definitions: if is_bash {
                 Definitions::at_start(snapshot, &self.env)
             } else {
@@ -156,13 +160,16 @@ pub struct Shell<V: Venue = Sandbox> {
     driver: Driver,
     files: ShellFiles<V>,
     process: Process,
-    control: UnixStream,
+    /// A socket. Watching it for room too would wake the daemon at every byte that the shell reads.
+    control: Receiver,
     heard: Vec<u8>,
     /// That of its latest job.
     tag: Tag,
     state: State,
     /// Whether its latest job may have changed the state that is saved.
     must_save: bool,
+    single_use: bool,
+    has_plain_options: bool,
     definitions: Definitions,
 }
 
@@ -175,6 +182,11 @@ impl<V: Venue> Shell<V> {
         self.state == State::Ready && self.process.is_running()
     }
 
+    /// Whether `settle` would have it save its state.
+    pub fn must_save(&self) -> bool {
+        self.must_save
+    }
+
     /// The next report, or else how the shell ended. This is cancel safe.
     async fn report(&mut self) -> Result<Report, Option<Exit>> {
         let mut connected = true;
@@ -185,6 +197,10 @@ impl<V: Venue> Shell<V> {
                     ["ready"] => Some(Report::Ready),
                     ["refused", index] => index.parse().ok().map(Report::Refused),
                     ["exit", code] => code.parse().ok().map(Report::Exit),
+                    ["exit", code, options] => {
+                        self.has_plain_options = options.chars().all(|option| PLAIN_OPTIONS.contains(option));
+                        code.parse().ok().map(Report::Exit)
+                    }
                     ["saved"] => Some(Report::Saved),
                     _ => None,
                 };
@@ -210,24 +226,39 @@ impl<V: Venue> Shell<V> {
         }
     }
 
-    async fn send(&mut self, job: String, must_save: bool) -> io::Result<()> {
-        self.files.write("job", job).await?;
+    async fn send(&mut self, order: Order, job: String, must_save: bool) -> io::Result<()> {
+        if must_save && !self.files.has_written(Text::Save) {
+            self.files.write(Text::Save, self.driver.save()).await?;
+        }
+        self.files.write(Text::Job, job).await?;
         (self.state, self.must_save) = (State::Working, must_save);
-        self.control.write_all(b"go\n").await
+        self.give(order)
+    }
+
+    /// There is always room, since the shell answers each order before it gets another.
+    fn give(&self, order: Order) -> io::Result<()> {
+        Ok(rustix::net::send(&self.control, order.line(), SendFlags::NOSIGNAL).map(drop)?)
     }
 
     /// Starts a run on a ready shell. Whatever this returns, `settle` must follow.
     pub async fn begin(&mut self, script: &mut Script) -> Result<(Output, oneshot::Sender<Outcome>), Error> {
         if let Some(stdin) = &mut script.stdin {
-            // A process from an earlier run may still be reading the old file.
-            self.files.remove("in");
-            self.files.write("in", std::mem::take(stdin)).await?;
+            self.files.write(Text::Stdin, std::mem::take(stdin)).await?;
         }
-        let stderr = script.separate_stderr.then(|| self.files.fifo("err")).transpose()?;
-        let output = Output::new(self.files.fifo("out")?, stderr);
+        let stderr = script.separate_stderr.then(|| self.files.fifo(Stream::Stderr)).transpose()?;
+        let output = Output::from_shared(self.files.fifo(Stream::Stdout)?, stderr);
         self.tag = self.launcher.new_tag();
         let must_save = script.has_conditions() || self.definitions.may_change_state(&script.code);
-        self.send(self.driver.job(script, self.tag), must_save).await?;
+        let (order, job) =
+            if must_save || script.stdin.is_some() || self.single_use || !self.has_plain_options {
+                (Order::Job, self.driver.job(script, self.tag))
+            } else {
+                (
+                    Order::Plain { separate_stderr: script.separate_stderr },
+                    self.driver.plain_job(&script.code, self.tag),
+                )
+            };
+        self.send(order, job, must_save).await?;
         if script.has_conditions() {
             match timeout(ERRAND_TIMEOUT, self.report()).await {
                 Ok(Ok(Report::Ready)) => {}
@@ -267,7 +298,7 @@ impl<V: Venue> Shell<V> {
                     if self.state == State::Done {
                         self.state = State::Saving;
                         // If this fails the shell has ended, which the next report says.
-                        drop(self.control.write_all(b"\n").await);
+                        drop(self.give(Order::Save));
                     }
                     match self.report().await {
                         Ok(Report::Saved) => return State::Ready,
@@ -302,13 +333,13 @@ impl<V: Venue> Shell<V> {
                     self.definitions = Definitions::at_start(Some(snapshot), &self.launcher.env);
                 }
                 self.files
-                    .write("start", [snapshot, self.driver.after_restore().as_bytes()].concat())
+                    .write(Text::Start, [snapshot, self.driver.after_restore().as_bytes()].concat())
                     .await?;
                 self.driver.start_again(self.launcher.env.iter().flat_map(|(name, _)| name.to_str()))
             }
             None => self.driver.enter_workspace(),
         };
-        self.send(self.driver.errand(&work), false).await
+        self.send(Order::Job, self.driver.errand(&work), false).await
     }
 
     /// Whether an errand is sure to run no code of the user's.
@@ -328,7 +359,7 @@ impl<V: Venue> Shell<V> {
     }
 
     async fn begin_errand(&mut self, work: String) {
-        if !self.is_ready() || self.send(self.driver.errand(&work), false).await.is_err() {
+        if !self.is_ready() || self.send(Order::Job, self.driver.errand(&work), false).await.is_err() {
             self.abandon().await;
         }
     }

@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -71,6 +72,14 @@ pub struct Output {
 
 impl Output {
     pub fn new(stdout: pipe::Receiver, stderr: Option<pipe::Receiver>) -> (Self, oneshot::Sender<Outcome>) {
+        Self::from_shared(stdout.into(), stderr.map(Into::into))
+    }
+
+    /// It keeps its share of a pipe for as long as that has a writer.
+    pub(super) fn from_shared(
+        stdout: Arc<pipe::Receiver>,
+        stderr: Option<Arc<pipe::Receiver>>,
+    ) -> (Self, oneshot::Sender<Outcome>) {
         let (finish, outcome) = oneshot::channel();
         (
             Self {
@@ -121,7 +130,7 @@ async fn read_either(stdout: &mut Pipe, stderr: &mut Pipe) -> Option<OutputEvent
 }
 
 /// `None` once every writer has closed it.
-struct Pipe(Option<pipe::Receiver>);
+struct Pipe(Option<Arc<pipe::Receiver>>);
 
 impl Pipe {
     async fn read(&mut self) -> Option<Bytes> {

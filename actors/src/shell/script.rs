@@ -1,7 +1,6 @@
 //! The shell code that drives a long-lived shell.
 //!
-//! The shell loops: it reports the last run's status on its control socket, and waits for a line. If
-//! that is empty, it saves its state and waits for another. Then it sources the job file, and evaluates its code.
+//! The shell loops: it reports the last run's status on its control socket, and waits for an `Order`.
 //! Between runs it keeps no function or variable of ours, so a run cannot break the loop by
 //! accident. Users' text appears only inside single quotes.
 
@@ -14,11 +13,37 @@ use execd_bwrap::Tag;
 
 /// The last line of a whole snapshot.
 pub const SNAPSHOT_END: &str = "# end\n";
+/// Tells the driver's own trap in bash from a user's.
+pub const EXIT_TRAP_START: &str = r"{ \builtin set +e; case ${FUNCNAME-} in";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
     Bash,
     Posix,
+}
+
+/// What the daemon asks of a waiting shell.
+#[derive(Clone, Copy)]
+pub enum Order {
+    /// Source the job file, and evaluate its code.
+    Job,
+    /// The same for a `plain_job`, after which the shell has nothing to put right.
+    Plain {
+        separate_stderr: bool,
+    },
+    Save,
+}
+
+impl Order {
+    /// `read` takes a system call for each byte, and a user's `IFS` could swallow a single letter.
+    pub fn line(self) -> &'static [u8] {
+        match self {
+            Self::Job => b"jo\n",
+            Self::Plain { separate_stderr: false } => b"\n",
+            Self::Plain { separate_stderr: true } => b"ap\n",
+            Self::Save => b"sa\n",
+        }
+    }
 }
 
 /// One run, as its caller gave it.
@@ -125,9 +150,10 @@ impl Driver {
         let evaluate = format!(
             "{b} true; case $__execd_flags in *x*) {{ {b} set -x; {eval} >&{out} 2>&{err} {out}>&- {err}>&- {control}>&-; }} {out}>&1 {err}>&2 >/dev/null 2>&1;; *) {eval} {control}>&-;; esac"
         );
-        let (start, next, save) = (self.file("start"), self.file("next"), self.file("save"));
+        let (start, job, save) = (self.file("start"), self.file("job"), self.file("save"));
         let advance = format!(
-            r#"{{ __execd_status=$? __execd_flags=$-; {b} set +xe; }} >/dev/null 2>&1; \command exec </dev/null >/dev/null 2>&1; {b} echo "exit $__execd_status" >&{control} || {b} exit "$__execd_status"; {b} . {next} || {b} exit 126"#
+            r#"{{ __execd_status=$? __execd_flags=$-; {b} set +xe; }} >/dev/null 2>&1; \command exec </dev/null >/dev/null 2>&1; {b} echo "exit $__execd_status $__execd_flags" >&{control} || {b} exit "$__execd_status"; {}; {b} . {job} || {b} exit 126"#,
+            self.take_orders()
         );
         if single_use {
             return format!("{b} . {start}; {advance}; {evaluate}");
@@ -143,22 +169,47 @@ impl Driver {
         )
     }
 
-    pub fn next(&self) -> String {
-        let (b, control, save, job) =
-            (self.builtin(), self.control_fd(), self.file("save"), self.file("job"));
-        let wait =
-            format!("TMOUT=0 {b} read -r __execd_go <&{control} || {{ {b} trap - EXIT; {b} exit 0; }}");
-        // The first wait leaves the processor to the daemon until the run's reply has gone.
+    /// Carries out each `Order`, until one is for a job.
+    fn take_orders(&self) -> String {
+        let (b, control) = (self.builtin(), self.control_fd());
+        let (job, save, out) = (self.file("job"), self.file("save"), self.file("out"));
+        let (read, plain_runs) = match self.dialect {
+            Dialect::Bash => {
+                let read = format!("{b} read -ru{control} __execd_go");
+                let run = |stderr: &str| {
+                    format!(
+                        r#"{b} . {job} || {b} exit 126; {b} eval " $__execd_code" >|{out} 2>{stderr} {control}>&-; {b} echo "exit $?" >&{control}"#
+                    )
+                };
+                (
+                    format!("case ${{TMOUT-}} in '') {read};; *) TMOUT=0 {read};; esac"),
+                    format!("'') {};; a*) {};; ", run("&1"), run(&format!("|{}", self.file("err")))),
+                )
+            }
+            Dialect::Posix => (format!("TMOUT=0 {b} read -r __execd_go <&{control}"), String::new()),
+        };
         format!(
-            r"{wait}
-case $__execd_flags in *x*) {b} set -x;; esac
-case $__execd_go in '') {b} . {save} || {b} exit; {b} echo saved >&{control}; {wait};; esac
+            "while {read} || {{ {b} trap - EXIT; {b} exit 0; }}; case $__execd_go in j*) {b} false;; esac; do case $__execd_go in {plain_runs}*) {}; {b} . {save} || {b} exit; {b} echo saved >&{control};; esac; done",
+            self.restore_xtrace()
+        )
+    }
+
+    fn restore_xtrace(&self) -> String {
+        format!("case ${{__execd_flags-}} in *x*) {} set -x;; esac", self.builtin())
+    }
+
+    /// How a job begins. It switches `set -a` off: our variables would be exported, and a long
+    /// script would then break every exec.
+    fn prologue(&self) -> String {
+        let b = self.builtin();
+        format!(
+            r"{}
 {b} unset __execd_status __execd_flags __execd_go
 case $- in *a*) {b} set +a; __execd_all=1;; esac
 __execd_flags=$-
 {b} set +x
-{b} . {job}
-"
+",
+            self.restore_xtrace()
         )
     }
 
@@ -185,8 +236,9 @@ __execd_flags=$-
         let end = format!("printf %s {}", quote(SNAPSHOT_END));
         let steps: Vec<_> =
             dump.iter().chain([&end.as_str()]).map(|command| format!("{b} {command} >&{fd}")).collect();
+        // An alias for a keyword would break the next job. The `case` makes it end the shell here instead.
         format!(
-            "{b} eval \"${{__execd_undo-}}\"\n{b} unset __execd_undo __execd_code __execd_flags __execd_status __execd_go\n{{ {}; }} {fd}>|{state}\n",
+            "case 0 in 0) ;; esac\n{b} eval \"${{__execd_undo-}}\"\n{b} unset __execd_undo __execd_code __execd_flags __execd_status __execd_go\n{{ {}; }} {fd}>|{state}\n",
             steps.join(" &&\n")
         )
     }
@@ -216,7 +268,8 @@ case $__execd_{name}_old in '') {b} unset OLDPWD;; *) OLDPWD=$__execd_{name}_old
     /// Makes a shell that has been waiting in the pool look newly started in the workspace.
     pub fn enter_workspace(&self) -> String {
         let restart_clock = if self.dialect == Dialect::Bash { "SECONDS=0\n" } else { "" };
-        format!("__execd_start= __execd_start_old=\n{}{restart_clock}", self.come_back("start"))
+        let (b, workspace) = (self.builtin(), quote_path(&self.workspace));
+        format!("{b} cd -- {workspace} || {b} true\n{b} unset OLDPWD\n{restart_clock}")
     }
 
     /// Has an unused shell forget the variables that it `inherited`, and read its start file again.
@@ -236,14 +289,17 @@ case $__execd_{name}_old in '') {b} unset OLDPWD;; *) OLDPWD=$__execd_{name}_old
 
     /// A job that does `work` and has no code.
     pub fn errand(&self, work: &str) -> String {
-        format!("{work}__execd_code=\n{}", self.restore_allexport())
+        format!("{}{work}__execd_code=\n{}", self.prologue(), self.restore_allexport())
     }
 
-    /// `next` switches `set -a` off: our variables would be exported, and a long script would then
-    /// break every exec.
     fn restore_allexport(&self) -> String {
         let b = self.builtin();
         format!("case ${{__execd_all-}} in 1) {b} unset __execd_all; {b} set -a;; esac\n")
+    }
+
+    /// For bash, and code that cannot change its state.
+    pub fn plain_job(&self, code: &str, tag: Tag) -> String {
+        format!("{} ulimit -Sx {};__execd_code={}", self.builtin(), tag.limit(), quote(code))
     }
 
     pub fn job(&self, script: &Script, tag: Tag) -> String {
@@ -296,15 +352,32 @@ case $__execd_{name}_old in '') {b} unset OLDPWD;; *) OLDPWD=$__execd_{name}_old
         let stdin = if script.stdin.is_some() { format!("<{}", self.file("in")) } else { String::new() };
         let stderr = if script.separate_stderr { format!("|{}", self.file("err")) } else { "&1".into() };
         format!(
-            r"{b} ulimit -S -x {limit} || {b} ulimit -S -w {limit}
+            r"{prologue}{b} ulimit -S -x {limit} || {b} ulimit -S -w {limit}
 {notes}__execd_undo={undo}
 __execd_code={code}
 {allexport}{changes}\command exec {stdin} >|{stdout} 2>{stderr} || {b} exit 126
 ",
+            prologue = self.prologue(),
             allexport = self.restore_allexport(),
             undo = quote(&undo),
             code = quote(&script.code),
             stdout = self.file("out"),
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_drivers_trap_can_be_recognised() {
+        let driver = Driver {
+            dialect: Dialect::Bash,
+            files: "/0".into(),
+            state_file: "/1".into(),
+            workspace: "/".into(),
+        };
+        assert!(driver.command(false).contains(&format!("trap '{EXIT_TRAP_START}")));
     }
 }

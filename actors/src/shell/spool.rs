@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, fchmod, mknodat, openat, unlinkat};
 use tokio::net::unix::pipe;
@@ -14,17 +14,46 @@ use crate::blocking::in_memory;
 
 /// A larger shell state lives on in its shell, but is not saved.
 const MAX_SNAPSHOT_BYTES: u64 = 16 << 20;
+/// By whoever the shell runs as.
+const READABLE: Mode = Mode::from_raw_mode(0o644);
+const WRITABLE: Mode = Mode::from_raw_mode(0o666);
 
 /// A script that recreates a shell's directory, variables, functions and options.
 pub type Snapshot = Arc<[u8]>;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Text {
+    Start,
+    Save,
+    Job,
+    Stdin,
+}
+
+#[derive(Clone, Copy)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// In the order of the two enums.
+const TEXT_EXTENSIONS: [&str; 4] = ["start", "save", "job", "in"];
+const STREAM_EXTENSIONS: [&str; 2] = ["out", "err"];
+
 /// Its files are named `<serial>.<extension>`, and are removed when it is dropped.
 pub struct ShellFiles<V: Venue> {
-    pub sandbox: Arc<V>,
-    pub serial: u64,
+    sandbox: Arc<V>,
+    serial: u64,
+    /// At least the size of each text that has been written.
+    sizes: [Option<usize>; 4],
+    /// Of each FIFO that has been made. Once its reader is gone, it has no writer either.
+    readers: [Option<Weak<pipe::Receiver>>; 2],
 }
 
 impl<V: Venue> ShellFiles<V> {
+    pub fn new(sandbox: Arc<V>, serial: u64) -> Self {
+        Self { sandbox, serial, sizes: Default::default(), readers: Default::default() }
+    }
+
     fn name(&self, extension: &str) -> String {
         format!("{}.{extension}", self.serial)
     }
@@ -33,26 +62,58 @@ impl<V: Venue> ShellFiles<V> {
         &self.sandbox.inbound().handle
     }
 
-    pub async fn write(&self, extension: &str, content: impl Into<Vec<u8>>) -> io::Result<()> {
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
-        let mut file = File::from(openat(self.inbound(), self.name(extension), flags, Mode::RUSR)?);
-        fchmod(&file, Mode::from_raw_mode(0o644))?;
-        let content = content.into();
-        in_memory(content.len() as u64, move || file.write_all(&content)).await
+    pub fn has_written(&self, text: Text) -> bool {
+        self.sizes[text as usize].is_some()
     }
 
-    /// A new FIFO under this name. Whoever holds the old one cannot write to it.
-    pub fn fifo(&self, extension: &str) -> io::Result<pipe::Receiver> {
-        self.remove(extension);
-        mknodat(self.inbound(), self.name(extension), FileType::Fifo, Mode::RUSR, 0)?;
-        let fifo =
-            openat(self.inbound(), self.name(extension), OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
-        fchmod(&fifo, Mode::from_raw_mode(0o666))?;
-        pipe::Receiver::from_owned_fd_unchecked(fifo)
+    pub async fn write(&mut self, text: Text, content: impl Into<Vec<u8>>) -> io::Result<()> {
+        let (name, content) = (self.name(TEXT_EXTENSIONS[text as usize]), content.into());
+        // Until this write is done, the size is not known.
+        let mut old_size = self.sizes[text as usize].replace(usize::MAX);
+        // A process from an earlier run may still be reading the old input.
+        if old_size.take_if(|_| text == Text::Stdin).is_some() {
+            self.remove(&name);
+        }
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
+        let mut file = File::from(openat(self.inbound(), name, flags, READABLE)?);
+        if old_size.is_none() {
+            fchmod(&file, READABLE)?;
+        }
+        let size = content.len();
+        // Writing over the old text saves freeing its page and taking another.
+        let write = move || {
+            file.write_all(&content)?;
+            if old_size > Some(size) { file.set_len(size as u64) } else { Ok(()) }
+        };
+        in_memory(size as u64, write).await?;
+        self.sizes[text as usize] = Some(size);
+        Ok(())
     }
 
-    pub fn remove(&self, extension: &str) {
-        let _ = unlinkat(self.inbound(), self.name(extension), AtFlags::empty());
+    /// A FIFO that nothing from an earlier run holds.
+    pub fn fifo(&mut self, stream: Stream) -> io::Result<Arc<pipe::Receiver>> {
+        let name = self.name(STREAM_EXTENSIONS[stream as usize]);
+        let open = || {
+            let fifo = openat(self.inbound(), &name, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+            pipe::Receiver::from_owned_fd_unchecked(fifo)
+        };
+        let earlier = &self.readers[stream as usize];
+        let reader = match earlier.as_ref().filter(|reader| reader.strong_count() == 0).map(|_| open()) {
+            Some(Ok(reader)) => reader,
+            _ => {
+                self.remove(&name);
+                mknodat(self.inbound(), &name, FileType::Fifo, Mode::RUSR, 0)?;
+                let made = open().and_then(|reader| Ok(fchmod(&reader, WRITABLE).map(|()| reader)?));
+                made.inspect_err(|_| self.remove(&name))?
+            }
+        };
+        let reader = Arc::new(reader);
+        self.readers[stream as usize] = Some(Arc::downgrade(&reader));
+        Ok(reader)
+    }
+
+    fn remove(&self, name: &str) {
+        let _ = unlinkat(self.inbound(), name, AtFlags::empty());
     }
 
     /// The snapshot that the shell has written since the last call, if it is whole.
@@ -78,9 +139,13 @@ impl<V: Venue> ShellFiles<V> {
 
 impl<V: Venue> Drop for ShellFiles<V> {
     fn drop(&mut self) {
-        ["start", "next", "save", "job", "in", "out", "err"]
-            .iter()
-            .for_each(|extension| self.remove(extension));
-        let _ = unlinkat(&self.sandbox.outbound().handle, self.serial.to_string(), AtFlags::empty());
+        let texts = TEXT_EXTENSIONS.iter().zip(self.sizes.map(|size| size.is_some()));
+        let streams = STREAM_EXTENSIONS.iter().zip(self.readers.iter().map(Option::is_some));
+        for (extension, _) in texts.chain(streams).filter(|(_, exists)| *exists) {
+            self.remove(&self.name(extension));
+        }
+        if self.has_written(Text::Save) {
+            let _ = unlinkat(&self.sandbox.outbound().handle, self.serial.to_string(), AtFlags::empty());
+        }
     }
 }
