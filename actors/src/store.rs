@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
@@ -118,7 +118,12 @@ impl Store {
     /// The place for a new session's layers. It is made along with the first of them.
     pub fn directory(&self, id: Uuid) -> SessionDirectory {
         let path = self.sessions.join(id.to_string());
-        SessionDirectory { path, keep: AtomicBool::new(false), removed: Some(watch::Sender::new(())) }
+        SessionDirectory {
+            path,
+            keep: AtomicBool::new(false),
+            removed: Some(watch::Sender::new(())),
+            ample_bytes: u64::MAX.into(),
+        }
     }
 
     fn ids(&self) -> io::Result<Vec<Uuid>> {
@@ -215,6 +220,8 @@ pub struct SessionDirectory {
     path: PathBuf,
     keep: AtomicBool,
     removed: Option<watch::Sender<()>>,
+    /// With this much free space, no one need wait for its files to go.
+    ample_bytes: AtomicU64,
 }
 
 impl SessionDirectory {
@@ -245,8 +252,10 @@ impl SessionDirectory {
             .step("record the session")
     }
 
-    /// Has the directory removed once its last user drops it. The future resolves when it is gone.
-    pub fn discard(&self) -> impl Future<Output = ()> + use<> {
+    /// Has the directory removed once its last user drops it. The future resolves when it is gone
+    /// or, if its disk has `ample_bytes` free, as soon as a restart would not find the session.
+    pub fn discard(&self, ample_bytes: u64) -> impl Future<Output = ()> + use<> {
+        self.ample_bytes.store(ample_bytes, Ordering::Relaxed);
         self.keep.store(false, Ordering::Relaxed);
         let removed = self.removed.as_ref().map(watch::Sender::subscribe);
         async move {
@@ -262,10 +271,16 @@ impl Drop for SessionDirectory {
         let (Ok(runtime), false) = (tokio::runtime::Handle::try_current(), *self.keep.get_mut()) else {
             return;
         };
-        let (path, removed) = (std::mem::take(&mut self.path), self.removed.take());
+        let (path, mut removed) = (std::mem::take(&mut self.path), self.removed.take());
+        let ample_bytes = *self.ample_bytes.get_mut();
         runtime.spawn_blocking(move || {
             // First, so that a half-removed layer is never taken for a session.
             let _ = fs::remove_file(path.join(MANIFEST));
+            if rustix::fs::statvfs(&path)
+                .is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) > ample_bytes)
+            {
+                removed = None;
+            }
             if let Err(error) = remove_tree(&path) {
                 tracing::warn!(%error, "a discarded layer stays until the next start");
             }

@@ -302,3 +302,23 @@ fn sigterm_lets_runs_finish_and_then_ends_the_rest() {
     assert_eq!(brief.finish().exit_code(), 0);
     assert_eq!(endless.finish().last()["error"]["evalue"], "session terminated");
 }
+
+#[test]
+fn a_delete_forgets_the_session_at_once_and_its_files_too_if_asked_or_short_of_room() {
+    for (disk, query, waits) in [("100G", "", false), ("100G", "?purge=true", true), ("100M", "", true)] {
+        let daemon =
+            unpooled().prelude(&format!("mkdir state; mount -t tmpfs -o size={disk} none state")).start();
+        let find = |what| {
+            daemon.in_namespace(&format!(
+                "find {} {what} 2>/dev/null || true",
+                daemon.path("state/sessions").display()
+            ))
+        };
+        let (session, _) = daemon.session("");
+        session.ok("touch {1..3000}");
+        session.delete(query).json(200);
+        assert_eq!(find("-name session.json"), "");
+        assert!(!waits || find("-mindepth 1").is_empty(), "{disk}{query}");
+        eventually("the layer is removed", || find("-mindepth 1").is_empty());
+    }
+}

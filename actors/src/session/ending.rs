@@ -122,10 +122,10 @@ impl State {
         let mut manifest = self.manifest.clone();
         manifest.retained_until = Some(SystemTime::now() + kept_for);
         let directory = if afterlife.is_some() { self.directory.clone() } else { self.directory.take() };
-        let removed = directory
-            .as_ref()
-            .filter(|_| afterlife.is_none() && cause != Cause::Shutdown)
-            .map(|directory| directory.discard());
+        let removed =
+            directory.as_ref().filter(|_| afterlife.is_none() && cause != Cause::Shutdown).map(|directory| {
+                directory.discard(if cause == Cause::Purged { u64::MAX } else { spec.layer_max_bytes })
+            });
         let teardown = tokio::spawn(async move {
             if let Some(gone) = gone {
                 gone.await;
