@@ -116,13 +116,17 @@ impl Factory {
             }
         }
         let layers_of = |index: usize| layers[index].as_ref().expect("each overlay has a layer").layers();
-        launcher.sandbox.attach(blueprint.layout.attachment(layers_of)).await?;
+        let attach = launcher.sandbox.attach(blueprint.layout.attachment(layers_of));
 
         let (workspace, snapshot) =
             (blueprint.workspace(), parent.and_then(|parent| parent.snapshot.clone()));
         let shell = match shell {
-            Some(mut shell) => shell.enter_workspace(workspace, snapshot.as_ref()).await.map(|()| shell)?,
-            None => launcher.start(workspace, snapshot.as_ref(), false).await?,
+            Some(mut shell) => {
+                attach.await?;
+                shell.enter_workspace(workspace, snapshot.as_ref()).await.map(|()| shell)?
+            }
+            // Init takes its orders in turn, and starts nothing after a failed attachment.
+            None => tokio::try_join!(biased; attach, launcher.start(workspace, snapshot.as_ref(), false))?.1,
         };
         Ok(Built { id, launcher, shell, snapshot, directory, layers })
     }

@@ -3,15 +3,17 @@
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use tokio::io::Interest;
-use tokio::net::UnixStream;
+use tokio::io::unix::AsyncFd;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 
 use crate::Exit;
 use crate::protocol::{Incoming, Outgoing, Reply, Request};
+use crate::terminal::watch as watch_for;
 
 /// Init answers in milliseconds, unless a filesystem under it hangs.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -31,10 +33,13 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(socket: UnixStream) -> Self {
+    pub fn new(socket: UnixStream) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        // Watching for room all the time would wake the daemon whenever init reads.
+        let socket = watch_for(socket.into(), Interest::READABLE)?;
         let (calls, queue) = mpsc::unbounded_channel();
         tokio::spawn(Self::relay(socket, queue));
-        Self { calls }
+        Ok(Self { calls })
     }
 
     pub fn is_open(&self) -> bool {
@@ -57,7 +62,7 @@ impl Link {
         }
     }
 
-    async fn relay(socket: UnixStream, mut queue: mpsc::UnboundedReceiver<Call>) -> io::Result<()> {
+    async fn relay(socket: AsyncFd<OwnedFd>, mut queue: mpsc::UnboundedReceiver<Call>) -> io::Result<()> {
         let mut waiting: HashMap<u64, oneshot::Sender<Answer>> = HashMap::new();
         let mut running: HashMap<u64, watch::Sender<Option<Exit>>> = HashMap::new();
         let mut incoming = Incoming::default();
@@ -65,7 +70,6 @@ impl Link {
         let mut last_id = 0;
         loop {
             let sending = outgoing.is_some();
-            let send = || outgoing.as_mut().map_or(Ok(()), |frame| frame.send(&socket));
             tokio::select! {
                 call = queue.recv(), if !sending => {
                     let Some(Call { request, fds, answer, exited }) = call else { return Ok(()) };
@@ -79,11 +83,11 @@ impl Link {
                         Err(error) => drop(answer.send((Reply::Failed(error.to_string()), Vec::new()))),
                     }
                 }
-                sent = socket.async_io(Interest::WRITABLE, send), if sending => {
+                sent = send(outgoing.as_mut(), &socket), if sending => {
                     sent?;
                     outgoing = None;
                 }
-                open = socket.async_io(Interest::READABLE, || incoming.fill(&socket)) => {
+                open = socket.async_io(Interest::READABLE, |socket| incoming.fill(socket)) => {
                     if !open? {
                         return Ok(());
                     }
@@ -99,5 +103,17 @@ impl Link {
                 }
             }
         }
+    }
+}
+
+/// This is cancel safe.
+async fn send(frame: Option<&mut Outgoing>, socket: &AsyncFd<OwnedFd>) -> io::Result<()> {
+    let Some(frame) = frame else { return Ok(()) };
+    match frame.send(socket) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            let room = watch_for(socket.get_ref().try_clone()?, Interest::WRITABLE)?;
+            room.async_io(Interest::WRITABLE, |socket| frame.send(socket)).await
+        }
+        sent => sent,
     }
 }

@@ -98,7 +98,8 @@ impl Peers {
             let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
             let mut pids: Vec<u32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
             // The daemon has the most descriptors, so it comes last.
-            pids.sort_by_key(|pid| (*pid == std::process::id(), u32::MAX - pid));
+            let own_pid = std::process::id();
+            pids.sort_by_key(|pid| (*pid == own_pid, u32::MAX - pid));
             pids.into_iter().find(holds)
         };
         let holder = Some(self.last_client.load(Ordering::Relaxed)).filter(holds).or_else(newest_first);

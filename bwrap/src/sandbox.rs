@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use rustix::process::{Signal, pidfd_send_signal};
-use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
@@ -82,8 +81,7 @@ impl Sandbox {
         };
         let (Launch { socket, errors, holder }, setup, epoch, group, doors) =
             spawn_blocking(launch).await??;
-        socket.set_nonblocking(true)?;
-        let link = Link::new(UnixStream::from_std(socket)?);
+        let link = Link::new(socket)?;
 
         let prepared = link.call(Request::Prepare(setup), doors, None).await;
         let (home, mut fds) = match prepared {

@@ -26,6 +26,7 @@ const NEWER_MOUNT_CALLS: [&str; 7] =
     ["fsopen", "fsconfig", "fsmount", "fspick", "open_tree", "move_mount", "mount_setattr"];
 
 const MAX_INSTRUCTIONS: usize = 4096;
+const ARCHITECTURE_CHECK_STEPS: usize = 3;
 
 // Operations of classic BPF.
 const JUMP: u16 = 0x05;
@@ -133,8 +134,11 @@ fn compile(mut names: Vec<&str>) -> Result<Vec<Instruction>, seccompiler::Backen
     let denied = SeccompAction::Errno(libc::EACCES.cast_unsigned());
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, denied, std::env::consts::ARCH.try_into()?)?;
     let program = seccompiler::BpfProgram::try_from(filter)?;
-    let body = program.into_iter().map(|step| Instruction(step.code, step.jt, step.jf, step.k));
-    Ok(preamble(deny_namespaces).into_iter().chain(deny_each(always.collect())).chain(body).collect())
+    let mut body = program.into_iter().map(|step| Instruction(step.code, step.jt, step.jf, step.k));
+    // Its check of the architecture goes first, which halves the kernel's work on loading the filter.
+    let mut filter: Vec<_> = body.by_ref().take(ARCHITECTURE_CHECK_STEPS).collect();
+    filter.extend(preamble(deny_namespaces).into_iter().chain(deny_each(always.collect())).chain(body));
+    Ok(filter)
 }
 
 /// Denies the call whose number is loaded if it is one of these. On loading a filter, the kernel runs
@@ -178,6 +182,14 @@ fn preamble(hide_clone3: bool) -> Vec<Instruction> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_call_of_another_architecture_is_fatal_before_its_number_is_read() {
+        let filter = compile(vec!["mount"]).unwrap();
+        let [load, compare, kill, next, ..] = filter[..] else { panic!("{filter:?}") };
+        assert_eq!((load.3, compare.0, compare.1, compare.2), (4, IF_EQUAL, 1, 0));
+        assert_eq!((kill.0, kill.3, next.3), (RETURN, libc::SECCOMP_RET_KILL_PROCESS, 0));
+    }
 
     #[test]
     fn exactly_the_listed_numbers_are_denied() {

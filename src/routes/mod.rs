@@ -51,11 +51,10 @@ fn route(
     filter.map(Reply::into_response).boxed()
 }
 
+/// They nest to the right, so a request pays only for the routes ahead of its own.
 fn first_of(routes: impl IntoIterator<Item = Routes>) -> Routes {
-    routes
-        .into_iter()
-        .reduce(|earlier, later| earlier.or(later).unify().boxed())
-        .expect("a group has a route")
+    let last_first = Vec::from_iter(routes).into_iter().rev();
+    last_first.reduce(|later, earlier| earlier.or(later).unify().boxed()).expect("a group has a route")
 }
 
 fn with(app: &Arc<App>) -> impl Filter<Extract = (Arc<App>,), Error = Infallible> + Clone + use<> {

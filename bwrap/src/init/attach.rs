@@ -28,6 +28,8 @@ pub struct Mounts<'a> {
     own_namespace: File,
     /// In the order of the attachment.
     attached: Vec<Attached>,
+    /// Closing it would wait for the kernel's next grace period.
+    home_memory: Option<OwnedFd>,
 }
 
 struct Attached {
@@ -41,7 +43,12 @@ struct Attached {
 
 impl<'a> Mounts<'a> {
     pub fn new(host: &'a Entry) -> io::Result<Self> {
-        Ok(Self { host, own_namespace: File::open("/proc/self/ns/mnt")?, attached: Vec::new() })
+        Ok(Self {
+            host,
+            own_namespace: File::open("/proc/self/ns/mnt")?,
+            attached: Vec::new(),
+            home_memory: None,
+        })
     }
 
     pub fn on_host<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
@@ -53,13 +60,14 @@ impl<'a> Mounts<'a> {
         result
     }
 
-    pub fn overlay_home(&self, home: &Path, nested: Vec<PathBuf>, max_bytes: u64) -> io::Result<()> {
+    pub fn overlay_home(&mut self, home: &Path, nested: Vec<PathBuf>, max_bytes: u64) -> io::Result<()> {
         let source = Source::Overlay {
             layers: Layers { upper: Upper::Memory { max_bytes }, frozen: Vec::new() },
             nested,
         };
         let mount = Mount { host_path: home.into(), target: home.into(), source };
         let (tree, nested) = self.on_host(|| Ok((self.build(&mount)?, nested_trees(&mount))))?;
+        self.home_memory = tree.memory;
         install(&tree.mount, home, nested)
     }
 

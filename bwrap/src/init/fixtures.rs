@@ -36,7 +36,7 @@ pub fn mount_proc() -> io::Result<OwnedFd> {
 
 /// A later mount covers an earlier one, so their order is fixed. Workspaces, binds and masks come
 /// after all of these. `owner` is the uid and gid that the workload's files have in init's view.
-pub fn install(mounts: &Mounts, setup: &Setup, owner: (u32, u32)) -> io::Result<Fixtures> {
+pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Result<Fixtures> {
     let base = &setup.base;
     let resolver = hidden_resolver().map(|(file, at)| bind(&file, false, false).map(|tree| (tree, at)));
     let tmp = match base.share_tmp {

@@ -96,6 +96,8 @@ struct Init<'a> {
     /// Readable when a child has ended.
     exits: SignalFd,
     mounts: Mounts<'a>,
+    /// Masks may be missing then.
+    is_half_attached: bool,
     workload: Workload,
     /// The id of the request that started each child.
     children: HashMap<i32, u64>,
@@ -115,8 +117,8 @@ impl<'a> Init<'a> {
         let workload = Workload::new(&setup, entry.in_user_namespace, &proc, cgroup_doors)?;
         // Root needs no capability to write to `/proc/sys`.
         mounting::set_read_only(proc, false)?;
-        let mounts = Mounts::new(entry)?;
-        let fixtures = fixtures::install(&mounts, &setup, workload.owner())?;
+        let mut mounts = Mounts::new(entry)?;
+        let fixtures = fixtures::install(&mut mounts, &setup, workload.owner())?;
         let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).step("open a pidfd (Linux 5.12 is needed)")?;
         let exits = SigSet::from(Signal::SIGCHLD);
         exits.thread_block()?;
@@ -125,6 +127,7 @@ impl<'a> Init<'a> {
             socket,
             exits,
             mounts,
+            is_half_attached: false,
             workload,
             children: HashMap::new(),
             stops: Vec::new(),
@@ -177,7 +180,10 @@ impl<'a> Init<'a> {
         let reply = match request {
             Request::Prepare(_) => return Err(io::Error::other("the sandbox is prepared already")),
             Request::Attach(attachment) => {
-                return self.mounts.attach(attachment).and_then(|()| self.mounts.describe(true)).map(Some);
+                self.is_half_attached = true;
+                self.mounts.attach(attachment)?;
+                self.is_half_attached = false;
+                return self.mounts.describe(true).map(Some);
             }
             Request::Swap { mounts, kill, shell } => {
                 let must_wait = kill && processes::count_besides(shell) > 0;
@@ -196,6 +202,9 @@ impl<'a> Init<'a> {
                 return self.mounts.describe(changed).map(Some);
             }
             Request::Refresh => self.mounts.refresh().map(|()| Reply::Done)?,
+            Request::Spawn(_) if self.is_half_attached => {
+                return Err(io::Error::other("the sandbox lacks some of its mounts"));
+            }
             Request::Spawn(program) => {
                 let pid = self.workload.spawn(program, fds)?;
                 self.children.insert(pid, id);

@@ -51,7 +51,7 @@ fn open_lending(
 
 fn reopen_lending(pinned: OwnedFd, flags: OFlags, bits: u32) -> io::Result<(OwnedFd, Option<u32>)> {
     let (meta, path) = (meta::stat(&pinned, "")?, descriptor_path(&pinned));
-    let lend = *OWN_UID != 0 && meta.uid == *OWN_UID && meta.mode & bits != bits;
+    let lend = meta.uid == *OWN_UID && meta.mode & bits != bits;
     if lend {
         fs::chmod(&path, Mode::from_raw_mode(meta.mode | bits))?;
     }
@@ -73,8 +73,11 @@ fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 impl Directory {
     /// The one method that follows symlinks: `path` is the daemon's own, or is checked afterwards.
     pub fn open(path: &Path, need: Need) -> io::Result<Self> {
-        let pinned = fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
-        let (fd, true_mode) = reopen_lending(pinned, OFlags::DIRECTORY, need as u32)?;
+        let open = |flags| fs::open(path, flags | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
+        let (fd, true_mode) = match *OWN_UID {
+            0 => (open(OFlags::RDONLY)?, None),
+            _ => reopen_lending(open(OFlags::PATH)?, OFlags::DIRECTORY, need as u32)?,
+        };
         Ok(Self { fd, true_mode })
     }
 

@@ -216,8 +216,14 @@ fn xattr(file: impl AsFd, name: &OsStr) -> io::Result<Option<Vec<u8>>> {
 
 /// The names of a file's attributes, less those that belong to its filesystem and not to it.
 fn xattr_names(file: impl AsFd) -> io::Result<Vec<OsString>> {
-    let mut list = Vec::with_capacity(MAX_XATTR_BYTES);
-    match fs::flistxattr(file, spare_capacity(&mut list)) {
+    // The kernel allocates as much as it is offered, and most lists are short.
+    let mut list = Vec::with_capacity(256);
+    let mut listed = fs::flistxattr(&file, spare_capacity(&mut list));
+    if listed == Err(Errno::RANGE) {
+        list.reserve_exact(MAX_XATTR_BYTES);
+        listed = fs::flistxattr(&file, spare_capacity(&mut list));
+    }
+    match listed {
         Ok(_) | Err(Errno::NOTSUP) => {}
         Err(errno) => return Err(errno.into()),
     }
