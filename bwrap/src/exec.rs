@@ -10,6 +10,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::ptr::null;
 
+use nix::sched::CloneFlags;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 use rustix::process::Pid;
 
@@ -104,13 +105,8 @@ impl Exec {
     }
 }
 
-/// What a child has for memory until its exec.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Memory {
-    /// The parent's own, as in `posix_spawn`, so that nothing is copied.
-    Borrowed,
-    Copied,
-}
+/// The child has its parent's own memory until exec, as in `posix_spawn`, so that nothing is copied.
+pub const BORROW_MEMORY: CloneFlags = CloneFlags::CLONE_VM;
 
 /// Runs `child` in a new process, and waits until that has called exec or ended.
 ///
@@ -118,7 +114,7 @@ pub enum Memory {
 ///
 /// `child` must stay within a few small frames. Unless this process has one thread, it may make
 /// only plain system calls. No signal handler may run in it.
-pub unsafe fn start_child(memory: Memory, mut child: &mut dyn FnMut()) -> Result<Pid, Errno> {
+pub unsafe fn start_child(flags: CloneFlags, mut child: &mut dyn FnMut()) -> Result<Pid, Errno> {
     extern "C" fn enter(child: *mut c_void) -> c_int {
         // SAFETY: it points to the argument below, whose owner sleeps for as long as this runs.
         unsafe { (*child.cast::<&mut dyn FnMut()>())() };
@@ -126,8 +122,7 @@ pub unsafe fn start_child(memory: Memory, mut child: &mut dyn FnMut()) -> Result
     }
     // Aligned as a stack must be. It stays unfilled, so only the pages in use are touched.
     let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
-    let flags =
-        libc::CLONE_VFORK | libc::SIGCHLD | if memory == Memory::Borrowed { libc::CLONE_VM } else { 0 };
+    let flags = flags.bits() | libc::CLONE_VFORK | libc::SIGCHLD;
     // SAFETY: this thread sleeps until the child execs or exits, so the child alone uses `stack`
     // and `child`. The caller answers for what that does.
     let pid =

@@ -2,10 +2,9 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
 use rustix::fs::{Mode, OFlags, openat};
-use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::COMMAND;
 
@@ -16,11 +15,10 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// Init's command line. The namespace stays open for it.
-    pub fn to_arguments(&self) -> io::Result<[String; 3]> {
-        fcntl_setfd(&self.host_namespace, FdFlags::empty())?;
+    /// Init's command line, if it will find the namespace at this descriptor.
+    pub fn to_arguments(&self, number: RawFd) -> [OsString; 3] {
         let privilege = if self.in_user_namespace { "userns" } else { "root" };
-        Ok([COMMAND.into(), self.host_namespace.as_raw_fd().to_string(), privilege.into()])
+        [COMMAND.into(), number.to_string().into(), privilege.into()]
     }
 
     pub fn recover(arguments: &[OsString], inherited: Vec<OwnedFd>) -> io::Result<Self> {

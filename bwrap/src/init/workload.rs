@@ -19,7 +19,7 @@ use rustix::thread::{
 
 use super::map_own_ids;
 use super::mounting::clone_tree;
-use crate::exec::{Exec, Memory, PARKING, locate, start_child};
+use crate::exec::{BORROW_MEMORY, Exec, PARKING, locate, start_child};
 use crate::protocol::Setup;
 use crate::{Context, Identity, Program, Seccomp, sys};
 
@@ -129,10 +129,10 @@ impl Workload {
         };
         // The child takes the workload's ids before its exec, so it may have init's own memory
         // only while no workload exists that could reach into it.
-        let memory = if is_childless() { Memory::Borrowed } else { Memory::Copied };
+        let flags = if is_childless() { BORROW_MEMORY } else { CloneFlags::empty() };
         #[allow(unsafe_code)]
         // SAFETY: init has one thread and no signal handler.
-        let pid = unsafe { start_child(memory, &mut child) }?;
+        let pid = unsafe { start_child(flags, &mut child) }?;
         // The child's change of ids resets this for the memory that it borrowed.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         let mut errno = [0; 4];

@@ -6,20 +6,22 @@
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io;
-use std::os::fd::OwnedFd;
+use std::io::{self, Write};
+use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Once;
 
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{dup2_stderr, dup2_stdin};
 use rustix::fs::{Mode, OFlags, open};
+use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{getegid, geteuid};
 use serde::{Deserialize, Serialize};
 
 use super::{native, template};
+use crate::exec::{BORROW_MEMORY, Exec, PARKING, start_child};
 use crate::init::{self, Entry, map_own_ids};
 use crate::protocol::{Incoming, Outgoing};
 use crate::{Context, descriptor_path, sys};
@@ -73,48 +75,70 @@ fn restart_in_user_namespace() -> io::Result<Infallible> {
 }
 
 fn fork(entry: &Entry, order: Order, fds: Vec<OwnedFd>) -> io::Result<i32> {
-    let mut namespaces = CloneFlags::empty();
-    if let Order::Init { share_net } = order {
-        namespaces = CloneFlags::CLONE_NEWNS
-            | CloneFlags::CLONE_NEWPID
-            | CloneFlags::CLONE_NEWIPC
-            | CloneFlags::CLONE_NEWUTS;
-        namespaces.set(CloneFlags::CLONE_NEWNET, !share_net);
-        // Once here rather than for every workload. It takes nothing from init, which makes no exec.
-        static TRIMMED: Once = Once::new();
-        TRIMMED.call_once(|| _ = sys::trim_bounding_set(init::FILE_WORK));
-    }
-    #[allow(unsafe_code)]
-    // SAFETY: the server starts no thread.
-    match unsafe { sys::fork_sibling(namespaces) }.step("create the sandbox's namespaces")? {
-        Some(pid) => Ok(pid),
-        None => {
-            let Err(error) = become_child(entry, order, fds);
-            eprintln!("{error}");
-            std::process::exit(1)
+    let mut fds = fds.into_iter();
+    let mut next = || fds.next().ok_or_else(|| io::Error::other("an order lacks a descriptor"));
+    let (socket, errors) = (next()?, next()?);
+    match order {
+        Order::Init { share_net } => fork_init(entry, share_net, socket, errors),
+        Order::Run { program: Some(program), arguments } => run(entry, &program, arguments, socket, errors),
+        Order::Run { program: None, arguments } => {
+            let in_memory = fcntl_dupfd_cloexec(next()?, PARKING)?;
+            run(entry, &descriptor_path(&in_memory), arguments, socket, errors)
         }
     }
 }
 
-fn become_child(entry: &Entry, order: Order, fds: Vec<OwnedFd>) -> io::Result<Infallible> {
-    let mut fds = fds.into_iter();
-    let mut next = || fds.next().ok_or_else(|| io::Error::other("an order lacks a descriptor"));
-    dup2_stdin(next()?)?;
-    dup2_stderr(next()?)?;
-    match order {
-        Order::Init { share_net } => {
-            native::furnish_namespaces(share_net)?;
-            init::serve(entry)?;
-            std::process::exit(0)
-        }
-        Order::Run { program, arguments } => {
-            let in_memory = program.is_none().then(next).transpose()?;
-            let program = program.or(in_memory.as_ref().map(descriptor_path)).unwrap_or_default();
-            // Starting init by descriptor works even if its file is hidden or replaced.
-            let binary = open("/proc/self/exe", OFlags::PATH, Mode::empty())?;
-            let mut command = Command::new(&program);
-            command.arg0("bwrap").args(arguments).arg(descriptor_path(&binary)).args(entry.to_arguments()?);
-            Err(command.exec()).step(format_args!("run {program:?}"))
-        }
+fn fork_init(entry: &Entry, share_net: bool, socket: OwnedFd, errors: OwnedFd) -> io::Result<i32> {
+    // Once here rather than for every workload. It takes nothing from init, which makes no exec.
+    static TRIMMED: Once = Once::new();
+    TRIMMED.call_once(|| _ = sys::trim_bounding_set(init::FILE_WORK));
+
+    let mut namespaces = CloneFlags::CLONE_NEWNS
+        | CloneFlags::CLONE_NEWPID
+        | CloneFlags::CLONE_NEWIPC
+        | CloneFlags::CLONE_NEWUTS;
+    namespaces.set(CloneFlags::CLONE_NEWNET, !share_net);
+    #[allow(unsafe_code)]
+    // SAFETY: the server starts no thread.
+    if let Some(pid) = unsafe { sys::fork_sibling(namespaces) }.step("create the sandbox's namespaces")? {
+        return Ok(pid);
     }
+    let serve = || {
+        dup2_stdin(socket)?;
+        dup2_stderr(errors)?;
+        native::furnish_namespaces(share_net)?;
+        init::serve(entry)
+    };
+    std::process::exit(serve().inspect_err(|error| eprintln!("{error}")).is_err().into())
+}
+
+fn run(
+    entry: &Entry,
+    program: &Path,
+    arguments: Vec<OsString>,
+    socket: OwnedFd,
+    errors: OwnedFd,
+) -> io::Result<i32> {
+    const NAMESPACE: RawFd = 3;
+    const BINARY: RawFd = 4;
+    // Starting init by descriptor works even if its file is hidden or replaced.
+    let binary = open("/proc/self/exe", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let init = [format!("/proc/self/fd/{BINARY}").into()].into_iter().chain(entry.to_arguments(NAMESPACE));
+    let argv: Vec<_> = ["bwrap".into()].into_iter().chain(arguments).chain(init).collect();
+    let fds = vec![
+        (0, socket),
+        (2, errors.try_clone()?),
+        (NAMESPACE, entry.host_namespace.try_clone()?),
+        (BINARY, binary),
+    ];
+    let (exec, mut failure) = (Exec::new(program, &argv, std::iter::empty(), fds)?, None);
+    #[allow(unsafe_code)]
+    // SAFETY: the server has one thread and no signal handler, and the child does nothing but this.
+    let pid =
+        unsafe { start_child(BORROW_MEMORY | CloneFlags::CLONE_PARENT, &mut || failure = Some(exec.run())) };
+    if let Err(error) = failure.map_or(Ok(()), Err).step(format_args!("run {program:?}")) {
+        // The daemon must still reap the child, so it hears of this as of any failed start.
+        let _ = write!(File::from(errors), "{error}");
+    }
+    Ok(pid.step(format_args!("run {program:?}"))?.as_raw_pid())
 }

@@ -23,7 +23,7 @@ use super::floor::Floor;
 use super::landlock::Ruleset;
 use super::{HostProgram, LaunchError};
 use crate::Context;
-use crate::exec::{Exec, Memory, start_child};
+use crate::exec::{BORROW_MEMORY, Exec, start_child};
 use crate::sys::default_signal_dispositions;
 
 /// Where the child failed.
@@ -121,7 +121,7 @@ pub fn spawn(file: &Path, mut program: HostProgram) -> Result<Pid, LaunchError> 
     // One of the daemon's handlers must not run in the child.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).step(&starting)?;
     // SAFETY: `enter` makes only system calls, and unblocks signals only once their handlers are gone.
-    let started = unsafe { start_child(Memory::Borrowed, &mut || failure = plan.enter().err()) };
+    let started = unsafe { start_child(BORROW_MEMORY, &mut || failure = plan.enter().err()) };
     let _ = mask.thread_set_mask();
     let pid = started.step(&starting)?;
 
