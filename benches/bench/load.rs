@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::baselines::{Runc, bare_bwrap, bwrap, succeed};
+use crate::baselines::{Runc, bare_bwrap, bash, bwrap, succeed};
 use crate::daemon::each_isolator;
 use crate::report::{Samples, header, row};
 
@@ -49,9 +49,12 @@ pub fn throughput() {
     let daemons = each_isolator(&[]);
     let (workspace, runc) = (daemons[0].1.workspace("w", 1000), Runc::new(daemons[0].1.workspace("runc", 0)));
     let body = json!({ "overlays": [{ "path": workspace, "persist": false }] });
-    let ([mut baseline, mut container], mut ours) = (<[Rate; 2]>::default(), <[Rate; 2]>::default());
+    let [mut baseline, mut with_shell, mut shell, mut container] = <[Rate; 4]>::default();
+    let mut ours = <[Rate; 2]>::default();
     for _ in 0..TURNS {
         baseline.measure(|| || bare_bwrap(&workspace));
+        with_shell.measure(|| || succeed(bwrap(&workspace).args(["/bin/bash", "-c", "true"])));
+        shell.measure(|| || succeed(&mut bash("true")));
         container.measure(|| || runc.run());
         for ((_, daemon), rate) in daemons.iter().zip(&mut ours) {
             rate.measure(|| {
@@ -76,6 +79,8 @@ pub fn throughput() {
         );
     };
     print("Bare bwrap, running `true` (baseline)", &baseline);
+    print("Bare bwrap, running `bash -c true`", &with_shell);
+    print("`bash -c true`, with no sandbox", &shell);
     print("`runc run`, running `true`", &container);
     daemons
         .iter()
@@ -93,7 +98,7 @@ pub fn rollout() {
     std::fs::write(workspace.join("calc.py"), "def add(a, b): return a - b\n").unwrap();
     std::fs::write(workspace.join("test_calc.py"), TEST).unwrap();
     let git = "git init -q && git add . && git -c user.name=bench -c user.email=bench@example.com commit -qm files && sync";
-    succeed(crate::baselines::bash(git).current_dir(&workspace));
+    succeed(bash(git).current_dir(&workspace));
     let body = json!({ "workspace": { "path": workspace } });
     let ([mut baseline, mut work], mut ours) = (<[Samples; 2]>::default(), <[Samples; 2]>::default());
     let mut clients: Vec<_> = daemons.iter().map(|(_, daemon)| daemon.client()).collect();
