@@ -14,6 +14,7 @@ mod overload;
 mod proxy;
 mod reload;
 mod request;
+mod route_table;
 mod routes;
 mod server;
 mod telemetry;

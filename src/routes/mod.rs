@@ -24,7 +24,7 @@ use warp::{Filter, Rejection, Reply};
 
 use crate::App;
 use crate::error::ApiError;
-use crate::telemetry::allowed_methods;
+use crate::route_table::allowed_methods;
 
 pub type Routes = BoxedFilter<(Response,)>;
 pub type Answer = Result<Response, ApiError>;

@@ -12,7 +12,7 @@ use prometheus::HistogramVec;
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
 
-use super::route_table;
+use crate::route_table;
 
 pub const REQUEST_DURATION: &str = "execd_http_request_duration_seconds";
 pub const FILE_DURATION: &str = "execd_file_operation_duration_seconds";

@@ -2,7 +2,6 @@
 
 mod http;
 mod otlp;
-mod route_table;
 
 use std::sync::LazyLock;
 
@@ -13,7 +12,6 @@ use prometheus::{IntCounterVec, IntGaugeVec, Opts, TextEncoder};
 
 pub use self::http::RequestTimer;
 pub use self::otlp::{Collector, Exporter};
-pub use self::route_table::allowed_methods;
 
 static RELOADS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help = "Changes to the configuration files that were applied or refused.";
