@@ -36,7 +36,9 @@ class Sandbox:
             self.shell, self.path = f"{HOME}/bin/sh", f"{HOME}/bin"
 
     def start(self, *arguments, **variables):
-        command = [shutil.which("bwrap"), "--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
+        # A background job, such as `make test &`, ignores SIGINT, and a shell cannot trap it then.
+        command = [shutil.which("env"), "--default-signal=INT", shutil.which("bwrap")]
+        command += ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc"]
         command += ["--unshare-pid", "--unshare-net", "--as-pid-1", "--die-with-parent"]
         for path in ["/sys", "/tmp", "/opt", *filter(os.path.isdir, EMPTIED)]:
             command += ["--tmpfs", path]
