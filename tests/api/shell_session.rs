@@ -69,6 +69,29 @@ fn a_session_survives_the_loss_of_its_files() {
 }
 
 #[test]
+fn a_session_recovers_from_a_full_spool() {
+    let daemon = HostDaemon::start();
+    let session = daemon.runner(Route::Session);
+    session.ok("true");
+    daemon.in_namespace("mount -o remount,size=1M /dev/shm; ! cat /dev/zero >/dev/shm/filler 2>&-");
+    session.post(json!({ "command": "A=lost" })).assert_error(500, "RUNTIME_ERROR", "No space");
+    daemon.in_namespace("rm /dev/shm/filler");
+    session.ok("A=kept");
+    session.start(json!({ "command": "sleep 300", "timeout": 100 })).finish();
+    assert_eq!(session.ok("echo $A"), "kept\n");
+}
+
+#[test]
+fn a_run_that_locks_its_output_spares_the_next() {
+    let daemon = Daemon::builder().unprivileged(true).start_with(Shell::Bash);
+    let session = daemon.runner(Route::Session);
+    for _ in 0..3 {
+        session.ok("chmod a-w /dev/stdout");
+        assert_eq!(session.ok("echo heard"), "heard\n");
+    }
+}
+
+#[test]
 fn sessions_and_commands_leave_nothing_behind() {
     let daemon = Daemon::builder().args(["--pool-size", "0"]).start_with(Shell::Bash);
     let count = |path: &str| fs::read_dir(format!("/proc/{}/{path}", daemon.pid())).unwrap().count();

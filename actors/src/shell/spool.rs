@@ -14,6 +14,8 @@ use crate::blocking::in_memory;
 
 /// A larger shell state lives on in its shell, but is not saved.
 const MAX_SNAPSHOT_BYTES: u64 = 16 << 20;
+/// Of a text whose write has not finished.
+const UNKNOWN_SIZE: usize = usize::MAX;
 /// By whoever the shell runs as.
 const READABLE: Mode = Mode::from_raw_mode(0o644);
 const WRITABLE: Mode = Mode::from_raw_mode(0o666);
@@ -63,20 +65,19 @@ impl<V: Venue> ShellFiles<V> {
     }
 
     pub fn has_written(&self, text: Text) -> bool {
-        self.sizes[text as usize].is_some()
+        self.sizes[text as usize].is_some_and(|size| size != UNKNOWN_SIZE)
     }
 
     pub async fn write(&mut self, text: Text, content: impl Into<Vec<u8>>) -> io::Result<()> {
         let (name, content) = (self.name(TEXT_EXTENSIONS[text as usize]), content.into());
-        // Until this write is done, the size is not known.
-        let mut old_size = self.sizes[text as usize].replace(usize::MAX);
+        let mut old_size = self.sizes[text as usize].replace(UNKNOWN_SIZE);
         // A process from an earlier run may still be reading the old input.
         if old_size.take_if(|_| text == Text::Stdin).is_some() {
             self.remove(&name);
         }
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
         let mut file = File::from(openat(self.inbound(), name, flags, READABLE)?);
-        if old_size.is_none() {
+        if matches!(old_size, None | Some(UNKNOWN_SIZE)) {
             fchmod(&file, READABLE)?;
         }
         let size = content.len();
@@ -95,6 +96,8 @@ impl<V: Venue> ShellFiles<V> {
         let name = self.name(STREAM_EXTENSIONS[stream as usize]);
         let open = || {
             let fifo = openat(self.inbound(), &name, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+            // Every time, since a run on the host may have changed the mode.
+            fchmod(&fifo, WRITABLE)?;
             pipe::Receiver::from_owned_fd_unchecked(fifo)
         };
         let earlier = &self.readers[stream as usize];
@@ -103,8 +106,7 @@ impl<V: Venue> ShellFiles<V> {
             _ => {
                 self.remove(&name);
                 mknodat(self.inbound(), &name, FileType::Fifo, Mode::RUSR, 0)?;
-                let made = open().and_then(|reader| Ok(fchmod(&reader, WRITABLE).map(|()| reader)?));
-                made.inspect_err(|_| self.remove(&name))?
+                open().inspect_err(|_| self.remove(&name))?
             }
         };
         let reader = Arc::new(reader);
