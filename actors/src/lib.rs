@@ -28,6 +28,7 @@ mod pool;
 mod probe;
 mod provision;
 mod quota;
+mod removals;
 mod session;
 mod sessions;
 mod shell;

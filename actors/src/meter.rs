@@ -8,15 +8,15 @@ use rustix::fs::{StatVfs, fstatvfs, statvfs};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
-use crate::Summary;
 use crate::session::Footing;
+use crate::{Summary, removals};
 
 pub struct Meter {
     summary: watch::Receiver<Summary>,
     max_bytes: AtomicU64,
-    /// As of the last scan: the top layers' size on disk, and how full that disk was.
+    /// As of the last scan: the top layers' size on disk, and the `disk_mark`.
     scanned_bytes: AtomicU64,
-    disk_used_then: AtomicU64,
+    disk_mark_then: AtomicU64,
     /// Promised to file requests, and not yet visible to a scan.
     reserved: AtomicU64,
 }
@@ -31,10 +31,10 @@ impl Meter {
             summary,
             max_bytes: max_bytes.into(),
             scanned_bytes: 0.into(),
-            disk_used_then: 0.into(),
+            disk_mark_then: 0.into(),
             reserved: 0.into(),
         };
-        meter.disk_used_then = meter.disk_used().into();
+        meter.disk_mark_then = meter.disk_mark().into();
         meter
     }
 
@@ -65,11 +65,21 @@ impl Meter {
         self.scanned_bytes.load(Relaxed)
     }
 
+    /// How full the disk would be without the counted removals. It errs low.
+    fn disk_mark(&self) -> u64 {
+        removals::ended_bytes() + self.disk_used().unwrap_or(0)
+    }
+
+    fn disk_growth(&self) -> u64 {
+        let now = self.disk_used().map_or(0, |used| used + removals::begun_bytes());
+        now.saturating_sub(self.disk_mark_then.load(Relaxed))
+    }
+
     // These two read counters that a local filesystem keeps in memory, so they do not block.
-    fn disk_used(&self) -> u64 {
+    fn disk_used(&self) -> Option<u64> {
         let footing = self.footing();
         let directory = footing.overlays().find_map(|(_, layer)| layer.directory());
-        directory.and_then(|directory| statvfs(directory).ok()).map_or(0, used)
+        directory.and_then(|directory| statvfs(directory).ok()).map(used)
     }
 
     pub fn memory_used(&self) -> u64 {
@@ -82,10 +92,7 @@ impl Meter {
     /// A quick guess that charges the session for all growth of the disk since the last scan. It
     /// is too low only if something else was deleted meanwhile.
     pub fn estimate(&self) -> u64 {
-        self.frozen_bytes()
-            + self.stored_bytes()
-            + self.disk_used().saturating_sub(self.disk_used_then.load(Relaxed))
-            + self.memory_used()
+        self.frozen_bytes() + self.stored_bytes() + self.disk_growth() + self.memory_used()
     }
 
     /// The layers' true size. This walks the top ones.
@@ -95,9 +102,9 @@ impl Meter {
         if footing.overlays().any(|(_, layer)| layer.directory().is_some()) {
             let meter = self.clone();
             let walk = spawn_blocking(move || {
-                let disk_used = meter.disk_used();
+                let disk_mark = meter.disk_mark();
                 meter.scanned_bytes.store(footing.layers.iter().flatten().map(Layer::usage).sum(), Relaxed);
-                meter.disk_used_then.store(disk_used, Relaxed);
+                meter.disk_mark_then.store(disk_mark, Relaxed);
             });
             drop(walk.await);
         }

@@ -9,12 +9,12 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use execd_bwrap::Context;
-use execd_bwrap::layer::{Journals, Layer, Shelf, Time, remove_tree};
+use execd_bwrap::layer::{Journals, Layer, Shelf, Time, remove_tree, tree_usage};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use uuid::Uuid;
 
-use crate::SessionSpec;
+use crate::{SessionSpec, removals};
 
 const FORMAT_VERSION: &str = "1";
 const MANIFEST: &str = "session.json";
@@ -276,12 +276,14 @@ impl Drop for SessionDirectory {
         runtime.spawn_blocking(move || {
             // First, so that a half-removed layer is never taken for a session.
             let _ = fs::remove_file(path.join(MANIFEST));
+            let mut unawaited_bytes = 0;
             if rustix::fs::statvfs(&path)
                 .is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) > ample_bytes)
             {
                 removed = None;
+                unawaited_bytes = tree_usage(&path);
             }
-            if let Err(error) = remove_tree(&path) {
+            if let Err(error) = removals::count(unawaited_bytes, || remove_tree(&path)) {
                 tracing::warn!(%error, "a discarded layer stays until the next start");
             }
             drop(removed);

@@ -182,6 +182,20 @@ fn a_session_over_its_cap_is_stopped_alone() {
 }
 
 #[test]
+fn a_deleted_sessions_files_do_not_hide_anothers_growth() {
+    // A disk of its own, which no other test fills or empties.
+    let builder = Daemon::builder().prelude("mkdir -p state; mount -t tmpfs -o size=1G disk state");
+    let daemon = builder.args(["--upper-max-bytes", "100MiB"]).start();
+    let (deleted, path) = daemon.session("");
+    deleted.ok("head -c 80M /dev/zero | split -a 4 -b 4096");
+    deleted.delete("").json(200);
+    let writer = daemon.session_on(&path);
+    let place = daemon.path("state/sessions").join(deleted.url.rsplit('/').next().unwrap());
+    daemon.in_namespace(&format!("while [ -e {place:?} ]; do :; done"));
+    assert_eq!(writer.run("fallocate -l 110M big").last()["reason"], "quota");
+}
+
+#[test]
 fn counts_and_totals_have_limits() {
     let daemon = Daemon::builder()
         .args(["--max-sessions", "2", "--upper-total-max-bytes", "1MiB", "--max-body-bytes", "1KiB"])

@@ -46,7 +46,7 @@ pub use self::patch::Patch;
 pub use self::probe::Probe;
 pub(crate) use self::stack::allow_remount;
 pub use self::stack::{Budget, Handover, Image};
-pub use self::tree::remove_tree;
+pub use self::tree::{remove_tree, usage as tree_usage};
 use crate::{Context, Layers, Sandbox, Upper, descriptor_path, may_mount};
 
 pub(crate) const UPPER: &str = "upper";
