@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::Exit;
 use crate::protocol::{Incoming, Outgoing, Reply, Request};
@@ -17,6 +17,7 @@ use crate::terminal::watch as watch_for;
 
 /// Init answers in milliseconds, unless a filesystem under it hangs.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+const SEND_RETRY: Duration = Duration::from_millis(5);
 
 pub type Answer = (Reply, Vec<OwnedFd>);
 
@@ -80,7 +81,13 @@ impl Link {
                             waiting.insert(last_id, answer);
                             running.extend(exited.map(|exited| (last_id, exited)));
                         }
-                        Err(error) => drop(answer.send((Reply::Failed(error.to_string()), Vec::new()))),
+                        Err(error) => {
+                            drop(answer.send((Reply::Failed(error.to_string()), Vec::new())));
+                            // Init would not know that it failed, and would start a queued program.
+                            if matches!(request, Request::Attach(_)) {
+                                return Err(error);
+                            }
+                        }
                     }
                 }
                 sent = send(outgoing.as_mut(), &socket), if sending => {
@@ -109,11 +116,15 @@ impl Link {
 /// This is cancel safe.
 async fn send(frame: Option<&mut Outgoing>, socket: &AsyncFd<OwnedFd>) -> io::Result<()> {
     let Some(frame) = frame else { return Ok(()) };
-    match frame.send(socket) {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-            let room = watch_for(socket.get_ref().try_clone()?, Interest::WRITABLE)?;
-            room.async_io(Interest::WRITABLE, |socket| frame.send(socket)).await
+    loop {
+        match frame.send(socket) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            sent => return sent,
         }
-        sent => sent,
+        match socket.get_ref().try_clone().and_then(|socket| watch_for(socket, Interest::WRITABLE)) {
+            Ok(room) => return room.async_io(Interest::WRITABLE, |socket| frame.send(socket)).await,
+            // With no descriptor to spare there is no event to wait for, and giving up would end the sandbox.
+            Err(_) => sleep(SEND_RETRY).await,
+        }
     }
 }
