@@ -59,6 +59,8 @@ def test_metrics_count_what_happened_and_pass_promtool(tmp_path, workspace):
         client.post(f"{full}/run", json={"code": "head -c 5M /dev/zero >huge"})
         client.delete(deleted).raise_for_status()
         eventually("a session idles out", lambda: samples(client)['execd_session_kills_total{reason="idle"}'])
+        # The counter moves just before the state does.
+        eventually("it is not active", lambda: samples(client)['execd_sessions{state="active"}'] == 1)
 
         found = samples(client)
         expected = {
