@@ -88,20 +88,30 @@ impl Exec {
         &self.fds.iter().find(|(number, _)| *number == 0).expect("every standard stream is filled in").1
     }
 
-    /// Puts the descriptors in their places, and becomes the program. Returns only on failure.
-    ///
     /// # Safety
     ///
     /// The caller must be a new child that uses no descriptor below `PARKING` afterwards.
-    pub unsafe fn run(&self) -> Errno {
-        // SAFETY: by the caller's promise, nothing will use a descriptor that this replaces. Both
-        // lists end in a null pointer, and their strings live as long as `self`.
-        unsafe {
-            if self.fds.iter().all(|(number, fd)| libc::dup2(fd.as_raw_fd(), *number) >= 0) {
-                libc::execve(self.file.as_ptr(), self.argv.pointers.as_ptr(), self.env.pointers.as_ptr());
-            }
-        }
+    pub unsafe fn place_descriptors(&self) -> Result<(), Errno> {
+        // SAFETY: by the caller's promise, nothing will use a descriptor that this replaces.
+        let placed = self.fds.iter().all(|(number, fd)| unsafe { libc::dup2(fd.as_raw_fd(), *number) } >= 0);
+        if placed { Ok(()) } else { Err(last_errno()) }
+    }
+
+    /// Returns only on failure.
+    pub fn become_program(&self) -> Errno {
+        // SAFETY: both lists end in a null pointer, and their strings live as long as `self`.
+        unsafe { libc::execve(self.file.as_ptr(), self.argv.pointers.as_ptr(), self.env.pointers.as_ptr()) };
         last_errno()
+    }
+
+    /// Both steps at once.
+    ///
+    /// # Safety
+    ///
+    /// As for `place_descriptors`.
+    pub unsafe fn run(&self) -> Errno {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.place_descriptors() }.err().unwrap_or_else(|| self.become_program())
     }
 }
 

@@ -160,3 +160,10 @@ fn landlock_allows_its_list_and_nothing_else() {
     assert!(layer(&daemon, "landlock")["message"].as_str().unwrap().contains("/var/tmp/r"));
     assert_eq!(command(&daemon, "ls /var").0, 0);
 }
+
+#[test]
+fn a_command_gets_its_streams_though_it_may_not_move_them() {
+    let builder = with_toml("[hardening]\nenabled = true\n[seccomp]\ndeny = [\"dup2\", \"dup3\"]");
+    let daemon = builder.start();
+    assert_eq!(daemon.stream("/command", json!({ "argv": ["echo", "heard"] })).finish().stdout(), "heard\n");
+}

@@ -78,8 +78,7 @@ impl Plan {
         // After the switch, so that the user's own permissions decide.
         self.cwd.as_deref().map(chdir).transpose().map_err(|errno| (Step::Directory, errno))?;
         let _ = SigSet::empty().thread_set_mask();
-        // SAFETY: this is the child, and it ends if this returns.
-        Err((Step::Exec, unsafe { self.exec.run() }))
+        Err((Step::Exec, self.exec.become_program()))
     }
 
     /// Leaves behind the daemon's signal handling, descriptors, session and limit.
@@ -99,6 +98,9 @@ impl Plan {
             // Under `docker run -it`, it must be in the foreground to read the terminal.
             let _ = rustix::termios::tcsetpgrp(self.exec.standard_input(), getpid());
         }
+        // Before the limit and the seccomp filter, either of which could forbid it.
+        // SAFETY: this is the child, and the only descriptor that it uses later, the ruleset, is parked.
+        unsafe { self.exec.place_descriptors() }?;
         setrlimit(Resource::Nofile, self.descriptor_limit)
     }
 

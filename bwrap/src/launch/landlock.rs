@@ -6,7 +6,7 @@ use std::path::Path;
 
 use landlock::{ABI, Access, AccessFs, BitFlags, PathBeneath, RulesetAttr, RulesetCreatedAttr};
 use rustix::fs::{FileType, Mode, OFlags, fstat, open};
-use rustix::io::Errno;
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
 
 use super::floor::{LandlockPaths, LayerState};
 use crate::sys::last_errno;
@@ -62,7 +62,8 @@ impl Landlock {
                 .try_fold(created, |ruleset, (fd, access)| ruleset.add_rule(PathBeneath::new(fd, *access)))
         };
         let fd: Option<OwnedFd> = build().map_err(io::Error::other)?.into();
-        fd.map(Ruleset).ok_or_else(|| io::Error::other("this kernel has no Landlock, or has it switched off"))
+        let fd = fd.ok_or_else(|| io::Error::other("this kernel has no Landlock, or has it switched off"))?;
+        Ok(Ruleset(fcntl_dupfd_cloexec(fd, crate::exec::PARKING)?))
     }
 }
 
