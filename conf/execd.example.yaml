@@ -38,6 +38,15 @@
 # Deepest nesting of arrays and objects in a JSON request body
 #max_json_depth: 64
 
+# Memory for all request bodies together; 0 is unlimited
+#bodies_total_max_bytes: 128MiB
+
+# Memory for all replies that wait for their clients to read them; 0 is unlimited
+#streams_total_max_bytes: 128MiB
+
+# Output kept for all commands, background runs and terminals; 0 is unlimited
+#logs_total_max_bytes: 256MiB
+
 # Most open connections; past it, only /ping and DELETE are served
 #max_connections: 8192
 
@@ -76,6 +85,9 @@
 # Most live isolated sessions
 #max_sessions: 1024
 
+# Most ended sessions that are kept
+#max_retained_sessions: 16384
+
 # Most runs in progress in one session
 #max_runs_per_session: 64
 
@@ -87,6 +99,9 @@
 
 # Most checkpoints that one session keeps
 #max_checkpoints: 4096
+
+# Memory for the saved shell state of all sessions and checkpoints; 0 is unlimited
+#shell_state_total_max_bytes: 128MiB
 
 # Most terminals, on the host and in sessions together
 #max_terminals: 1024

@@ -10,7 +10,8 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use execd_actors::{Error, LiveSettings, Slot, Slots};
+use execd_actors::budget::{Counter, Reservation};
+use execd_actors::{Error, LiveSettings};
 use hyper::{Method, Request};
 use rustix::io::Errno;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -56,7 +57,7 @@ pub struct Surplus {
 pub struct Door {
     listener: TcpListener,
     settings: LiveSettings,
-    slots: Slots,
+    slots: Counter,
     /// Empty while descriptors are short.
     reserve: Vec<OwnedFd>,
     /// Oldest first.
@@ -68,7 +69,7 @@ impl Door {
         let mut door = Self {
             listener,
             settings,
-            slots: Slots::default(),
+            slots: Counter::default(),
             reserve: Vec::new(),
             surplus: VecDeque::new(),
         };
@@ -127,7 +128,7 @@ impl Door {
 /// It holds its slot itself, so that it still counts as a WebSocket or a tunnel.
 pub struct Connection {
     pub stream: TcpStream,
-    _slot: Option<Slot>,
+    _slot: Option<Reservation>,
 }
 
 impl AsyncRead for Connection {

@@ -56,6 +56,8 @@ pub struct Bare {
 /// A sandbox that lacks only its session.
 pub struct Built {
     pub id: Uuid,
+    /// The generation of `host_writes` before its overlays were mounted.
+    pub generation: u64,
     pub launcher: Arc<Launcher>,
     /// It may still be starting, or on its way into the workspace.
     pub shell: Shell,
@@ -102,6 +104,7 @@ impl Factory {
         parent: Option<&Arc<Checkpoint>>,
     ) -> Result<Built, Error> {
         let id = Uuid::new_v4();
+        let generation = crate::host_writes::generation();
         let bare = async {
             match bare {
                 Some(bare) => Ok(bare),
@@ -128,7 +131,7 @@ impl Factory {
             // Init takes its orders in turn, and starts nothing after a failed attachment.
             None => tokio::try_join!(biased; attach, launcher.start(workspace, snapshot.as_ref(), false))?.1,
         };
-        Ok(Built { id, launcher, shell, snapshot, directory, layers })
+        Ok(Built { id, generation, launcher, shell, snapshot, directory, layers })
     }
 
     fn layers(

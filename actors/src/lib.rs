@@ -13,11 +13,13 @@
 //! ```
 
 mod blocking;
+pub mod budget;
 mod code;
 mod error;
 mod factory;
 mod gc;
 mod host;
+pub mod host_writes;
 mod identity;
 mod limits;
 mod live;
@@ -32,7 +34,6 @@ mod removals;
 mod session;
 mod sessions;
 mod shell;
-mod slots;
 mod spec;
 mod store;
 mod supervisor;
@@ -52,6 +53,5 @@ pub use session::{Admission, Checkpoint, CommitRequest, Diff, DiffFormat, Run, R
 pub use session::{Session, Status, Summary, Watch, WatchEvent};
 pub use sessions::{LayerBytes, Sessions};
 pub use shell::{Ending, Outcome, Output, OutputEvent, Script, StopReason};
-pub use slots::{Slot, Slots};
 pub use spec::{BindSpec, EnvSpec, MountSpec, SessionSpec};
 pub use supervisor::Supervisor;

@@ -10,6 +10,7 @@ pub struct LiveSettings(watch::Sender<Arc<Settings>>);
 
 impl LiveSettings {
     pub fn new(settings: Settings) -> Self {
+        crate::budget::configure(&settings);
         Self(watch::Sender::new(Arc::new(settings)))
     }
 
@@ -19,6 +20,7 @@ impl LiveSettings {
     }
 
     pub fn replace(&self, settings: Settings) {
+        crate::budget::configure(&settings);
         self.0.send_replace(Arc::new(settings));
     }
 

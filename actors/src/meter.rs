@@ -19,6 +19,8 @@ pub struct Meter {
     disk_mark_then: AtomicU64,
     /// Promised to file requests, and not yet visible to a scan.
     reserved: AtomicU64,
+    /// The session's `activity` when it was last found with no process but its idle shell.
+    idle_at: AtomicU64,
 }
 
 fn used(filesystem: StatVfs) -> u64 {
@@ -33,6 +35,7 @@ impl Meter {
             scanned_bytes: 0.into(),
             disk_mark_then: 0.into(),
             reserved: 0.into(),
+            idle_at: 0.into(),
         };
         meter.disk_mark_then = meter.disk_mark().into();
         meter
@@ -139,6 +142,16 @@ impl Meter {
             self.scanned_bytes.fetch_add(bytes, Relaxed);
         }
         self.reserved.fetch_sub(bytes, Relaxed);
+    }
+
+    /// Notes that only the idle shell was left when the session's `activity` had this value.
+    pub fn note_idle(&self, activity: u64) {
+        self.idle_at.store(activity, Relaxed);
+    }
+
+    /// Whether the session is known to have no process but its idle shell. This asks nothing of its sandbox.
+    pub fn is_idle(&self) -> bool {
+        self.summary.borrow().activity == self.idle_at.load(Relaxed)
     }
 
     /// Whether any process but the idle shell could be writing.

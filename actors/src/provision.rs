@@ -10,10 +10,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use ractor::rpc::CallResult;
 use tokio::task::block_in_place;
 
+use crate::budget::{self, Reservation};
 use crate::factory::{Blueprint, Built, Kind};
 use crate::pool::{self, Claimed, Stage};
 use crate::sessions::Shared;
-use crate::slots::Slot;
 use crate::store::Manifest;
 use crate::{Checkpoint, EnvSpec, Error, Session, SessionSpec, Sessions, identity, metrics};
 
@@ -93,13 +93,11 @@ impl Sessions {
     }
 
     /// Room for one more live session.
-    fn take_slot(&self) -> Result<Slot, Error> {
+    fn take_slot(&self) -> Result<Reservation, Error> {
         if self.closing.load(Ordering::Relaxed) {
             return Err(Error::Unavailable("the daemon is shutting down".into()));
         }
-        let limit = self.shared.settings.get().max_sessions;
-        let full = || Error::TooMany(format!("max_sessions ({limit}) is reached; delete a session first"));
-        self.slots.take(limit).ok_or_else(full)
+        budget::SESSIONS.try_reserve(1)
     }
 
     fn blueprint(&self, spec: &SessionSpec) -> Result<Arc<Blueprint>, Error> {

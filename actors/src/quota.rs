@@ -79,6 +79,7 @@ async fn scan(session: Session, quota: ActorRef<Message>) {
         session.end(Cause::Quota);
     }
     let watch = if at_rest {
+        meter.note_idle(summary.activity);
         Watch::AtRest(summary.activity)
     } else {
         Watch::DueAt(began + began.elapsed() * REST_FACTOR)

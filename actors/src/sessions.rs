@@ -13,12 +13,12 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
+use crate::budget::Counter;
 use crate::factory::Factory;
 use crate::gc::Gc;
 use crate::pool::{self, Pool};
 use crate::quota::Quota;
 use crate::session::Cause;
-use crate::slots::Slots;
 use crate::store::{Store, StoreError};
 use crate::workspace_locks::WorkspaceLocks;
 use crate::{Capabilities, Error, LiveSettings, Session, Supervisor, probe, shell};
@@ -34,7 +34,7 @@ pub struct Shared {
     /// The size of all layers on disk, as last measured.
     pub stored_bytes: AtomicU64,
     /// One for each client that follows a session's files.
-    pub watches: Slots,
+    pub watches: Counter,
 }
 
 impl Shared {
@@ -67,8 +67,6 @@ pub struct Sessions {
     /// Absent where there is no isolator.
     pub(crate) factory: Option<Arc<Factory>>,
     pub(crate) pool: watch::Receiver<Option<ActorRef<pool::Message>>>,
-    /// One for each live session.
-    pub(crate) slots: Slots,
     pub(crate) closing: AtomicBool,
 }
 
@@ -102,7 +100,7 @@ impl Sessions {
             store: store.ok(),
             commits: WorkspaceLocks::default(),
             stored_bytes: AtomicU64::new(0),
-            watches: Slots::default(),
+            watches: Counter::default(),
         });
         if let Some(store) = shared.store.clone() {
             let retention = settings.retain.0;
@@ -125,15 +123,7 @@ impl Sessions {
             let announce = Arc::new(move |pool| drop(announce.send_replace(Some(pool))));
             supervisor.keep_running(Arc::new(move || (Pool, config.clone())), announce).await;
         }
-        Ok(Self {
-            shared,
-            capabilities,
-            peers,
-            factory,
-            pool,
-            slots: Slots::default(),
-            closing: false.into(),
-        })
+        Ok(Self { shared, capabilities, peers, factory, pool, closing: false.into() })
     }
 
     pub fn spill_directory(&self) -> PathBuf {

@@ -31,6 +31,12 @@ settings! {
     live max_body_bytes: Size = Size(16 << 20), (env = "EXECD_MAX_BODY_BYTES");
     /// Deepest nesting of arrays and objects in a JSON request body [default: 64]
     live max_json_depth: usize = 64, (env = "EXECD_MAX_JSON_DEPTH");
+    /// Memory for all request bodies together; 0 is unlimited [default: 128MiB]
+    live bodies_total_max_bytes: Size = Size(128 << 20), (env = "EXECD_BODIES_TOTAL_MAX_BYTES");
+    /// Memory for all replies that wait for their clients to read them; 0 is unlimited [default: 128MiB]
+    live streams_total_max_bytes: Size = Size(128 << 20), (env = "EXECD_STREAMS_TOTAL_MAX_BYTES");
+    /// Output kept for all commands, background runs and terminals; 0 is unlimited [default: 256MiB]
+    live logs_total_max_bytes: Size = Size(256 << 20), (env = "EXECD_LOGS_TOTAL_MAX_BYTES");
     /// Most open connections; past it, only /ping and DELETE are served [default: 8192]
     live max_connections: usize = 8192, (env = "EXECD_MAX_CONNECTIONS");
     /// How long a connection may be idle or take over a request's headers; 0 is unlimited [default: 2m]
@@ -55,6 +61,8 @@ settings! {
     live pool_size: usize = 4, (env = "EXECD_POOL_SIZE");
     /// Most live isolated sessions [default: 1024]
     live max_sessions: usize = 1024, (env = "EXECD_MAX_SESSIONS");
+    /// Most ended sessions that are kept [default: 16384]
+    live max_retained_sessions: usize = 16384, (env = "EXECD_MAX_RETAINED_SESSIONS");
     /// Most runs in progress in one session [default: 64]
     live max_runs_per_session: usize = 64, (env = "EXECD_MAX_RUNS_PER_SESSION");
     /// Most runs in progress in all isolated and shell sessions together [default: 8192]
@@ -63,6 +71,8 @@ settings! {
     live max_queued_per_session: usize = 1024, (env = "EXECD_MAX_QUEUED_PER_SESSION");
     /// Most checkpoints that one session keeps [default: 4096]
     live max_checkpoints: usize = 4096, (env = "EXECD_MAX_CHECKPOINTS");
+    /// Memory for the saved shell state of all sessions and checkpoints; 0 is unlimited [default: 128MiB]
+    live shell_state_total_max_bytes: Size = Size(128 << 20), (env = "EXECD_SHELL_STATE_TOTAL_MAX_BYTES");
     /// Most terminals, on the host and in sessions together [default: 1024]
     live max_terminals: usize = 1024, (env = "EXECD_MAX_TERMINALS");
     /// Directories that may hold workspaces [default: any]

@@ -5,6 +5,7 @@ mod otlp;
 
 use std::sync::LazyLock;
 
+use execd_actors::budget::{self, Budget};
 use execd_actors::{Sessions, Status, metrics};
 use prometheus::core::Collector as _;
 use prometheus::proto::MetricFamily;
@@ -39,6 +40,24 @@ fn gauge(name: &str, help: &str, label: &str, values: &[(&str, u64)]) -> Vec<Met
     gauge.collect()
 }
 
+fn budgets() -> Vec<MetricFamily> {
+    let each = |value: fn(&Budget) -> u64| -> Vec<_> {
+        budget::ALL.iter().map(|budget| (budget.setting, value(budget))).collect()
+    };
+    let limits: Vec<_> = each(Budget::limit).into_iter().filter(|(_, limit)| *limit != u64::MAX).collect();
+    let help = "Requests that were refused because a budget was used up.";
+    let refusals = metrics::counter("execd_budget_refusals_total", help, "setting", &[]);
+    for (setting, count) in each(Budget::refusals) {
+        refusals.with_label_values(&[setting]).inc_by(count);
+    }
+    let families = [
+        gauge("execd_budget_used", "What is in use of each budget.", "setting", &each(Budget::used)),
+        gauge("execd_budget_limit", "The limit of each budget that has one.", "setting", &limits),
+        refusals.collect(),
+    ];
+    families.into_iter().flatten().collect()
+}
+
 /// Every metric, in Prometheus's text format.
 pub fn exposition(sessions: &Sessions) -> String {
     let states = [("active", Status::Active), ("dead", Status::Dead), ("destroyed", Status::Destroyed)]
@@ -49,6 +68,7 @@ pub fn exposition(sessions: &Sessions) -> String {
         gauge("execd_build_info", "The daemon's version.", "version", &[(env!("CARGO_PKG_VERSION"), 1)]),
         gauge("execd_sessions", "Isolated sessions, retained ones included.", "state", &states),
         gauge("execd_layer_bytes", "Size of all sessions' layers.", "medium", &layers),
+        budgets(),
         recorded(),
     ];
     let families: Vec<_> =

@@ -115,6 +115,7 @@ impl<'a> Transcriber<'a> {
 
     /// Reports a failure that the kernel has only hinted at.
     pub async fn conclude(mut self) {
+        crate::host_writes::record_anywhere();
         let is_interrupted = self.cell.progress.borrow().is_interrupted;
         let exception = match self.reply.take() {
             _ if self.has_raised => return,

@@ -16,7 +16,7 @@ use super::jupyter::{Jupyter, Kernel};
 use super::link::Link;
 use super::{ContextSpec, Services};
 use crate::Error;
-use crate::slots::Slot;
+use crate::budget::Reservation;
 
 /// How long after its beginning a cell may still be in the kernel's own code. No message tells.
 const SETTLING: Duration = Duration::from_millis(100);
@@ -120,7 +120,7 @@ struct State {
     cells: mpsc::UnboundedSender<Cell>,
     running: Option<watch::Sender<Progress>>,
     /// Taken when the actor stops, since its state can outlive it for a moment.
-    holdings: Option<(AbortOnDropHandle<()>, Slot)>,
+    holdings: Option<(AbortOnDropHandle<()>, Reservation)>,
 }
 
 struct Admitter;
@@ -128,7 +128,7 @@ struct Admitter;
 impl Actor for Admitter {
     type Msg = Message;
     type State = State;
-    type Arguments = (Link, Slot);
+    type Arguments = (Link, Reservation);
 
     async fn pre_start(
         &self,

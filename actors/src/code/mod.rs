@@ -23,7 +23,7 @@ use self::event::Fault;
 pub use self::event::{Bundle, CodeEvent, Execution};
 use self::jupyter::Jupyter;
 use self::sql::Database;
-use crate::slots::Slots;
+use crate::budget::Counter;
 use crate::{Error, LiveSettings, Supervisor};
 
 #[derive(Clone, Debug)]
@@ -42,7 +42,7 @@ struct Services {
     contexts: DashMap<String, Arc<Context>>,
     /// Default contexts on their way, by language, so that simultaneous first cells share one.
     starting: DashMap<String, Starting>,
-    places: Slots,
+    places: Counter,
 }
 
 impl Services {
@@ -64,7 +64,7 @@ impl Interpreter {
     pub fn new(settings: LiveSettings, supervisor: Supervisor) -> Self {
         let services = Services {
             jupyter: Jupyter::new(settings.clone()).map(Arc::new),
-            places: Slots::default(),
+            places: Counter::default(),
             contexts: DashMap::new(),
             starting: DashMap::new(),
             settings: settings.clone(),

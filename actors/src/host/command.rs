@@ -15,8 +15,8 @@ use uuid::Uuid;
 use super::feed::{Feed, FollowError, Follower, Offsets};
 use super::records::Records;
 use super::request::Started;
+use crate::budget::Reservation;
 use crate::metrics::Timer;
-use crate::slots::Slot;
 use crate::{Ending, Log, Outcome, Output, StopReason};
 
 /// Between an interrupt's SIGTERM and its SIGKILL.
@@ -77,7 +77,7 @@ pub struct Running {
     finish: Option<oneshot::Sender<Outcome>>,
     ended: CancellationToken,
     recorder: JoinHandle<Outcome>,
-    slot: Option<Slot>,
+    slot: Option<Reservation>,
     timer: Option<Timer>,
 }
 
@@ -87,7 +87,7 @@ impl Running {
         records: Arc<Records>,
         Started { process, stdout, stderr }: Started,
         timeout: Duration,
-        slot: Slot,
+        slot: Reservation,
     ) -> Self {
         let ((output, finish), ended) = (Output::new(stdout, stderr), CancellationToken::new());
         let (recorded, has_ended) = (command.clone(), ended.clone());
@@ -172,6 +172,7 @@ impl Actor for CommandActor {
             _ if running.command.background => drop(signal_group(&running.process, Signal::KILL)),
             _ => {}
         }
+        crate::host_writes::record_anywhere();
         drop(finish.send(ending.into()));
         running.ended.cancel();
         let outcome = (&mut running.recorder).await?;

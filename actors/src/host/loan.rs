@@ -7,9 +7,9 @@ use tokio::sync::oneshot;
 
 use super::session::{Message, Origin, ShellRun, Started};
 use super::venue::HostVenue;
+use crate::budget::Reservation;
 use crate::metrics::Timer;
 use crate::shell::{Launcher, Shell, Snapshot};
-use crate::slots::Slot;
 use crate::{Ending, Error, Output, Script, StopReason, tripwire};
 
 /// The use of a shell: the session's own, which goes back when this is dropped, or a spare one.
@@ -21,7 +21,7 @@ pub(super) struct Loan {
     pub shell: Option<Shell<HostVenue>>,
     pub snapshot: Option<Snapshot>,
     /// Among the session's runs, and among all.
-    pub slots: Option<[Slot; 2]>,
+    pub slots: Option<[Reservation; 2]>,
 }
 
 impl Loan {
@@ -80,6 +80,7 @@ impl Loan {
     }
 
     fn announce_end(&mut self) {
+        crate::host_writes::record_anywhere();
         self.slots = None;
         if self.is_own {
             drop(self.actor.cast(Message::Saving));

@@ -29,7 +29,7 @@ use self::records::{Expiry, Records};
 pub use self::request::{CommandRequest, Invocation};
 pub use self::session::{ShellRun, ShellSession};
 use self::venue::HostVenue;
-use crate::slots::{Slot, Slots};
+use crate::budget::{Counter, Reservation};
 use crate::{Ending, Error, LiveSettings, Supervisor, shell};
 
 struct Shared {
@@ -45,11 +45,11 @@ struct Shared {
 /// The entry point to commands and shell sessions.
 pub struct Commands {
     shared: Arc<Shared>,
-    command_slots: Slots,
-    session_slots: Slots,
+    command_slots: Counter,
+    session_slots: Counter,
 }
 
-fn take_slot(slots: &Slots, setting: &str, limit: usize) -> Result<Slot, Error> {
+fn take_slot(slots: &Counter, setting: &str, limit: usize) -> Result<Reservation, Error> {
     let full = || Error::TooMany(format!("{setting} ({limit}) is reached; wait for one to end, or stop one"));
     slots.take(limit).ok_or_else(full)
 }
@@ -82,8 +82,8 @@ impl Commands {
         };
         Ok(Self {
             shared: Arc::new(shared),
-            command_slots: Slots::default(),
-            session_slots: Slots::default(),
+            command_slots: Counter::default(),
+            session_slots: Counter::default(),
         })
     }
 

@@ -16,8 +16,8 @@ use uuid::Uuid;
 use super::loan::Loan;
 use super::venue::HostVenue;
 use super::{Shared, environment};
+use crate::budget::{self, Counter, Reservation, check_queue};
 use crate::shell::{Launcher, Shell, Snapshot};
-use crate::slots::{Slot, Slots, check_queue, take_run};
 use crate::{Error, Output, Script};
 
 pub struct ShellRun {
@@ -68,7 +68,7 @@ impl ShellSession {
         shared: Arc<Shared>,
         directory: PathBuf,
         env: Environment,
-        slot: Slot,
+        slot: Reservation,
     ) -> Result<Self, Error> {
         let (id, (deleting, deleted)) = (Uuid::new_v4(), Default::default());
         let origin = Arc::new(Origin { id, shared: shared.clone(), directory, env, deleting, deleted });
@@ -80,7 +80,7 @@ impl ShellSession {
             snapshot: shell.settle().await,
             seat: Seat::Free(Some(Box::new(shell))),
             waiting: VecDeque::new(),
-            run_slots: Slots::default(),
+            run_slots: Counter::default(),
             runs: TaskTracker::new(),
             slot: Some(slot),
         };
@@ -130,15 +130,15 @@ struct State {
     seat: Seat,
     snapshot: Option<Snapshot>,
     waiting: VecDeque<(Box<ShellRun>, Started)>,
-    run_slots: Slots,
+    run_slots: Counter,
     runs: TaskTracker,
-    slot: Option<Slot>,
+    slot: Option<Reservation>,
 }
 
 impl State {
     async fn lend(&mut self, myself: &ActorRef<Message>) -> Result<Loan, Error> {
         let settings = self.origin.shared.settings.get();
-        let (limit, among_all) = (settings.max_runs_per_session, take_run(&settings)?);
+        let (limit, among_all) = (settings.max_runs_per_session, budget::RUNS.try_reserve(1)?);
         let slot = self.run_slots.take(limit).ok_or_else(|| {
             Error::TooMany(format!("max_runs_per_session ({limit}) is reached; wait for a run to end"))
         })?;

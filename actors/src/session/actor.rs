@@ -1,6 +1,5 @@
 //! The session actor's state and mailbox. No handler waits for anything.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
@@ -12,6 +11,7 @@ use uuid::Uuid;
 
 use super::admission::{Admission, Gate, Lease, Work};
 use super::checkpoints::{self, Checkpoints};
+use super::finished::FinishedRuns;
 use super::live::{Live, Seat};
 use super::terminal::Presence;
 use super::{Cause, Footing, Run, Status, Summary};
@@ -19,10 +19,6 @@ use crate::sessions::Shared;
 use crate::shell::{Launcher, Shell, Snapshot};
 use crate::store::{Manifest, SessionDirectory};
 use crate::{Ending, Error, StopReason};
-
-/// How many finished runs can still be looked up.
-const KEPT_BACKGROUND_RUNS: usize = 256;
-const KEPT_FOREGROUND_RUNS: usize = 8;
 
 pub type Reply<T> = RpcReplyPort<Result<T, Error>>;
 
@@ -59,7 +55,7 @@ pub struct State {
     recording: bool,
     gate: Gate<(Work, Reply<Admission>)>,
     pub running: Vec<Arc<Run>>,
-    finished: VecDeque<Arc<Run>>,
+    finished: FinishedRuns,
     /// How many terminals have a shell running here.
     pub terminals: usize,
     pub deleted: CancellationToken,
@@ -98,7 +94,7 @@ impl State {
             recording: false,
             gate: Gate::new(),
             running: Vec::new(),
-            finished: VecDeque::new(),
+            finished: FinishedRuns::default(),
             terminals: 0,
             deleted: CancellationToken::new(),
             clock: Instant::now(),
@@ -209,13 +205,7 @@ impl State {
         let Some(run) = self.running.extract_if(.., |run| run.id == id).next() else { return };
         self.summary.last_run_at = SystemTime::now();
         self.note_activity();
-        let is_alike = |other: &Arc<Run>| other.is_background() == run.is_background();
-        let kept = if run.is_background() { KEPT_BACKGROUND_RUNS } else { KEPT_FOREGROUND_RUNS };
-        if self.finished.iter().filter(|other| is_alike(other)).count() >= kept {
-            let oldest = self.finished.iter().position(is_alike);
-            oldest.and_then(|index| self.finished.remove(index));
-        }
-        self.finished.push_back(run);
+        self.finished.add(run);
     }
 }
 
@@ -287,7 +277,7 @@ impl Actor for SessionActor {
                 }
             }
             Message::FindRun(id, reply) => {
-                let run = state.running.iter().chain(&state.finished).find(|run| run.id == id).cloned();
+                let run = state.running.iter().find(|run| run.id == id).or(state.finished.find(id)).cloned();
                 drop(reply.send(run.ok_or_else(|| Error::NotFound(format!("the session has no run {id}")))));
             }
             Message::Refoot(footing, launcher, reply) => {

@@ -13,9 +13,9 @@ use tokio_util::sync::CancellationToken;
 use super::actor::{Message, Reply};
 use super::ending::end_if_panicking;
 use super::{Footing, Run};
+use crate::budget::check_queue;
 use crate::factory::Blueprint;
 use crate::shell::{Launcher, Shell, Snapshot};
-use crate::slots::check_queue;
 use crate::store::SessionDirectory;
 
 pub enum Work {

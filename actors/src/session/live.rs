@@ -9,9 +9,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Cause;
 use super::actor::Message;
 use super::admission::Lease;
+use crate::budget::Reservation;
 use crate::factory::Blueprint;
 use crate::shell::{Launcher, Shell, Snapshot};
-use crate::slots::Slot;
 
 /// Where the session's own shell is.
 pub enum Seat {
@@ -30,7 +30,7 @@ pub struct Live {
     pub snapshot: Option<Snapshot>,
     /// Tells the actor if the sandbox ends by itself.
     lookout: Option<AbortOnDropHandle<()>>,
-    _slot: Slot,
+    _slot: Reservation,
 }
 
 impl Live {
@@ -39,7 +39,7 @@ impl Live {
         blueprint: Arc<Blueprint>,
         shell: Shell,
         snapshot: Option<Snapshot>,
-        slot: Slot,
+        slot: Reservation,
     ) -> Self {
         Self {
             launcher,

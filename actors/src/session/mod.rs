@@ -11,8 +11,10 @@ mod commit;
 mod diff;
 mod ending;
 mod files;
+mod finished;
 mod footing;
 mod live;
+mod refresh;
 mod run;
 mod terminal;
 mod watching;
@@ -42,10 +44,10 @@ use self::live::Live;
 pub use self::run::{Run, RunRequest};
 pub(crate) use self::terminal::Guest;
 pub use self::watching::{Watch, WatchEvent};
+use crate::budget::Reservation;
 use crate::factory::{Blueprint, Built};
 use crate::meter::Meter;
 use crate::sessions::Shared;
-use crate::slots::Slot;
 use crate::store::{Manifest, Stored};
 use crate::{Error, MountSpec, SessionSpec, metrics};
 
@@ -94,9 +96,9 @@ impl Session {
         manifest: Manifest,
         blueprint: Arc<Blueprint>,
         built: Built,
-        slot: Slot,
+        slot: Reservation,
     ) -> io::Result<Self> {
-        let Built { id, launcher, shell, snapshot, directory, layers } = built;
+        let Built { id, launcher, shell, snapshot, directory, layers, .. } = built;
         execd_bwrap::audit::label(&launcher.sandbox, id);
         let footing = Footing::new(layers, Some((&launcher.sandbox, &blueprint)));
         let mut state = State::new(id, shared, manifest, directory, footing);

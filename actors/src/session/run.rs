@@ -11,9 +11,9 @@ use super::actor::Message;
 use super::admission::{Lease, Work};
 use super::ending::end_if_panicking;
 use super::{Cause, Session, Status};
+use crate::budget::{self, Reservation};
 use crate::metrics::{self, Timer};
 use crate::shell::Shell;
-use crate::slots::{Slot, take_run};
 use crate::{Ending, Error, Log, Outcome, Output, Script, StopReason, tripwire};
 
 pub struct RunRequest {
@@ -79,7 +79,7 @@ struct Attendance {
     actor: ActorRef<Message>,
     id: Uuid,
     own_shell: bool,
-    _slot: Slot,
+    _slot: Reservation,
 }
 
 impl Attendance {
@@ -123,7 +123,7 @@ impl Session {
 
     async fn launch(&self, run: Arc<Run>, request: RunRequest) -> Result<Option<Output>, Error> {
         let (started, start) = oneshot::channel();
-        let (session, slot) = (self.clone(), take_run(&self.0.shared.settings.get())?);
+        let (session, slot) = (self.clone(), budget::RUNS.try_reserve(1)?);
         tokio::spawn(async move {
             let run = LastResort(run);
             session.conduct(&run.0, request, slot, started).await;
@@ -134,7 +134,7 @@ impl Session {
         }
     }
 
-    async fn conduct(&self, run: &Arc<Run>, mut request: RunRequest, slot: Slot, started: Started) {
+    async fn conduct(&self, run: &Arc<Run>, mut request: RunRequest, slot: Reservation, started: Started) {
         let timer = Timer::start("run");
         let mut admission = match self.admit(Work::Run(run.clone())).await {
             Ok(admission) => admission,
@@ -188,6 +188,7 @@ impl Session {
             matches!(ending, Ending::Exit(1..) | Ending::Signal(_)) && memory_kills() > kills_before;
         let outcome = Outcome { out_of_memory, ..ending.into() };
         metrics::finish_run(timer, &outcome);
+        self.record_host_writes();
         // The actor must hear of the end before the client does, or the client's next run would
         // count as overlapping this one, and its changes to the shell's state would be dropped.
         drop((attendance, admission));

@@ -59,7 +59,7 @@ impl Process {
     /// The exit code, or -1 if it was killed. This is cancel safe.
     pub async fn wait(&mut self) -> i32 {
         let exit = match self {
-            Self::Host(shell) => shell.wait().await,
+            Self::Host(shell) => shell.wait().await.inspect(|_| crate::host_writes::record_anywhere()),
             Self::Isolated(guest) => guest.wait().await,
         };
         if let Some(Exit::Code(code)) = exit { code } else { -1 }

@@ -11,7 +11,9 @@ mod upload;
 
 use std::sync::Arc;
 
+use execd_actors::host_writes;
 use execd_files::{Site, Tree};
+use hyper::Method;
 use warp::filters::BoxedFilter;
 use warp::header::headers_cloned;
 use warp::{Filter, delete, get, path, post};
@@ -63,6 +65,8 @@ enum Prefix {
 /// The files that a request is aimed at.
 struct Target {
     prefix: Prefix,
+    /// Whether the request may change files.
+    writes: bool,
     app: Arc<App>,
 }
 
@@ -70,20 +74,28 @@ fn target(app: &Arc<App>) -> BoxedFilter<(Target,)> {
     let identity = path!("v1" / "filesystem" / String / String / ..).map(Prefix::Identity);
     let session = path!("v1" / "isolated" / "session" / String / ..).map(Prefix::Session);
     let prefix = identity.or(session).unify().or(warp::any().map(|| Prefix::None)).unify();
-    prefix.and(with(app)).map(|prefix, app| Target { prefix, app }).boxed()
+    let writes = warp::method().map(|method: Method| !method.is_safe());
+    prefix.and(writes).and(with(app)).map(|prefix, writes, app| Target { prefix, writes, app }).boxed()
 }
 
 impl Target {
     /// Has `work` answer the request. It runs on a thread of its own, where it may block.
     async fn serve(self, work: impl FnOnce(&Tree, &mut Outlet) -> Answer + Send + 'static) -> Answer {
+        let mut session = None;
         let site = match &self.prefix {
             Prefix::None => Site::Host,
             Prefix::Identity(uid, gid) => Site::Identity { uid: id("uid", uid)?, gid: id("gid", gid)? },
-            Prefix::Session(id) => self.app.sessions.get(id)?.files().await?,
+            Prefix::Session(id) => session.insert(self.app.sessions.get(id)?).files().await?,
         };
         let (mut outlet, answer) = Outlet::new(site.cancellation(), self.app.settings.get().stall_timeout.0);
         site.spawn(move |tree| {
             let outcome = tree.map_err(Into::into).and_then(|tree| work(&tree, &mut outlet));
+            match session {
+                _ if !self.writes => {}
+                Some(session) => session.record_host_writes(),
+                // A symlink on the way may have led anywhere.
+                None => host_writes::record_anywhere(),
+            }
             outlet.close(outcome);
         })?;
         answer

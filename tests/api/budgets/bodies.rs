@@ -1,0 +1,1 @@
+//! The total on request bodies.

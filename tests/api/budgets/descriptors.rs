@@ -1,0 +1,1 @@
+//! A daemon that is out of file descriptors.

@@ -1,0 +1,1 @@
+//! The total on sessions that have ended.

@@ -1,0 +1,1 @@
+//! The total on saved shell state.

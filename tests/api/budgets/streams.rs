@@ -1,0 +1,1 @@
+//! The total on replies that wait for their clients.

@@ -1,0 +1,1 @@
+//! Commits that meet the changes of others.

@@ -1,0 +1,1 @@
+//! A workspace that is removed, replaced or swapped for a symlink.

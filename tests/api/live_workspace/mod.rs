@@ -1,0 +1,7 @@
+//! A workspace that changes under its sessions.
+
+mod conflicts;
+mod git;
+mod lost;
+mod model;
+mod refresh;

@@ -1,0 +1,1 @@
+//! Three sessions and the host work on one workspace at random.

@@ -1,0 +1,1 @@
+//! Sessions see what others have written to their workspace.

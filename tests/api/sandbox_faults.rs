@@ -1,0 +1,1 @@
+//! Workloads and failures that test a sandbox's init.

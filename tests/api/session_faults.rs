@@ -1,0 +1,1 @@
+//! Full disks, clients that leave, and requests that race a delete.

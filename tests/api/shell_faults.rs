@@ -1,0 +1,1 @@
+//! Code that interferes with the shell that runs it.
