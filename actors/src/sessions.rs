@@ -38,6 +38,11 @@ pub struct Shared {
 }
 
 impl Shared {
+    /// Absent while the state directory cannot be used.
+    pub fn store(&self) -> Option<Arc<Store>> {
+        self.store.clone()
+    }
+
     /// The size of all frozen layers, each counted once.
     pub fn frozen_bytes(&self) -> u64 {
         self.store.as_ref().map_or(0, |store| store.shelf.bytes())

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
@@ -12,14 +13,16 @@ use execd_bwrap::Context;
 use execd_bwrap::layer::{Journals, Layer, Shelf, Time, remove_tree, tree_usage};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
-use crate::{SessionSpec, removals};
+use crate::{SessionSpec, removals, tripwire};
 
 const FORMAT_VERSION: &str = "1";
 const MANIFEST: &str = "session.json";
 /// Present once nothing writes to a session's layers and all of them is on disk.
 const FLUSHED: &str = "flushed";
+const RECORD_RETRY_DELAY: Duration = Duration::from_millis(500);
 
 static BOOT_ID: LazyLock<String> =
     LazyLock::new(|| fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into());
@@ -242,7 +245,46 @@ impl SessionDirectory {
     /// Writes the first manifest, unless there is one already.
     pub fn record(&self, manifest: &Manifest) -> io::Result<()> {
         let mut file = File::options().write(true).open(self.path.join(MANIFEST))?;
-        if file.metadata()?.len() > 0 { Ok(()) } else { file.write_all(&serde_json::to_vec(manifest)?) }
+        if file.metadata()?.len() > 0 {
+            return Ok(());
+        }
+        let written = file.write_all(&serde_json::to_vec(manifest)?);
+        if written.is_err() {
+            // Half a manifest would pass for a whole one at the next attempt.
+            file.set_len(0)?;
+        }
+        written
+    }
+
+    /// Calls `done` after the first attempt to `record`, even if that panics. After a failure it
+    /// keeps trying for as long as the session exists.
+    pub fn record_in_background(
+        self: Arc<Self>,
+        manifest: Manifest,
+        done: impl FnOnce(io::Result<()>) + Send + 'static,
+    ) {
+        let directory = Arc::downgrade(&self);
+        let attempt = move || {
+            let write = || {
+                tripwire::pass("manifest");
+                directory.upgrade().map_or(Ok(()), |directory| directory.record(&manifest))
+            };
+            catch_unwind(AssertUnwindSafe(write)).unwrap_or_else(|_| Err(io::Error::other("internal error")))
+        };
+        spawn_blocking(move || {
+            let written = attempt();
+            if written.is_err() {
+                tokio::spawn(async move {
+                    loop {
+                        tokio::time::sleep(RECORD_RETRY_DELAY).await;
+                        if let Ok(Ok(())) = spawn_blocking(attempt.clone()).await {
+                            return;
+                        }
+                    }
+                });
+            }
+            done(written);
+        });
     }
 
     pub fn record_again(&self, manifest: &Manifest) -> io::Result<()> {

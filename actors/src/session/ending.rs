@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use execd_bwrap::layer::LayerError;
 use ractor::ActorRef;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::Status;
 use super::actor::{Message, Reply, State};
 use super::checkpoints::Checkpoints;
+use super::{Session, Status};
 use crate::{Ending, Error, StopReason, metrics};
 
 /// How long a delete waits for the processes and layers to go. After that they go unwatched.
@@ -46,6 +47,25 @@ impl Cause {
 pub fn end_if_panicking(actor: &ActorRef<Message>) {
     if std::thread::panicking() {
         drop(actor.cast(Message::End(Cause::Panicked, oneshot::channel().0.into())));
+    }
+}
+
+impl Session {
+    /// Runs `work` as `metrics::to_the_end` does. Work loses its sandbox when the session ends, so
+    /// an I/O error after that is reported as the session's end.
+    pub(crate) async fn run_operation<T: Send + 'static>(
+        &self,
+        operation: &'static str,
+        work: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Result<T, Error> {
+        let is_active = || self.0.summary.borrow().status == Status::Active;
+        let was_active = is_active();
+        match metrics::to_the_end(operation, work).await {
+            Err(Error::Io(_) | Error::Layer(LayerError::Io(_))) if was_active && !is_active() => {
+                Err(self.has_ended())
+            }
+            result => result,
+        }
     }
 }
 
