@@ -14,6 +14,7 @@ const SESSION_ROUTES: &[(&str, &str)] = &[
     ("GET", "/diff"),
     ("GET", "/changes"),
     ("POST", "/commit"),
+    ("POST", "/refresh"),
     ("POST", "/reset"),
     ("GET POST", "/checkpoints"),
     ("DELETE", "/checkpoints/:checkpointId"),

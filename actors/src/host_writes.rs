@@ -17,7 +17,7 @@ const KEPT_RECORDS: usize = 256;
 static RECORDS: LazyLock<watch::Sender<Records>> = LazyLock::new(watch::Sender::default);
 
 #[derive(Default)]
-pub(crate) struct Records {
+struct Records {
     /// How many were ever added.
     generation: u64,
     /// Newest first.
@@ -49,6 +49,7 @@ pub(crate) fn has_changed(workspace: &Path, generation: u64) -> bool {
     newer > records.paths.len() || records.paths.iter().take(newer).any(|path| overlap(path, workspace))
 }
 
-pub(crate) fn subscribe() -> watch::Receiver<Records> {
-    RECORDS.subscribe()
+/// Resolves once there is a write that came after `generation`.
+pub(crate) async fn after(generation: u64) {
+    let _ = RECORDS.subscribe().wait_for(|records| records.generation > generation).await;
 }

@@ -52,6 +52,43 @@ fn processor_time(daemon: &Daemon) -> Duration {
     statistics.map(|line| Duration::from_nanos(line.split(' ').next().unwrap().parse().unwrap())).sum()
 }
 
+pub fn commit() {
+    const SESSIONS: usize = 2000;
+    let [alone, crowded] =
+        [(); 2].map(|()| Daemon::start(&["--isolator", "native", "--max-sessions", "4096"]));
+    let workspaces =
+        [&alone, &crowded].map(|daemon| json!({ "workspace": { "path": daemon.workspace("w", 1000) } }));
+    let mut clients = [&alone, &crowded].map(Daemon::client);
+    for _ in 0..SESSIONS {
+        let session = clients[1].create(&workspaces[1]);
+        clients[1].run(&session, "test -e d0/f0.txt");
+    }
+    sleep(SETTLING);
+    let sessions = [0, 1].map(|side| clients[side].create(&workspaces[side]));
+    let mut samples = <[Samples; 2]>::default();
+    // In turns, in case the disk's speed drifts.
+    for side in [0, 1].repeat(100) {
+        clients[side].run(&sessions[side], "echo more >>d0/f0.txt");
+        sleep(PAUSE);
+        let reply =
+            samples[side].time(|| clients[side].call("POST", &format!("{}/commit", sessions[side]), ""));
+        assert!(reply.contains(r#""modified":1"#), "{reply}");
+    }
+    let [mut plain, mut refreshing] = <[Samples; 2]>::default();
+    for _ in 0..200 {
+        clients[0].call("POST", "/command", r#"{"command": "true"}"#);
+        for samples in [&mut refreshing, &mut plain] {
+            sleep(PAUSE);
+            samples.time(|| clients[0].run(&sessions[0], "true"));
+        }
+    }
+    header();
+    row("Commit of one file, with no other session (baseline)", &samples[0], None);
+    row("Among 2,000 idle sessions that have read that file", &samples[1], Some(&samples[0]));
+    row("`true` in a session (baseline)", &plain, None);
+    row("`true` after a host command, so with a refresh", &refreshing, Some(&plain));
+}
+
 pub fn thousand() {
     let [empty, crowded] = [(); 2].map(|()| Daemon::start(&["--isolator", "native"]));
     let workspace = crowded.workspace("w", 1000);

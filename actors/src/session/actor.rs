@@ -7,18 +7,21 @@ use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::admission::{Admission, Gate, Lease, Work};
+use super::admission::{Admission, Gate, Lease, Waiter, Work};
 use super::checkpoints::{self, Checkpoints};
 use super::finished::FinishedRuns;
 use super::live::{Live, Seat};
+use super::refresh::{self, Refreshed};
 use super::terminal::Presence;
 use super::{Cause, Footing, Run, Status, Summary};
+use crate::meter::Meter;
 use crate::sessions::Shared;
 use crate::shell::{Launcher, Shell, Snapshot};
 use crate::store::{Manifest, SessionDirectory};
-use crate::{Ending, Error, StopReason};
+use crate::{Ending, Error, StopReason, host_writes};
 
 pub type Reply<T> = RpcReplyPort<Result<T, Error>>;
 
@@ -28,6 +31,9 @@ pub enum Message {
     Leave,
     /// The manifest is written.
     Recorded(std::io::Result<()>),
+    Refreshed(Refreshed),
+    /// The daemon has written on the host since this generation.
+    HostWritten(u64),
     /// A waiter has given up.
     Review,
     /// The run on the session's own shell has ended, or is being stopped.
@@ -53,7 +59,11 @@ pub struct State {
     pub damage: Option<String>,
     pub live: Option<Live>,
     recording: bool,
-    gate: Gate<(Work, Reply<Admission>)>,
+    refreshing: bool,
+    /// Present while the session may have processes besides its idle shell.
+    host_write_follower: Option<AbortOnDropHandle<()>>,
+    pub meter: Arc<Meter>,
+    gate: Gate<Waiter>,
     pub running: Vec<Arc<Run>>,
     finished: FinishedRuns,
     /// How many terminals have a shell running here.
@@ -72,6 +82,7 @@ impl State {
         manifest: Manifest,
         directory: Option<SessionDirectory>,
         footing: Footing,
+        max_bytes: u64,
     ) -> Self {
         let summary = Summary {
             status: Status::Active,
@@ -80,9 +91,11 @@ impl State {
             expires: None,
             working: false,
             activity: 0,
+            fresh_generation: host_writes::generation(),
             frozen_bytes: Checkpoints::default().bytes_with(&footing),
             footing: Arc::new(footing),
         };
+        let published = watch::Sender::new(summary.clone());
         Self {
             id,
             shared,
@@ -92,13 +105,16 @@ impl State {
             damage: None,
             live: None,
             recording: false,
+            refreshing: false,
+            host_write_follower: None,
+            meter: Arc::new(Meter::new(published.subscribe(), max_bytes)),
             gate: Gate::new(),
             running: Vec::new(),
             finished: FinishedRuns::default(),
             terminals: 0,
             deleted: CancellationToken::new(),
             clock: Instant::now(),
-            published: watch::Sender::new(summary.clone()),
+            published,
             summary,
         }
     }
@@ -157,10 +173,60 @@ impl State {
         }
     }
 
-    fn admit_waiters(&mut self, myself: &ActorRef<Message>) {
+    /// Starts a refresh if the overlays are stale, and returns whether it did.
+    fn begin_refresh(&mut self, myself: &ActorRef<Message>) -> bool {
+        let generation = host_writes::generation();
+        let footing = self.summary.footing.clone();
+        let Some(live) = self.live.as_mut().filter(|_| footing.is_stale(self.summary.fresh_generation))
+        else {
+            self.summary.fresh_generation = generation;
+            return false;
+        };
+        let lease = live.lend(myself, true);
+        let is_alone = !self.gate.has_admitted();
+        let actor = myself.clone();
+        tokio::spawn(async move { refresh::before_work(actor, &footing, lease, is_alone).await });
+        self.refreshing = true;
+        true
+    }
+
+    /// Waits for the next host write. Before that, it refreshes if a write since `unseen_after` concerns the session.
+    fn follow_host_writes(&mut self, myself: &ActorRef<Message>, unseen_after: u64) {
+        let generation = host_writes::generation();
+        let footing = &self.summary.footing;
+        let is_stale = footing.is_stale(unseen_after);
+        let stale = footing.sandbox.upgrade().filter(|_| is_stale);
+        self.host_write_follower = (self.live.is_some() && footing.overlays().next().is_some())
+            .then(|| refresh::follow_host_writes(myself.clone(), stale, generation));
+    }
+
+    /// `refreshed` is a refresh that has only just ended.
+    fn admit_waiters(&mut self, myself: &ActorRef<Message>, mut refreshed: Option<Refreshed>) {
         while !self.recording && !matches!(self.live, Some(Live { seat: Seat::Saving, .. })) {
-            let Some((work, reply)) = self.gate.admit(|(_, reply)| reply.is_closed()) else { return };
+            if self.refreshing && self.live.is_some() {
+                return;
+            }
+            let Some(next) = self.gate.peek(|waiter| waiter.reply.is_closed()) else { return };
+            // A reset or a rollback mounts new overlays.
+            let is_served = matches!(next.work, Work::Urgent)
+                || refreshed.as_ref().is_some_and(|refreshed| next.generation <= refreshed.generation);
+            if !is_served && self.begin_refresh(myself) {
+                return;
+            }
+            let Some(Waiter { work, reply, .. }) = self.gate.admit() else { return };
+            let failed = refreshed.take_if(|refreshed| refreshed.is_complete.is_err());
+            if let Some(Refreshed { is_complete: Err(error), .. }) = failed
+                && self.live.is_some()
+                && !matches!(work, Work::Urgent)
+            {
+                self.gate.leave();
+                let _ = reply.send(Err(error.into()));
+                continue;
+            }
             self.note_activity();
+            if self.host_write_follower.is_none() {
+                self.follow_host_writes(myself, self.summary.fresh_generation);
+            }
             let mut admission = Admission {
                 actor: myself.clone(),
                 footing: self.summary.footing.clone(),
@@ -252,6 +318,7 @@ impl Actor for SessionActor {
         message: Message,
         state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
+        let mut refreshed = None;
         match message {
             Message::Admit(work, reply) => state.gate.join(work, reply, &state.shared.settings.get()),
             Message::Leave => {
@@ -259,6 +326,16 @@ impl Actor for SessionActor {
                 state.note_activity();
             }
             Message::Review => {}
+            Message::Refreshed(outcome) => {
+                state.refreshing = false;
+                if matches!(outcome.is_complete, Ok(true)) {
+                    state.summary.fresh_generation = outcome.generation;
+                }
+                refreshed = Some(outcome);
+            }
+            // An idle session catches up before its next work instead.
+            Message::HostWritten(_) if state.meter.is_idle() => state.host_write_follower = None,
+            Message::HostWritten(generation) => state.follow_host_writes(&myself, generation),
             Message::Recorded(written) => {
                 state.recording = false;
                 if let Err(error) = written {
@@ -303,7 +380,7 @@ impl Actor for SessionActor {
                 }
             }
         }
-        state.admit_waiters(&myself);
+        state.admit_waiters(&myself, refreshed);
         state.make_way();
         state.publish();
         Ok(())

@@ -15,6 +15,7 @@ use super::ending::end_if_panicking;
 use super::{Footing, Run};
 use crate::budget::check_queue;
 use crate::factory::Blueprint;
+use crate::host_writes;
 use crate::shell::{Launcher, Shell, Snapshot};
 use crate::store::SessionDirectory;
 
@@ -44,11 +45,16 @@ impl<T> Gate<T> {
         self.waiting.push_back((exclusive, waiter));
     }
 
-    /// The next waiter, if it may go ahead now. It must `leave` later.
-    pub fn admit(&mut self, has_given_up: impl Fn(&T) -> bool) -> Option<T> {
+    /// The next waiter, if it may go ahead now.
+    pub fn peek(&mut self, has_given_up: impl Fn(&T) -> bool) -> Option<&T> {
         while self.waiting.pop_front_if(|(_, waiter)| has_given_up(waiter)).is_some() {}
-        let (exclusive, waiter) =
-            self.waiting.pop_front_if(|(exclusive, _)| !(self.exclusive || *exclusive && self.shared > 0))?;
+        let (exclusive, waiter) = self.waiting.front()?;
+        (!(self.exclusive || *exclusive && self.shared > 0)).then_some(waiter)
+    }
+
+    /// Lets in the waiter that `peek` has just shown. It must `leave` later.
+    pub fn admit(&mut self) -> Option<T> {
+        let (exclusive, waiter) = self.waiting.pop_front()?;
         self.exclusive = exclusive;
         self.shared += usize::from(!exclusive);
         Some(waiter)
@@ -64,28 +70,44 @@ impl<T> Gate<T> {
         self.exclusive
     }
 
+    pub fn has_admitted(&self) -> bool {
+        self.exclusive || self.shared > 0
+    }
+
     pub fn is_in_use(&self) -> bool {
-        self.exclusive || self.shared > 0 || !self.waiting.is_empty()
+        self.has_admitted() || !self.waiting.is_empty()
     }
 }
 
-impl Gate<(Work, Reply<Admission>)> {
+pub struct Waiter {
+    pub work: Work,
+    pub reply: Reply<Admission>,
+    /// The generation of `host_writes` when it arrived. It must see all writes up to that.
+    pub generation: u64,
+}
+
+impl Gate<Waiter> {
     /// Queues the work, or refuses it if the queue is full. One reset or rollback always gets in,
     /// since it clears the way.
     pub fn join(&mut self, work: Work, reply: Reply<Admission>, settings: &Settings) {
         if check_queue(self.waiting.len(), settings).is_err() {
-            self.waiting.retain(|(_, (_, reply))| !reply.is_closed());
+            self.waiting.retain(|(_, waiter)| !waiter.reply.is_closed());
         }
         match check_queue(self.waiting.len(), settings) {
             Err(full) if !matches!(work, Work::Urgent) || self.has_urgent_waiter() => {
                 drop(reply.send(Err(full)))
             }
-            _ => self.enqueue(matches!(work, Work::Exclusive | Work::Urgent), (work, reply)),
+            _ => {
+                let is_exclusive = matches!(work, Work::Exclusive | Work::Urgent);
+                self.enqueue(is_exclusive, Waiter { work, reply, generation: host_writes::generation() });
+            }
         }
     }
 
     pub fn has_urgent_waiter(&self) -> bool {
-        self.waiting.iter().any(|(_, (work, reply))| matches!(work, Work::Urgent) && !reply.is_closed())
+        self.waiting
+            .iter()
+            .any(|(_, Waiter { work, reply, .. })| matches!(work, Work::Urgent) && !reply.is_closed())
     }
 }
 
@@ -189,7 +211,7 @@ mod tests {
     use super::*;
 
     fn admit_all(gate: &mut Gate<&'static str>) -> Vec<&'static str> {
-        std::iter::from_fn(|| gate.admit(|name| *name == "gone")).collect()
+        std::iter::from_fn(|| gate.peek(|name| *name == "gone").is_some().then(|| gate.admit())?).collect()
     }
 
     #[test]

@@ -6,13 +6,12 @@ use std::sync::Arc;
 
 use execd_bwrap::Sandbox;
 use execd_bwrap::layer::{self, CommitOptions, CommitReport, Layer, Part, Strategy, Surroundings};
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::spawn_blocking;
 
+use super::Session;
 use super::admission::{Admission, Work};
-use super::{Session, Status};
-use crate::Error;
 use crate::metrics::to_the_end;
-use crate::workspace_locks::overlap;
+use crate::{Error, host_writes};
 
 #[derive(Default)]
 pub struct CommitRequest {
@@ -106,7 +105,7 @@ impl Session {
         };
         let committed = committed.await;
         // Also after a failure, since others may have looked before it was undone.
-        self.refresh_sessions_on(&workspaces).await;
+        workspaces.iter().for_each(|workspace| host_writes::record(workspace));
         drop(lock);
         tokio::spawn(admission.resume());
         if let Ok(CommitReport { added, modified, deleted, .. }) = &committed {
@@ -153,28 +152,6 @@ impl Session {
         self.mount(admission, handovers, false).await?;
         self.meter().scan().await;
         Ok(())
-    }
-
-    /// Overlays cache what they have read of a workspace. This one's does too.
-    async fn refresh_sessions_on(&self, workspaces: &[PathBuf]) {
-        let is_affected = |session: &Session| {
-            let footing = session.footing();
-            let mounted = footing.blueprint.iter().flat_map(|blueprint| &blueprint.layout.workspaces);
-            session.summary().status == Status::Active
-                && mounted.into_iter().any(|theirs| workspaces.iter().any(|ours| overlap(ours, &theirs.path)))
-        };
-        let mut refreshes = JoinSet::new();
-        for sandbox in self
-            .0
-            .shared
-            .registry
-            .iter()
-            .filter(|session| is_affected(session))
-            .flat_map(|session| session.footing().sandbox.upgrade())
-        {
-            refreshes.spawn(async move { sandbox.refresh().await });
-        }
-        refreshes.join_all().await;
     }
 }
 

@@ -73,6 +73,8 @@ pub struct Summary {
     pub working: bool,
     /// Grows whenever the layers may have changed.
     pub(crate) activity: u64,
+    /// Its overlays show all host writes up to this generation.
+    pub(crate) fresh_generation: u64,
     pub(crate) footing: Arc<Footing>,
     /// The size of all frozen layers that it or its checkpoints use.
     pub(crate) frozen_bytes: u64,
@@ -98,29 +100,34 @@ impl Session {
         built: Built,
         slot: Reservation,
     ) -> io::Result<Self> {
-        let Built { id, launcher, shell, snapshot, directory, layers, .. } = built;
+        let Built { id, launcher, shell, snapshot, directory, layers, generation } = built;
         execd_bwrap::audit::label(&launcher.sandbox, id);
         let footing = Footing::new(layers, Some((&launcher.sandbox, &blueprint)));
-        let mut state = State::new(id, shared, manifest, directory, footing);
+        let mut state = State::new(id, shared, manifest, directory, footing, blueprint.layer_max_bytes);
+        if snapshot.is_some() {
+            // A fork's shell has looked its directory up. Other overlays have read nothing yet.
+            state.summary.fresh_generation = generation;
+        }
         state.live = Some(Live::new(launcher, blueprint.clone(), shell, snapshot, slot));
         tracing::debug!(%id, workspace = ?blueprint.workspace(), "session created");
-        Self::spawn(state, blueprint.layer_max_bytes).await
+        Self::spawn(state).await
     }
 
     /// Serves the layers of a session whose sandbox is gone.
     pub(crate) async fn revive(shared: Arc<Shared>, stored: Stored, cause: &str) -> io::Result<Self> {
         let Stored { id, manifest, directory, layers, damage } = stored;
         let left = manifest.retained_until.and_then(|until| until.duration_since(SystemTime::now()).ok());
-        let mut state = State::new(id, shared, manifest, Some(directory), Footing::new(layers, None));
+        let mut state =
+            State::new(id, shared, manifest, Some(directory), Footing::new(layers, None), u64::MAX);
         state.damage = damage;
         state.mark_ended(Status::Destroyed, cause, left.unwrap_or_default());
-        Self::spawn(state, u64::MAX).await
+        Self::spawn(state).await
     }
 
-    async fn spawn(state: State, max_bytes: u64) -> io::Result<Self> {
+    async fn spawn(state: State) -> io::Result<Self> {
         let (id, shared, manifest, summary) =
             (state.id, state.shared.clone(), state.manifest.clone(), state.subscribe());
-        let meter = Arc::new(Meter::new(summary.clone(), max_bytes));
+        let meter = state.meter.clone();
         let after_panic = shared.clone();
         let actor =
             shared.supervisor.spawn(SessionActor, state, move || Self::salvage(after_panic, id)).await?;

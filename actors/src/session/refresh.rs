@@ -1,13 +1,140 @@
 //! Keeps a session's overlays up to date with what the daemon writes to their workspaces.
+//!
+//! An overlay caches the names that it has looked up. A refresh drops them, except for those in use. So
+//! a session stays stale, and refreshes before all its work, until one refresh finds nothing in use.
 
+use std::io;
 use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
-use execd_bwrap::Access;
+use execd_bwrap::{Access, Sandbox, View};
+use ractor::ActorRef;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
-use super::Session;
-use crate::host_writes;
+use super::actor::Message;
+use super::admission::Lease;
+use super::ending::end_if_panicking;
+use super::{Footing, Session};
+use crate::{Error, host_writes};
+
+/// A stream of host writes refreshes running processes at most this often, since each refresh costs them their cache.
+const MIN_INTERVAL: Duration = Duration::from_millis(250);
+/// Typed input waits no longer than this for its turn, since the work ahead of it may be waiting for that input.
+const TERMINAL_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The outcome of a refresh that work was waiting for.
+pub struct Refreshed {
+    /// The generation of `host_writes` when it began.
+    pub generation: u64,
+    /// Whether nothing was in use, so that no stale name is left.
+    pub is_complete: io::Result<bool>,
+}
+
+impl Footing {
+    /// Whether the daemon may have written to a workspace of its overlays since `generation`.
+    pub(super) fn is_stale(&self, generation: u64) -> bool {
+        self.overlays().any(|(_, layer)| host_writes::has_changed(&layer.origin.workspace, generation))
+    }
+}
+
+/// Refreshes the overlays and tells the actor, which admits nothing meanwhile. `is_alone` says that
+/// no work is admitted already, since a file request holds names that init cannot see.
+pub(super) async fn before_work(actor: ActorRef<Message>, footing: &Footing, lease: Lease, is_alone: bool) {
+    struct EndOnPanic(ActorRef<Message>);
+    impl Drop for EndOnPanic {
+        fn drop(&mut self) {
+            end_if_panicking(&self.0);
+        }
+    }
+
+    let actor = EndOnPanic(actor);
+    crate::tripwire::pass("refresh");
+    let generation = host_writes::generation();
+    let sandbox = lease.launcher.sandbox.clone();
+    let is_complete = match refresh_around_shell(footing, lease).await {
+        Ok(is_unused) => Ok(is_unused && is_alone),
+        // Work that needs the sandbox will find that it has ended, and a diff does not need it.
+        Err(_) if !sandbox.is_alive() => Ok(false),
+        Err(error) => Err(error),
+    };
+    let _ = actor.0.cast(Message::Refreshed(Refreshed { generation, is_complete }));
+}
+
+/// Returns whether no process had anything of the overlays in use. The shell goes back to the actor.
+async fn refresh_around_shell(footing: &Footing, mut lease: Lease) -> io::Result<bool> {
+    let sandbox = lease.launcher.sandbox.clone();
+    let pid = lease.shell.as_ref().map(|shell| shell.pid());
+    let mut inside = lease.shell.as_mut().filter(|shell| is_in_subdirectory(&sandbox, footing, shell.pid()));
+    if let Some(shell) = &mut inside {
+        shell.step_out().await;
+        shell.settle().await;
+    }
+    let refreshed = async {
+        // Any other process could open a stale name just before the refresh, and close it just after.
+        let is_unused = sandbox.census(pid).await? == 0
+            && sandbox.holders(footing.overlays().map(|(index, _)| index).collect(), pid).await?.is_empty();
+        sandbox.refresh().await.map(|()| is_unused)
+    };
+    let refreshed = refreshed.await;
+    if let Some(shell) = inside {
+        shell.step_in().await;
+    }
+    refreshed
+}
+
+/// Whether the current directory of `pid` may be a name that an overlay caches. An overlay's root is none.
+fn is_in_subdirectory(sandbox: &Sandbox, footing: &Footing, pid: i32) -> bool {
+    // The kernel answers this from memory, so it does not block.
+    let link =
+        |view: Arc<View>| rustix::fs::readlinkat(&view.root, format!("proc/{pid}/cwd"), Vec::new()).ok();
+    let Some(link) = sandbox.view().and_then(link) else { return true };
+    let Ok(directory) = link.to_str().map(Path::new) else { return true };
+    let mut workspaces = footing.overlays().map(|(_, layer)| &layer.origin.workspace);
+    workspaces.any(|workspace| directory.starts_with(workspace) && directory != workspace)
+}
+
+/// Keeps running processes up to date: refreshes the `stale` sandbox, if there is one, and tells the
+/// actor of the first host write after `generation`.
+pub(super) fn follow_host_writes(
+    actor: ActorRef<Message>,
+    stale: Option<Arc<Sandbox>>,
+    generation: u64,
+) -> AbortOnDropHandle<()> {
+    AbortOnDropHandle::new(tokio::spawn(async move {
+        if let Some(sandbox) = stale {
+            // The session stays stale, so its next work tries again and reports a failure.
+            let _ = Box::pin(sandbox.refresh()).await;
+            drop(sandbox);
+            sleep(MIN_INTERVAL).await;
+        }
+        host_writes::after(generation).await;
+        let _ = actor.cast(Message::HostWritten(generation));
+    }))
+}
 
 impl Session {
+    /// Catches up with edits that were made to the workspaces from outside the daemon. The other
+    /// sessions on those workspaces do so before their next work.
+    pub async fn refresh(&self) -> Result<(), Error> {
+        for (_, layer) in self.footing().overlays() {
+            host_writes::record(&layer.origin.workspace);
+        }
+        match self.share().await?.sandbox {
+            Some(_) => Ok(()),
+            None => Err(self.has_ended()),
+        }
+    }
+
+    /// Refreshes a stale session for a command that is typed in a terminal.
+    pub(crate) async fn refresh_if_stale(&self) {
+        let summary = self.summary();
+        if summary.footing.is_stale(summary.fresh_generation) {
+            let _ = timeout(TERMINAL_TIMEOUT, self.share()).await;
+        }
+    }
+
     /// Records that work in this session may have written to the host paths that it can change directly.
     pub fn record_host_writes(&self) {
         let footing = self.footing();

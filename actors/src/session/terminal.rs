@@ -49,12 +49,15 @@ impl State {
 pub struct Guest {
     process: Process,
     presence: Presence,
+    pub session: Session,
 }
 
 impl Guest {
     /// How it ended, or `None` if the session did. This is cancel safe.
     pub async fn wait(&mut self) -> Option<Exit> {
-        self.process.wait().await
+        let exit = self.process.wait().await;
+        self.session.record_host_writes();
+        exit
     }
 
     pub async fn control(&self, control: JobControl) {
@@ -111,7 +114,7 @@ impl Session {
         let argv = [&wrapper, &recipe.argv[..]].concat();
         let program = Program { argv, env: recipe.env.clone(), fd_numbers: vec![0, 1, 2] };
         let process = sandbox.spawn(program, theirs.into()).await?;
-        Ok((streams, Guest { process, presence }))
+        Ok((streams, Guest { process, presence, session: self.clone() }))
     }
 
     /// Resolves once the session has no sandbox.

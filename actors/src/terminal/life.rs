@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use super::process::Process;
 use super::record::Record;
 use super::{Event, Mode, Streams};
-use crate::Error;
+use crate::{Error, Session};
 
 /// How far the shell may get ahead of the holder.
 const UNREAD_CHUNKS: usize = 8;
@@ -68,10 +68,14 @@ impl Life {
                 }
             };
             announce.send_replace(Some(Ok(())));
+            let session = match &process {
+                Process::Isolated(guest) => Some(guest.session.clone()),
+                Process::Host(_) => None,
+            };
             let code = tokio::select! {
                 biased;
                 code = oversee(process, &streams, asked, deleted) => code,
-                never = pass_input(&streams, typed, &record) => never,
+                never = pass_input(&streams, typed, &record, session) => never,
                 never = pass_output(&streams, &record) => never,
             };
             for (channel, bytes) in streams.leftovers() {
@@ -167,8 +171,13 @@ async fn pass_input<Never>(
     streams: &Streams,
     mut typed: mpsc::UnboundedReceiver<Input>,
     record: &watch::Sender<Record>,
+    session: Option<Session>,
 ) -> Never {
     while let Some((bytes, _room)) = typed.recv().await {
+        // The end of a line starts a command, which must see what the daemon has written.
+        if let Some(session) = session.as_ref().filter(|_| memchr::memchr2(b'\r', b'\n', &bytes).is_some()) {
+            session.refresh_if_stale().await;
+        }
         if let Err(error) = streams.write(&bytes).await {
             tokio::time::sleep(EXIT_GRACE).await;
             while typed.try_recv().is_ok() {}

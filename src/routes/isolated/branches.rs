@@ -1,4 +1,4 @@
-//! Reset, checkpoints, rollback and fork.
+//! Refresh, reset, checkpoints, rollback and fork.
 
 use std::sync::Arc;
 
@@ -12,6 +12,11 @@ use crate::App;
 use crate::error::ApiError;
 use crate::request::Body;
 use crate::routes::{Answer, done, json_reply, rfc3339};
+
+pub async fn refresh(id: String, app: Arc<App>) -> Answer {
+    app.sessions.get(&id)?.refresh().await?;
+    done()
+}
 
 pub async fn reset(id: String, app: Arc<App>) -> Answer {
     app.sessions.reset(app.sessions.get(&id)?).await?;

@@ -55,6 +55,7 @@ pub fn routes(app: &Arc<App>) -> Routes {
         route(
             path!("session" / String / "watch").and(get()).and(query()).and(with(app)).then(changes::watch),
         ),
+        route(path!("session" / String / "refresh").and(post()).and(with(app)).then(branches::refresh)),
         route(path!("session" / String / "reset").and(post()).and(with(app)).then(branches::reset)),
         route(
             path!("session" / String / "checkpoints").and(post()).and(with(app)).then(branches::checkpoint),

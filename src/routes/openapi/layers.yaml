@@ -48,6 +48,13 @@ paths:
       responses:
         200: Its files, shell and processes are as new
         409: &ended The session has ended
+  /refresh:
+    post:
+      operationId: refresh
+      summary: See edits that were made to the workspace from outside the daemon
+      responses:
+        200: The session sees the workspace as it is, except for files and directories that it has open
+        409: *ended
   /checkpoints:
     post:
       operationId: createCheckpoint
@@ -131,7 +138,7 @@ schemas:
       strategy:
         description: >-
           `overwrite` is the default. `fail-on-conflict` writes nothing if a path has changed in the workspace
-          since the session began or last committed
+          since the session began, was reset, or last committed that path
         enum: [overwrite, skip-existing, fail-on-conflict, null]
       paths: {$ref: Texts, minItems: 1, description: "Only these, relative to the workspace"}
       reset_upper_after: {$ref: Switch, description: Starts an empty layer afterwards}
