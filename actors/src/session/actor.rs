@@ -5,7 +5,6 @@ use std::time::{Instant, SystemTime};
 
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
@@ -303,8 +302,10 @@ impl Actor for SessionActor {
                 // Work waits for this, so that nothing is written to a layer that a restart would not find.
                 state.recording = true;
                 directory.claim();
-                let (manifest, myself) = (state.manifest.clone(), myself.clone());
-                spawn_blocking(move || drop(myself.cast(Message::Recorded(directory.record(&manifest)))));
+                let myself = myself.clone();
+                directory.record_in_background(state.manifest.clone(), move |written| {
+                    let _ = myself.cast(Message::Recorded(written));
+                });
             }
             live.post_lookout(myself);
         }
@@ -339,7 +340,7 @@ impl Actor for SessionActor {
             Message::Recorded(written) => {
                 state.recording = false;
                 if let Err(error) = written {
-                    tracing::warn!(id = %state.id, %error, "the session's layers will not survive a restart");
+                    tracing::warn!(id = %state.id, %error, "the session is not recorded yet; trying again");
                 }
             }
             Message::RunEnded(id) => state.retire(id),
@@ -362,7 +363,8 @@ impl Actor for SessionActor {
                 drop(reply.send(Ok(())));
             }
             Message::UseCheckpoints(work) => {
-                let ended = state.live.is_none().then(|| state.ended());
+                // A dead session keeps its checkpoints, for forks.
+                let ended = (state.summary.status == Status::Destroyed).then(|| state.ended());
                 work(ended.map_or(Ok(&mut state.checkpoints), Err));
                 state.weigh_frozen();
             }

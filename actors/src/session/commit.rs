@@ -8,9 +8,8 @@ use execd_bwrap::Sandbox;
 use execd_bwrap::layer::{self, CommitOptions, CommitReport, Layer, Part, Strategy, Surroundings};
 use tokio::task::spawn_blocking;
 
-use super::Session;
 use super::admission::{Admission, Work};
-use crate::metrics::to_the_end;
+use super::{Session, Status};
 use crate::{Error, host_writes};
 
 #[derive(Default)]
@@ -41,7 +40,7 @@ impl Session {
             return Err(Error::Invalid(cause.into()));
         }
         let (choices, session) = (self.choose(&request)?, self.clone());
-        to_the_end("commit", async move { session.commit_chosen(choices, request).await }).await
+        self.run_operation("commit", async move { session.commit_chosen(choices, request).await }).await
     }
 
     fn choose(&self, request: &CommitRequest) -> Result<Vec<Choice>, Error> {
@@ -99,7 +98,11 @@ impl Session {
             let report =
                 self.apply(choices.into_iter().zip(layers).collect(), request.strategy, sandbox).await?;
             if request.reset_after {
-                self.empty(&mut admission, indices).await?;
+                // The workspace has the changes, so a delete that came meanwhile is no failure of the commit.
+                let emptied = self.empty(&mut admission, indices).await;
+                if self.summary().status == Status::Active {
+                    emptied?;
+                }
             }
             Ok::<_, Error>(report)
         };

@@ -29,7 +29,7 @@ use execd_bwrap::{Group, Usage};
 use execd_conf::WorkspaceMode;
 use ractor::{ActorRef, RpcReplyPort};
 use tokio::sync::{oneshot, watch};
-use tokio::task::spawn_blocking;
+use tokio::task::{block_in_place, spawn_blocking};
 use uuid::Uuid;
 
 use self::actor::{Message, SessionActor, State};
@@ -141,7 +141,7 @@ impl Session {
         Box::pin(async move {
             // Its handle holds the frozen layers until they are loaded again.
             let _failed = shared.registry.remove(&id);
-            let (Some(store), retention) = (shared.store.clone(), shared.settings.get().retain.0) else {
+            let (Some(store), retention) = (shared.store(), shared.settings.get().retain.0) else {
                 return;
             };
             if let Ok(Ok(Some(stored))) = spawn_blocking(move || store.load(id, retention)).await {
@@ -168,7 +168,8 @@ impl Session {
 
     /// What a live session with limits uses now.
     pub fn usage(&self) -> Option<Usage> {
-        self.group().map(|group| group.usage())
+        // Reading `cpu.stat` waits for a lock that the whole kernel shares.
+        self.group().map(|group| block_in_place(|| group.usage()))
     }
 
     fn group(&self) -> Option<Arc<Group>> {
