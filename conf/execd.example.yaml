@@ -242,6 +242,9 @@
 # Most code contexts
 #max_contexts: 256
 
+# Most SQL calls in progress at once
+#max_sql_calls: 64
+
 # Largest rich result of a cell, or table of an SQL statement; 0 is unlimited
 #max_result_bytes: 32MiB
 

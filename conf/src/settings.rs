@@ -167,6 +167,8 @@ settings! {
     live jupyter_wait: Span = Span::seconds(20), (env = "EXECD_JUPYTER_WAIT");
     /// Most code contexts [default: 256]
     live max_contexts: usize = 256, (env = "EXECD_MAX_CONTEXTS");
+    /// Most SQL calls in progress at once [default: 64]
+    live max_sql_calls: usize = 64, (env = "EXECD_MAX_SQL_CALLS");
     /// Largest rich result of a cell, or table of an SQL statement; 0 is unlimited [default: 32MiB]
     live max_result_bytes: Size = Size(32 << 20), (env = "EXECD_MAX_RESULT_BYTES");
     /// Database of the `sql` language [default: mysql://root@127.0.0.1:3306/sandbox]
