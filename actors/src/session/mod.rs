@@ -14,6 +14,7 @@ mod files;
 mod finished;
 mod footing;
 mod live;
+mod lost;
 mod refresh;
 mod run;
 mod terminal;

@@ -30,7 +30,7 @@ pub fn routes(app: &Arc<App>) -> Routes {
                 .then(runs::start),
         ),
         route(path!("session" / String).and(delete()).and(query()).and(with(app)).then(state::delete)),
-        route(path!("session" / String).and(get()).and(with(app)).map(state::get)),
+        route(path!("session" / String).and(get()).and(with(app)).then(state::get)),
         route(path!("session" / String / "runs" / String).and(get()).and(with(app)).then(runs::status)),
         route(path!("session" / String / "runs" / String).and(delete()).and(with(app)).then(runs::stop)),
         route(
@@ -78,7 +78,7 @@ pub fn routes(app: &Arc<App>) -> Routes {
             path!("session" / String / "fork").and(post()).and(body(app)).and(with(app)).then(branches::fork),
         ),
         route(path!("run").and(post()).and(query()).and(body(app)).and(with(app)).then(one_shot::run)),
-        route(path!("sessions").and(get()).and(query()).and(with(app)).map(state::list)),
+        route(path!("sessions").and(get()).and(query()).and(with(app)).then(state::list)),
         route(path!("capabilities").and(get()).and(with(app)).map(capabilities::get)),
     ]);
     path!("v1" / "isolated" / ..).and(group).boxed()

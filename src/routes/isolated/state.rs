@@ -143,12 +143,12 @@ fn describe_limits(Limits { memory_bytes, millicpus, pids }: Limits) -> serde_js
     json!({ "memory_bytes": memory_bytes, "cpus": cpus, "pids": pids })
 }
 
-pub fn get(id: String, app: Arc<App>) -> Answer {
+pub async fn get(id: String, app: Arc<App>) -> Answer {
     let session = app.sessions.get(&id)?;
     Ok(json_reply(StatusCode::OK, &Description { usage: session.usage(), ..describe(&session) }))
 }
 
-pub fn list(query: Query, app: Arc<App>) -> Answer {
+pub async fn list(query: Query, app: Arc<App>) -> Answer {
     app.sessions.capabilities().available().map_err(Error::Unavailable)?;
     let with_retained = query.parse("all", "true or false")?.unwrap_or(false);
     let mut sessions: Vec<_> = app.sessions.list().iter().map(brief).collect();

@@ -1,0 +1,1 @@
+//! Finds out whether a session's workspaces are still the directories that it began on.
