@@ -2,6 +2,7 @@
 //!
 //! A reload may change a limit. Lowering one ends nothing: new work is refused until enough is released.
 
+use std::cell::RefCell;
 use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
@@ -46,6 +47,13 @@ budgets! {
     SESSIONS: max_sessions, count, "delete a session first";
     /// Runs in isolated sessions and in shell sessions.
     RUNS: max_runs, count, "wait for a run or stop one";
+    COMMANDS: max_commands, count, "wait for one to end, or stop one";
+    SHELL_SESSIONS: max_shell_sessions, count, "wait for one to end, or stop one";
+    TERMINALS: max_terminals, count, "delete a terminal first";
+    CONTEXTS: max_contexts, count, "delete a context first";
+    /// SQL calls in progress, each of which has a connection to the database.
+    SQL_CALLS: max_sql_calls, count, "wait for one to end, or interrupt one";
+    CONNECTIONS: max_connections, count, "close a connection or delete a session";
 }
 
 fn bytes(size: &execd_conf::Size) -> u64 {
@@ -184,6 +192,34 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.shrink_to(0);
+    }
+}
+
+tokio::task_local! {
+    static BODY_CHARGE: RefCell<BodyCharge>;
+}
+
+/// A request's share of `BODIES`. It lasts until the route returns and every clone is dropped, so a
+/// task that keeps part of the body for longer than the route should keep a clone with it.
+#[derive(Clone, Default)]
+pub struct BodyCharge {
+    _reservation: Option<Arc<Reservation>>,
+}
+
+impl BodyCharge {
+    /// Runs a route, inside which `set` and `current` refer to its request.
+    pub fn scope<F: Future>(route: F) -> impl Future<Output = F::Output> {
+        BODY_CHARGE.scope(RefCell::default(), route)
+    }
+
+    pub fn set(reservation: Reservation) {
+        let charge = Self { _reservation: Some(Arc::new(reservation)) };
+        let _ = BODY_CHARGE.try_with(|current| current.replace(charge));
+    }
+
+    /// Call this before spawning a task: in any other task than the route's, it is empty.
+    pub fn current() -> Self {
+        BODY_CHARGE.try_with(|current| current.borrow().clone()).unwrap_or_default()
     }
 }
 
