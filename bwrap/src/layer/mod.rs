@@ -18,6 +18,7 @@ mod ledger;
 mod meta;
 mod patch;
 mod probe;
+pub(crate) mod reader;
 mod squash;
 mod stack;
 mod tree;
