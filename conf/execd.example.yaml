@@ -50,6 +50,9 @@
 # Most open connections; past it, only /ping and DELETE are served
 #max_connections: 8192
 
+# Most file descriptors that the daemon may have open, at least 128 [default: the hard RLIMIT_NOFILE]
+#max_descriptors: 65536
+
 # How long a connection may be idle or take over a request's headers; 0 is unlimited
 #header_timeout: 2m
 
@@ -93,6 +96,9 @@
 
 # Most runs in progress in all isolated and shell sessions together
 #max_runs: 8192
+
+# Most file requests in progress, on the host and in sessions together
+#max_file_requests: 1024
 
 # Most requests that wait for their turn in one session
 #max_queued_per_session: 1024

@@ -39,6 +39,8 @@ settings! {
     live logs_total_max_bytes: Size = Size(256 << 20), (env = "EXECD_LOGS_TOTAL_MAX_BYTES");
     /// Most open connections; past it, only /ping and DELETE are served [default: 8192]
     live max_connections: usize = 8192, (env = "EXECD_MAX_CONNECTIONS");
+    /// Most file descriptors that the daemon may have open, at least 128 [default: the hard RLIMIT_NOFILE]
+    live max_descriptors: usize, (env = "EXECD_MAX_DESCRIPTORS");
     /// How long a connection may be idle or take over a request's headers; 0 is unlimited [default: 2m]
     live header_timeout: Span = Span::seconds(120), (env = "EXECD_HEADER_TIMEOUT");
 
@@ -67,6 +69,8 @@ settings! {
     live max_runs_per_session: usize = 64, (env = "EXECD_MAX_RUNS_PER_SESSION");
     /// Most runs in progress in all isolated and shell sessions together [default: 8192]
     live max_runs: usize = 8192, (env = "EXECD_MAX_RUNS");
+    /// Most file requests in progress, on the host and in sessions together [default: 1024]
+    live max_file_requests: usize = 1024, (env = "EXECD_MAX_FILE_REQUESTS");
     /// Most requests that wait for their turn in one session [default: 1024]
     live max_queued_per_session: usize = 1024, (env = "EXECD_MAX_QUEUED_PER_SESSION");
     /// Most checkpoints that one session keeps [default: 4096]
