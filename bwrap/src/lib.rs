@@ -24,7 +24,7 @@ mod sys;
 pub mod terminal;
 
 pub use cgroup::{Cgroups, Controller, Group, Limits, Usage};
-pub use error::Context;
+pub use error::{Context, errno, is_out_of_descriptors, mounts_unchanged};
 pub use host::{Bind, Host, Layout, PathError, Policy, Workspace};
 pub use isolator::{Bubblewrap, Isolator, Launch, Native};
 pub use peers::Peers;

@@ -4,22 +4,25 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{mpsc, oneshot, watch};
+use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::Exit;
-use crate::protocol::{Incoming, Outgoing, Reply, Request};
+use crate::protocol::{Failure, Incoming, Outgoing, Reply, Request};
 use crate::terminal::watch as watch_for;
 
 /// Init answers in milliseconds, unless a filesystem under it hangs.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const SEND_RETRY: Duration = Duration::from_millis(5);
 
-pub type Answer = (Reply, Vec<OwnedFd>);
+/// A reply, and its descriptors unless the daemon had no room for them.
+pub type Answer = (Reply, io::Result<Vec<OwnedFd>>);
 
 struct Call {
     request: Request,
@@ -31,16 +34,51 @@ struct Call {
 /// Matches init's replies to their callers. Dropping it closes the socket, which ends init.
 pub struct Link {
     calls: mpsc::UnboundedSender<Call>,
+    fatal: Arc<OnceLock<Failure>>,
+}
+
+/// Where init's replies go.
+#[derive(Default)]
+struct Replies {
+    incoming: Incoming,
+    waiting: HashMap<u64, oneshot::Sender<Answer>>,
+    running: HashMap<u64, watch::Sender<Option<Exit>>>,
+    fatal: Arc<OnceLock<Failure>>,
+}
+
+impl Replies {
+    fn deliver(&mut self) -> io::Result<()> {
+        while let Some((id, reply, fds)) = self.incoming.next()? {
+            if let Reply::Fatal(failure) = reply {
+                tracing::error!(cause = failure.message, "a sandbox's init failed");
+                let _ = self.fatal.set(failure);
+            } else if matches!(reply, Reply::Exited(_) | Reply::Failed(_))
+                && let (Some(exited), Reply::Exited(exit)) = (self.running.remove(&id), &reply)
+            {
+                exited.send_replace(Some(*exit));
+            } else if let Some(answer) = self.waiting.remove(&id) {
+                let _ = answer.send((reply, fds));
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Link {
-    pub fn new(socket: UnixStream) -> io::Result<Self> {
+    /// The task ends when the link closes.
+    pub fn new(socket: UnixStream) -> io::Result<(Self, JoinHandle<io::Result<()>>)> {
         socket.set_nonblocking(true)?;
         // Watching for room all the time would wake the daemon whenever init reads.
         let socket = watch_for(socket.into(), Interest::READABLE)?;
         let (calls, queue) = mpsc::unbounded_channel();
-        tokio::spawn(Self::relay(socket, queue));
-        Ok(Self { calls })
+        let replies = Replies::default();
+        let link = Self { calls, fatal: replies.fatal.clone() };
+        Ok((link, tokio::spawn(Self::relay(socket, queue, replies))))
+    }
+
+    /// Why init exited, if it said.
+    pub fn fatal(&self) -> Option<&Failure> {
+        self.fatal.get()
     }
 
     pub fn is_open(&self) -> bool {
@@ -53,20 +91,36 @@ impl Link {
         fds: Vec<OwnedFd>,
         exited: Option<watch::Sender<Option<Exit>>>,
     ) -> io::Result<Answer> {
+        match self.exchange(request, fds, exited).await? {
+            (Reply::Failed(failure), _) => Err(failure.into()),
+            answer => Ok(answer),
+        }
+    }
+
+    /// As `call`, but an error means that init gave no reply.
+    pub async fn exchange(
+        &self,
+        request: Request,
+        fds: Vec<OwnedFd>,
+        exited: Option<watch::Sender<Option<Exit>>>,
+    ) -> io::Result<Answer> {
         let (answer, answered) = oneshot::channel();
         let _ = self.calls.send(Call { request, fds, answer, exited });
         match timeout(ANSWER_TIMEOUT, answered).await {
-            Ok(Ok((Reply::Failed(message), _))) => Err(io::Error::other(message)),
             Ok(Ok(answer)) => Ok(answer),
-            Ok(Err(_)) => Err(io::Error::new(io::ErrorKind::BrokenPipe, "the sandbox has ended")),
+            Ok(Err(_)) => Err(match self.fatal() {
+                Some(failure) => failure.clone().into(),
+                None => io::Error::new(io::ErrorKind::BrokenPipe, "the sandbox has ended"),
+            }),
             Err(_) => Err(io::Error::new(io::ErrorKind::TimedOut, "the sandbox does not answer")),
         }
     }
 
-    async fn relay(socket: AsyncFd<OwnedFd>, mut queue: mpsc::UnboundedReceiver<Call>) -> io::Result<()> {
-        let mut waiting: HashMap<u64, oneshot::Sender<Answer>> = HashMap::new();
-        let mut running: HashMap<u64, watch::Sender<Option<Exit>>> = HashMap::new();
-        let mut incoming = Incoming::default();
+    async fn relay(
+        socket: AsyncFd<OwnedFd>,
+        mut queue: mpsc::UnboundedReceiver<Call>,
+        mut replies: Replies,
+    ) -> io::Result<()> {
         let mut outgoing: Option<Outgoing> = None;
         let mut last_id = 0;
         loop {
@@ -78,11 +132,11 @@ impl Link {
                     match Outgoing::new(last_id, &request, fds) {
                         Ok(frame) => {
                             outgoing = Some(frame);
-                            waiting.insert(last_id, answer);
-                            running.extend(exited.map(|exited| (last_id, exited)));
+                            replies.waiting.insert(last_id, answer);
+                            replies.running.extend(exited.map(|exited| (last_id, exited)));
                         }
                         Err(error) => {
-                            drop(answer.send((Reply::Failed(error.to_string()), Vec::new())));
+                            let _ = answer.send((Reply::Failed((&error).into()), Ok(Vec::new())));
                             // Init would not know that it failed, and would start a queued program.
                             if matches!(request, Request::Attach(_)) {
                                 return Err(error);
@@ -91,22 +145,18 @@ impl Link {
                     }
                 }
                 sent = send(outgoing.as_mut(), &socket), if sending => {
-                    sent?;
+                    if sent.is_err() {
+                        // Init may have said why it is gone.
+                        while replies.incoming.fill(&socket).unwrap_or(false) {}
+                        return replies.deliver().and(sent);
+                    }
                     outgoing = None;
                 }
-                open = socket.async_io(Interest::READABLE, |socket| incoming.fill(socket)) => {
+                open = socket.async_io(Interest::READABLE, |socket| replies.incoming.fill(socket)) => {
                     if !open? {
                         return Ok(());
                     }
-                    while let Some((id, reply, fds)) = incoming.next()? {
-                        if matches!(reply, Reply::Exited(_) | Reply::Failed(_))
-                            && let (Some(exited), Reply::Exited(exit)) = (running.remove(&id), &reply)
-                        {
-                            exited.send_replace(Some(*exit));
-                        } else if let Some(answer) = waiting.remove(&id) {
-                            drop(answer.send((reply, fds)));
-                        }
-                    }
+                    replies.deliver()?;
                 }
             }
         }

@@ -10,6 +10,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 
+use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -31,7 +32,8 @@ pub enum Request {
     Prepare(Setup),
     /// The reply is `Mounted`.
     Attach(Attachment),
-    /// Replaces the mounts at these indices of the attachment, all or none. The reply is `Mounted`.
+    /// Replaces the mounts at these indices of the attachment, all or none. The reply is `Mounted`,
+    /// or `Failed` if nothing has changed.
     Swap {
         mounts: Vec<(usize, Mount)>,
         /// Whether every process ends first.
@@ -46,6 +48,8 @@ pub enum Request {
         new: Mount,
         old: Mount,
     },
+    /// Asks for the descriptors of `Mounted` again.
+    Describe,
     /// Makes the overlays forget what they cached of their lower directories.
     Refresh,
     /// Carries the program's descriptors. The reply is `Pid`; `Exited` follows under the same id.
@@ -98,6 +102,7 @@ pub enum Reply {
     Done,
     Home(PathBuf),
     /// Carries the root directory, each mount, and the tmpfs of each of those `in_memory`.
+    /// After a swap or a freeze it carries none if init could not open them.
     Mounted {
         in_memory: Vec<usize>,
         changed: bool,
@@ -106,7 +111,22 @@ pub enum Reply {
     Count(usize),
     Names(Vec<String>),
     Exited(Exit),
-    Failed(String),
+    Failed(Failure),
+    /// Why init is about to exit. It answers no request.
+    Fatal(Failure),
+}
+
+/// An error in another process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub message: String,
+    pub errno: Option<i32>,
+}
+
+impl From<&io::Error> for Failure {
+    fn from(error: &io::Error) -> Self {
+        Self { message: error.to_string(), errno: crate::errno(error).map(Errno::raw_os_error) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -158,8 +178,12 @@ impl Outgoing {
 #[derive(Default)]
 pub struct Incoming {
     bytes: Vec<u8>,
-    fds: VecDeque<OwnedFd>,
+    /// The descriptors of each frame that has any. One read never brings those of two frames.
+    fds: VecDeque<Vec<OwnedFd>>,
 }
+
+/// An id, a message, and its descriptors unless the receiver had no room for them.
+pub type Frame<T> = (u64, T, io::Result<Vec<OwnedFd>>);
 
 impl Incoming {
     /// Reads once. Returns false when the other end has closed.
@@ -170,29 +194,32 @@ impl Incoming {
         let received = rustix::io::retry_on_intr(|| {
             recvmsg(&socket, &mut [IoSliceMut::new(&mut chunk)], &mut control, RecvFlags::CMSG_CLOEXEC)
         })?;
-        if received.flags.contains(ReturnFlags::CTRUNC) {
-            return Err(io::Error::other("out of file descriptors"));
-        }
+        let mut fds = Vec::new();
         for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(fds) = message {
-                self.fds.extend(fds);
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                fds.extend(rights);
             }
+        }
+        // The kernel closes the descriptors that do not fit, but delivers the bytes.
+        if !fds.is_empty() || received.flags.contains(ReturnFlags::CTRUNC) {
+            self.fds.push_back(fds);
         }
         self.bytes.extend_from_slice(&chunk[..received.bytes]);
         Ok(received.bytes > 0)
     }
 
-    pub fn next<T: DeserializeOwned>(&mut self) -> io::Result<Option<(u64, T, Vec<OwnedFd>)>> {
+    pub fn next<T: DeserializeOwned>(&mut self) -> io::Result<Option<Frame<T>>> {
         let Some((&[length @ .., count], rest)) = self.bytes.split_first_chunk::<HEADER_BYTES>() else {
             return Ok(None);
         };
         let (length, count) = (u32::from_le_bytes(length) as usize, usize::from(count));
-        if length > MAX_FRAME_BYTES || count > self.fds.len() {
+        if length > MAX_FRAME_BYTES || count > 0 && self.fds.is_empty() {
             return Err(io::Error::other("malformed frame"));
         }
         let Some((body, rest)) = rest.split_at_checked(length) else { return Ok(None) };
         let (id, message) = postcard::from_bytes(body).map_err(io::Error::other)?;
         self.bytes = rest.to_vec();
-        Ok(Some((id, message, self.fds.drain(..count).collect())))
+        let fds = if count > 0 { self.fds.pop_front().unwrap_or_default() } else { Vec::new() };
+        Ok(Some((id, message, if fds.len() == count { Ok(fds) } else { Err(Errno::MFILE.into()) })))
     }
 }

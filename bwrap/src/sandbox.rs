@@ -5,16 +5,27 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
+use tokio::time::{sleep, timeout};
 
+use crate::error::before_any_change;
 use crate::isolator::explain;
 use crate::link::{Answer, Link};
 use crate::protocol::{Reply, Request, Setup};
 use crate::terminal::JobControl;
-use crate::{Attachment, Base, Cgroups, Exit, Group, Host, Isolator, Launch, Mount, Program, Seccomp, Tag};
+use crate::{
+    Attachment, Base, Cgroups, Context, Exit, Group, Host, Isolator, Launch, Mount, Program, Seccomp, Tag,
+    is_out_of_descriptors,
+};
+
+/// No event says when descriptors are free again.
+const DESCRIBE_RETRY: Duration = Duration::from_millis(20);
+/// The link closes with init, unless a child that has not reached its exec holds a copy of the socket.
+const LINK_CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Open handles on the filesystem as the workload sees it.
 pub struct View {
@@ -23,6 +34,16 @@ pub struct View {
     pub mounts: Vec<OwnedFd>,
     /// The tmpfs of each overlay whose layer is in memory, by its place in `mounts`.
     pub memory: HashMap<usize, OwnedFd>,
+}
+
+impl View {
+    /// From the parts of `Reply::Mounted`.
+    fn new(in_memory: Vec<usize>, mut mounts: Vec<OwnedFd>) -> io::Result<Self> {
+        let count =
+            mounts.len().checked_sub(in_memory.len()).filter(|count| *count > 0).ok_or_else(unexpected)?;
+        let memory = in_memory.into_iter().zip(mounts.split_off(count)).collect();
+        Ok(Self { root: mounts.remove(0), mounts, memory })
+    }
 }
 
 /// A directory that the daemon and the workload both reach.
@@ -81,12 +102,15 @@ impl Sandbox {
         };
         let (Launch { socket, errors, holder }, setup, epoch, group, doors) =
             spawn_blocking(launch).await??;
-        let link = Link::new(socket)?;
+        let (link, relay) = Link::new(socket)?;
 
         let prepared = link.call(Request::Prepare(setup), doors, None).await;
         let (home, mut fds) = match prepared {
-            Ok((Reply::Home(home), fds)) => (home, fds.into_iter()),
+            Ok((Reply::Home(home), fds)) => {
+                (home, fds.step("receive the sandbox's descriptors")?.into_iter())
+            }
             Ok(_) => return Err(unexpected()),
+            Err(error) if link.fatal().is_some() => return Err(error),
             Err(error) => return Err(explain(errors, error).await),
         };
         let (Some(init), Some(inbound), Some(outbound), network) =
@@ -98,6 +122,8 @@ impl Sandbox {
         let (alive, gone) = watch::channel(());
         tokio::spawn(async move {
             holder.wait().await;
+            // Whoever hears of the end asks for `init_error`, which the link may not have read yet.
+            let _ = timeout(LINK_CLOSE_TIMEOUT, relay).await;
             // A private network stays pinned, and the cgroups stay, for as long as any process does.
             if network.is_some() || group.is_some() {
                 drop(spawn_blocking(move || drop((network, group))).await);
@@ -166,32 +192,59 @@ impl Sandbox {
     }
 
     pub async fn attach(&self, attachment: Attachment) -> io::Result<()> {
-        self.remount(Request::Attach(attachment)).await.map(drop)
+        self.fetch_view(Request::Attach(attachment)).await
     }
 
     /// Puts each mount in place of the one at its index. Whatever still uses an old one keeps it,
-    /// unless `kill` ends every process first. `shell` is one that is idle.
+    /// unless `kill` ends every process first. `shell` is one that is idle. After an error,
+    /// ask [`crate::mounts_unchanged`].
     pub async fn swap(&self, mounts: Vec<(usize, Mount)>, kill: bool, shell: Option<i32>) -> io::Result<()> {
-        self.remount(Request::Swap { mounts, kill, shell }).await.map(drop)
+        self.check_room_for_view()?;
+        match self.link.exchange(Request::Swap { mounts, kill, shell }, Vec::new(), None).await? {
+            (Reply::Failed(failure), _) => Err(before_any_change(&failure.into())),
+            answer => self.replace_view(answer).await.map(drop),
+        }
     }
 
     /// Replaces the overlay `old`, so that nothing can write to its layer again. Returns false if
-    /// that cannot be done. After an error the sandbox has no view, and must be ended.
+    /// that cannot be done. After an error, ask [`crate::mounts_unchanged`].
     pub async fn freeze(&self, index: usize, new: Mount, old: Mount) -> io::Result<bool> {
+        self.check_room_for_view()?;
         // Init holds the same mounts, so this closes nothing for good, but it lets init do so.
         drop(self.view_slot().take());
-        self.remount(Request::Freeze { index, new, old }).await
+        self.replace_view(self.call(Request::Freeze { index, new, old }).await?).await
     }
 
-    async fn remount(&self, request: Request) -> io::Result<bool> {
-        let (Reply::Mounted { in_memory, changed }, mut mounts) = self.call(request).await? else {
+    /// Refuses a change of mounts, while that is still possible, if its reply would not fit.
+    fn check_room_for_view(&self) -> io::Result<()> {
+        let count = self.view().map_or(0, |view| 1 + view.mounts.len() + view.memory.len());
+        let spares: io::Result<Vec<_>> = (0..count).map(|_| self.init.try_clone()).collect();
+        spares.map(drop).step("open the sandbox's mounts").map_err(|error| before_any_change(&error))
+    }
+
+    /// Takes the reply to a swap or a freeze, and returns whether the mounts changed.
+    async fn replace_view(&self, answer: Answer) -> io::Result<bool> {
+        let (Reply::Mounted { in_memory, changed }, fds) = answer else { return Err(unexpected()) };
+        if let Some(fds) = fds.ok().filter(|fds| !fds.is_empty()) {
+            self.set_view(Some(View::new(in_memory, fds)?));
+            return Ok(changed);
+        }
+        // The change cannot be taken back, and the session cannot go on without a view, so this waits.
+        self.set_view(None);
+        loop {
+            match self.fetch_view(Request::Describe).await {
+                Err(error) if is_out_of_descriptors(&error) => sleep(DESCRIBE_RETRY).await,
+                fetched => return fetched.map(|()| changed),
+            }
+        }
+    }
+
+    async fn fetch_view(&self, request: Request) -> io::Result<()> {
+        let (Reply::Mounted { in_memory, .. }, fds) = self.call(request).await? else {
             return Err(unexpected());
         };
-        let count =
-            mounts.len().checked_sub(in_memory.len()).filter(|count| *count > 0).ok_or_else(unexpected)?;
-        let memory = in_memory.into_iter().zip(mounts.split_off(count)).collect();
-        self.set_view(Some(View { root: mounts.remove(0), mounts, memory }));
-        Ok(changed)
+        self.set_view(Some(View::new(in_memory, fds.step("receive the sandbox's mounts")?)?));
+        Ok(())
     }
 
     /// Makes the overlays show what has changed in the workspaces beneath them.
@@ -266,6 +319,11 @@ impl Sandbox {
     pub fn gone(&self) -> impl Future<Output = ()> + use<> {
         let mut gone = self.gone.clone();
         async move { while gone.changed().await.is_ok() {} }
+    }
+
+    /// The error or panic that ended init, if one did.
+    pub fn init_error(&self) -> Option<&str> {
+        self.link.fatal().map(|failure| failure.message.as_str())
     }
 
     pub fn is_alive(&self) -> bool {

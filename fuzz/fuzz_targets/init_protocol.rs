@@ -17,7 +17,7 @@ fn receive<T: serde::de::DeserializeOwned + serde::Serialize>(bytes: &[u8]) {
     let mut incoming = protocol::Incoming::default();
     while incoming.fill(&receiver).unwrap() {}
     while let Ok(Some((id, message, fds))) = incoming.next::<T>() {
-        protocol::Outgoing::new(id, &message, fds).unwrap();
+        protocol::Outgoing::new(id, &message, fds.unwrap()).unwrap();
     }
 }
 

@@ -129,11 +129,13 @@ fn make_locked(path: &Path) -> io::Result<File> {
     for _ in 0..3 {
         fs::create_dir_all(path)?;
         // Another daemon that is just starting may take it for abandoned.
-        if let Ok(directory) = File::open(path)
-            && directory.lock().is_ok()
-            && path.exists()
-        {
-            return Ok(directory);
+        match File::open(path) {
+            Ok(directory) if directory.lock().is_ok() && path.exists() => return Ok(directory),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                let _ = fs::remove_dir(path);
+                return Err(error);
+            }
+            _ => {}
         }
     }
     Err(io::Error::other("it keeps being removed"))

@@ -36,7 +36,7 @@ use self::processes::{Pause, Stop};
 pub use self::workload::FILE_WORK;
 use self::workload::Workload;
 use crate::isolator::server;
-use crate::protocol::{Incoming, Outgoing, Reply, Request, Setup};
+use crate::protocol::{Failure, Incoming, Outgoing, Reply, Request, Setup};
 use crate::{Context, Exit, sys};
 
 const COMMAND: &str = "--sandbox-init";
@@ -79,11 +79,28 @@ pub(crate) fn serve(entry: &Entry) -> io::Result<()> {
     rustix::process::setsid()?;
     workload::shed_unused_capabilities().step("drop init's capabilities")?;
 
+    // The daemon reads standard error only during the start, since a pipe would cost it a descriptor
+    // for each session.
+    std::panic::set_hook(Box::new(|panic| {
+        report_fatal(Failure { message: panic.to_string().replace('\n', " "), errno: None });
+    }));
+    serve_requests(entry).inspect_err(|error| report_fatal(error.into()))
+}
+
+fn report_fatal(failure: Failure) {
+    // A child has the socket too, until its exec.
+    if getpid().is_init() {
+        let _ = Outgoing::new(0, &Reply::Fatal(failure), Vec::new())
+            .and_then(|mut frame| frame.send(io::stdin()));
+    }
+}
+
+fn serve_requests(entry: &Entry) -> io::Result<()> {
     let socket = io::stdin();
     let mut incoming = Incoming::default();
     loop {
         if let Some((id, Request::Prepare(setup), doors)) = incoming.next()? {
-            return Init::prepare(socket, id, entry, setup, doors)?.serve(incoming);
+            return Init::prepare(socket, id, entry, setup, doors?)?.serve(incoming);
         }
         if !incoming.fill(&socket)? {
             return Ok(());
@@ -157,10 +174,10 @@ impl<'a> Init<'a> {
                 return Ok(());
             }
             while let Some((id, request, fds)) = incoming.next()? {
-                match self.handle(id, request, fds) {
+                match fds.and_then(|fds| self.handle(id, request, fds)) {
                     Ok(Some((reply, fds))) => self.reply(id, &reply, fds)?,
                     Ok(None) => {}
-                    Err(error) => self.reply(id, &Reply::Failed(error.to_string()), Vec::new())?,
+                    Err(error) => self.reply(id, &Reply::Failed((&error).into()), Vec::new())?,
                 }
             }
             let finished: Vec<_> = self.stops.extract_if(.., |(_, stop)| stop.advance()).collect();
@@ -193,14 +210,16 @@ impl<'a> Init<'a> {
                     }
                 })?;
                 if must_wait {
-                    self.reap_all()?;
+                    // A failure now would tell the daemon that nothing has changed.
+                    let _ = self.reap_all();
                 }
-                return self.mounts.describe(true).map(Some);
+                return Ok(Some(self.describe_change(true)));
             }
             Request::Freeze { index, new, old } => {
                 let changed = self.mounts.freeze(index, &new, &old);
-                return self.mounts.describe(changed).map(Some);
+                return Ok(Some(self.describe_change(changed)));
             }
+            Request::Describe => return self.mounts.describe(false).map(Some),
             Request::Refresh => self.mounts.refresh().map(|()| Reply::Done)?,
             Request::Spawn(_) if self.is_half_attached => {
                 return Err(io::Error::other("the sandbox lacks some of its mounts"));
@@ -235,6 +254,12 @@ impl<'a> Init<'a> {
             Request::Quieten { mounts, shell } => self.pause().and_then(|()| self.holders(&mounts, shell))?,
         };
         Ok(Some((reply, Vec::new())))
+    }
+
+    /// The daemon must hear of a change even without the descriptors, for which it then asks again.
+    fn describe_change(&self, changed: bool) -> (Reply, Vec<OwnedFd>) {
+        let without_fds = |_| (Reply::Mounted { in_memory: Vec::new(), changed }, Vec::new());
+        self.mounts.describe(changed).unwrap_or_else(without_fds)
     }
 
     fn pause(&mut self) -> io::Result<()> {

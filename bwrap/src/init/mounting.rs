@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
-use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, openat2};
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, fstat, fstatvfs, openat2};
 use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
@@ -90,7 +90,12 @@ pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd, in_user_namespace: bool) -> 
         // Redirects let a lower directory be renamed; the kernel allows them only to real root.
         if in_user_namespace { ("userxattr", "") } else { ("redirect_dir", "on") },
     ];
-    new_filesystem("overlay", &options)
+    let mount = new_filesystem("overlay", &options)?;
+    // The kernel falls back to a read-only mount if it cannot make its work directory.
+    if fstatvfs(&mount)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
+        return Err(io::Error::other("its work directory cannot be made; the disk may be full"));
+    }
+    Ok(mount)
 }
 
 /// True before Linux 6.15, whose overlays take no detached mount as a layer.

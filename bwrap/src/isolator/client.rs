@@ -30,17 +30,39 @@ struct Running {
     _claim: Claim,
 }
 
+/// The daemon's ends of a new sandbox's socket and error pipe, and what an order carries.
+struct Channels {
+    socket: UnixStream,
+    errors: OwnedFd,
+    sent: Vec<OwnedFd>,
+}
+
+impl Channels {
+    fn new(program: Option<&File>) -> io::Result<Self> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let (errors, errors_end) = io::pipe()?;
+        let mut sent = vec![theirs.into(), errors_end.into()];
+        sent.extend(program.map(File::try_clone).transpose()?.map(OwnedFd::from));
+        Ok(Self { socket, errors: errors.into(), sent })
+    }
+}
+
 impl ForkServer {
     /// This blocks.
     pub fn launch(&self, order: &Order, program: Option<&File>, epoch: u64) -> io::Result<Launch> {
         let mut running = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         running.take_if(|server| server.epoch < epoch);
         let mut attempt = || {
+            // First, so that a lack of descriptors does not cost the server.
+            let channels = match Channels::new(program).step("connect to a new sandbox") {
+                Ok(channels) => channels,
+                Err(error) => return Ok(Err(error)),
+            };
             let server = match running.take() {
                 Some(server) => server,
                 None => Running::start(epoch).step("start the fork server")?,
             };
-            let launched = server.ask(order, program).step("reach the fork server")?;
+            let launched = server.ask(order, channels).step("reach the fork server")?;
             // One that refuses may have no template, so the next launch tries a new one.
             *running = Some(server).filter(|_| launched.is_ok());
             io::Result::Ok(launched)
@@ -76,17 +98,14 @@ impl Running {
     }
 
     /// The outer error means that the server is lost.
-    fn ask(&self, order: &Order, program: Option<&File>) -> io::Result<io::Result<Launch>> {
-        let ((socket, theirs), (errors, errors_end)) = (UnixStream::pair()?, io::pipe()?);
-        let mut fds = vec![theirs.into(), errors_end.into()];
-        fds.extend(program.map(File::try_clone).transpose()?.map(OwnedFd::from));
+    fn ask(&self, order: &Order, channels: Channels) -> io::Result<io::Result<Launch>> {
+        let Channels { socket, errors, sent } = channels;
         let (claim, mut incoming) = (Claim::before_start(), Incoming::default());
-        Outgoing::new(0, order, fds)?.send(&self.socket)?;
+        Outgoing::new(0, order, sent)?.send(&self.socket)?;
         while incoming.fill(&self.socket)? {
             if let Some((_, answer, _)) = incoming.next::<Answer>()? {
-                let launch =
-                    |pid| Launch { socket, errors: errors.into(), holder: Holder::new(pid, claim.on(pid)) };
-                return Ok(answer.map_err(io::Error::other).map(launch));
+                let launch = |pid| Launch { socket, errors, holder: Holder::new(pid, claim.on(pid)) };
+                return Ok(answer.map_err(io::Error::from).map(launch));
             }
         }
         Err(io::ErrorKind::BrokenPipe.into())

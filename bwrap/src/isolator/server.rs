@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use super::{native, template};
 use crate::exec::{BORROW_MEMORY, Exec, PARKING, start_child};
 use crate::init::{self, Entry, map_own_ids};
-use crate::protocol::{Incoming, Outgoing};
+use crate::protocol::{Failure, Incoming, Outgoing};
 use crate::{Context, descriptor_path, sys};
 
 pub const COMMAND: &str = "--sandbox-server";
@@ -39,7 +39,7 @@ pub enum Order {
 }
 
 /// The child's pid, or why there is none.
-pub type Answer = Result<i32, String>;
+pub type Answer = Result<i32, Failure>;
 
 pub fn serve(arguments: &[OsString]) -> io::Result<()> {
     rustix::thread::set_name(c"execd-forks")?;
@@ -51,8 +51,10 @@ pub fn serve(arguments: &[OsString]) -> io::Result<()> {
     while incoming.fill(&socket)? {
         while let Some((id, order, fds)) = incoming.next()? {
             let forked = match &entry {
-                Ok(entry) => fork(entry, order, fds).map_err(|error| error.to_string()),
-                Err(error) => Err(error.to_string()),
+                Ok(entry) => {
+                    fds.and_then(|fds| fork(entry, order, fds)).map_err(|error| Failure::from(&error))
+                }
+                Err(error) => Err(Failure::from(error)),
             };
             Outgoing::new(id, &forked, Vec::new())?.send(&socket)?;
         }
