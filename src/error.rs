@@ -88,6 +88,7 @@ impl From<execd_files::Error> for ApiError {
             Error::OverQuota(_) => (StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED"),
             Error::Identity { .. } => (StatusCode::SERVICE_UNAVAILABLE, "FILESYSTEM_IDENTITY_UNAVAILABLE"),
             Error::Ended => (StatusCode::CONFLICT, "SESSION_ENDED"),
+            Error::WorkspaceLost(_) => (StatusCode::CONFLICT, "LAYER_REFUSED"),
             Error::TooMany(_) => (StatusCode::TOO_MANY_REQUESTS, "LIMIT_EXCEEDED"),
             Error::Io(_) => (StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR"),
         };

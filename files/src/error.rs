@@ -24,6 +24,8 @@ pub enum Error {
     Identity { uid: u32, gid: u32, cause: io::Error },
     #[error("the session ended during the request")]
     Ended,
+    #[error("{0}")]
+    WorkspaceLost(String),
     #[error("{0} file requests are in progress already")]
     TooMany(usize),
     #[error(transparent)]
