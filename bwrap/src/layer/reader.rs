@@ -141,7 +141,7 @@ impl Reader {
         let mut incoming = Incoming::default();
         while incoming.fill(&self.socket)? {
             if let Some((_, reply, fds)) = incoming.next()? {
-                return Ok((reply, fds));
+                return Ok((reply, fds?));
             }
         }
         Err(io::ErrorKind::BrokenPipe.into())
@@ -173,6 +173,7 @@ pub fn serve() -> io::Result<()> {
     let mut incoming = Incoming::default();
     while incoming.fill(&socket)? {
         while let Some((id, request, fds)) = incoming.next::<Request>()? {
+            let fds = fds?;
             let outcome = fds.first().ok_or(Errno::BADF).and_then(|start| request.perform(start.as_fd()));
             let (reply, fds): (Reply, _) = match outcome {
                 Ok((value, fds)) => (Ok(value), fds),
