@@ -41,8 +41,8 @@ use crate::{Context, Exit, sys};
 
 const COMMAND: &str = "--sandbox-init";
 
-/// Does the work of a fork server or an init if the arguments ask for it. Returns `None` in every
-/// other process.
+/// Does the work of a fork server, a reader or an init if the arguments ask for it. Returns `None` in
+/// every other process.
 ///
 /// This must be the first thing that `main` does.
 pub fn run_if_asked() -> Option<ExitCode> {
@@ -51,6 +51,10 @@ pub fn run_if_asked() -> Option<ExitCode> {
         server::COMMAND => |arguments, inherited| {
             drop(inherited);
             server::serve(&arguments)
+        },
+        crate::layer::reader::COMMAND => |_, inherited| {
+            drop(inherited);
+            crate::layer::reader::serve()
         },
         COMMAND => |arguments, inherited| serve(&Entry::recover(&arguments, inherited)?),
         _ => return None,
