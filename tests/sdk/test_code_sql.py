@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from code_support import MariaDB, assert_failed, eventually, execd_for, kinds, results
+from code_support import MariaDB, assert_failed, assert_refused, eventually, execd_for, kinds, results
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +79,32 @@ def test_a_slow_statement_holds_up_no_other_and_can_be_interrupted(execd):
         execd.codes.interrupt(run)
         assert_failed(events, "DBQueryError", "interrupted")
     assert not is_running(execd, "SELECT SLEEP(601)")
+
+
+def test_overlapping_calls_have_a_limit(mariadb, tmp_path):
+    with execd_for(tmp_path, "--max-sql-calls", "2", sql_url=mariadb.url) as execd:
+        with execd.stream("SELECT SLEEP(602)", "sql") as one, execd.stream("SELECT SLEEP(603)", "sql") as two:
+            assert_refused(execd.post("SELECT 1", "sql"), 429, "LIMIT_EXCEEDED", "max_sql_calls (2)")
+            for events in one, two:
+                execd.codes.interrupt(next(events)["text"])
+                assert_failed(events, "DBQueryError", "interrupted")
+                assert sql(execd, "SELECT 1")["rows"] == [["1"]]
+
+
+def test_tables_count_against_the_total_on_streams(mariadb, tmp_path):
+    def used():
+        name = 'execd_budget_used{setting="streams_total_max_bytes"} '
+        return int(execd.http.get("/metrics/prometheus").text.split(name)[1].split()[0])
+
+    with execd_for(tmp_path, "--streams-total-max-bytes", "24MiB", sql_url=mariadb.url) as execd:
+        endless = "SELECT REPEAT('x', 1000000) FROM seq_1_to_99999999"
+        assert_failed(execd.events(endless, "sql"), "LimitExceeded", "streams_total_max_bytes")
+        assert not is_running(execd, endless)
+        # Each table makes an event of 8 MB, which fills the socket. The others wait in the daemon.
+        with execd.stream("SELECT REPEAT('x', 4000000);" * 4, "sql") as events:
+            eventually("the waiting tables are counted", lambda: used() > 11_000_000)
+            assert len(results(events)) == 4
+        eventually("they are released", lambda: used() < 1_000_000)
 
 
 def test_a_socket_and_a_database_that_is_dropped(mariadb, tmp_path):

@@ -6,6 +6,7 @@ use tokio::sync::watch;
 
 use super::event::{CodeEvent, Exception, Reporter};
 use super::message::{Body, Reply, Rich};
+use crate::budget::BodyCharge;
 
 /// What a cell and whoever interrupts it know of each other.
 #[derive(Clone, Copy, Default)]
@@ -15,7 +16,8 @@ pub struct Progress {
 }
 
 pub struct Cell {
-    pub code: String,
+    /// Taken when it is sent to the kernel.
+    pub code: (String, BodyCharge),
     pub reporter: Reporter,
     pub progress: watch::Sender<Progress>,
 }

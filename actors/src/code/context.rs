@@ -16,7 +16,7 @@ use super::jupyter::{Jupyter, Kernel};
 use super::link::Link;
 use super::{ContextSpec, Services};
 use crate::Error;
-use crate::budget::Reservation;
+use crate::budget::{self, BodyCharge, Reservation};
 
 /// How long after its beginning a cell may still be in the kernel's own code. No message tells.
 const SETTLING: Duration = Duration::from_millis(100);
@@ -41,8 +41,7 @@ impl Context {
         is_default: bool,
     ) -> Result<Arc<Self>, Fault> {
         let jupyter = services.jupyter.clone()?;
-        let limit = services.settings.get().max_contexts;
-        let place = services.places.take(limit).ok_or(Fault::TooMany(limit))?;
+        let place = budget::CONTEXTS.try_reserve(1).map_err(|error| Fault::TooMany(error.to_string()))?;
         let link = Link::start(&services, jupyter.clone(), spec.clone()).await?;
         let (id, kernel) = (link.kernel().session, link.kernel.subscribe());
         let (registry, failed) = (services.clone(), id.clone());
@@ -59,7 +58,7 @@ impl Context {
     /// Every failure, a busy context included, arrives as an event.
     pub fn run(&self, code: String) -> Execution {
         let (execution, reporter) = Execution::new(self.id.clone(), self.stall_timeout);
-        drop(self.actor.cast(Message::Run(code, reporter)));
+        drop(self.actor.cast(Message::Run((code, BodyCharge::current()), reporter)));
         execution
     }
 
@@ -109,7 +108,7 @@ impl Context {
 }
 
 enum Message {
-    Run(String, Reporter),
+    Run((String, BodyCharge), Reporter),
     Finished,
     /// Answered with the progress of the running cell, if there is one.
     Interrupt(RpcReplyPort<Option<watch::Receiver<Progress>>>),

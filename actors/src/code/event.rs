@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tokio::sync::mpsc;
+use tokio::time::timeout;
 
 use crate::Error;
+use crate::budget::{Reservation, STREAMS};
 use crate::metrics::Timer;
 
 /// Events on their way to the client. Beyond these, a slow reader slows the source.
@@ -28,6 +30,29 @@ pub enum CodeEvent {
     Complete(Duration),
     /// The last event of code that did not.
     Failed(Exception),
+}
+
+impl CodeEvent {
+    /// About how much memory it holds.
+    fn size(&self) -> u64 {
+        let bytes = match self {
+            Self::Stdout(text) | Self::Stderr(text) => text.len(),
+            Self::Result(bundle) => bundle.iter().map(|(kind, data)| kind.len() + data.get().len()).sum(),
+            Self::Raised(exception) | Self::Failed(exception) => {
+                exception.evalue.len() + exception.traceback.iter().map(String::len).sum::<usize>()
+            }
+            Self::Count(_) | Self::Complete(_) => 0,
+        };
+        bytes as u64
+    }
+}
+
+/// An event counts against the total on streams while it waits for its client.
+type Queued = (CodeEvent, Reservation);
+
+fn queued(event: CodeEvent) -> Queued {
+    let reservation = STREAMS.charge(event.size());
+    (event, reservation)
 }
 
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -62,14 +87,16 @@ pub(super) enum Fault {
     Unreadable(String),
     #[error("the context was deleted")]
     Deleted,
-    #[error("there are already max_contexts ({0}) contexts")]
-    TooMany(usize),
+    /// A budget's refusal.
+    #[error("{0}")]
+    TooMany(String),
 }
 
 impl From<Fault> for Exception {
     fn from(fault: Fault) -> Self {
         let name = match fault {
-            Fault::Jupyter(_) | Fault::Unreadable(_) | Fault::TooMany(_) => "JupyterError",
+            Fault::Jupyter(_) | Fault::Unreadable(_) => "JupyterError",
+            Fault::TooMany(_) => "LimitExceeded",
             Fault::Busy(_) => "ContextBusy",
             Fault::KernelDied => "KernelDied",
             Fault::ConnectionLost(_) => "ConnectionLost",
@@ -93,7 +120,7 @@ impl From<Fault> for Error {
 pub struct Execution {
     /// What to interrupt it by.
     pub id: String,
-    events: Option<mpsc::Receiver<CodeEvent>>,
+    events: Option<mpsc::Receiver<Queued>>,
 }
 
 impl Execution {
@@ -116,7 +143,8 @@ impl Execution {
 
     /// Safe to cancel.
     pub async fn next(&mut self) -> Option<CodeEvent> {
-        let event = self.events.as_mut()?.recv().await.unwrap_or(CodeEvent::Failed(Fault::Deleted.into()));
+        let received = self.events.as_mut()?.recv().await;
+        let event = received.map_or_else(|| CodeEvent::Failed(Fault::Deleted.into()), |(event, _)| event);
         if matches!(event, CodeEvent::Complete(_) | CodeEvent::Failed(_)) {
             self.events = None;
         }
@@ -125,8 +153,8 @@ impl Execution {
 }
 
 pub(super) struct Reporter {
-    sender: mpsc::Sender<CodeEvent>,
-    last: mpsc::OwnedPermit<CodeEvent>,
+    sender: mpsc::Sender<Queued>,
+    last: mpsc::OwnedPermit<Queued>,
     patience: Duration,
     stalled: bool,
     raised: bool,
@@ -138,20 +166,24 @@ impl Reporter {
     pub async fn send(&mut self, event: CodeEvent) {
         self.raised |= matches!(event, CodeEvent::Raised(_));
         if !self.stalled {
-            let sent = self.sender.send_timeout(event, self.patience).await;
+            let sent = self.sender.send_timeout(queued(event), self.patience).await;
             self.stalled = matches!(sent, Err(mpsc::error::SendTimeoutError::Timeout(_)));
+        }
+        if !self.stalled && STREAMS.used() > STREAMS.limit() {
+            // Past the total, the source waits until the client has taken all that is queued.
+            self.stalled = timeout(self.patience, self.sender.reserve_many(IN_FLIGHT - 1)).await.is_err();
         }
     }
 
     pub fn finish(self, outcome: Result<(), impl Into<Exception>>) {
         self.timer.finish(outcome.is_ok() && !self.raised);
-        self.last.send(match outcome {
+        self.last.send(queued(match outcome {
             Err(exception) => CodeEvent::Failed(exception.into()),
             Ok(()) if self.stalled => CodeEvent::Failed(Exception::new(
                 "OutputDiscarded",
                 "the client read nothing for stall_timeout, so the rest of the output was discarded",
             )),
             Ok(()) => CodeEvent::Complete(self.began.elapsed()),
-        });
+        }));
     }
 }

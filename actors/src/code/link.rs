@@ -103,7 +103,7 @@ impl Link {
         if std::mem::take(&mut self.owes_notice) {
             cell.reporter.send(CodeEvent::Stderr(STATE_LOST.into())).await;
         }
-        let request = channel.execute(&std::mem::take(&mut cell.code), false);
+        let request = channel.execute(&std::mem::take(&mut cell.code).0, false);
         let mut transcriber = Transcriber::new(cell, self.max_result_bytes);
         let outcome = self.follow(&mut channel, &request, &mut transcriber).await;
         transcriber.release().await;

@@ -23,7 +23,6 @@ use self::event::Fault;
 pub use self::event::{Bundle, CodeEvent, Execution};
 use self::jupyter::Jupyter;
 use self::sql::Database;
-use crate::budget::Counter;
 use crate::{Error, LiveSettings, Supervisor};
 
 #[derive(Clone, Debug)]
@@ -42,7 +41,6 @@ struct Services {
     contexts: DashMap<String, Arc<Context>>,
     /// Default contexts on their way, by language, so that simultaneous first cells share one.
     starting: DashMap<String, Starting>,
-    places: Counter,
 }
 
 impl Services {
@@ -64,7 +62,6 @@ impl Interpreter {
     pub fn new(settings: LiveSettings, supervisor: Supervisor) -> Self {
         let services = Services {
             jupyter: Jupyter::new(settings.clone()).map(Arc::new),
-            places: Counter::default(),
             contexts: DashMap::new(),
             starting: DashMap::new(),
             settings: settings.clone(),
@@ -127,7 +124,7 @@ impl Interpreter {
         join_all(self.list(language).iter().map(|context| self.delete(&context.id))).await;
     }
 
-    pub fn run_sql(&self, statements: String) -> Execution {
+    pub fn run_sql(&self, statements: String) -> Result<Execution, Error> {
         self.database.clone().run(statements)
     }
 

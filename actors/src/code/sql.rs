@@ -14,12 +14,15 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::event::{CodeEvent, Exception, Execution, Fault, Reporter};
-use crate::LiveSettings;
+use crate::budget::{self, BodyCharge, Reservation};
+use crate::{Error, LiveSettings};
 
 /// For connecting, for a ping, and for an interrupted statement to end.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The server forgets a kill that arrives before its statement does.
 const KILL_AGAIN: Duration = Duration::from_millis(200);
+/// A growing table reserves its memory in steps of this size.
+const RESERVE_STEP_BYTES: u64 = 64 << 10;
 const NO_DATABASE_SELECTED: u16 = 1046;
 const UNKNOWN_DATABASE: u16 = 1049;
 
@@ -35,10 +38,12 @@ impl Database {
         Self { settings, kept: Mutex::default(), running: DashMap::new() }
     }
 
-    pub fn run(self: Arc<Self>, statements: String) -> Execution {
+    pub fn run(self: Arc<Self>, statements: String) -> Result<Execution, Error> {
+        let slot = budget::SQL_CALLS.try_reserve(1)?;
         let (id, stop) = (Uuid::new_v4().to_string(), CancellationToken::new());
         let (execution, mut reporter) = Execution::new(id.clone(), self.settings.get().stall_timeout.0);
         self.running.insert(id.clone(), stop.clone());
+        let body_charge = BodyCharge::current();
         tokio::spawn(async move {
             // A call that overlaps another gets a connection of its own, and waits for nothing.
             let outcome = match self.kept.try_lock() {
@@ -46,9 +51,11 @@ impl Database {
                 Err(_) => self.execute(&mut None, &statements, &mut reporter, &stop).await,
             };
             self.running.remove(&id);
+            // The slot is free before the client hears of the end.
+            drop((slot, statements, body_charge));
             reporter.finish(outcome);
         });
-        execution
+        Ok(execution)
     }
 
     pub fn interrupt(&self, id: &str) -> Option<()> {
@@ -88,7 +95,7 @@ impl Database {
         outcome.map_err(|failure| match failure {
             Failure::Statement(error) => Exception::new(name, describe(&error)),
             Failure::Rows(error) => Exception::new("RowIterationError", describe(&error)),
-            Failure::TooLarge => Fault::TooLarge(max_bytes).into(),
+            Failure::TooLarge(fault) => fault.into(),
         })
     }
 
@@ -158,7 +165,8 @@ fn describe(error: &mysql_async::Error) -> String {
 enum Failure {
     Statement(mysql_async::Error),
     Rows(mysql_async::Error),
-    TooLarge,
+    /// A table has passed `max_result_bytes`, or the total on streams.
+    TooLarge(Fault),
 }
 
 /// Sends one result for each statement.
@@ -172,48 +180,58 @@ async fn report(
     let mut results = connection.query_iter(statements).await.map_err(Failure::Statement)?;
     let mut count = Some(CodeEvent::Count(1));
     while let Some(columns) = results.columns() {
+        let mut reservation = budget::STREAMS.charge(0);
         let table = if columns.is_empty() {
             let table = json!({ "columns": ["affected_rows"], "rows": [[results.affected_rows()]] });
             results.next().await.map_err(Failure::Statement)?;
             table.to_string()
         } else {
             let names: Vec<_> = columns.iter().map(|column| column.name_str()).collect();
-            let Some(table) = table(&mut results, json!(names), max_bytes).await? else {
-                stop.cancel();
-                drop(results.drop_result().await);
-                return Err(Failure::TooLarge);
-            };
-            table
+            match table(&mut results, json!(names), max_bytes, &mut reservation).await {
+                Err(failure @ Failure::TooLarge(_)) => {
+                    drop(reservation);
+                    stop.cancel();
+                    let _ = results.drop_result().await;
+                    return Err(failure);
+                }
+                table => table?,
+            }
         };
         if let Some(count) = count.take() {
             reporter.send(count).await;
         }
         let text = to_raw_value(&table).expect("a string is JSON");
-        drop(table);
+        drop((table, reservation));
         reporter.send(CodeEvent::Result([("text/plain".into(), text)].into())).await;
     }
     // The failure of a later statement shows only when its rows are asked for.
     results.next().await.map(drop).map_err(Failure::Statement)
 }
 
-/// The current result as JSON, or `None` if that would exceed `max_bytes`.
+/// The current result as JSON. `reservation` grows with it.
 async fn table(
     results: &mut QueryResult<'_, '_, TextProtocol>,
     columns: serde_json::Value,
     max_bytes: u64,
-) -> Result<Option<String>, Failure> {
+    reservation: &mut Reservation,
+) -> Result<String, Failure> {
     let (mut table, mut has_rows) = (format!(r#"{{"columns":{columns}"#), false);
     loop {
         let row = match results.next().await {
             Ok(Some(row)) => row,
-            Ok(None) => return Ok(Some(table + if has_rows { "]}" } else { "}" })),
+            Ok(None) => return Ok(table + if has_rows { "]}" } else { "}" }),
             Err(error) if has_rows => return Err(Failure::Rows(error)),
             Err(error) => return Err(Failure::Statement(error)),
         };
         table += if std::mem::replace(&mut has_rows, true) { "," } else { r#","rows":["# };
         table += &serde_json::Value::from_iter(row.unwrap().into_iter().map(text)).to_string();
         if table.len() as u64 > max_bytes {
-            return Ok(None);
+            return Err(Failure::TooLarge(Fault::TooLarge(max_bytes)));
+        }
+        let unreserved = (table.len() as u64).saturating_sub(reservation.amount());
+        if unreserved >= RESERVE_STEP_BYTES {
+            let more = budget::STREAMS.reserve(unreserved).await;
+            reservation.merge(more.map_err(|error| Failure::TooLarge(Fault::TooMany(error.to_string())))?);
         }
     }
 }

@@ -28,11 +28,17 @@ struct Tap {
 struct Progress {
     /// `None` once they are discarded.
     logs: Option<[Log; 2]>,
-    /// Whether a write to a log has failed, which shifts its offsets.
-    has_holes: bool,
     ends: Offsets,
     tap: Option<Tap>,
     outcome: Option<Outcome>,
+}
+
+impl Progress {
+    /// Where the output that is kept begins. A log can be a chunk ahead of `ends`.
+    fn starts(&self) -> Offsets {
+        let Some(logs) = &self.logs else { return self.ends };
+        [0, 1].map(|stream| logs[stream].start().min(self.ends[stream]))
+    }
 }
 
 pub struct Feed(watch::Sender<Progress>);
@@ -47,32 +53,35 @@ pub enum FollowError {
 
 impl Feed {
     pub fn new(spill_directory: &Path) -> Self {
-        let logs = Some([(); 2].map(|()| Log::new(spill_directory.into())));
-        Self(watch::Sender::new(Progress { logs, has_holes: false, ends: [0; 2], tap: None, outcome: None }))
+        let logs = Some([(); 2].map(|()| Log::on_host(spill_directory.into())));
+        Self(watch::Sender::new(Progress { logs, ends: [0; 2], tap: None, outcome: None }))
     }
 
     /// Records `output` and returns its outcome. Once `ended` is cancelled, it waits for no reader.
     pub async fn record(&self, mut output: Output, ended: CancellationToken) -> Outcome {
         let logs = self.0.borrow().logs.clone().expect("logs are discarded only after the end");
-        loop {
+        let mut throttle = logs[0].throttle();
+        let outcome = loop {
             self.wait_for_reader(&ended).await;
             let (stream, bytes) = match output.next().await {
                 Some(OutputEvent::Stdout(bytes)) => (0, bytes),
                 Some(OutputEvent::Stderr(bytes)) => (1, bytes),
-                Some(OutputEvent::Finished(outcome)) => return outcome,
-                None => return Ending::Terminated.into(),
+                Some(OutputEvent::Finished(outcome)) => break outcome,
+                None => break Ending::Terminated.into(),
             };
-            let stored = logs[stream].append(bytes.clone()).await;
+            logs[stream].append(&bytes).await;
             self.0.send_modify(|progress| {
-                if let Err(error) = stored
-                    && !std::mem::replace(&mut progress.has_holes, true)
-                {
-                    tracing::warn!(%error, "a command's output is not being kept");
-                }
                 progress.ends[stream] += bytes.len() as u64;
                 progress.tap.take_if(|tap| tap.chunks.try_send((stream, bytes)).is_err());
             });
+            if self.0.borrow().tap.is_none() {
+                ended.run_until_cancelled(throttle.count_read()).await;
+            }
+        };
+        for log in &logs {
+            log.flush().await;
         }
+        outcome
     }
 
     async fn wait_for_reader(&self, ended: &CancellationToken) {
@@ -91,6 +100,7 @@ impl Feed {
     pub fn finish(&self, outcome: Outcome) {
         self.0.send_modify(|progress| {
             progress.tap = None;
+            progress.logs.iter().flatten().for_each(Log::finish);
             progress.outcome.get_or_insert(outcome);
         });
     }
@@ -108,13 +118,13 @@ impl Feed {
     }
 
     pub fn kept_bytes(&self) -> u64 {
-        self.0.borrow().ends.iter().map(|end| end - Log::oldest_kept(*end)).sum()
+        let progress = self.0.borrow();
+        progress.ends.iter().zip(progress.starts()).map(|(end, start)| end - start).sum()
     }
 
-    /// Readers that have begun can still finish. This may block.
+    /// Readers that have begun can still finish.
     pub fn discard(&self) {
-        let mut logs = None;
-        self.0.send_modify(|progress| logs = progress.logs.take());
+        self.0.send_modify(|progress| progress.logs = None);
     }
 
     /// A reader that starts at `cursor`, and sets the pace from now on.
@@ -122,8 +132,8 @@ impl Feed {
         let mut follower = Err(FollowError::Gone);
         let watched = self.0.subscribe();
         self.0.send_modify(|progress| {
-            let (ends, is_whole) = (progress.ends, progress.logs.is_some() && !progress.has_holes);
-            let oldest = ends.map(|end| if is_whole { Log::oldest_kept(end) } else { end });
+            let ends = progress.ends;
+            let oldest = progress.starts();
             if (0..2).any(|stream| cursor[stream] > ends[stream]) {
                 follower = Err(FollowError::Ahead);
             } else if (0..2).all(|stream| cursor[stream] >= oldest[stream]) {
@@ -176,10 +186,12 @@ impl Follower {
     }
 
     async fn replay(&self, stream: usize) -> Option<Bytes> {
-        let (start, log) = (self.cursor[stream], &self.logs.as_ref()?[stream]);
-        let length = CHUNK_BYTES.min(self.logged_until[stream] - start);
-        let (bytes, end) = log.read_at_most(start, length).await.ok()?;
-        (end == start + length && bytes.len() as u64 == length && !self.progress.borrow().has_holes)
-            .then_some(bytes)
+        let start = self.cursor[stream];
+        let end = self.logged_until[stream].min(start + CHUNK_BYTES);
+        let mut reader = self.logs.as_ref()?[stream].read(start..end);
+        if reader.unread().start != start {
+            return None;
+        }
+        reader.next().await.ok()?
     }
 }

@@ -29,8 +29,7 @@ use self::records::{Expiry, Records};
 pub use self::request::{CommandRequest, Invocation};
 pub use self::session::{ShellRun, ShellSession};
 use self::venue::HostVenue;
-use crate::budget::{Counter, Reservation};
-use crate::{Ending, Error, LiveSettings, Supervisor, shell};
+use crate::{Ending, Error, LiveSettings, Supervisor, budget, shell};
 
 struct Shared {
     settings: LiveSettings,
@@ -45,17 +44,10 @@ struct Shared {
 /// The entry point to commands and shell sessions.
 pub struct Commands {
     shared: Arc<Shared>,
-    command_slots: Counter,
-    session_slots: Counter,
-}
-
-fn take_slot(slots: &Counter, setting: &str, limit: usize) -> Result<Reservation, Error> {
-    let full = || Error::TooMany(format!("{setting} ({limit}) is reached; wait for one to end, or stop one"));
-    slots.take(limit).ok_or_else(full)
 }
 
 impl Commands {
-    /// Long logs go to nameless files in `spill_directory`.
+    /// Long logs go to a nameless file in `spill_directory`.
     pub async fn start(
         live: LiveSettings,
         supervisor: Supervisor,
@@ -80,11 +72,7 @@ impl Commands {
             records,
             sessions: DashMap::new(),
         };
-        Ok(Self {
-            shared: Arc::new(shared),
-            command_slots: Counter::default(),
-            session_slots: Counter::default(),
-        })
+        Ok(Self { shared: Arc::new(shared) })
     }
 
     /// What a host process starts with: the daemon's variables, then the `EXECD_ENVS` file's. This blocks.
@@ -94,10 +82,14 @@ impl Commands {
 
     /// Starts a command. The reader has all of its output, and sets its pace until it is dropped.
     pub async fn run(&self, request: CommandRequest) -> Result<(Arc<Command>, Follower), Error> {
-        let slot = take_slot(&self.command_slots, "max_commands", self.shared.settings.get().max_commands)?;
+        let slot = budget::COMMANDS.try_reserve(1)?;
         let (content, background, timeout) = (request.content(), request.background, request.timeout);
         let (started_at, shared, for_start) = (SystemTime::now(), self.shared.clone(), self.shared.clone());
-        let starting = spawn_blocking(move || request.start(&for_start.shell, &for_start.envs_file));
+        let body_charge = budget::BodyCharge::current();
+        let starting = spawn_blocking(move || {
+            let _body_charge = body_charge;
+            request.start(&for_start.shell, &for_start.envs_file)
+        });
         // In a task, so that a client who leaves cannot leave a process without its actor.
         let adopt = async move {
             let started = starting.await??;
@@ -140,11 +132,7 @@ impl Commands {
 
     /// Makes `cwd` if it is missing.
     pub async fn create_session(&self, cwd: Option<String>) -> Result<ShellSession, Error> {
-        let slot = take_slot(
-            &self.session_slots,
-            "max_shell_sessions",
-            self.shared.settings.get().max_shell_sessions,
-        )?;
+        let slot = budget::SHELL_SESSIONS.try_reserve(1)?;
         let shared = self.shared.clone();
         let prepare = move || {
             let env = environment::load(&shared.envs_file);

@@ -9,12 +9,13 @@ use ractor::{Actor, ActorProcessingErr, ActorRef};
 use uuid::Uuid;
 
 use super::Command;
-use crate::Outcome;
+use crate::{Outcome, budget};
 
 /// How long the output of a finished foreground command waits for a client to come back.
 const RESUME_WINDOW: Duration = Duration::from_secs(600);
-/// More than this may lie in a file, and closing that can block.
-const SMALL_OUTPUT_BYTES: u64 = 16 << 10;
+/// The text of finished commands, for each of the two kinds. Their output counts against `budget::LOGS`.
+const TEXT_BYTES: u64 = 32 << 20;
+const RESUMABLE_OUTPUT_BYTES: u64 = 256 << 20;
 
 /// Finished commands, oldest first, within a count, a size and an age.
 struct Shelf {
@@ -60,9 +61,9 @@ pub struct Records {
 impl Records {
     pub fn new(retention: Duration) -> Self {
         let shelves = Shelves {
-            foreground: Shelf::new(10_000, 32 << 20, retention),
-            foreground_output: Shelf::new(1024, 256 << 20, retention.min(RESUME_WINDOW)),
-            background: Shelf::new(4096, 1 << 30, retention),
+            foreground: Shelf::new(10_000, TEXT_BYTES, retention),
+            foreground_output: Shelf::new(1024, RESUMABLE_OUTPUT_BYTES, retention.min(RESUME_WINDOW)),
+            background: Shelf::new(4096, TEXT_BYTES, retention),
         };
         Self { by_id: DashMap::new(), shelves: Mutex::new(shelves), retention }
     }
@@ -77,7 +78,7 @@ impl Records {
         let (text, output) = (command.content.len() as u64, command.feed.kept_bytes());
         self.trim(|shelves| {
             if command.background {
-                return shelves.background.push(command, text + output);
+                return shelves.background.push(command, text);
             }
             shelves.foreground.push(command, text);
             match output {
@@ -90,22 +91,15 @@ impl Records {
     fn trim(&self, add: impl FnOnce(&mut Shelves)) {
         let mut shelves = self.shelves.lock().unwrap_or_else(PoisonError::into_inner);
         add(&mut shelves);
+        // The other half is left to background logs, whose clients have not had the output yet.
+        shelves.foreground_output.max_bytes = RESUMABLE_OUTPUT_BYTES.min(budget::LOGS.limit() / 2);
         while let Some(command) = shelves.foreground_output.evict() {
-            discard_output(command);
+            command.feed.discard();
         }
         while let Some(command) = shelves.foreground.evict().or_else(|| shelves.background.evict()) {
             self.by_id.remove(&command.id);
-            discard_output(command);
+            command.feed.discard();
         }
-    }
-}
-
-fn discard_output(command: Arc<Command>) {
-    match tokio::runtime::Handle::try_current() {
-        Ok(runtime) if command.feed.kept_bytes() > SMALL_OUTPUT_BYTES => {
-            drop(runtime.spawn_blocking(move || command.feed.discard()))
-        }
-        _ => command.feed.discard(),
     }
 }
 

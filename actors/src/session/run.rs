@@ -11,10 +11,13 @@ use super::actor::Message;
 use super::admission::{Lease, Work};
 use super::ending::end_if_panicking;
 use super::{Cause, Session, Status};
-use crate::budget::{self, Reservation};
+use crate::budget::{self, BodyCharge, Reservation};
 use crate::metrics::{self, Timer};
 use crate::shell::Shell;
 use crate::{Ending, Error, Log, Outcome, Output, Script, StopReason, tripwire};
+
+/// What a session's logs keep even when its layers fill its cap, so that a run can still say what went wrong.
+const MIN_LOG_BYTES: u64 = 128 << 10;
 
 pub struct RunRequest {
     /// It must have passed its `check`.
@@ -111,9 +114,20 @@ impl Session {
     }
 
     pub async fn run_in_background(&self, script: Script) -> Result<Arc<Run>, Error> {
-        let run = Run::new(Some(Log::new(self.0.shared.spill_directory())));
+        let layer_bytes = self.meter().frozen_bytes() + self.meter().stored_bytes();
+        let log = Log::in_session(self.0.shared.spill_directory(), self.id(), self.log_limit(layer_bytes));
+        let run = Run::new(Some(log));
         self.launch(run.clone(), RunRequest { script, timeout: Some(Duration::ZERO) }).await?;
         Ok(run)
+    }
+
+    /// Trims its logs to what `layer_bytes` leave of its cap. So logs never end a session.
+    pub fn trim_logs(&self, layer_bytes: u64) {
+        Log::set_session_limit(self.id(), self.log_limit(layer_bytes));
+    }
+
+    fn log_limit(&self, layer_bytes: u64) -> u64 {
+        self.meter().max_bytes().saturating_sub(layer_bytes).max(MIN_LOG_BYTES)
     }
 
     pub async fn find_run(&self, id: &str) -> Result<Arc<Run>, Error> {
@@ -124,9 +138,10 @@ impl Session {
     async fn launch(&self, run: Arc<Run>, request: RunRequest) -> Result<Option<Output>, Error> {
         let (started, start) = oneshot::channel();
         let (session, slot) = (self.clone(), budget::RUNS.try_reserve(1)?);
+        let body_charge = BodyCharge::current();
         tokio::spawn(async move {
             let run = LastResort(run);
-            session.conduct(&run.0, request, slot, started).await;
+            session.conduct(&run.0, request, body_charge, slot, started).await;
         });
         match (start.await.unwrap_or_else(|_| Err(Error::no_session(self.id()))), self.summary()) {
             (Err(Error::Io(_)), summary) if summary.status != Status::Active => Err(self.has_ended()),
@@ -134,7 +149,14 @@ impl Session {
         }
     }
 
-    async fn conduct(&self, run: &Arc<Run>, mut request: RunRequest, slot: Reservation, started: Started) {
+    async fn conduct(
+        &self,
+        run: &Arc<Run>,
+        mut request: RunRequest,
+        body_charge: BodyCharge,
+        slot: Reservation,
+        started: Started,
+    ) {
         let timer = Timer::start("run");
         let mut admission = match self.admit(Work::Run(run.clone())).await {
             Ok(admission) => admission,
@@ -154,6 +176,7 @@ impl Session {
             // The client left while the run waited for its turn.
             return drop(attendance);
         }
+        // This reads a counter in the kernel's memory, so it cannot block.
         let memory_kills = || self.group().map_or(0, |group| group.memory_kills());
         let kills_before = memory_kills();
         let begun = async {
@@ -169,7 +192,7 @@ impl Session {
             }
         };
         let timeout = request.timeout.unwrap_or(self.spec().run_timeout);
-        drop(request);
+        drop((request, body_charge));
 
         // A background run holds no admission, so it cannot hold off a commit.
         let (admission, recorder) = match run.log.clone() {

@@ -82,12 +82,19 @@ impl Feed {
             Source::Queue(events) => return events.recv().await.map(|(event, _room)| event),
             Source::Record { record, life, cursor } => (record, life, cursor),
         };
-        let record = record.wait_for(|record| record.end() > *cursor || life.exit().is_some()).await.ok()?;
-        // What follows this shell's exit is the next shell's.
-        let exit = life.exit();
-        let from = record.start().max(*cursor);
-        let to = exit.map_or(record.end(), |exit| exit.offset).min(from + CHUNK_BYTES as u64);
-        *cursor = to;
-        record.read(from..to).or(exit.map(|exit| Event::Exit(exit.code)))
+        loop {
+            let has_news = |record: &Record| record.end() > *cursor || life.exit().is_some();
+            let record = record.wait_for(has_news).await.ok()?;
+            // What follows this shell's exit is the next shell's.
+            let exit = life.exit();
+            let from = record.start().max(*cursor);
+            let to = exit.map_or(record.end(), |exit| exit.offset).min(from + CHUNK_BYTES as u64);
+            *cursor = to;
+            // The total on logs may have trimmed that range meanwhile.
+            let exit = exit.filter(|exit| exit.offset == to);
+            if let Some(event) = record.read(from..to).or(exit.map(|exit| Event::Exit(exit.code))) {
+                return Some(event);
+            }
+        }
     }
 }

@@ -34,17 +34,18 @@ pub use self::recipe::TerminalRequest;
 use self::record::Record;
 pub(crate) use self::streams::Streams;
 pub use self::streams::{Channel, Mode};
+use crate::budget::{self, Reservation};
 use crate::{Error, LiveSettings, Session, Supervisor, shell};
 
 /// How long a delete waits for the shell to go, and a shutdown for clients to hear of it.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-type Registry = Arc<DashMap<Uuid, Terminal>>;
+/// A terminal counts against `max_terminals` for as long as it is here.
+type Registry = Arc<DashMap<Uuid, (Terminal, Reservation)>>;
 
 pub struct Terminals {
     supervisor: Supervisor,
     registry: Registry,
-    settings: LiveSettings,
     host_shell: PathBuf,
     /// Held from counting the terminals to adding one.
     adding: Mutex<()>,
@@ -57,7 +58,6 @@ impl Terminals {
         Ok(Self {
             supervisor,
             registry: Registry::default(),
-            settings,
             host_shell: spawn_blocking(move || shell::find_program(chosen.as_deref())).await?,
             adding: Mutex::default(),
             clients: TaskTracker::new(),
@@ -65,7 +65,7 @@ impl Terminals {
     }
 
     pub fn get(&self, id: &str) -> Option<Terminal> {
-        self.registry.get(&id.parse().ok()?).map(|entry| entry.clone())
+        self.registry.get(&id.parse().ok()?).map(|entry| entry.0.clone())
     }
 
     /// Starts nothing: the first holder does. The terminal is on the host unless there is a `session`.
@@ -88,31 +88,28 @@ impl Terminals {
 
     async fn add(&self, recipe: Recipe, session: Option<Session>) -> Result<Terminal, Error> {
         let _adding = self.adding.lock().await;
-        self.make_room().await?;
+        let slot = self.make_room().await?;
         let (id, record, deleted) = (Uuid::new_v4(), watch::Sender::default(), CancellationToken::new());
         let state = State::new(recipe, session.clone(), record.clone(), deleted.clone());
         // Dropping a failed actor's state cancels `deleted`, which is all the recovery it needs.
         let actor = self.supervisor.spawn(TerminalActor, state, async || {}).await?;
         let session_id = session.as_ref().map(Session::id);
         let terminal = Terminal { id, session_id, actor, record, deleted, registry: self.registry.clone() };
-        self.registry.insert(id, terminal.clone());
+        self.registry.insert(id, (terminal.clone(), slot));
         tracing::info!(%id, session = session_id.map(tracing::field::display), "terminal created");
         tokio::spawn(terminal.clone().end_with(session));
         Ok(terminal)
     }
 
     /// Terminals never expire, so at the limit the one whose shell exited longest ago gives way.
-    async fn make_room(&self) -> Result<(), Error> {
-        let limit = self.settings.get().max_terminals;
-        if self.registry.len() < limit {
-            return Ok(());
+    async fn make_room(&self) -> Result<Reservation, Error> {
+        if let Some(slot) = budget::TERMINALS.reserve_if_room(1) {
+            return Ok(slot);
         }
-        let exited = self.registry.iter().filter_map(|entry| Some((entry.exited_at()?, entry.clone())));
-        let (_, oldest) = exited.min_by_key(|(at, _)| *at).ok_or_else(|| {
-            Error::TooMany(format!("max_terminals ({limit}) is reached; delete a terminal first"))
-        })?;
+        let exited = self.registry.iter().filter_map(|entry| Some((entry.0.exited_at()?, entry.0.clone())));
+        let (_, oldest) = exited.min_by_key(|(at, _)| *at).ok_or_else(|| budget::TERMINALS.refuse())?;
         oldest.delete().await;
-        Ok(())
+        Ok(budget::TERMINALS.charge(1))
     }
 
     /// A connection holds this until it has closed, and a shutdown gives it a moment to.
@@ -121,7 +118,7 @@ impl Terminals {
     }
 
     pub async fn shut_down(&self) {
-        let terminals = self.registry.iter().map(|entry| entry.clone());
+        let terminals = self.registry.iter().map(|entry| entry.0.clone());
         let deletes: JoinSet<_> = terminals.map(|terminal| async move { terminal.delete().await }).collect();
         deletes.join_all().await;
         self.clients.close();
@@ -148,6 +145,12 @@ impl Terminal {
     /// How many bytes its shells have ever written.
     pub fn output_offset(&self) -> u64 {
         self.record.borrow().end()
+    }
+
+    /// The size of a replay from the offset `since`, if it were made now.
+    pub fn replay_bytes(&self, since: u64) -> u64 {
+        let record = self.record.borrow();
+        record.end().saturating_sub(record.start().max(since))
     }
 
     fn exited_at(&self) -> Option<Instant> {

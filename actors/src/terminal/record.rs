@@ -1,6 +1,5 @@
 //! A terminal's recent output, and who is there to receive more.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,15 +8,15 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::{Channel, Event, Life};
+use crate::Log;
 
-const REPLAY_BYTES: usize = 1 << 20;
+const REPLAY_BYTES: u64 = 1 << 20;
 
 /// An event, and the room that it takes up until the holder has read it.
 pub type Delivery = (Event, Option<OwnedSemaphorePermit>);
 
-#[derive(Default)]
 pub struct Record {
-    kept: VecDeque<u8>,
+    kept: Log,
     end: u64,
     holder: Option<(mpsc::UnboundedSender<Delivery>, CancellationToken)>,
     /// The shell that is starting or running.
@@ -25,10 +24,16 @@ pub struct Record {
     pub exited_at: Option<Instant>,
 }
 
+impl Default for Record {
+    fn default() -> Self {
+        Self { kept: Log::in_memory(REPLAY_BYTES), end: 0, holder: None, life: None, exited_at: None }
+    }
+}
+
 impl Record {
     /// The offset of the oldest byte that is kept.
     pub fn start(&self) -> u64 {
-        self.end - self.kept.len() as u64
+        self.kept.start()
     }
 
     pub fn end(&self) -> u64 {
@@ -37,20 +42,15 @@ impl Record {
 
     /// Keeps `bytes`, which are at most a chunk, and passes them on to the holder.
     pub fn append(&mut self, channel: Channel, bytes: Vec<u8>, room: Option<OwnedSemaphorePermit>) {
-        self.kept.drain(..(self.kept.len() + bytes.len()).saturating_sub(REPLAY_BYTES));
-        // Growing by powers of two lands exactly on the limit.
-        self.kept.reserve_exact((self.kept.len() + bytes.len()).next_power_of_two() - self.kept.len());
-        self.kept.extend(&bytes);
+        self.kept.append_in_memory(&bytes);
         self.end += bytes.len() as u64;
         self.tell_holder((Event::Output(channel, bytes), room));
     }
 
     /// As much of `range` as is kept, unless that is nothing.
     pub fn read(&self, range: Range<u64>) -> Option<Event> {
-        let offset = range.start.max(self.start());
-        let index = |offset: u64| usize::try_from(offset.min(self.end).checked_sub(self.start())?).ok();
-        let (from, to) = (index(offset)?, index(range.end)?);
-        (from < to).then(|| Event::Recorded { offset, bytes: self.kept.range(from..to).copied().collect() })
+        let (offset, bytes) = self.kept.read(range).read_from_memory();
+        (!bytes.is_empty()).then_some(Event::Recorded { offset, bytes })
     }
 
     pub fn is_held(&self) -> bool {
@@ -76,6 +76,7 @@ impl Record {
     /// The holder's place is free from now, though it may have yet to read its last events.
     pub fn note_exit(&mut self, code: i32) {
         self.tell_holder((Event::Exit(code), None));
+        self.kept.finish();
         (self.holder, self.life, self.exited_at) = (None, None, Some(Instant::now()));
     }
 }
@@ -93,15 +94,14 @@ mod tests {
             random.fill(&mut bytes);
             whole.extend_from_slice(&bytes);
             record.append(Channel::Stdout, bytes, None);
-            assert!(record.kept.capacity() <= REPLAY_BYTES);
 
             let asked = random.usize(..whole.len() + 9);
             let asked = asked..asked + random.usize(..100_000);
-            let kept = asked.start.max(whole.len().saturating_sub(REPLAY_BYTES))..asked.end.min(whole.len());
+            let kept = asked.start.max(whole.len().saturating_sub(1 << 20))..asked.end.min(whole.len());
             let expected = (!kept.is_empty())
                 .then(|| Event::Recorded { offset: kept.start as u64, bytes: whole[kept].to_vec() });
             assert_eq!(record.read(asked.start as u64..asked.end as u64), expected);
         }
-        assert_eq!(record.end() - record.start(), REPLAY_BYTES as u64);
+        assert_eq!(record.end() - record.start(), REPLAY_BYTES);
     }
 }

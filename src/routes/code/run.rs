@@ -40,7 +40,7 @@ pub async fn start(query: Query, body: Body, app: Arc<App>) -> Answer {
         (language @ ("" | "command" | "background-command"), _) => {
             return command::run(code, language == "background-command", &query, &app).await;
         }
-        ("sql", _) => app.interpreter.run_sql(code),
+        ("sql", _) => app.interpreter.run_sql(code)?,
         (_, Some(id)) => app.interpreter.get(&id).ok_or_else(|| unknown(&id))?.run(code),
         (language, None) => app.interpreter.default_context(language).await?.run(code),
     };

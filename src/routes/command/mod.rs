@@ -1,5 +1,6 @@
 //! `/command` and `/session`: commands on the host, with no isolation.
 
+mod log_reply;
 mod outcome;
 mod session;
 
@@ -7,16 +8,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use execd_actors::{Command, CommandRequest, Error, FollowError, Follower, Invocation, OutputEvent};
+use execd_actors::{Command, CommandRequest, FollowError, Follower, Invocation, OutputEvent};
 use execd_conf::Span;
 use futures_util::stream;
-use hyper::header::CONTENT_TYPE;
 use hyper::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde_json::json;
-use warp::reply::{Response, with_header};
+use warp::reply::Response;
 use warp::{Filter, Reply, delete, get, path, post};
 
+pub use self::log_reply::{log_reply, with_log_failure};
 use super::{Answer, Routes, done, first_of, json_reply, route, with};
 use crate::App;
 use crate::error::ApiError;
@@ -34,7 +35,7 @@ pub fn routes(app: &Arc<App>) -> Routes {
         route(path!("command").and(delete()).and(query()).and(with(app)).then(interrupt)),
         route(path!("command").and(get()).and(query()).and(with(app)).map(list)),
         route(path!("command" / "status" / String).and(get()).and(with(app)).map(status)),
-        route(path!("command" / String / "logs").and(get()).and(query()).and(with(app)).then(logs)),
+        route(path!("command" / String / "logs").and(get()).and(query()).and(with(app)).map(logs)),
         route(
             path!("command" / String / "events")
                 .and(get())
@@ -205,11 +206,9 @@ fn list(query: Query, app: Arc<App>) -> Answer {
     Ok(json_reply(StatusCode::OK, &BTreeMap::from([("commands", chosen)])))
 }
 
-async fn logs(id: String, query: Query, app: Arc<App>) -> Answer {
+fn logs(id: String, query: Query, app: Arc<App>) -> Answer {
     let cursor = query.parse("cursor", "a byte offset of 0 or more")?.unwrap_or(0);
     let log = find(&id, &app, StatusCode::BAD_REQUEST)?.log();
     let log = log.ok_or_else(|| ApiError::invalid(format!("command {id} is not a background command")))?;
-    let (bytes, cursor) = log.read(cursor).await.map_err(Error::from)?;
-    let text = with_header(Response::new(bytes.into()), CONTENT_TYPE, "text/plain; charset=utf-8");
-    Ok(with_header(text, CURSOR_HEADER, cursor).into_response())
+    Ok(log_reply(&log, cursor, CURSOR_HEADER))
 }

@@ -6,6 +6,7 @@ use execd_actors::{Command, Ending, Outcome, StopReason};
 use serde::Serialize;
 use serde_json::json;
 
+use super::with_log_failure;
 use crate::events::Frames;
 use crate::routes::rfc3339;
 
@@ -101,7 +102,10 @@ pub fn status(command: &Command) -> Status<'_> {
         started_at: rfc3339(command.started_at),
         finished_at: outcome.as_ref().map(|outcome| rfc3339(outcome.finished_at)),
         exit_code: command.start_failure.as_ref().map(|_| START_FAILURE_CODE).or(ending.map(exit_code)),
-        error: command.start_failure.clone().or_else(|| failure(ending?)),
+        error: with_log_failure(
+            command.start_failure.clone().or_else(|| failure(ending?)),
+            command.log().as_ref(),
+        ),
         reason: ending.and_then(reason),
     }
 }

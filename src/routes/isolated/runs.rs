@@ -4,20 +4,18 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use execd_actors::{Ending, Error, Outcome, Run, RunRequest, Script, Session, StopReason};
+use execd_actors::{Ending, Outcome, Run, RunRequest, Script, Session, StopReason};
 use hyper::StatusCode;
-use hyper::header::CONTENT_TYPE;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use uuid::Uuid;
-use warp::Reply;
-use warp::reply::{Response, with_header};
 
 use super::create::seconds;
 use crate::App;
 use crate::error::ApiError;
 use crate::events::{Encoding, Frames, OutputEncoder, stream_output};
 use crate::request::{Body, Query};
+use crate::routes::command::{log_reply, with_log_failure};
 use crate::routes::{Answer, done, json_reply, rfc3339};
 
 const CURSOR_HEADER: &str = "EXECD-ISOLATED-TAIL-CURSOR";
@@ -148,7 +146,8 @@ pub fn last_event(frames: &mut Frames, run: &Run, outcome: &Outcome) {
 fn run_status(session: &Session, run: &Run) -> impl Serialize + use<> {
     let outcome = run.outcome();
     let mut more = json!({ "session_id": session.id(), "running": outcome.is_none() });
-    if let Some(message) = outcome.as_ref().and_then(|outcome| failure(&outcome.ending)) {
+    let failure = outcome.as_ref().and_then(|outcome| failure(&outcome.ending));
+    if let Some(message) = with_log_failure(failure, run.log.as_ref()) {
         more["error"] = message.into();
     }
     Extended { report: report(run, outcome.as_ref()), more }
@@ -168,7 +167,5 @@ pub async fn logs(id: String, run_id: String, query: Query, app: Arc<App>) -> An
     let cursor = query.parse("cursor", "a byte offset of 0 or more")?.unwrap_or(0);
     let run = app.sessions.get(&id)?.find_run(&run_id).await?;
     let log = run.log.as_ref().ok_or_else(|| ApiError::invalid("only a background run has a log"))?;
-    let (bytes, cursor) = log.read(cursor).await.map_err(Error::from)?;
-    let text = with_header(Response::new(bytes.into()), CONTENT_TYPE, "text/plain; charset=utf-8");
-    Ok(with_header(text, CURSOR_HEADER, cursor).into_response())
+    Ok(log_reply(log, cursor, CURSOR_HEADER))
 }

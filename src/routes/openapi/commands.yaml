@@ -41,7 +41,7 @@ paths:
       parameters: [cursor]
       responses:
         200:
-          description: The output from `cursor` on. The last 16 MiB are kept
+          description: The output from `cursor` on. At most the last 16 MiB are kept
           headers:
             EXECD-COMMANDS-TAIL-CURSOR: {description: The next cursor, required: true, schema: {$ref: Count}}
           content: {text/plain: {schema: {type: string}}}

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use execd_actors::budget::{self, Reservation};
 use execd_actors::terminal::{Attachment, Event, Feed, Life, Role, Terminal};
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{FutureExt, SinkExt, StreamExt};
@@ -10,6 +11,8 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 use tokio_tungstenite::tungstenite::protocol::CloseFrame;
+use tokio_tungstenite::tungstenite::protocol::frame::Frame;
+use tokio_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
 use tokio_tungstenite::tungstenite::{Error, Message};
 
 use super::classify;
@@ -18,6 +21,7 @@ use crate::websocket::Socket;
 
 /// A viewer is dropped at this many attempts to write.
 const MAX_VIOLATIONS: usize = 5;
+const FRAGMENT_BYTES: usize = 64 << 10;
 const MIN_PING_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How a connection ends.
@@ -33,12 +37,22 @@ fn close(code: u16, reason: &'static str) -> Message {
 }
 
 /// `patience` bounds each write, and the time for which the client may send nothing, not even a pong.
-pub async fn serve(socket: Socket, terminal: Terminal, role: Role, since: u64, patience: Duration) {
+pub async fn serve(
+    socket: Socket,
+    terminal: Terminal,
+    role: Role,
+    since: u64,
+    replay_room: Reservation,
+    patience: Duration,
+) {
     let (mut sink, mut stream) = socket.split();
-    let parting = match terminal.attach(role, since).await {
+    let attached = terminal.attach(role, since).await;
+    // The replay is charged at its true size from here on.
+    drop(replay_room);
+    let parting = match attached {
         Ok(Attachment { replay, life, feed, evicted }) => {
             let connected = frames::connected(terminal.id, life.mode, role);
-            let opening = replay.map(|replay| frames::event(&replay)).into_iter().chain([connected]);
+            let opening = replay.map(replay_fragments).into_iter().flatten().chain([connected]);
             let (reply, replies) = mpsc::channel(MAX_VIOLATIONS);
             tokio::select! {
                 biased;
@@ -51,6 +65,21 @@ pub async fn serve(socket: Socket, terminal: Terminal, role: Role, since: u64, p
     };
     // The feed is dropped by now, so a client that sees the end can attach again at once.
     drop(timeout(patience, part(sink, stream, parting)).await);
+}
+
+/// One message in small fragments, since the socket's buffer never shrinks from the largest frame written.
+/// The replay counts against the total on streams until its last fragment has gone.
+fn replay_fragments(replay: Event) -> impl Iterator<Item = Message> {
+    let mut rest = frames::event(&replay).into_data();
+    let mut opcode = Data::Binary;
+    let reservation = budget::STREAMS.charge(rest.len() as u64);
+    std::iter::from_fn(move || {
+        let _held = &reservation;
+        let fragment =
+            Some(rest.split_to(rest.len().min(FRAGMENT_BYTES))).filter(|bytes| !bytes.is_empty())?;
+        let opcode = OpCode::Data(std::mem::replace(&mut opcode, Data::Continue));
+        Some(Message::Frame(Frame::message(fragment, opcode, rest.is_empty())))
+    })
 }
 
 async fn part(

@@ -6,6 +6,7 @@ mod frames;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use execd_actors::budget;
 use execd_actors::terminal::{Mode, Refusal, Role, Terminal, TerminalRequest};
 use hyper::StatusCode;
 use serde::Deserialize;
@@ -112,9 +113,10 @@ async fn connect(id: String, query: Query, handshake: Handshake, app: Arc<App>) 
         let (status, code) = classify(&refusal);
         ApiError::new(status, code, refusal.to_string())
     })?;
+    let replay_room = budget::STREAMS.reserve(terminal.replay_bytes(since)).await?;
     let (client, patience) = (app.terminals.client(), app.settings.get().stall_timeout.0);
     handshake.accept(app.settings.get().max_body_bytes.ceiling(), async move |socket| {
-        connection::serve(socket, terminal, role, since, patience).await;
+        connection::serve(socket, terminal, role, since, replay_room, patience).await;
         drop(client);
     })
 }
