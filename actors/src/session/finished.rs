@@ -25,6 +25,10 @@ impl FinishedRuns {
         self.0.push_back(run);
     }
 
+    pub fn get(&self, id: Uuid) -> Option<Arc<Run>> {
+        self.find(id).cloned()
+    }
+
     pub fn find(&self, id: Uuid) -> Option<&Arc<Run>> {
         self.0.iter().find(|run| run.id == id)
     }
