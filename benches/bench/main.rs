@@ -26,6 +26,7 @@ const SECTIONS: &[(&str, fn(), bool)] = &[
     ("rollout", load::rollout, OURS),
     ("memory", crowd::memory, OURS),
     ("crowd", crowd::thousand, OURS),
+    ("crowd-commit", crowd::commit, OURS),
     ("branch", branching::branch, OURS),
     ("commit", branching::commit, OURS),
     ("diff", branching::diff, OURS),

@@ -47,7 +47,8 @@ fn every_write_through_the_daemon_is_seen_by_the_next_run_and_file_request() {
     let elsewhere = json!({ "path": daemon.workspace("") });
     let bound = daemon.create(json!({ "workspace": elsewhere, "extra_writable": [workspace] }));
     let sharing_tmp = daemon.create(json!({ "workspace": elsewhere, "profile": "balanced" }));
-    let writers: [(&str, &dyn Fn(&str)); 9] = [
+    type Write<'a> = &'a dyn Fn(&str);
+    let writers: [(&str, Write); 9] = [
         ("upload", &|text| files.write("a", format!("{text}\n"))),
         ("identity", &|text| Files::identity(&daemon, 0, &workspace).write("a", format!("{text}\n"))),
         ("command", &|text| run_at(&daemon, "/command", json!({ "command": replace(text) }))),
