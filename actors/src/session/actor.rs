@@ -355,7 +355,8 @@ impl Actor for SessionActor {
                 }
             }
             Message::FindRun(id, reply) => {
-                let run = state.running.iter().find(|run| run.id == id).or(state.finished.find(id)).cloned();
+                let run =
+                    state.running.iter().find(|run| run.id == id).cloned().or_else(|| state.finished.get(id));
                 drop(reply.send(run.ok_or_else(|| Error::NotFound(format!("the session has no run {id}")))));
             }
             Message::Refoot(footing, launcher, reply) => {
