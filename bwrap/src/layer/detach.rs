@@ -9,13 +9,13 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Mode, mkdirat, renameat, syncfs, unlinkat, utimensat};
 
 use super::copy::copy;
 use super::directory::{Directory, Need};
-use super::frame::Leaf;
+use super::frame::{Frame, Leaf};
 use super::meta::{self, Meta};
 use super::walk::{Visit, Walk};
 use super::{Layer, LayerError, tree};
@@ -101,6 +101,15 @@ fn copy_up(layer: &Layer, Surroundings { merged, protected, .. }: Surroundings) 
         let (frame, here) = (walk.frame(), stack.last().expect("the stack follows the walk"));
         match visit {
             Visit::Enter => {
+                if mounted && frame.top().is_none() {
+                    check_shown(
+                        walk.parent().unwrap_or(frame),
+                        walk.path().parent().unwrap_or(walk.path()),
+                        here,
+                        &frame.name,
+                        &frame.meta,
+                    )?;
+                }
                 match frame.top() {
                     Some(_) => {}
                     None if mounted => touch(here, &frame.name, &frame.meta)?,
@@ -113,6 +122,9 @@ fn copy_up(layer: &Layer, Surroundings { merged, protected, .. }: Surroundings) 
                 stack.push(directory);
             }
             Visit::Leaf(leaf) if leaf.source.level > 0 => {
+                if mounted {
+                    check_shown(frame, walk.path(), here, &leaf.name, &leaf.meta)?;
+                }
                 if mounted { touch(here, &leaf.name, &leaf.meta) } else { copy_in(layer, &leaf, here) }
                     .step(format_args!("copy {:?} into the layer", walk.path().join(&leaf.name)))?;
             }
@@ -126,6 +138,26 @@ fn copy_up(layer: &Layer, Surroundings { merged, protected, .. }: Surroundings) 
         }
     }
     Ok(())
+}
+
+/// Refuses unless the overlay shows this entry of the renamed directory at `path`. While a process
+/// holds that directory, the overlay goes on showing what the workspace had before.
+fn check_shown(
+    frame: &Frame,
+    path: &Path,
+    merged: &Directory,
+    name: &OsStr,
+    meta: &Meta,
+) -> Result<(), LayerError> {
+    if merged.stat(name)?.is_some_and(|shown| shown.kind == meta.kind) {
+        return Ok(());
+    }
+    let old = frame.moved_from.as_deref().unwrap_or(path);
+    Err(LayerError::Refused(format!(
+        "the session renamed {old:?} to {path:?}, and a process still uses it, but the workspace's {:?} has changed; \
+         try again once that process has ended",
+        old.join(name)
+    )))
 }
 
 /// Copies aside first, so that an interrupted copy cannot pass for the file.

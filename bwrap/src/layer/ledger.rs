@@ -1,7 +1,7 @@
 //! What a layer held when it was last committed, so that the next commit applies only the rest.
 //!
-//! The file is the postcard encoding of `Ledger`, and is part of the state directory's format:
-//! add variants at the end, and change no field.
+//! The file is the postcard encoding of `Ledger` and then of its `Baselines`, which 0.1.1 did not
+//! write. It is part of the state directory's format: add variants at the end, and change no field.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsString;
@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::LayerError;
+use super::commit::Baselines;
 use super::frame::Leaf;
 use super::meta::{Attributes, Meta, Time};
 use super::walk::{Visit, Walk};
@@ -57,16 +58,34 @@ pub struct Ledger {
     pub settled_at: Option<Time>,
     /// Whether processes were running at a commit, and so may have had files mapped.
     pub had_writers: bool,
-    /// When each failed commit since then was undone, from and to.
+    /// When each failed commit since the last reset was undone, from and to.
     undone: Vec<(Time, Time)>,
     /// What a rollback brought back from before `settled_at`, by `sort_key`, with the time that holds for it.
     revived: BTreeMap<Vec<u8>, Time>,
+    #[serde(skip)]
+    pub baselines: Baselines,
 }
 
 impl Ledger {
     /// For a layer that has just been emptied.
     pub fn as_of_now() -> Self {
-        Self { settled_at: Some(Time::mark()), ..Self::default() }
+        Self::default().emptied()
+    }
+
+    /// For the empty layer that takes the place of the one at `old`.
+    pub fn after_reset(old: Option<&Path>) -> Self {
+        // A reset needs nothing of the old layer, so it goes ahead even if that is damaged.
+        old.and_then(|old| Self::load(old).ok()).unwrap_or_default().emptied()
+    }
+
+    fn emptied(self) -> Self {
+        let now = Time::mark();
+        Self { settled_at: Some(now), baselines: self.baselines.reset(now), ..Self::default() }
+    }
+
+    /// What a commit of the whole layer starts from.
+    pub fn without_stamps(&self) -> Self {
+        Self { undone: self.undone.clone(), baselines: self.baselines.clone(), ..Self::default() }
     }
 
     pub fn open(layer: &Path) -> io::Result<Option<File>> {
@@ -84,15 +103,32 @@ impl Ledger {
     pub fn read(file: Option<&File>) -> io::Result<Self> {
         let Some(file) = file else { return Ok(Self::default()) };
         fs::read(descriptor_path(file))
-            .and_then(|bytes| postcard::from_bytes(&bytes).map_err(io::Error::other))
+            .and_then(|bytes| Self::decode(&bytes).map_err(io::Error::other))
             .step("read the ledger")
+    }
+
+    fn decode(bytes: &[u8]) -> postcard::Result<Self> {
+        let (ledger, rest): (Self, _) = postcard::take_from_bytes(bytes)?;
+        let baselines = if rest.is_empty() { ledger.infer_baselines() } else { postcard::from_bytes(rest)? };
+        Ok(Self { baselines, ..ledger })
+    }
+
+    /// 0.1.1 kept one time for both resets and whole commits. Only a commit leaves stamps.
+    fn infer_baselines(&self) -> Baselines {
+        let puts = self.stamps.iter().filter_map(|(path, stamp)| match stamp {
+            Stamp::Leaf(leaf) => Some((path.clone(), leaf.put_at)),
+            _ => None,
+        });
+        let reset_at = self.settled_at.filter(|_| !self.has_stamps());
+        Baselines::from_old_ledger(reset_at, self.revived.clone(), puts)
     }
 
     /// Writes a new file, and does not flush it.
     pub fn write(&self, path: &Path) -> io::Result<File> {
         let write = || {
             let mut file = File::create(path)?;
-            file.write_all(&postcard::to_stdvec(self).map_err(io::Error::other)?).map(|()| file)
+            file.write_all(&postcard::to_stdvec(&(self, &self.baselines)).map_err(io::Error::other)?)
+                .map(|()| file)
         };
         write().step("write the ledger")
     }
@@ -114,15 +150,24 @@ impl Ledger {
 
     /// Moving files back changed their change times, which must not pass for someone else's work.
     pub fn note_undo(layer: &Path, draft: &Path, began: Time) -> io::Result<()> {
+        Self::update(layer, draft, |ledger| ledger.undone.push((began, Time::clean_mark())))
+    }
+
+    /// Replaces the ledger of `layer` with a changed one, by way of `draft`.
+    pub fn update(layer: &Path, draft: &Path, change: impl FnOnce(&mut Self)) -> io::Result<()> {
         let mut ledger = Self::load(layer)?;
-        ledger.undone.push((began, Time::clean_mark()));
+        change(&mut ledger);
         ledger.write(draft)?.sync_data().and_then(|()| fs::rename(draft, layer.join(FILE_NAME)))
     }
 
     /// When someone last changed this entry of the workspace, not counting an undo.
     pub fn last_change(&self, meta: &Meta) -> Time {
-        let is_undo = self.undone.iter().any(|(from, to)| *from < meta.changed && meta.changed <= *to);
-        if is_undo { Time::ALWAYS } else { meta.changed }
+        match self.undone.iter().find(|(from, to)| *from < meta.changed && meta.latest_ctime() <= *to) {
+            // The undo has erased the ctime, but the mtime still shows an earlier write.
+            Some((from, _)) if !meta.is_dir() && meta.modified <= *from => meta.modified,
+            Some(_) => Time::ALWAYS,
+            None => meta.latest_ctime(),
+        }
     }
 
     /// The same, and not counting a directory's gaining or losing entries.
@@ -131,7 +176,10 @@ impl Ledger {
     }
 
     pub fn is_blank(&self) -> bool {
-        self.stamps.is_empty() && self.settled_at.is_none() && self.undone.is_empty()
+        self.stamps.is_empty()
+            && self.settled_at.is_none()
+            && self.undone.is_empty()
+            && self.baselines.is_blank()
     }
 
     pub fn has_stamps(&self) -> bool {
@@ -151,7 +199,7 @@ impl Ledger {
         }
     }
 
-    /// Until when the session is known to have seen the workspace's `path` as it was.
+    /// When the layer last held nothing uncommitted at `path`. Conflicts go by `baselines` instead.
     pub fn fresh_at(&self, path: &Path, began: Time) -> Time {
         began.max(covering(&self.revived, path).copied().or(self.settled_at).unwrap_or(Time::ALWAYS))
     }
@@ -161,6 +209,7 @@ impl Ledger {
     /// old as it was, whatever has been committed or reset since.
     pub fn rewind(&mut self, mut walk: Walk, then: &Self) -> Result<(), LayerError> {
         let (mut held, mut merging) = (BTreeMap::new(), HashSet::<PathBuf>::new());
+        let mut baselines = BTreeMap::new();
         while let Some(visit) = walk.next()? {
             let path = match visit {
                 Visit::Enter if walk.frame().hidden_since.is_some() => {
@@ -175,7 +224,9 @@ impl Ledger {
                 Visit::Leave => continue,
             };
             held.insert(sort_key(&path), then.fresh_at(&path, Time::ALWAYS));
+            baselines.insert(sort_key(&path), then.baselines.of_tree(&path));
         }
+        self.baselines.rewind(baselines, &then.baselines);
         self.retain(|path, stamp| match stamp {
             Stamp::Directory(directory) if merging.contains(path) => !directory.replaces,
             _ => covering(&held, path).is_some(),
@@ -225,7 +276,7 @@ fn sort_key(path: &Path) -> Vec<u8> {
 }
 
 /// The time of `path` or of its ancestor, among paths of which none lies below another.
-fn covering<'a>(paths: &'a BTreeMap<Vec<u8>, Time>, path: &Path) -> Option<&'a Time> {
+pub fn covering<'a>(paths: &'a BTreeMap<Vec<u8>, Time>, path: &Path) -> Option<&'a Time> {
     let key = sort_key(path);
     let (before, time) = paths.range::<Vec<u8>, _>(..=&key).next_back()?;
     key.starts_with(before).then_some(time)

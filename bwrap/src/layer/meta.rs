@@ -58,6 +58,14 @@ impl Time {
         }
     }
 
+    /// One nanosecond later.
+    pub fn next(self) -> Self {
+        match self {
+            Self(seconds, 999_999_999..) => Self(seconds.saturating_add(1), 0),
+            Self(seconds, nanoseconds) => Self(seconds, nanoseconds + 1),
+        }
+    }
+
     fn last_tick() -> Self {
         let now = clock_gettime(ClockId::RealtimeCoarse);
         Self(now.tv_sec, now.tv_nsec.try_into().unwrap_or(0))
@@ -109,6 +117,16 @@ impl Meta {
     /// a rename or a chmod sets only one.
     pub fn only_gained_or_lost_entries(&self) -> bool {
         self.is_dir() && self.changed == self.modified
+    }
+
+    /// Whether its filesystem seems to keep only whole seconds.
+    pub fn has_coarse_times(&self) -> bool {
+        self.changed.1 == 0
+    }
+
+    /// The latest moment that its ctime can stand for.
+    pub fn latest_ctime(&self) -> Time {
+        if self.has_coarse_times() { Time(self.changed.0, 999_999_999) } else { self.changed }
     }
 
     pub fn has_access_of(&self, other: &Self) -> bool {

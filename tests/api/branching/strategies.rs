@@ -123,9 +123,9 @@ fn a_sessions_own_commits_are_no_conflict_but_what_follows_them_is() {
     host(&workspace, "echo host | tee a >b");
     session.ok("touch c");
     carefully(&session).json(200);
-    // The session has seen the host's b by now, but its own a hides the host's.
+    // That commit was of another path, so it settled neither.
     session.ok("echo 3 | tee a >b");
-    assert_eq!(carefully(&session).json(409)["conflicts"], json!(["a"]));
+    assert_eq!(carefully(&session).json(409)["conflicts"], json!(["a", "b"]));
 
     host(&workspace, "echo host >a");
     session.post("/reset", json!({})).json(200);

@@ -189,8 +189,10 @@ impl Model<'_> {
         if strategy == "fail-on-conflict" {
             self.verdicts[usize::from(reply.status == 409)] += 1;
         }
-        if reply.status == 409 && strategy == "fail-on-conflict" {
-            assert_eq!(reply.json(409)["code"], "COMMIT_CONFLICT", "{}", self.story);
+        if reply.status == 409 {
+            let is_conflict = strategy == "fail-on-conflict" && reply.json(409)["code"] == "COMMIT_CONFLICT";
+            let is_held = self.users[user].has_files_open && reply.text().contains("a process still uses it");
+            assert!(is_conflict || is_held, "{}", self.story);
             assert_eq!(after, before, "a refused commit changed the workspace: {}", self.story);
             if self.random.bool() {
                 self.reset(user);

@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType;
 
+use super::directories::Entered;
 use crate::layer::copy::same_content;
 use crate::layer::frame::{Frame, Leaf};
 use crate::layer::ledger::{Ledger, Stamp};
 use crate::layer::meta::{Attributes, Markers, Meta, Time};
+use crate::layer::walk::Walk;
 
 pub struct Conflicts<'a> {
     previous: &'a Ledger,
@@ -36,21 +38,19 @@ impl<'a> Conflicts<'a> {
         }
     }
 
-    fn has_changed(&self, path: &Path, meta: &Meta) -> bool {
-        let since = self.previous.fresh_at(path, self.began);
-        match self.previous.leaf(path) {
-            // What it holds is looked at entry by entry.
-            _ if meta.is_dir() => !self.previous.has_content(path) && meta.born > Some(since),
-            Some(ours) => self.previous.last_change(meta) > ours.put_at,
-            None => self.previous.last_change(meta) > since,
-        }
+    fn is_after_baseline(&self, path: &Path, changed: Time) -> bool {
+        changed > self.previous.baselines.of(path, self.began)
     }
 
-    /// The commit would remove this entry of the workspace.
-    pub fn check_removal(&mut self, path: &Path, meta: &Meta) {
+    pub fn add(&mut self, path: &Path) {
+        self.found.insert(path.into());
+    }
+
+    /// The commit would remove this entry of the workspace, which someone else last `changed` then.
+    pub fn check_removal(&mut self, path: &Path, meta: &Meta, changed: Time) {
         self.removed.insert((meta.modified, meta.size));
-        if self.has_changed(path, meta) {
-            self.found.insert(path.into());
+        if self.is_after_baseline(path, changed) {
+            self.add(path);
         }
     }
 
@@ -61,44 +61,60 @@ impl<'a> Conflicts<'a> {
         Ok(())
     }
 
-    /// The commit would put `leaf` at `path`, where the workspace has `existing`.
-    pub fn check_put(
+    /// The commit would put `leaf` in place of `old`, which someone else last `changed` then.
+    pub fn check_replacement(
         &mut self,
         frame: &Frame,
         path: &Path,
         leaf: &Leaf,
-        existing: Option<&Meta>,
+        old: &Meta,
+        changed: Time,
     ) -> io::Result<()> {
-        let (new, target) = (&leaf.meta, frame.target.as_deref());
-        match existing.zip(target) {
-            Some((old, target)) => {
-                let is_same =
-                    || Ok::<_, io::Error>(old.has_access_of(new) && same_content(leaf, target, old)?);
-                if !old.is_dir() && self.has_changed(path, old) && !is_same()? {
-                    self.found.insert(path.into());
-                }
-            }
-            None if self.previous.leaf(path).is_some() => drop(self.found.insert(path.into())),
-            // It is missing because the session's own commit removed it.
-            None if self.previous.get(path) == Some(&Stamp::Deleted(true)) => {}
-            None if frame.hidden_since.is_none() && new.kind == FileType::RegularFile => {
-                let parent_changed =
-                    target.map_or(Ok(Time::NEVER), |target| target.meta().map(|meta| meta.changed))?;
-                if parent_changed > self.previous.fresh_at(path, self.began)
-                    && frame.began_as_copy(&leaf.name, self.markers)?
-                {
-                    self.orphans.push((path.into(), (new.modified, new.size)));
-                }
-            }
-            None => {}
+        if let Some(target) = &frame.target
+            && self.is_after_baseline(path, changed)
+            && !(old.has_access_of(&leaf.meta) && same_content(leaf, target, old)?)
+        {
+            self.add(path);
         }
         Ok(())
     }
 
-    /// The commit would change the attributes of a directory that has `current`.
-    pub fn check_attributes(&mut self, path: &Path, current: &Attributes) {
-        if self.previous.directory(path).is_some_and(|ours| ours.attributes != *current) {
-            self.found.insert(path.into());
+    /// The commit would put `leaf` at `path`, where the workspace has nothing.
+    pub fn check_addition(
+        &mut self,
+        walk: &Walk,
+        path: &Path,
+        leaf: &Leaf,
+        parent: &Entered,
+    ) -> io::Result<()> {
+        let (frame, new) = (walk.frame(), &leaf.meta);
+        if parent.is_swapped || self.previous.leaf(path).is_some() {
+            self.add(path);
+            return Ok(());
+        }
+        let is_own_removal = self.previous.get(path) == Some(&Stamp::Deleted(true));
+        let parent_changed = parent.history.map_or(Time::NEVER, |history| {
+            self.previous.baselines.foreign_directory_change(walk.path(), history.changed).max(parent.moved)
+        });
+        if !is_own_removal
+            && frame.hidden_since.is_none()
+            && new.kind == FileType::RegularFile
+            && self.is_after_baseline(path, parent_changed)
+            && frame.began_as_copy(&leaf.name, self.markers)?
+        {
+            self.orphans.push((path.into(), (new.modified, new.size)));
+        }
+        Ok(())
+    }
+
+    /// The commit would change the attributes of a directory that has had `current` since `changed`.
+    pub fn check_attributes(&mut self, path: &Path, current: &Attributes, changed: Time) {
+        let has_changed = match self.previous.directory(path) {
+            Some(ours) => ours.attributes != *current,
+            None => self.is_after_baseline(path, changed),
+        };
+        if has_changed {
+            self.add(path);
         }
     }
 

@@ -9,9 +9,13 @@
 //! or a crash leads to `undo`. Nothing may write to the layers meanwhile.
 
 mod apply;
+mod baseline;
 mod conflict;
 mod directories;
+mod effects;
 mod flush;
+mod foreign;
+mod history;
 mod journal;
 mod plan;
 mod removal;
@@ -23,6 +27,7 @@ mod undo;
 
 use std::path::{Path, PathBuf};
 
+pub(super) use self::baseline::Baselines;
 pub use self::journal::Journals;
 use self::journal::{Journal, Site};
 use self::plan::Plan;
@@ -118,9 +123,19 @@ pub fn commit(
         return Err(LayerError::Conflict { count, paths });
     }
 
+    let drafts: Vec<_> = sites.iter().map(Site::ledger_draft).collect();
     let mut journal = journals.begin(sites)?;
-    let outcome = carry_out(&mut journal, parts, plans, options, &mut report);
-    match (outcome, journal.conclude()) {
+    let outcome = carry_out(&mut journal, parts, &mut plans, options, &mut report);
+    let concluded = journal.conclude();
+    let (committed_at, until) = (outcome.as_ref().ok().copied(), Time::clean_mark());
+    for ((Part { layer, .. }, plan), draft) in parts.iter().zip(&plans).zip(drafts) {
+        plan.effects.record_directories(&layer.origin.workspace, committed_at, until);
+        if let (Some(directory), Ok(_), Ok(())) = (layer.directory(), &outcome, &concluded) {
+            // Without this, a later commit only errs on the side of a conflict.
+            let _ = plan.effects.record_unlinks(directory, &draft, until);
+        }
+    }
+    match (outcome.map(drop), concluded) {
         (Ok(()), Ok(())) => Ok(report),
         (Ok(()), Err(error)) => {
             tracing::warn!(%error, "a commit's staging directory stays until the next commit or start");
@@ -134,14 +149,15 @@ pub fn commit(
     }
 }
 
+/// Returns the time of the commit.
 fn carry_out(
     journal: &mut Journal,
     parts: &[Part],
-    mut plans: Vec<Plan>,
+    plans: &mut [Plan],
     options: &CommitOptions,
     report: &mut CommitReport,
-) -> Result<(), LayerError> {
-    for ((part, plan), site) in parts.iter().zip(&mut plans).zip(journal.sites()) {
+) -> Result<Time, LayerError> {
+    for ((part, plan), site) in parts.iter().zip(&mut *plans).zip(journal.sites()) {
         stage::fill(site, part, plan, options.privileged, report)?;
     }
     journal.record_steps(plans.iter_mut().map(|plan| std::mem::take(&mut plan.steps)).collect())?;
@@ -150,11 +166,14 @@ fn carry_out(
     }
     // A write that shared its time with this commit's would look like no change to the next.
     let now = Time::clean_mark();
-    for (Plan { mut ledger, is_whole, .. }, site) in plans.into_iter().zip(journal.sites()) {
+    for ((plan, site), steps) in plans.iter_mut().zip(journal.sites()).zip(journal.steps()) {
+        let Plan { ledger, effects, is_whole, .. } = plan;
+        effects.note_in(&mut ledger.baselines, steps, now);
         ledger.date(now);
         ledger.had_writers |= options.has_writers;
-        ledger.settled_at = if is_whole { Some(now) } else { ledger.settled_at };
+        ledger.settled_at = if *is_whole { Some(now) } else { ledger.settled_at };
         ledger.write(&site.ledger_draft())?.sync_data().step("write the ledger")?;
     }
-    Ok(journal.record_done()?)
+    journal.record_done()?;
+    Ok(now)
 }

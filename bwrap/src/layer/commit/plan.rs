@@ -7,6 +7,8 @@ use rustix::fs::FileType;
 
 use super::conflict::Conflicts;
 use super::directories::Entered;
+use super::effects::Effects;
+use super::foreign::Move;
 use super::selection::{Scope, Selection};
 use super::sight::SeenUntil;
 use super::step::{Slot, Step};
@@ -26,6 +28,7 @@ pub struct Plan {
     pub files: Vec<(PathBuf, Slot)>,
     /// What the ledger says once the steps are done.
     pub ledger: Ledger,
+    pub effects: Effects,
     /// Whether it leaves nothing for a later commit.
     pub is_whole: bool,
     pub conflicts: BTreeSet<PathBuf>,
@@ -41,7 +44,7 @@ pub fn plan(
     let (selection, origin) = (Selection::new(part.paths.as_deref()), &*part.layer.origin);
     let only_adds = options.strategy == Strategy::SkipExisting;
     let is_whole = !only_adds && selection.scope("".as_ref()) == Scope::Inside;
-    let mut ledger = if is_whole { Ledger::default() } else { previous.clone() };
+    let mut ledger = if is_whole { previous.without_stamps() } else { previous.clone() };
     ledger.retain(|path, _| only_adds || selection.scope(path) != Scope::Inside);
     let mut planner = Planner {
         origin,
@@ -57,6 +60,8 @@ pub fn plan(
         additions: Vec::new(),
         files: Vec::new(),
         ledger,
+        effects: Effects::default(),
+        moves: Vec::new(),
         slots: 0,
         taken_directories: Vec::new(),
         new_directories: HashMap::new(),
@@ -127,6 +132,9 @@ pub struct Planner<'a> {
     pub additions: Vec<Step>,
     files: Vec<(PathBuf, Slot)>,
     pub ledger: Ledger,
+    pub effects: Effects,
+    /// It includes all that lie above the present path.
+    pub moves: Vec<Move>,
     slots: usize,
     /// The new path of each renamed directory, and the place in `removals` where its old one is taken.
     pub taken_directories: Vec<(&'a PathBuf, usize)>,
@@ -160,7 +168,14 @@ impl Planner<'_> {
         }
         self.removals.append(&mut self.additions);
         let conflicts = self.conflicts.map(Conflicts::finish).unwrap_or_default();
-        Plan { steps: self.removals, files: self.files, ledger: self.ledger, is_whole, conflicts }
+        Plan {
+            steps: self.removals,
+            files: self.files,
+            ledger: self.ledger,
+            effects: self.effects,
+            is_whole,
+            conflicts,
+        }
     }
 
     fn leaf(&mut self, walk: &Walk, leaf: &Leaf) -> Result<(), LayerError> {
@@ -175,7 +190,9 @@ impl Planner<'_> {
         // the change time without a write. So where there is doubt, the content decides.
         let digest = match old {
             Some(old)
-                if (old.inode, old.changed) == (meta.inode, meta.changed) && !self.previous.had_writers =>
+                if (old.inode, old.changed) == (meta.inode, meta.changed)
+                    && !self.previous.had_writers
+                    && !meta.has_coarse_times() =>
             {
                 old.digest
             }
@@ -208,8 +225,16 @@ impl Planner<'_> {
             return if replaced_something { self.delete(walk, name, Time::NEVER) } else { Ok(()) };
         }
         walk.check_unprotected(&path)?;
+        let foreign = match existing.as_ref().zip(walk.frame().target.as_deref()) {
+            Some((old, parent)) if !old.is_dir() => self.note_displaced(parent, name, &path, old)?,
+            _ => Time::ALWAYS,
+        };
+        let parent = self.open.last().expect("a file lies in a directory");
         if let Some(conflicts) = &mut self.conflicts {
-            conflicts.check_put(walk.frame(), &path, leaf, existing.as_ref())?;
+            match &existing {
+                Some(old) => conflicts.check_replacement(walk.frame(), &path, leaf, old, foreign)?,
+                None => conflicts.check_addition(walk, &path, leaf, parent)?,
+            }
         }
         *if existing.is_some() { &mut self.report.modified } else { &mut self.report.added } += 1;
         if existing.as_ref().is_some_and(|old| old.is_dir()) {
@@ -217,6 +242,7 @@ impl Planner<'_> {
         }
         let (slot, old) = (self.new_slot(), existing.as_ref().filter(|old| !old.is_dir()).map(Into::into));
         self.additions.push(Step::Put { name: name.clone(), slot, old, new: None });
+        self.effects.puts.push((path.clone(), foreign, digest));
         self.files.push((path, slot));
         Ok(())
     }

@@ -5,6 +5,7 @@
 
 use std::path::Path;
 
+use super::history::History;
 use crate::layer::ledger::Ledger;
 use crate::layer::meta::{Meta, Time};
 
@@ -13,9 +14,16 @@ use crate::layer::meta::{Meta, Time};
 pub struct SeenUntil(pub Time);
 
 impl SeenUntil {
-    /// Whether someone else made, moved or changed this entry after that.
-    pub fn missed(self, previous: &Ledger, path: &Path, meta: &Meta) -> bool {
-        let is_new = meta.born.unwrap_or(previous.last_change(meta)) > self.0;
-        !previous.has_content(path) && (is_new || previous.last_own_change(meta) > self.0)
+    /// Whether someone else made this entry after that, or `changed` it. For a directory only a move
+    /// counts as a change, since what it holds is judged entry by entry.
+    pub fn missed(self, previous: &Ledger, path: &Path, meta: &Meta, changed: Time) -> bool {
+        let is_unseen = self.0 == Time::ALWAYS || meta.born > Some(self.0) || changed > self.0;
+        is_unseen && !previous.has_content(path)
+    }
+
+    /// Whether a directory stays even if it is emptied, because it may be new or has new attributes.
+    pub fn keeps_directory(self, previous: &Ledger, path: &Path, meta: &Meta, history: &History) -> bool {
+        let changed = if meta.born.is_some() { history.changed_itself } else { history.changed };
+        self.missed(previous, path, meta, changed)
     }
 }
