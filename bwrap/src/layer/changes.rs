@@ -15,7 +15,7 @@ use super::walk::{Visit, Walk};
 use super::{Layer, LayerError, NameBudget};
 use crate::Context;
 
-const MAX_CHANGES: usize = 2_000_000;
+pub(super) const MAX_CHANGES: usize = 2_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -16,6 +16,8 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
+use super::reader::xattr;
+
 /// The kernel's limit on an attribute's value, and on the list of names.
 const MAX_XATTR_BYTES: usize = 64 << 10;
 
@@ -220,15 +222,6 @@ impl Markers {
     pub fn redirect(self, directory: impl AsFd) -> io::Result<Option<OsString>> {
         let Self::Trusted = self else { return Ok(None) };
         Ok(xattr(directory, &self.key("redirect"))?.map(|value| OsStr::from_bytes(&value).into()))
-    }
-}
-
-fn xattr(file: impl AsFd, name: &OsStr) -> io::Result<Option<Vec<u8>>> {
-    let mut value = Vec::with_capacity(MAX_XATTR_BYTES);
-    match fs::fgetxattr(file, name, spare_capacity(&mut value)) {
-        Ok(_) => Ok(Some(value.as_slice().to_vec())),
-        Err(Errno::NODATA | Errno::NOTSUP) => Ok(None),
-        Err(errno) => Err(errno.into()),
     }
 }
 
