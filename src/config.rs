@@ -7,6 +7,9 @@ use execd_conf::{Cli, ConfigError, Settings, Sources};
 use crate::hardening::Hardening;
 use crate::telemetry::Collector;
 
+/// With fewer, the daemon could not start a session beside the descriptors that it holds back.
+const MIN_DESCRIPTORS: usize = 128;
+
 pub fn checked(sources: &Sources) -> Result<Settings, ConfigError> {
     let (settings, unlimited) = (sources.settings()?, Settings::default());
     for (key, memory_bytes, cpus, pids) in [
@@ -16,6 +19,9 @@ pub fn checked(sources: &Sources) -> Result<Settings, ConfigError> {
     ] {
         execd_actors::limits(&unlimited, memory_bytes, cpus, pids)
             .map_err(|cause| sources.blame(key, cause))?;
+    }
+    if settings.max_descriptors.is_some_and(|count| count < MIN_DESCRIPTORS) {
+        return Err(sources.blame("max_descriptors", format!("it must be at least {MIN_DESCRIPTORS}")));
     }
     match Collector::find(&settings) {
         // The OTEL_ variables may be meant for the workload, so they never stop the daemon.

@@ -3,12 +3,12 @@
 //! A reload may change a limit. Lowering one ends nothing: new work is refused until enough is released.
 
 use std::cell::RefCell;
-use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use execd_conf::Settings;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
@@ -53,7 +53,12 @@ budgets! {
     CONTEXTS: max_contexts, count, "delete a context first";
     /// SQL calls in progress, each of which has a connection to the database.
     SQL_CALLS: max_sql_calls, count, "wait for one to end, or interrupt one";
+    /// File requests in progress, each of which has a thread.
+    FILE_REQUESTS: max_file_requests, count, "try again later";
     CONNECTIONS: max_connections, count, "close a connection or delete a session";
+    /// Nothing reserves from it: it is the daemon's soft `RLIMIT_NOFILE`, which the kernel enforces.
+    DESCRIPTORS: max_descriptors, descriptors,
+        "close a connection, delete a session, or raise the limit on open files (RLIMIT_NOFILE)";
 }
 
 fn bytes(size: &execd_conf::Size) -> u64 {
@@ -64,11 +69,20 @@ fn count(count: &usize) -> u64 {
     *count as u64
 }
 
+fn descriptors(count: &Option<usize>) -> u64 {
+    let hard_limit = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
+    count.map_or(hard_limit, |count| hard_limit.min(count as u64))
+}
+
 /// Puts the limits of `settings` in force.
 pub fn configure(settings: &Settings) {
     for budget in ALL {
         budget.limit.store((budget.limit_of)(settings), SeqCst);
         budget.counter.0.released.notify_waiters();
+    }
+    let limit = Rlimit { current: Some(DESCRIPTORS.limit()), ..getrlimit(Resource::Nofile) };
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        tracing::warn!(%error, "cannot apply max_descriptors");
     }
 }
 
@@ -96,6 +110,25 @@ impl Budget {
         self.refusals.load(SeqCst)
     }
 
+    /// Whether a quarter is in use. Buffers that only add speed should then be small.
+    pub fn is_busy(&self) -> bool {
+        self.used() > self.limit() / 4
+    }
+
+    /// Whether three quarters are in use. Those who hold a share and do nothing with it should then lose it.
+    pub fn is_under_pressure(&self) -> bool {
+        self.used() > self.limit() / 4 * 3
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.used() >= self.limit()
+    }
+
+    /// Reserves `amount` if the total then stays within `ceiling`.
+    pub fn reserve_if_below(&self, amount: u64, ceiling: u64) -> Option<Reservation> {
+        self.counter.reserve(amount, ceiling)
+    }
+
     /// Reserves `amount` if it fits. For a caller that has another way to go on if it does not.
     pub fn reserve_if_room(&self, amount: u64) -> Option<Reservation> {
         self.counter.reserve(amount, self.limit())
@@ -108,17 +141,29 @@ impl Budget {
 
     /// Reserves `amount`, or refuses if no room comes within a moment.
     pub async fn reserve(&self, amount: u64) -> Result<Reservation, Error> {
-        let wait = async {
-            loop {
-                let mut released = pin!(self.counter.0.released.notified());
-                released.as_mut().enable();
-                match self.reserve_if_room(amount) {
-                    Some(reservation) => return reservation,
-                    None => released.await,
-                }
-            }
-        };
+        self.reserve_below(amount, self.limit()).await
+    }
+
+    /// As `reserve`, with `ceiling` in place of the limit.
+    pub async fn reserve_below(&self, amount: u64, ceiling: u64) -> Result<Reservation, Error> {
+        let wait = self.wait_for(|| self.reserve_if_below(amount, ceiling));
         timeout(RESERVE_TIMEOUT, wait).await.map_err(|_| self.refuse())
+    }
+
+    /// Waits for as long as the budget is used up.
+    pub async fn wait_for_room(&self) {
+        self.wait_for(|| (!self.is_full()).then_some(())).await;
+    }
+
+    /// Tries `attempt` now, and again after each release.
+    async fn wait_for<T>(&self, attempt: impl Fn() -> Option<T>) -> T {
+        loop {
+            let released = self.counter.0.released.notified();
+            match attempt() {
+                Some(value) => return value,
+                None => released.await,
+            }
+        }
     }
 
     /// Counts `amount` even past the limit. For what exists already and must not be lost.
@@ -128,7 +173,7 @@ impl Budget {
 
     /// Refuses new work while the budget is used up.
     pub fn check(&self) -> Result<(), Error> {
-        if self.used() < self.limit() { Ok(()) } else { Err(self.refuse()) }
+        if self.is_full() { Err(self.refuse()) } else { Ok(()) }
     }
 
     /// Counts a refusal, and gives the error that names the setting.
@@ -176,6 +221,15 @@ impl Reservation {
     pub fn merge(&mut self, mut other: Self) {
         debug_assert!(Arc::ptr_eq(&self.usage, &other.usage));
         self.amount += std::mem::take(&mut other.amount);
+    }
+
+    /// Makes it `amount`, even past the limit.
+    pub fn resize(&mut self, amount: u64) {
+        if amount > self.amount {
+            self.usage.used.fetch_add(amount - self.amount, SeqCst);
+            self.amount = amount;
+        }
+        self.shrink_to(amount);
     }
 
     /// Releases what it holds beyond `amount`.
