@@ -2,12 +2,14 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 
+use crate::layer::workspace::{self, DirectoryId, LostWorkspace};
 use crate::mount_table::{MountTable, rebase};
 use crate::{Access, Attachment, Base, Layers, Mount, RUNTIME_DIR, Source};
 
@@ -55,6 +57,8 @@ pub struct Layout {
     pub binds: Vec<Bind>,
     /// For each workspace, the host's mount points that its overlay would not show.
     nested: Vec<Vec<PathBuf>>,
+    /// For each workspace, the directory that was at its path.
+    ids: Vec<DirectoryId>,
     masks: Vec<PathBuf>,
     links: Vec<(PathBuf, PathBuf)>,
     /// Changes when a mounted or masked path is replaced, or an overlay's root is edited.
@@ -93,6 +97,11 @@ impl Layout {
         let targets =
             self.workspaces.iter().map(|other| &other.path).chain(self.binds.iter().map(|bind| &bind.target));
         relative_to(&self.workspaces[index].path, targets.chain(&self.masks).chain(&self.nested[index]))
+    }
+
+    /// Why the workspace at `index` is lost, if it is. This blocks.
+    pub fn lost_workspace(&self, index: usize) -> Option<LostWorkspace> {
+        self.ids[index].lost_at(&self.workspaces[index].path)
     }
 
     pub fn replaces_root(&self) -> bool {
@@ -179,6 +188,7 @@ impl Host {
             workspaces: Vec::new(),
             binds: Vec::new(),
             nested: Vec::new(),
+            ids: Vec::new(),
             masks: masked.clone(),
             links: Vec::new(),
             fingerprint: Vec::new(),
@@ -217,15 +227,15 @@ impl Host {
             check_target(HIDDEN, path, &layout)?;
         }
         for Workspace { path, access } in &layout.workspaces {
-            let made = fs::metadata(path).or_else(|_| {
-                fs::DirBuilder::new()
-                    .recursive(true)
-                    .mode(0o755)
-                    .create(path)
-                    .and_then(|()| fs::metadata(path))
-            });
-            let meta =
-                made.or_else(|error| refuse("workspace", path, format!("cannot be created: {error}")))?;
+            let open = || {
+                let directory = File::from(workspace::open_or_create(path)?);
+                io::Result::Ok((directory.metadata()?, DirectoryId::of(&directory)?))
+            };
+            let (meta, id) = open().or_else(|error| match Errno::from_io_error(&error) {
+                Some(Errno::LOOP) => refuse("workspace", path, "has just been replaced through a symlink"),
+                _ => refuse("workspace", path, format!("cannot be created: {error}")),
+            })?;
+            layout.ids.push(id);
 
             // An overlay copies its root's attributes when it is mounted.
             let edits = [meta.ctime(), meta.ctime_nsec(), meta.mode().into()];

@@ -116,6 +116,8 @@ impl Export {
         );
         // The session may be running, so the first pass proves nothing about this one.
         let (mut budget, mut links) = (Budget::new(self.max_bytes), HardLinks::default());
+        // Without the workspace, nothing shows that a whiteout or an opaque directory hides nothing.
+        let is_lost = self.layer.origin.is_lost;
         while let Some(visit) = walk.next()? {
             let (frame, directory) = (walk.frame(), walk.path());
             match visit {
@@ -135,13 +137,16 @@ impl Export {
                         )?;
                     }
                     let hid_before = ledger.directory(directory).is_some_and(|stamp| stamp.hid_entries);
-                    if frame.hidden_since.is_some() && (hid_before || !frame.hidden_names()?.is_empty()) {
+                    if frame.hidden_since.is_some()
+                        && (is_lost || hid_before || !frame.hidden_names()?.is_empty())
+                    {
                         archive.append_marker(&directory.join(OPAQUE_MARKER))?;
                     }
                 }
                 // It came and went within the layers.
                 Visit::Deleted(name, covered_since)
-                    if covered_since != Time::NEVER
+                    if !is_lost
+                        && covered_since != Time::NEVER
                         && frame.existing(&name)?.is_none()
                         && ledger.get(&directory.join(&name)) != Some(&Stamp::Deleted(true)) => {}
                 // Tar has no sockets, but what one replaced is gone all the same.

@@ -1,7 +1,8 @@
 //! An open directory, and access to what it holds without following symlinks.
 //!
-//! A daemon that is not root owns the files of its layers, but is bound by their modes. Where a
-//! mode shuts the owner out, the missing permission is lent for as long as it is needed.
+//! A daemon that is not root owns the files of its layers, but is bound by their modes. It reads
+//! past a mode through the `reader`, which changes nothing. To write in a directory whose mode shuts
+//! the owner out, it adds the missing permission for as long as that is needed.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -9,53 +10,33 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::LazyLock;
 
-use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::meta::{self, Attributes, Meta};
+use super::reader::{self, OWN_UID};
 use crate::descriptor_path;
 
-static OWN_UID: LazyLock<u32> = LazyLock::new(|| rustix::process::geteuid().as_raw());
+const OWNER_BITS: u32 = 0o700;
 
-/// The owner's permission bits that some work takes.
-#[derive(Clone, Copy)]
+/// What a directory is opened for.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Need {
-    Read = 0o500,
-    Write = 0o700,
+    Read,
+    Write,
+}
+
+impl Need {
+    fn may_chmod(self) -> bool {
+        self == Self::Write && *OWN_UID != 0
+    }
 }
 
 pub struct Directory {
     fd: OwnedFd,
     /// The mode to go back to, while a permission is on loan.
     true_mode: Option<u32>,
-}
-
-fn open(parent: impl AsFd, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
-    fs::openat2(parent, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
-}
-
-/// Opens `path` for reading. Also returns its true mode, if `bits` had to be added to it.
-fn open_lending(
-    parent: impl AsFd,
-    path: &Path,
-    flags: OFlags,
-    bits: u32,
-) -> io::Result<(OwnedFd, Option<u32>)> {
-    if *OWN_UID == 0 {
-        return Ok((open(parent, path, flags)?, None));
-    }
-    reopen_lending(open(parent, path, OFlags::PATH | flags & OFlags::DIRECTORY)?, flags, bits)
-}
-
-fn reopen_lending(pinned: OwnedFd, flags: OFlags, bits: u32) -> io::Result<(OwnedFd, Option<u32>)> {
-    let (meta, path) = (meta::stat(&pinned, "")?, descriptor_path(&pinned));
-    let lend = meta.uid == *OWN_UID && meta.mode & bits != bits;
-    if lend {
-        fs::chmod(&path, Mode::from_raw_mode(meta.mode | bits))?;
-    }
-    Ok((fs::open(&path, flags | OFlags::CLOEXEC, Mode::empty())?, lend.then_some(meta.mode)))
 }
 
 /// Turns "there is no such thing, of that kind" into `None`.
@@ -71,20 +52,32 @@ fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 impl Directory {
-    /// The one method that follows symlinks: `path` is the daemon's own, or is checked afterwards.
+    /// The one method that follows symlinks, so `path` must be the daemon's own.
     pub fn open(path: &Path, need: Need) -> io::Result<Self> {
-        let open = |flags| fs::open(path, flags | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
-        let (fd, true_mode) = match *OWN_UID {
-            0 => (open(OFlags::RDONLY)?, None),
-            _ => reopen_lending(open(OFlags::PATH)?, OFlags::DIRECTORY, need as u32)?,
-        };
-        Ok(Self { fd, true_mode })
+        Self::reopen(fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?, need)
+    }
+
+    /// Opens the directory behind an `O_PATH` descriptor.
+    pub fn reopen(pinned: OwnedFd, need: Need) -> io::Result<Self> {
+        let mut true_mode = None;
+        if need.may_chmod() {
+            let meta = meta::stat(&pinned, "")?;
+            if meta.uid == *OWN_UID && meta.mode & OWNER_BITS != OWNER_BITS {
+                fs::chmod(descriptor_path(&pinned), Mode::from_raw_mode(meta.mode | OWNER_BITS))?;
+                true_mode = Some(meta.mode);
+            }
+        }
+        Ok(Self { fd: reader::open(&pinned, Path::new("."), OFlags::DIRECTORY)?, true_mode })
     }
 
     /// The directory at `path` below this one, if there is one.
     pub fn child(&self, path: impl AsRef<Path>, need: Need) -> io::Result<Option<Self>> {
-        let opened = if_present(open_lending(self, path.as_ref(), OFlags::DIRECTORY, need as u32))?;
-        Ok(opened.map(|(fd, true_mode)| Self { fd, true_mode }))
+        let open = |flags| reader::open(self, path.as_ref(), flags | OFlags::DIRECTORY);
+        if_present(if need.may_chmod() {
+            open(OFlags::PATH).and_then(|pinned| Self::reopen(pinned, need))
+        } else {
+            open(OFlags::RDONLY).map(|fd| Self { fd, true_mode: None })
+        })
     }
 
     pub fn existing_child(&self, name: &OsStr, need: Need) -> io::Result<Self> {
@@ -105,13 +98,13 @@ impl Directory {
     }
 
     pub fn stat(&self, name: &OsStr) -> io::Result<Option<Meta>> {
-        if_present(meta::stat(self, name))
+        if_present(self.at(name, |start, name| meta::stat(start, name)))
     }
 
     /// Its entries in no order. A kind may be `Unknown`.
     pub fn entries(&self) -> io::Result<Vec<(OsString, FileType)>> {
         let mut entries = Vec::new();
-        for entry in fs::Dir::read_from(self)? {
+        for entry in self.list()? {
             let entry = entry?;
             if !matches!(entry.file_name().to_bytes(), b"." | b"..") {
                 entries.push((OsStr::from_bytes(entry.file_name().to_bytes()).into(), entry.file_type()));
@@ -122,26 +115,37 @@ impl Directory {
 
     pub fn is_empty(&self) -> io::Result<bool> {
         // Two of them are `.` and `..`.
-        Ok(fs::Dir::read_from(self)?.nth(2).transpose()?.is_none())
+        Ok(self.list()?.nth(2).transpose()?.is_none())
     }
 
     /// Opens a regular file. Never blocks, even if a FIFO has just taken its place.
     pub fn open_file(&self, name: &OsStr) -> io::Result<(File, Meta, Attributes)> {
-        let (fd, true_mode) = open_lending(self, Path::new(name), OFlags::NONBLOCK | OFlags::NOCTTY, 0o400)?;
+        let fd = reader::open(self, Path::new(name), OFlags::NONBLOCK | OFlags::NOCTTY)?;
         let meta = meta::stat(&fd, "")?;
-        let meta = Meta { mode: true_mode.unwrap_or(meta.mode), ..meta };
-        let attributes = Attributes::read(&fd, &meta);
-        if let Some(mode) = true_mode {
-            fs::fchmod(&fd, Mode::from_raw_mode(mode))?;
-        }
         if meta.kind != FileType::RegularFile {
             return Err(io::Error::other("the file has just been replaced"));
         }
-        Ok((fd.into(), meta, attributes?))
+        let attributes = Attributes::read(&fd, &meta)?;
+        Ok((fd.into(), meta, attributes))
     }
 
     pub fn read_link(&self, name: &OsStr) -> io::Result<Vec<u8>> {
-        Ok(fs::readlinkat(self, name, Vec::new())?.into_bytes())
+        self.at(name, |start, name| Ok(fs::readlinkat(start, name, Vec::new())?.into_bytes()))
+    }
+
+    /// Makes a call on an entry: by its name or, if this directory may not be searched, by a descriptor.
+    fn at<T>(&self, name: &OsStr, call: impl Fn(BorrowedFd, &OsStr) -> io::Result<T>) -> io::Result<T> {
+        match call(self.as_fd(), name) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::ACCESS) => {
+                call(reader::open(self, name.as_ref(), OFlags::PATH | OFlags::NOFOLLOW)?.as_fd(), "".as_ref())
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Reads its entries from the start, whoever else is reading them.
+    fn list(&self) -> io::Result<fs::Dir> {
+        Ok(fs::Dir::new(reader::open(self, Path::new("."), OFlags::DIRECTORY)?)?)
     }
 
     /// As [`Attributes::apply`]. This ends any loan, so do it last.

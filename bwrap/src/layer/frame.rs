@@ -91,6 +91,16 @@ impl Frame {
         }
     }
 
+    /// The entry that the overlay would find under this name, which may be a whiteout, and what holds it.
+    pub fn newest(&self, name: &OsStr) -> io::Result<Option<(&Directory, Meta)>> {
+        for Source { directory, .. } in &self.sources {
+            if let Some(meta) = directory.stat(name)? {
+                return Ok(Some((directory, meta)));
+            }
+        }
+        Ok(None)
+    }
+
     /// What each layer has under this name here, oldest first.
     pub fn versions(&self, name: &OsStr) -> io::Result<Vec<(&Directory, Meta)>> {
         let is_in_layer =

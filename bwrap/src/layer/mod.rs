@@ -15,6 +15,7 @@ mod directory;
 mod frame;
 mod frozen;
 mod ledger;
+mod lost;
 mod meta;
 mod patch;
 mod probe;
@@ -23,6 +24,7 @@ mod squash;
 mod stack;
 mod tree;
 mod walk;
+pub(crate) mod workspace;
 
 use std::ffi::OsStr;
 use std::fs;
@@ -32,7 +34,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use nix::sys::statfs;
+use rustix::fs::CWD;
 use serde::{Deserialize, Serialize};
 
 pub use self::changes::{Change, ChangeKind, EntryKind};
@@ -42,12 +44,14 @@ pub use self::diff::Export;
 use self::directory::{Directory, Need};
 pub use self::frozen::{Frozen, Shelf};
 pub use self::meta::Time;
-use self::meta::{Attributes, Markers, Meta};
+use self::meta::{Attributes, Markers};
 pub use self::patch::Patch;
 pub use self::probe::Probe;
 pub(crate) use self::stack::allow_remount;
 pub use self::stack::{Budget, Handover, Image};
 pub use self::tree::{remove_tree, usage as tree_usage};
+use self::workspace::DirectoryId;
+pub use self::workspace::LostWorkspace;
 use crate::{Context, Layers, Sandbox, Upper, descriptor_path, may_mount};
 
 pub(crate) const UPPER: &str = "upper";
@@ -103,6 +107,23 @@ pub struct Origin {
     root: Attributes,
     root_modified: Time,
     markers: Markers,
+    /// The workspace's device. It is not stored, since a reboot or a remount may change it.
+    #[serde(skip)]
+    device: Option<u64>,
+    /// Whether the layer is read without its workspace.
+    #[serde(skip)]
+    is_lost: bool,
+}
+
+impl Origin {
+    fn workspace_id(&self) -> DirectoryId {
+        DirectoryId { device: self.device, inode: self.inode, btime: self.born }
+    }
+
+    /// Refuses if the workspace is lost.
+    fn open_workspace(&self, need: Need) -> Result<Directory, LayerError> {
+        self.workspace_id().open(&self.workspace, need)
+    }
 }
 
 /// The content of `origin.json`.
@@ -172,31 +193,19 @@ fn make_home(home: &Path, beneath: &Directory) -> io::Result<()> {
     made.and_then(|()| make_directories(home, beneath)).step("make a layer")
 }
 
-/// Opens a workspace, unless another directory has taken its place.
-fn open_workspace(path: &Path, identity: (u64, Option<Time>), need: Need) -> Result<Directory, LayerError> {
-    let refuse =
-        |cause| Err(LayerError::Refused(format!("the workspace {path:?} {cause} since the session began")));
-    // An overlay, as a container's root is, gives a directory a new birth when it first writes in it.
-    let is_on_overlay = |directory: &Directory| {
-        statfs::fstatfs(directory)
-            .is_ok_and(|status| status.filesystem_type() == statfs::OVERLAYFS_SUPER_MAGIC)
-    };
-    let is_same = |meta: &Meta, directory: &Directory| {
-        meta.inode == identity.0 && (meta.born == identity.1 || is_on_overlay(directory))
-    };
-    match Directory::open(path, need).and_then(|directory| Ok((directory.meta()?, directory))) {
-        Ok((meta, directory)) if is_same(&meta, &directory) => Ok(directory),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => refuse("has been removed"),
-        Ok(_) => refuse("has been replaced"),
-        Err(error) => Ok(Err(error).step(format_args!("open {path:?}"))?),
-    }
+fn open_workspace(
+    path: &Path,
+    (inode, btime): (u64, Option<Time>),
+    need: Need,
+) -> Result<Directory, LayerError> {
+    DirectoryId { device: None, inode, btime }.open(path, need)
 }
 
 impl Layer {
     pub fn create(top: Top, workspace: &Path, covered: Vec<PathBuf>) -> io::Result<Self> {
         let make = || {
-            let lower = Directory::open(workspace, Need::Read)?;
-            let meta = lower.meta()?;
+            let lower = Directory::reopen(workspace::open_path(CWD, workspace)?, Need::Read)?;
+            let id = DirectoryId::of(&lower)?;
             let root = match &top {
                 Top::Disk(home) => {
                     make_home(home, &lower)?;
@@ -207,8 +216,10 @@ impl Layer {
             let origin = Origin {
                 workspace: workspace.into(),
                 covered,
-                inode: meta.inode,
-                born: meta.born,
+                inode: id.inode,
+                born: id.btime,
+                device: id.device,
+                is_lost: false,
                 root: root.attributes()?,
                 root_modified: root.meta()?.modified,
                 markers: if may_mount() { Markers::Trusted } else { Markers::User },
@@ -232,6 +243,12 @@ impl Layer {
         let Record { origin, frozen } = serde_json::from_slice(&fs::read(directory.join(ORIGIN))?)?;
         let frozen = frozen.into_iter().map(|name| shelf.load(name)).collect::<io::Result<_>>()?;
         Ok(Self { origin, top: Top::Disk(directory), frozen })
+    }
+
+    /// The same layer once no sandbox has it mounted. Its workspace's filesystem can then be mounted
+    /// again under another device number.
+    pub fn unmounted(&self) -> Self {
+        Self { origin: Arc::new(Origin { device: None, ..Origin::clone(&self.origin) }), ..self.clone() }
     }
 
     /// Where its top is, if that is on disk.
@@ -282,6 +299,6 @@ impl Layer {
     }
 
     fn open_workspace(&self, need: Need) -> Result<Directory, LayerError> {
-        open_workspace(&self.origin.workspace, (self.origin.inode, self.origin.born), need)
+        self.origin.open_workspace(need)
     }
 }

@@ -67,12 +67,13 @@ impl Walk {
         protected: &[PathBuf],
         levels: std::ops::Range<usize>,
     ) -> Result<Self, LayerError> {
-        let (workspace, workspace_level) =
-            (Rc::new(layer.open_workspace(Need::Read)?), layer.frozen.len() + 1);
+        let workspace =
+            (!layer.origin.is_lost).then(|| layer.open_workspace(Need::Read)).transpose()?.map(Rc::new);
+        let workspace_level = layer.frozen.len() + 1;
         let open = |level| Ok(Source { level, directory: Rc::new(layer.open_level(level)?) });
         let mut sources = (levels.start..workspace_level).map(open).collect::<io::Result<Vec<_>>>()?;
-        sources.push(Source { level: workspace_level, directory: workspace.clone() });
-        let root = Frame::new(OsString::new(), sources[0].directory.meta()?, sources, Some(workspace));
+        sources.extend(workspace.clone().map(|directory| Source { level: workspace_level, directory }));
+        let root = Frame::new(OsString::new(), sources[0].directory.meta()?, sources, workspace);
         Ok(Self {
             markers: layer.origin.markers,
             reported: levels.end,
@@ -167,6 +168,14 @@ impl Walk {
             return Ok(born.unwrap_or(Time::NEVER));
         }
         Ok(Time::NEVER)
+    }
+
+    /// Goes straight into a directory of the frame. Returns false if there is none of that name.
+    pub fn enter_named(&mut self, name: &OsStr) -> Result<bool, LayerError> {
+        match self.frame().newest(name)? {
+            Some((_, meta)) if meta.is_dir() => self.enter(name, meta),
+            _ => Ok(false),
+        }
     }
 
     /// Returns false if the directory has just gone.

@@ -4,4 +4,6 @@ mod conflicts;
 mod git;
 mod lost;
 mod model;
+mod modes;
 mod refresh;
+mod symlinks;

@@ -21,7 +21,8 @@ use crate::Context;
 use crate::layer::directory::{Directory, Need};
 use crate::layer::ledger::Ledger;
 use crate::layer::meta::{self, Time, Times};
-use crate::layer::{Layer, LayerError, is_random_name, ledger, open_workspace, random_name, tree};
+use crate::layer::workspace::DirectoryId;
+use crate::layer::{Layer, LayerError, is_random_name, ledger, random_name, tree};
 
 /// Where one layer is being committed. This is part of the state directory's format.
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,6 +35,9 @@ pub struct Site {
     /// Names its staging directory and its ledger's draft.
     token: String,
     pub has_steps: bool,
+    /// The workspace's device. It is not stored, since a reboot may change it.
+    #[serde(skip)]
+    device: Option<u64>,
 }
 
 impl Site {
@@ -45,11 +49,13 @@ impl Site {
             layer: directory.into(),
             token: random_name(),
             has_steps,
+            device: layer.origin.device,
         })
     }
 
     pub fn open(&self) -> Result<Directory, LayerError> {
-        open_workspace(&self.workspace, self.identity, Need::Write)
+        let (inode, btime) = self.identity;
+        DirectoryId { device: self.device, inode, btime }.open(&self.workspace, Need::Write)
     }
 
     pub fn stage_name(&self) -> OsString {
