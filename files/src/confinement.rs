@@ -13,7 +13,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::accounts::Mapping;
 use crate::credentials::Credentials;
 use crate::node::{Node, open_resolving, stat};
-use crate::{Error, Result};
+use crate::{Error, LostArea, Result};
 
 /// A session's sandbox, for the length of one request.
 pub struct Sandboxed {
@@ -23,6 +23,8 @@ pub struct Sandboxed {
     /// Where relative paths start.
     pub workspace: PathBuf,
     pub identity: Identity,
+    /// Blocks, and needs the daemon's own rights.
+    pub find_lost: Box<dyn Fn() -> Vec<LostArea> + Send>,
     pub deleted: CancellationToken,
     /// Tells the session that the request is over. It comes last, to be dropped after the handles.
     pub turn: DropGuard,

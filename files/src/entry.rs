@@ -4,7 +4,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{FileType, Statx, StatxTimestamp};
+use rustix::fs::{FileType, OFlags, Statx, StatxTimestamp};
 
 use crate::error::attempt;
 use crate::lookup::Link;
@@ -62,10 +62,12 @@ impl Tree {
     /// Describes a symlink itself, not its target.
     pub fn info(&self, path: &str) -> Result<Entry> {
         let path = self.absolute(path)?;
-        attempt(
-            "examine",
-            &path,
-            || Ok(self.describe(&path, &self.find(&path, Link::Keep)?.existing()?.stat)),
-        )
+        attempt("examine", &path, || {
+            let stat = match self.own_file(&path, OFlags::PATH)? {
+                Some(node) => node.stat,
+                None => self.find(&path, Link::Keep)?.existing()?.stat,
+            };
+            Ok(self.describe(&path, &stat))
+        })
     }
 }

@@ -26,8 +26,9 @@ pub enum Error {
     Ended,
     #[error("{0}")]
     WorkspaceLost(String),
-    #[error("{0} file requests are in progress already")]
-    TooMany(usize),
+    /// A budget is used up.
+    #[error("{0}")]
+    TooMany(String),
     #[error(transparent)]
     Io(#[from] io::Error),
 }

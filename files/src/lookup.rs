@@ -92,6 +92,7 @@ impl Tree {
     /// The kernel resolves the directories. The last name is taken from there by hand, since a
     /// write needs the directory that holds it.
     pub(crate) fn locate(&self, path: &Path, link: Link) -> Result<Place> {
+        self.ensure_not_lost(path)?;
         let mut here = path.to_owned();
         // The names below `here`, last first.
         let mut below: Vec<OsString> = Vec::new();

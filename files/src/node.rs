@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, Statx, StatxFlags};
+use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, RawDir, ResolveFlags, Statx, StatxFlags};
 use rustix::io::{Errno, Result};
 use rustix::path::Arg;
 
@@ -70,14 +70,19 @@ impl Node {
         key(&self.stat) == key(&other.stat)
     }
 
-    /// The names in this directory, which may be open only as a path.
-    pub fn names(&self) -> Result<Vec<OsString>> {
-        Self::open(self, c".", OFlags::DIRECTORY)?.entries(|name, _| Some(name.to_owned()))
+    /// The names in this directory, which may be open only as a path. They are read as they are needed.
+    pub fn names(&self) -> Result<impl Iterator<Item = Result<OsString>>> {
+        let listing = Dir::new(fs::openat(self, c".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)?;
+        let names = listing.map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned()));
+        Ok(names.filter(|name| !name.as_ref().is_ok_and(|name| name == "." || name == "..")))
     }
 
-    /// What `pick` makes of each name in this directory, given whether that is a directory too.
-    pub fn entries<T>(&self, mut pick: impl FnMut(&OsStr, bool) -> Option<T>) -> Result<Vec<T>> {
-        let (mut buffer, mut picked) = (Vec::with_capacity(LISTING_BUFFER_BYTES), Vec::new());
+    /// Gives `take` each name in this directory, and whether that is a directory too.
+    pub fn for_each_entry(
+        &self,
+        mut take: impl FnMut(&OsStr, bool) -> crate::Result<()>,
+    ) -> crate::Result<()> {
+        let mut buffer = Vec::with_capacity(LISTING_BUFFER_BYTES);
         let mut listing = RawDir::new(self, buffer.spare_capacity_mut());
         while let Some(entry) = listing.next() {
             let entry = match entry {
@@ -91,10 +96,10 @@ impl Node {
                     FileType::Unknown => stat(self, name).is_ok_and(|stat| kind_of(&stat).is_dir()),
                     kind => kind.is_dir(),
                 };
-                picked.extend(pick(name, is_directory));
+                take(name, is_directory)?;
             }
         }
-        Ok(picked)
+        Ok(())
     }
 }
 

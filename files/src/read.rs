@@ -39,7 +39,10 @@ impl Tree {
     pub fn read(&self, path: &str) -> Result<(File, Entry)> {
         let path = self.absolute(path)?;
         attempt("read", &path, || {
-            let node = self.read_place(&self.find(&path, Link::Follow)?)?;
+            let node = match self.own_file(&path, OFlags::RDONLY)? {
+                Some(node) => node,
+                None => self.read_place(&self.find(&path, Link::Follow)?)?,
+            };
             Ok((node.fd.into(), self.describe(&path, &node.stat)))
         })
     }

@@ -11,6 +11,9 @@ use crate::node::Node;
 use crate::walk::deeper;
 use crate::{Error, Result, Tree};
 
+/// Some filesystems skip names in a directory that shrinks while it is read. A writer could add names for ever.
+const MAX_PASSES: usize = 32;
+
 fn unlink(directory: &Node, name: &OsStr, flags: AtFlags) -> Result<()> {
     match unlinkat(directory, name, flags) {
         Err(Errno::NOENT) => Ok(()),
@@ -57,12 +60,19 @@ impl Tree {
         if !node.kind().is_dir() {
             return unlink(directory, name, AtFlags::empty());
         }
-        // An empty directory need not be readable.
-        if unlink(directory, name, AtFlags::REMOVEDIR).is_ok() {
-            return Ok(());
-        }
-        for inner in node.names()? {
-            self.erase(&node, &inner, deeper(depth)?)?;
+        for _ in 0..MAX_PASSES {
+            // First, since an empty directory need not be readable.
+            if unlink(directory, name, AtFlags::REMOVEDIR).is_ok() {
+                return Ok(());
+            }
+            let mut is_empty = true;
+            for inner in node.names()? {
+                is_empty = false;
+                self.erase(&node, &inner?, deeper(depth)?)?;
+            }
+            if is_empty {
+                break;
+            }
         }
         unlink(directory, name, AtFlags::REMOVEDIR)
     }

@@ -112,6 +112,7 @@ impl Copier<'_> {
         let new = new.ok_or_else(|| Error::other("the copy has just been replaced"))?;
         if old.kind().is_dir() {
             for inner in old.names()? {
+                let inner = inner?;
                 self.copy((&old, &inner), (&new, &inner), deeper(depth)?)?;
             }
         }

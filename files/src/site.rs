@@ -1,7 +1,6 @@
 //! Whose view of the files a request gets, and the thread that it gets it on.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use nix::unistd::User;
 use tokio_util::sync::CancellationToken;
@@ -9,13 +8,10 @@ use tokio_util::sync::CancellationToken;
 use crate::accounts::Accounts;
 use crate::confinement::{Confinement, Sandboxed};
 use crate::credentials::Credentials;
-use crate::{Error, Result};
+use crate::{LostArea, Reserve, Result};
 
-const MAX_REQUESTS: usize = 1024;
 /// Room for a walk to recurse to its depth limit. Only what is used takes memory.
 const STACK_BYTES: usize = 16 << 20;
-
-static REQUESTS: AtomicUsize = AtomicUsize::new(0);
 
 pub enum Site {
     /// The daemon's own view and rights.
@@ -32,31 +28,14 @@ pub enum Site {
 pub struct Tree {
     pub(crate) scope: Scope,
     pub(crate) accounts: Accounts,
+    pub(crate) lost: Vec<LostArea>,
+    pub(crate) reserve: Reserve,
 }
 
 pub(crate) enum Scope {
     Host,
     Identity { home: PathBuf },
     Session(Confinement),
-}
-
-struct Slot;
-
-impl Slot {
-    fn take() -> Result<Self> {
-        let slot = Self;
-        if REQUESTS.fetch_add(1, Relaxed) < MAX_REQUESTS {
-            Ok(slot)
-        } else {
-            Err(Error::TooMany(MAX_REQUESTS))
-        }
-    }
-}
-
-impl Drop for Slot {
-    fn drop(&mut self) {
-        REQUESTS.fetch_sub(1, Relaxed);
-    }
 }
 
 impl Site {
@@ -69,16 +48,15 @@ impl Site {
     /// slow clients cannot use up a pool that sessions need.
     ///
     /// `work` must start no thread that outlives it, which rules out tokio's `spawn_blocking`.
-    pub fn spawn(self, work: impl FnOnce(Result<Tree>) + Send + 'static) -> Result<()> {
-        let slot = Slot::take()?;
+    pub fn spawn(self, reserve: Reserve, work: impl FnOnce(Result<Tree>) + Send + 'static) -> Result<()> {
         std::thread::Builder::new().name("files".into()).stack_size(STACK_BYTES).spawn(move || {
-            work(self.enter());
-            drop(slot);
+            work(self.enter(reserve));
         })?;
         Ok(())
     }
 
-    fn enter(self) -> Result<Tree> {
+    fn enter(self, reserve: Reserve) -> Result<Tree> {
+        let mut lost = Vec::new();
         let (scope, mapping) = match self {
             Self::Host => (Scope::Host, None),
             Self::Identity { uid, gid } => {
@@ -88,12 +66,13 @@ impl Site {
                 (Scope::Identity { home: home.unwrap_or("/".into()) }, None)
             }
             Self::Session(sandboxed) => {
+                lost = (sandboxed.find_lost)();
                 sandboxed.credentials()?.assume()?;
                 let mapping = sandboxed.mapping();
                 (Scope::Session(Confinement::new(sandboxed)?), mapping)
             }
         };
-        Ok(Tree { scope, accounts: Accounts::new(mapping) })
+        Ok(Tree { scope, accounts: Accounts::new(mapping), lost, reserve })
     }
 }
 

@@ -10,11 +10,14 @@ use rustix::io::Errno;
 use crate::error::attempt;
 use crate::glob::Glob;
 use crate::lookup::{Link, Place};
+use crate::memory::Memory;
 use crate::node::{Node, stat};
 use crate::{Entry, Error, Result, Tree};
 
 /// As deep as a path can reach. Each level holds a descriptor.
 const MAX_DEPTH: usize = 2048;
+/// What a name takes besides its bytes: its place in a list, and the allocator's share.
+const NAME_OVERHEAD_BYTES: usize = 56;
 
 /// The depth of what lies in a directory at `depth`.
 pub fn deeper(depth: usize) -> Result<usize> {
@@ -51,13 +54,20 @@ struct Walk<'a> {
     tree: &'a Tree,
     path: PathBuf,
     visit: Visitor<'a>,
+    memory: Memory,
 }
 
 impl Walk<'_> {
     fn descend(&mut self, directory: &Node, selector: &impl Selector, depth: usize) -> Result<()> {
-        let mut chosen = directory.entries(|name, is_directory| {
+        let held_above = self.memory.held;
+        let mut chosen = Vec::new();
+        directory.for_each_entry(|name, is_directory| {
             let is_wanted = selector.wants(name, is_directory);
-            (is_wanted || is_directory).then(|| (name.to_owned(), is_wanted, is_directory))
+            if is_wanted || is_directory {
+                self.memory.add(name.len() + NAME_OVERHEAD_BYTES)?;
+                chosen.push((name.to_owned(), is_wanted, is_directory));
+            }
+            Ok(())
         })?;
         chosen.sort_unstable();
         for (name, is_wanted, is_directory) in chosen {
@@ -74,6 +84,7 @@ impl Walk<'_> {
             }
             self.path.pop();
         }
+        self.memory.held = held_above;
         Ok(())
     }
 
@@ -94,7 +105,8 @@ impl Walk<'_> {
 impl Tree {
     fn walk(&self, place: &Place, selector: &impl Selector, visit: Visitor) -> Result<()> {
         let directory = Node::open(place.existing()?, c".", OFlags::DIRECTORY)?;
-        Walk { tree: self, path: place.path.clone(), visit }.descend(&directory, selector, 0)
+        Walk { tree: self, path: place.path.clone(), visit, memory: Memory::new(self.reserve) }
+            .descend(&directory, selector, 0)
     }
 
     /// Visits what lies up to `depth` levels below the directory at `path`.

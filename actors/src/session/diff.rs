@@ -83,6 +83,8 @@ impl Session {
         let (max_bytes, stall_timeout) = (settings.diff_max_bytes.ceiling(), settings.stall_timeout.0);
         let prepare = move || -> Result<Writer, LayerError> {
             let protected = shared.host.protected(&layer.origin.workspace);
+            let lost = layer.lost_workspace();
+            let layer = if lost.is_some() { layer.without_workspace() } else { layer };
             Ok(match format {
                 DiffFormat::Tar => {
                     let export = layer.export(protected, max_bytes)?;
@@ -90,7 +92,15 @@ impl Session {
                 }
                 DiffFormat::Patch => {
                     let patch = layer.patch(protected, max_bytes)?;
-                    Box::new(|sink| patch.write_to(sink))
+                    Box::new(|mut sink| {
+                        if let Some(lost) = lost {
+                            writeln!(
+                                sink,
+                                "# {lost}: each file is given as new, and deletions are left out"
+                            )?;
+                        }
+                        patch.write_to(sink)
+                    })
                 }
             })
         };
@@ -118,7 +128,14 @@ impl Session {
                 return Err(session.has_ended());
             }
             let (layer, host) = (admission.layer(index)?, session.0.shared.host.clone());
-            Ok(spawn_blocking(move || layer.changes(&host.protected(&layer.origin.workspace))).await??)
+            let list = move || {
+                let protected = host.protected(&layer.origin.workspace);
+                match layer.lost_workspace() {
+                    Some(_) => layer.recorded_changes(&protected),
+                    None => layer.changes(&protected),
+                }
+            };
+            Ok(spawn_blocking(list).await??)
         })
         .await
     }

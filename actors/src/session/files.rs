@@ -1,13 +1,16 @@
 //! Gives a file request its turn in a session, the session's view, and room under its cap.
 
+use std::path::Path;
 use std::sync::Arc;
 
+use execd_bwrap::layer::LostWorkspace;
 use execd_bwrap::{Access, Identity, may_mount};
-use execd_files::{Allowance, Area, Medium, Quota, Sandboxed, Site};
+use execd_files::{Allowance, Area, LostArea, Medium, Quota, Sandboxed, Site};
 use tokio::runtime::Handle;
+use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
-use super::Session;
+use super::{Footing, Session};
 use crate::Error;
 use crate::meter::Meter;
 
@@ -46,6 +49,7 @@ impl Session {
             private_tmp: !base.share_tmp,
             workspace: blueprint.workspace().into(),
             identity: Identity { mapped: base.identity.mapped || !may_mount(), ..base.identity },
+            find_lost: Box::new(self.lost_areas(admission.footing.clone())),
             deleted: admission.deleted.clone(),
             turn: over.clone().drop_guard(),
         };
@@ -55,6 +59,31 @@ impl Session {
             drop(admission);
         });
         Ok(Site::Session(sandboxed))
+    }
+
+    /// The request's own thread looks for them, which saves a hop to another.
+    fn lost_areas(&self, footing: Arc<Footing>) -> impl Fn() -> Vec<LostArea> + Send + use<> {
+        let session = self.clone();
+        let runtime = Handle::current();
+        move || {
+            let describe = |(index, lost): (usize, LostWorkspace)| {
+                let layer = footing.layers[index].clone();
+                let runtime = runtime.clone();
+                let open_own_file = move |path: &Path| {
+                    let Some(layer) = layer.clone() else { return Ok(None) };
+                    let path = path.to_owned();
+                    // From a task, because this thread has the session's identity, which a new one would inherit.
+                    let open = async { spawn_blocking(move || layer.open_own_file(&path)).await };
+                    runtime.block_on(runtime.spawn(open))??.map_err(std::io::Error::other)
+                };
+                LostArea {
+                    cause: lost.to_string(),
+                    paths: [lost.path, session.spec().mounts[index].path.clone()],
+                    open_own_file: Box::new(open_own_file),
+                }
+            };
+            footing.lost_workspaces().map(describe).collect()
+        }
     }
 }
 

@@ -9,8 +9,10 @@ mod outlet;
 mod range;
 mod upload;
 
+use std::any::Any;
 use std::sync::Arc;
 
+use execd_actors::budget::{self, BodyCharge};
 use execd_actors::host_writes;
 use execd_files::{Site, Tree};
 use hyper::Method;
@@ -88,8 +90,11 @@ impl Target {
             Prefix::Session(id) => session.insert(self.app.sessions.get(id)?).files().await?,
         };
         let (mut outlet, answer) = Outlet::new(site.cancellation(), self.app.settings.get().stall_timeout.0);
-        site.spawn(move |tree| {
+        // The thread keeps what was parsed from the body, even if the client leaves.
+        let body = BodyCharge::current();
+        site.spawn(reserve_for_listing, move |tree| {
             let outcome = tree.map_err(Into::into).and_then(|tree| work(&tree, &mut outlet));
+            drop(body);
             match session {
                 _ if !self.writes => {}
                 Some(session) => session.record_host_writes(),
@@ -101,6 +106,14 @@ impl Target {
         answer
             .await
             .map_err(|_| execd_files::Error::Io(std::io::Error::other("the file operation failed")))?
+    }
+}
+
+/// A listing holds its names for as long as its client takes to read them.
+fn reserve_for_listing(bytes: u64) -> Result<Box<dyn Any>, String> {
+    match budget::STREAMS.try_reserve(bytes) {
+        Ok(reservation) => Ok(Box::new(reservation)),
+        Err(error) => Err(error.to_string()),
     }
 }
 

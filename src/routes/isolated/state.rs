@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use execd_actors::{BindSpec, Error, Session, Status};
+use execd_bwrap::layer::LostWorkspace;
 use execd_bwrap::{Limits, Usage};
 use execd_conf::{EnvMode, Profile, UidMode, WorkspaceMode};
 use hyper::StatusCode;
@@ -28,9 +29,11 @@ struct Brief {
     message: Option<Arc<str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     retain_remaining_seconds: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    workspace_lost: Option<String>,
 }
 
-fn brief(session: &Session) -> Brief {
+fn brief(session: &Session, lost: Option<LostWorkspace>) -> Brief {
     let (summary, idle_timeout) = (session.summary(), session.spec().idle_timeout);
     let remaining = summary.expires.map(|at| at.saturating_duration_since(Instant::now()));
     let rounded_up = |span: std::time::Duration| span.as_secs() + u64::from(span.subsec_nanos() > 0);
@@ -44,6 +47,7 @@ fn brief(session: &Session) -> Brief {
             .then(|| rounded_up(remaining.unwrap_or(idle_timeout))),
         message: summary.ended_by,
         retain_remaining_seconds: remaining.filter(|_| !is_active).map(rounded_up),
+        workspace_lost: lost.map(|lost| lost.to_string()),
     }
 }
 
@@ -116,7 +120,7 @@ pub fn describe(session: &Session) -> Description<'_> {
         .collect();
     let workspace = Mount { persist: None, ..overlays[0] };
     Description {
-        brief: brief(session),
+        brief: brief(session, None),
         isolation: Isolation { profile: spec.profile, workspace },
         artifacts: spec
             .persists()
@@ -145,14 +149,20 @@ fn describe_limits(Limits { memory_bytes, millicpus, pids }: Limits) -> serde_js
 
 pub async fn get(id: String, app: Arc<App>) -> Answer {
     let session = app.sessions.get(&id)?;
-    Ok(json_reply(StatusCode::OK, &Description { usage: session.usage(), ..describe(&session) }))
+    let lost = Session::lost_workspaces(std::slice::from_ref(&session)).await.pop().flatten();
+    Ok(json_reply(
+        StatusCode::OK,
+        &Description { brief: brief(&session, lost), usage: session.usage(), ..describe(&session) },
+    ))
 }
 
 pub async fn list(query: Query, app: Arc<App>) -> Answer {
     app.sessions.capabilities().available().map_err(Error::Unavailable)?;
     let with_retained = query.parse("all", "true or false")?.unwrap_or(false);
-    let mut sessions: Vec<_> = app.sessions.list().iter().map(brief).collect();
-    sessions.retain(|session| with_retained || session.status != Status::Destroyed);
+    let mut sessions = app.sessions.list();
+    sessions.retain(|session| with_retained || session.summary().status != Status::Destroyed);
+    let lost = Session::lost_workspaces(&sessions).await;
+    let sessions: Vec<_> = sessions.iter().zip(lost).map(|(session, lost)| brief(session, lost)).collect();
     Ok(json_reply(StatusCode::OK, &json!({ "sessions": sessions })))
 }
 

@@ -166,6 +166,9 @@ schemas:
         description: A `dead` session has lost its sandbox. A `destroyed` one has ended, and is retained
         enum: [active, dead, destroyed]
       message: {type: string, description: Why it ended}
+      workspace_lost:
+        description: Present if a workspace has been removed, renamed or replaced. It names the path and the cause
+        type: string
       created_at: {$ref: Time}
       last_run_at: {$ref: Time}
       idle_remaining_seconds: {$ref: Count}
