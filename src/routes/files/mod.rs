@@ -90,6 +90,7 @@ impl Target {
             Prefix::Session(id) => session.insert(self.app.sessions.get(id)?).files().await?,
         };
         let (mut outlet, answer) = Outlet::new(site.cancellation(), self.app.settings.get().stall_timeout.0);
+        let slot = budget::FILE_REQUESTS.try_reserve(1)?;
         // The thread keeps what was parsed from the body, even if the client leaves.
         let body = BodyCharge::current();
         site.spawn(reserve_for_listing, move |tree| {
@@ -102,6 +103,7 @@ impl Target {
                 None => host_writes::record_anywhere(),
             }
             outlet.close(outcome);
+            drop(slot);
         })?;
         answer
             .await
