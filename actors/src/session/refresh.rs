@@ -118,6 +118,7 @@ impl Session {
     /// Catches up with edits that were made to the workspaces from outside the daemon. The other
     /// sessions on those workspaces do so before their next work.
     pub async fn refresh(&self) -> Result<(), Error> {
+        self.check_workspaces().await?;
         for (_, layer) in self.footing().overlays() {
             host_writes::record(&layer.origin.workspace);
         }
