@@ -8,6 +8,7 @@ use warp::Reply;
 use warp::reply::Response;
 
 use crate::routes::json_reply;
+use crate::server::descriptors;
 
 /// Longer messages come only from echoing a huge input.
 const MAX_MESSAGE_BYTES: usize = 4096;
@@ -25,6 +26,11 @@ pub struct ApiError {
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
         let mut message = message.into();
+        if (status.is_server_error() || code == "RUNTIME_ERROR")
+            && let Some(refusal) = descriptors::refusal_for(&message)
+        {
+            return Self::new(StatusCode::TOO_MANY_REQUESTS, "LIMIT_EXCEEDED", refusal);
+        }
         if message.len() > MAX_MESSAGE_BYTES {
             // The cause tends to come last, after the input.
             let cut = message.floor_char_boundary(MAX_MESSAGE_BYTES / 2)

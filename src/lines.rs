@@ -3,6 +3,8 @@
 /// A longer line goes out in pieces. Even with every byte escaped, a piece stays under the 4 MiB
 /// that Go clients accept.
 const MAX_LINE_BYTES: usize = 512 << 10;
+/// A line up to this length stays whole even when memory is short.
+const LONG_LINE_BYTES: usize = 4 << 10;
 
 /// Holds back an unfinished line, since clients put a newline after any event that lacks one.
 #[derive(Default)]
@@ -26,29 +28,47 @@ impl LineSplitter {
         }
     }
 
-    /// Gives `emit` each line that `bytes` completes, with its ending.
-    pub fn push(&mut self, mut bytes: &[u8], mut emit: impl FnMut(&[u8])) {
-        while !bytes.is_empty() {
-            if self.cuts_at_return && self.unfinished.ends_with(b"\r") && bytes[0] != b'\n' {
-                self.finish(&mut emit);
-            }
-            let room = &bytes[..bytes.len().min(MAX_LINE_BYTES - self.unfinished.len())];
-            let end = self.line_end(room);
-            let (piece, rest) = bytes.split_at(end.map_or(room.len(), |end| end + 1));
-            bytes = rest;
-            if end.is_some() && self.unfinished.is_empty() {
-                emit(piece);
-                continue;
-            }
-            self.unfinished.extend_from_slice(piece);
-            if end.is_some() {
-                self.finish(&mut emit);
-            } else if self.unfinished.len() == MAX_LINE_BYTES {
-                let whole = last_character_start(&self.unfinished);
-                emit(&self.unfinished[..whole]);
-                self.unfinished.drain(..whole);
-            }
+    /// Takes the first line off `bytes`, which is not empty, and gives it to `emit` if it is complete.
+    pub fn push_line(&mut self, bytes: &mut &[u8], mut emit: impl FnMut(&[u8])) {
+        if self.cuts_at_return && self.unfinished.ends_with(b"\r") && bytes[0] != b'\n' {
+            self.finish(&mut emit);
         }
+        let room = &bytes[..bytes.len().min(MAX_LINE_BYTES - self.unfinished.len())];
+        let end = self.line_end(room);
+        let (piece, rest) = bytes.split_at(end.map_or(room.len(), |end| end + 1));
+        *bytes = rest;
+        if end.is_some() && self.unfinished.is_empty() {
+            emit(piece);
+            return;
+        }
+        self.unfinished.extend_from_slice(piece);
+        if end.is_some() {
+            self.finish(&mut emit);
+        } else if self.unfinished.len() == MAX_LINE_BYTES {
+            self.emit_piece(emit);
+        }
+    }
+
+    fn emit_piece(&mut self, mut emit: impl FnMut(&[u8])) {
+        let whole = last_character_start(&self.unfinished);
+        emit(&self.unfinished[..whole]);
+        self.unfinished.drain(..whole);
+    }
+
+    /// Frees the memory of a long unfinished line, by giving `emit` nearly all of it as a piece.
+    pub fn flush_long_line(&mut self, emit: impl FnMut(&[u8])) {
+        if self.unfinished.len() > LONG_LINE_BYTES {
+            self.emit_piece(emit);
+        }
+        self.shrink();
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.unfinished.capacity()
+    }
+
+    pub fn shrink(&mut self) {
+        self.unfinished.shrink_to_fit();
     }
 
     /// Gives `emit` the unfinished line, if there is one.
@@ -77,10 +97,13 @@ mod tests {
             let (mut splitter, mut pieces, mut rest) = (LineSplitter::default(), Vec::new(), text.as_bytes());
             let mut collect = |piece: &[u8]| pieces.push(String::from_utf8(piece.to_vec()).unwrap());
             while !rest.is_empty() {
-                splitter.push(
-                    rest.split_off(..random.usize(1..=largest_chunk).min(rest.len())).unwrap(),
-                    &mut collect,
-                );
+                let mut chunk = rest.split_off(..random.usize(1..=largest_chunk).min(rest.len())).unwrap();
+                while !chunk.is_empty() {
+                    splitter.push_line(&mut chunk, &mut collect);
+                }
+                if random.u8(..) == 0 {
+                    splitter.flush_long_line(&mut collect);
+                }
             }
             splitter.finish(&mut collect);
             assert_eq!(pieces[..3], ["a\n", "\n", "b\r\n"]);

@@ -4,21 +4,19 @@
 //! has a moment to send one request, which is refused unless it is a ping or frees something.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::pin::Pin;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use execd_actors::budget::{Counter, Reservation};
-use execd_actors::{Error, LiveSettings};
+use execd_actors::LiveSettings;
+use execd_actors::budget::{CONNECTIONS, DESCRIPTORS};
 use hyper::{Method, Request};
 use rustix::io::Errno;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::error::ApiError;
+use crate::server::connection::Connection;
 
 /// Given up when descriptors run out: enough to accept some deletes and carry them out.
 const RESERVED_DESCRIPTORS: usize = 24;
@@ -29,7 +27,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
 pub enum Shortage {
-    Connections(usize),
+    Connections,
     Descriptors,
 }
 
@@ -40,11 +38,11 @@ impl Shortage {
         if path == "/ping" || method == Method::DELETE && !path.starts_with("/proxy/") {
             return None;
         }
-        let cause = match self {
-            Self::Connections(limit) => format!("max_connections ({limit}) is reached"),
-            Self::Descriptors => "the limit on open files (RLIMIT_NOFILE) is reached".into(),
+        let budget = match self {
+            Self::Connections => &CONNECTIONS,
+            Self::Descriptors => &DESCRIPTORS,
         };
-        Some(Error::TooMany(format!("{cause}; close a connection or delete a session")).into())
+        Some(budget.refuse().into())
     }
 }
 
@@ -57,7 +55,6 @@ pub struct Surplus {
 pub struct Door {
     listener: TcpListener,
     settings: LiveSettings,
-    slots: Counter,
     /// Empty while descriptors are short.
     reserve: Vec<OwnedFd>,
     /// Oldest first.
@@ -66,13 +63,7 @@ pub struct Door {
 
 impl Door {
     pub fn new(listener: TcpListener, settings: LiveSettings) -> Self {
-        let mut door = Self {
-            listener,
-            settings,
-            slots: Counter::default(),
-            reserve: Vec::new(),
-            surplus: VecDeque::new(),
-        };
+        let mut door = Self { listener, settings, reserve: Vec::new(), surplus: VecDeque::new() };
         door.restock();
         door
     }
@@ -88,9 +79,8 @@ impl Door {
 
     pub async fn next(&mut self) -> (Connection, Option<Surplus>) {
         let stream = self.accept().await;
-        let limit = self.settings.get().max_connections;
         let slot = match self.restock() {
-            true => self.slots.take(limit).ok_or(Shortage::Connections(limit)),
+            true => CONNECTIONS.reserve_if_room(1).ok_or(Shortage::Connections),
             false => Err(Shortage::Descriptors),
         };
         let surplus = slot.as_ref().err().map(|&shortage| {
@@ -101,7 +91,7 @@ impl Door {
             self.surplus.push_back(displaced.clone().drop_guard());
             Surplus { shortage, displaced }
         });
-        (Connection { stream, _slot: slot.ok() }, surplus)
+        (Connection::new(stream, slot.ok(), self.settings.clone()), surplus)
     }
 
     async fn accept(&mut self) -> TcpStream {
@@ -122,47 +112,5 @@ impl Door {
                 self.reserve.clear();
             }
         }
-    }
-}
-
-/// It holds its slot itself, so that it still counts as a WebSocket or a tunnel.
-pub struct Connection {
-    pub stream: TcpStream,
-    _slot: Option<Reservation>,
-}
-
-impl AsyncRead for Connection {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        buffer: &mut ReadBuf,
-    ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
-    }
-}
-
-impl AsyncWrite for Connection {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        context: &mut Context,
-        slices: &[IoSlice],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write_vectored(context, slices)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(context)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

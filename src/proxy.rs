@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use std::num::NonZeroU16;
 use std::time::Duration;
 
+use execd_actors::budget::STREAMS;
 use execd_conf::Settings;
 use hyper::body::Incoming;
 use hyper::header::{CONNECTION, CONTENT_LENGTH, HeaderName, HeaderValue, TRANSFER_ENCODING, UPGRADE, VIA};
@@ -19,6 +20,8 @@ use warp::Reply;
 use warp::reply::{Response, with_status};
 
 use crate::guard::{API_KEY_HEADER, TOKEN_HEADER};
+use crate::server::descriptors;
+use crate::server::reply_body::Producer;
 
 /// How often one request may pass through the proxy of this or another execd.
 const MAX_HOPS: usize = 8;
@@ -124,18 +127,21 @@ impl Proxy {
         peer: IpAddr,
         settings: &Settings,
     ) -> Result<hyper::Response<Incoming>, Failure> {
+        STREAMS.check().map_err(|refusal| Failure(StatusCode::TOO_MANY_REQUESTS, refusal.to_string()))?;
         let client_side = cross_hop(request.headers_mut()).then(|| hyper::upgrade::on(&mut request));
         introduce(request.headers_mut(), peer, settings);
         *request.version_mut() = Version::HTTP_11;
 
-        let unusable = |cause: &str| {
-            Failure(StatusCode::BAD_GATEWAY, format!("no reply from 127.0.0.1:{port}: {cause}"))
+        let unusable = |cause: &str| match descriptors::refusal_for(cause) {
+            Some(refusal) => Failure(StatusCode::TOO_MANY_REQUESTS, refusal),
+            None => Failure(StatusCode::BAD_GATEWAY, format!("no reply from 127.0.0.1:{port}: {cause}")),
         };
         let mut response = self.0.request(request).await.map_err(|error| {
             let causes = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source());
             unusable(&causes.last().unwrap_or(&error).to_string())
         })?;
         cross_hop(response.headers_mut());
+        response.extensions_mut().insert(Producer::Proxy);
         // An HTTP/1.0 server must not cost the client its own persistent connection.
         *response.version_mut() = Version::HTTP_11;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
@@ -167,6 +173,7 @@ fn introduce(headers: &mut HeaderMap, peer: IpAddr, settings: &Settings) {
 
 async fn tunnel(client_side: OnUpgrade, server_side: OnUpgrade) {
     if let Ok((client, server)) = tokio::try_join!(client_side, server_side) {
+        let _buffers = STREAMS.charge(2 * TUNNEL_BUFFER_BYTES as u64);
         let (mut client, mut server, size) =
             (TokioIo::new(client), TokioIo::new(server), TUNNEL_BUFFER_BYTES);
         drop(tokio::io::copy_bidirectional_with_sizes(&mut client, &mut server, size, size).await);

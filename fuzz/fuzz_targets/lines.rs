@@ -1,13 +1,18 @@
 //! Lines restore the stream, and do not depend on how it was cut into chunks.
 #![no_main]
 
+#[allow(dead_code)]
 #[path = "../../src/lines.rs"]
 mod lines;
 
 fn split<'a>(chunks: impl Iterator<Item = &'a [u8]>, cuts_at_return: bool) -> Vec<Vec<u8>> {
     let (mut splitter, mut lines) = (lines::LineSplitter::default(), Vec::new());
     splitter.cuts_at_return = cuts_at_return;
-    chunks.for_each(|chunk| splitter.push(chunk, |line| lines.push(line.to_vec())));
+    for mut chunk in chunks {
+        while !chunk.is_empty() {
+            splitter.push_line(&mut chunk, |line| lines.push(line.to_vec()));
+        }
+    }
     splitter.finish(|line| lines.push(line.to_vec()));
     lines
 }

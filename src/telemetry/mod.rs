@@ -13,6 +13,7 @@ use prometheus::{IntCounterVec, IntGaugeVec, Opts, TextEncoder};
 
 pub use self::http::RequestTimer;
 pub use self::otlp::{Collector, Exporter};
+use crate::server::descriptors;
 
 static RELOADS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help = "Changes to the configuration files that were applied or refused.";
@@ -44,6 +45,9 @@ fn budgets() -> Vec<MetricFamily> {
     let each = |value: fn(&Budget) -> u64| -> Vec<_> {
         budget::ALL.iter().map(|budget| (budget.setting, value(budget))).collect()
     };
+    let mut used = each(Budget::used);
+    used.retain(|(setting, _)| *setting != budget::DESCRIPTORS.setting);
+    used.push((budget::DESCRIPTORS.setting, descriptors::used()));
     let limits: Vec<_> = each(Budget::limit).into_iter().filter(|(_, limit)| *limit != u64::MAX).collect();
     let help = "Requests that were refused because a budget was used up.";
     let refusals = metrics::counter("execd_budget_refusals_total", help, "setting", &[]);
@@ -51,7 +55,7 @@ fn budgets() -> Vec<MetricFamily> {
         refusals.with_label_values(&[setting]).inc_by(count);
     }
     let families = [
-        gauge("execd_budget_used", "What is in use of each budget.", "setting", &each(Budget::used)),
+        gauge("execd_budget_used", "What is in use of each budget.", "setting", &used),
         gauge("execd_budget_limit", "The limit of each budget that has one.", "setting", &limits),
         refusals.collect(),
     ];

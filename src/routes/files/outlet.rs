@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use bytes::Bytes;
+use execd_actors::budget::STREAMS;
 use futures_util::stream;
 use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue};
 use hyper::{HeaderMap, StatusCode};
@@ -20,8 +21,11 @@ use warp::reply::Response;
 
 use super::buffers::Buffers;
 use crate::routes::Answer;
+use crate::server::reply_body::holding;
 
 pub const CHUNK_BYTES: usize = 256 << 10;
+/// Slower, but it lets many more replies fit in `STREAMS`.
+const BUSY_CHUNK_BYTES: usize = 16 << 10;
 const CHUNKS_IN_FLIGHT: usize = 4;
 
 /// Lets a request's thread wait for its client, for as long as the session lives.
@@ -45,6 +49,7 @@ pub struct Outlet {
     answer: Option<oneshot::Sender<Answer>>,
     /// For the chunks, and then `None` if they were all.
     stream: Option<mpsc::Sender<Option<Bytes>>>,
+    chunk_bytes: usize,
     buffer: Vec<u8>,
     buffers: Buffers,
 }
@@ -59,6 +64,7 @@ impl Outlet {
             stall_timeout,
             answer: Some(answer),
             stream: None,
+            chunk_bytes: CHUNK_BYTES,
             buffer: Vec::new(),
             buffers: Buffers::default(),
         };
@@ -80,7 +86,7 @@ impl Outlet {
         while left > 0 {
             self.send_if_full()?;
             let before = self.buffer.len();
-            self.buffer.reserve_exact(CHUNK_BYTES - before);
+            self.buffer.reserve_exact(self.chunk_bytes - before);
             let read = rustix::io::read(file, spare_capacity(&mut self.buffer))?;
             let kept = read.min(left.try_into().unwrap_or(usize::MAX));
             if kept == 0 {
@@ -99,7 +105,7 @@ impl Outlet {
     }
 
     fn send_if_full(&mut self) -> io::Result<()> {
-        if self.buffer.len() < CHUNK_BYTES { Ok(()) } else { self.send_buffer() }
+        if self.buffer.len() < self.chunk_bytes { Ok(()) } else { self.send_buffer() }
     }
 
     fn send_buffer(&mut self) -> io::Result<()> {
@@ -110,12 +116,17 @@ impl Outlet {
 
     fn send(&mut self, chunk: Option<Bytes>) -> io::Result<()> {
         if let Some(answer) = self.answer.take() {
+            if STREAMS.is_busy() {
+                self.chunk_bytes = BUSY_CHUNK_BYTES;
+            }
             let (sender, receiver) = mpsc::channel(CHUNKS_IN_FLIGHT);
             let chunks = stream::unfold(receiver, |mut receiver| async {
                 let chunk = receiver.recv().await.ok_or("the reply was broken off").transpose()?;
                 Some((chunk, receiver))
             });
-            drop(answer.send(Ok(self.dress(warp::reply::stream(chunks)))));
+            // The first chunk, those in flight, and the one that waits to join them.
+            let held = CHUNK_BYTES + (CHUNKS_IN_FLIGHT + 1) * self.chunk_bytes;
+            let _ = answer.send(Ok(holding(self.dress(warp::reply::stream(chunks)), held)));
             self.stream = Some(sender);
         }
         let stream = self.stream.as_ref().expect("the head has left");

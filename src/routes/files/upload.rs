@@ -7,8 +7,9 @@ use std::pin::pin;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use execd_actors::budget::{BODIES, Reservation};
 use execd_files::{Draft, Error, Permissions, Tree};
-use futures_util::{Stream, StreamExt};
+use futures_util::Stream;
 use hyper::header::CONTENT_TYPE;
 use hyper::{HeaderMap, StatusCode};
 use serde::Deserialize;
@@ -20,10 +21,14 @@ use super::edits::PermissionFields;
 use super::multipart::{self, Multipart, malformed};
 use super::outlet::CHUNK_BYTES;
 use crate::error::ApiError;
-use crate::request::{Body, next_chunk};
+use crate::request::Body;
+use crate::request::receive::{BodyReader, reserve};
 use crate::routes::{Answer, done};
+use crate::server::connection::MIN_READ_BYTES;
 
 const CHUNKS_IN_FLIGHT: usize = 4;
+/// Those in flight, and one at each end.
+const CHUNKS_HELD: usize = CHUNKS_IN_FLIGHT + 2;
 const MAX_METADATA_BYTES: usize = 32 << 10;
 /// How many parts of one kind may wait for their partners.
 const MAX_UNPAIRED: usize = 1024;
@@ -45,8 +50,10 @@ pub(super) async fn upload(
     headers: HeaderMap,
     body: impl Stream<Item = Result<impl Buf + Send + 'static, warp::Error>> + Send + 'static,
 ) -> Answer {
+    let mut charge = BODIES.charge(0);
+    reserve(&mut charge, (CHUNKS_HELD * MIN_READ_BYTES) as u64).await?;
     let (sender, mut chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
-    tokio::spawn(pump(body, sender, target.app.settings.get().stall_timeout.0));
+    tokio::spawn(pump(body, sender, charge, target.app.settings.get().stall_timeout.0));
     let boundary = headers.get(CONTENT_TYPE).and_then(|value| multipart::boundary(value.to_str().ok()?));
     let boundary = boundary
         .ok_or_else(|| malformed("the body must be multipart/form-data, with a boundary"))?
@@ -62,10 +69,16 @@ pub(super) async fn upload(
 async fn pump(
     body: impl Stream<Item = Result<impl Buf, warp::Error>>,
     chunks: mpsc::Sender<Chunk>,
+    mut charge: Reservation,
     patience: Duration,
 ) {
-    let (mut body, mut buffers) = (pin!(body), Buffers::default());
-    while let Some(chunk) = next_chunk(&mut body, patience).await.transpose() {
+    let body = pin!(body);
+    let mut body = BodyReader::new(body, patience);
+    let mut buffers = Buffers::default();
+    while let Some(chunk) = body.next().await.transpose() {
+        // The connection reads larger chunks only while the budget has plenty of room.
+        let held = CHUNKS_HELD * chunk.as_ref().map_or(0, Bytes::len);
+        charge.resize(charge.amount().max(held as u64));
         // Letting go of the chunk at once lets hyper read into the same memory again.
         let chunk = chunk.map(|chunk| buffers.copy_of(chunk));
         let has_failed = chunk.is_err();
@@ -74,10 +87,10 @@ async fn pump(
             return;
         }
         if is_refused {
-            // Many clients read no reply until they have sent all, and would see only a reset.
-            drop(
-                tokio::time::timeout(patience, async { while let Some(Ok(_)) = body.next().await {} }).await,
-            );
+            drop((buffers, charge));
+            // Reading what follows the last part keeps the connection usable.
+            let rest = async { while let Ok(Some(_)) = body.next().await {} };
+            let _ = tokio::time::timeout(patience, rest).await;
             return;
         }
     }

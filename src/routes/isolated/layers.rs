@@ -17,6 +17,10 @@ use crate::App;
 use crate::error::ApiError;
 use crate::request::{Body, Query};
 use crate::routes::{Answer, json_reply};
+use crate::server::reply_body::holding;
+
+/// What an export holds while it waits: four chunks of 128 KiB, and the compressor's state.
+const DIFF_BUFFER_BYTES: usize = 1 << 20;
 
 pub async fn diff(id: String, query: Query, app: Arc<App>) -> Answer {
     let session = app.sessions.get(&id)?;
@@ -32,7 +36,7 @@ pub async fn diff(id: String, query: Query, app: Arc<App>) -> Answer {
     let chunks = stream::unfold(diff, |mut diff| async { Some((diff.next().await?, diff)) });
     let export = with_header(warp::reply::stream(chunks), CONTENT_TYPE, content_type);
     let disposition = format!("attachment; filename=\"{}.{extension}\"", session.id());
-    Ok(with_header(export, CONTENT_DISPOSITION, disposition).into_response())
+    Ok(holding(with_header(export, CONTENT_DISPOSITION, disposition).into_response(), DIFF_BUFFER_BYTES))
 }
 
 /// A misspelt field must not turn a careful commit into a full one, so none is ignored.

@@ -6,3 +6,4 @@ mod logs;
 mod retained;
 mod shell_state;
 mod streams;
+mod wire;

@@ -146,7 +146,8 @@ fn running_out_of_descriptors_is_survived() {
             reply => break reply,
         }
     };
-    assert!(matches!(refusal.status, 429 | 500) && !sessions.is_empty(), "{}", refusal.text());
+    refusal.assert_error(429, "LIMIT_EXCEEDED", "RLIMIT_NOFILE");
+    assert!(!sessions.is_empty());
     daemon.get("/ping").json(200);
     sessions.iter().for_each(|session| drop(session.delete("").json(200)));
     assert_eq!(kept.ok("echo $A; cat f"), "1\ntext\n");

@@ -1,20 +1,22 @@
 //! The server's side of a WebSocket handshake. warp's own filter cannot size the buffers, and turns a
 //! bad handshake into a rejection that names no cause.
 
+mod metered;
+
 use std::convert::Infallible;
 
 use hyper::header::{
     CONNECTION, HeaderValue, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE,
 };
-use hyper::upgrade::{OnUpgrade, Upgraded};
+use hyper::upgrade::OnUpgrade;
 use hyper::{HeaderMap, StatusCode};
-use hyper_util::rt::TokioIo;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 use warp::reply::with_header;
 use warp::{Filter, Reply};
 
+use self::metered::Metered;
 use crate::error::ApiError;
 use crate::routes::Answer;
 
@@ -26,7 +28,7 @@ const WRITE_BUFFER_BYTES: usize = 2 << 20;
 /// Room for a frame is reserved when its header arrives, so there must be some limit.
 const MAX_MESSAGE_BYTES: u64 = 64 << 20;
 
-pub type Socket = WebSocketStream<TokioIo<Upgraded>>;
+pub type Socket = WebSocketStream<Metered>;
 
 pub struct Handshake {
     headers: HeaderMap,
@@ -57,7 +59,8 @@ impl Handshake {
         else {
             return Err(ApiError::invalid("this route takes a WebSocket handshake, version 13"));
         };
-        let limit = usize::try_from(max_message_bytes.min(MAX_MESSAGE_BYTES)).ok();
+        let max_message_bytes = max_message_bytes.min(MAX_MESSAGE_BYTES);
+        let limit = usize::try_from(max_message_bytes).ok();
         let config = WebSocketConfig::default()
             .read_buffer_size(READ_BUFFER_BYTES)
             .max_write_buffer_size(WRITE_BUFFER_BYTES)
@@ -65,8 +68,8 @@ impl Handshake {
             .max_frame_size(limit);
         tokio::spawn(async move {
             if let Ok(connection) = upgrade.await {
-                serve(Socket::from_raw_socket(TokioIo::new(connection), Role::Server, Some(config)).await)
-                    .await;
+                let connection = Metered::new(connection, max_message_bytes);
+                serve(Socket::from_raw_socket(connection, Role::Server, Some(config)).await).await;
             }
         });
         let reply = with_header(StatusCode::SWITCHING_PROTOCOLS, CONNECTION, "Upgrade");

@@ -1,11 +1,14 @@
 //! Event streams: how output and outcomes go over the wire, for every route that streams.
 
+mod output_stream;
+
 use std::convert::Infallible;
 use std::io::{self, Write};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
+use execd_actors::budget::STREAMS;
 use execd_actors::{Outcome, Output, OutputEvent};
 use execd_conf::LineEndings;
 use futures_util::{Stream, StreamExt, stream};
@@ -16,13 +19,17 @@ use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 use warp::Reply;
 use warp::reply::Response;
 
+use self::output_stream::OutputStream;
 use crate::error::ApiError;
 use crate::event_id::EventId;
 use crate::lines::LineSplitter;
 use crate::request::Query;
+use crate::server::reply_body::Producer;
 
 /// The Python SDK gives up after 30 s of silence.
 const PING_INTERVAL: Duration = Duration::from_secs(3);
+/// Output is framed about this much at a time. One read of short lines can give 50 times as much.
+const BATCH_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 pub enum Encoding {
@@ -45,7 +52,9 @@ pub struct Frames {
 }
 
 impl Frames {
+    /// Call it before starting any work, because it refuses a new stream while `STREAMS` is used up.
     pub fn for_query(query: &Query) -> Result<Self, ApiError> {
+        STREAMS.check()?;
         match query.get("sse") {
             None => Ok(Self { bytes: Vec::new(), next_id: None, event_id: None }),
             Some("standard") => Ok(Self { bytes: Vec::new(), next_id: Some(0), event_id: None }),
@@ -94,7 +103,8 @@ impl Frames {
     }
 
     /// A writer of `kind` events that share one timestamp. This is the hot path of output.
-    fn texts(&mut self, kind: &str, line_endings: LineEndings) -> impl FnMut(&[u8]) {
+    /// The writer returns the size of all the frames so far.
+    fn texts(&mut self, kind: &str, line_endings: LineEndings) -> impl FnMut(&[u8]) -> usize {
         let head = format!(r#"{{"type":"{kind}","timestamp":{},"text":"#, unix_milliseconds());
         let is_stderr = kind == "stderr";
         move |line| {
@@ -114,6 +124,7 @@ impl Frames {
                 write_json(bytes, &String::from_utf8_lossy(text));
                 bytes.push(b'}');
             });
+            self.bytes.len()
         }
     }
 
@@ -138,6 +149,10 @@ impl Frames {
 
     pub fn ping(&mut self) {
         self.event("ping", json!({ "text": "pong" }));
+    }
+
+    fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
     }
 
     pub fn take(&mut self) -> Bytes {
@@ -185,6 +200,9 @@ pub struct OutputEncoder {
     line_endings: LineEndings,
     stdout: LineSplitter,
     stderr: LineSplitter,
+    /// Output that has been read and is not yet framed.
+    unframed: Bytes,
+    unframed_is_stderr: bool,
 }
 
 impl OutputEncoder {
@@ -195,6 +213,8 @@ impl OutputEncoder {
             line_endings,
             stdout: LineSplitter::default(),
             stderr: LineSplitter::default(),
+            unframed: Bytes::new(),
+            unframed_is_stderr: false,
         }
     }
 
@@ -204,36 +224,84 @@ impl OutputEncoder {
         self
     }
 
-    /// Returns the outcome, once all output before it is framed.
-    pub fn push(&mut self, event: OutputEvent) -> Option<Outcome> {
-        let (kind, splitter, bytes) = match event {
-            OutputEvent::Stdout(bytes) => ("stdout", &mut self.stdout, bytes),
-            OutputEvent::Stderr(bytes) => ("stderr", &mut self.stderr, bytes),
-            OutputEvent::Finished(outcome) => {
-                self.stdout.finish(self.frames.texts("stdout", self.line_endings));
-                self.stderr.finish(self.frames.texts("stderr", self.line_endings));
-                return Some(outcome);
-            }
+    /// Takes the next output, once all before it is framed.
+    fn accept(&mut self, is_stderr: bool, bytes: Bytes) {
+        self.unframed = bytes;
+        self.unframed_is_stderr = is_stderr;
+    }
+
+    fn unframed_bytes(&self) -> usize {
+        self.unframed.len()
+    }
+
+    /// Frames about `BATCH_BYTES` of the output that was accepted.
+    fn frame_some(&mut self) {
+        let (kind, splitter) = match self.unframed_is_stderr {
+            false => ("stdout", &mut self.stdout),
+            true => ("stderr", &mut self.stderr),
         };
+        let mut rest = &self.unframed[..];
         match self.encoding {
-            Encoding::Text => splitter.push(&bytes, self.frames.texts(kind, self.line_endings)),
+            Encoding::Text => {
+                self.frames.bytes.reserve((4 * rest.len()).min(BATCH_BYTES + BATCH_BYTES / 16));
+                let mut write = self.frames.texts(kind, self.line_endings);
+                let mut framed = 0;
+                while !rest.is_empty() && framed < BATCH_BYTES {
+                    splitter.push_line(&mut rest, |line| framed = write(line));
+                }
+            }
             Encoding::Base64 => {
-                self.frames.advance(kind == "stderr", bytes.len());
+                let (bytes, later) = rest.split_at(rest.len().min(BATCH_BYTES));
+                rest = later;
+                self.frames.advance(self.unframed_is_stderr, bytes.len());
                 self.frames
                     .event(kind, json!({ "text": BASE64_STANDARD.encode(bytes), "encoding": "base64" }));
             }
         }
-        None
+        match rest.len() {
+            // An empty `Bytes` would keep its buffer.
+            0 => self.unframed = Bytes::new(),
+            left => self.unframed.advance(self.unframed.len() - left),
+        }
+    }
+
+    /// Lets `flush` write events from each unfinished line.
+    fn flush_lines(&mut self, flush: impl Fn(&mut LineSplitter, &mut dyn FnMut(&[u8]))) {
+        for (kind, splitter) in [("stdout", &mut self.stdout), ("stderr", &mut self.stderr)] {
+            flush(splitter, &mut |line| _ = self.frames.texts(kind, self.line_endings)(line));
+        }
+    }
+
+    fn finish(&mut self) {
+        self.flush_lines(|splitter, emit| splitter.finish(emit));
+    }
+
+    fn flush_long_lines(&mut self) {
+        self.flush_lines(|splitter, emit| splitter.flush_long_line(emit));
+    }
+
+    fn line_buffer_bytes(&self) -> usize {
+        self.stdout.capacity() + self.stderr.capacity()
+    }
+
+    fn shrink_line_buffers(&mut self) {
+        self.stdout.shrink();
+        self.stderr.shrink();
     }
 }
 
 /// Where a stream's output comes from.
 pub trait Source: Send + Sync + 'static {
+    /// How many chunks it may read ahead of its reader.
+    const QUEUED_CHUNKS: usize = 3;
+
     /// `None` before `Finished` means that the rest is lost. This must be cancel safe.
     fn next(&mut self) -> impl Future<Output = Option<OutputEvent>> + Send + Sync;
 }
 
 impl Source for Output {
+    const QUEUED_CHUNKS: usize = 0;
+
     fn next(&mut self) -> impl Future<Output = Option<OutputEvent>> + Send + Sync {
         self.next()
     }
@@ -259,26 +327,14 @@ pub fn continue_output(
     let pings = encoder.frames.start_pinging();
     let opening = encoder.frames.take();
 
-    let rest = stream::unfold(Some((output, encoder, pings, conclude)), move |state| async move {
-        let (mut output, mut encoder, mut pings, conclude) = state?;
-        while encoder.frames.bytes.is_empty() {
-            tokio::select! {
-                event = output.next() => {
-                    match event.map(|event| encoder.push(event)) {
-                        Some(None) => continue,
-                        Some(Some(outcome)) => conclude(&mut encoder.frames, outcome),
-                        None => encoder.frames.event("error", json!({ "error": {
-                            "ename": "OutputExpired",
-                            "evalue": "this reader fell behind the output that is kept",
-                            "traceback": [],
-                        } })),
-                    }
-                    return Some((encoder.frames.take(), None));
-                },
-                _ = pings.tick() => encoder.frames.ping(),
-            }
-        }
-        Some((encoder.frames.take(), Some((output, encoder, pings, conclude))))
+    let output = OutputStream::new(output, encoder, pings);
+    let rest = stream::unfold(Some((output, conclude)), |state| async move {
+        let (mut output, conclude) = state?;
+        let Some(end) = output.advance().await else {
+            return Some((output.encoder.frames.take(), Some((output, conclude))));
+        };
+        end.write(&mut output.encoder.frames, conclude);
+        Some((output.encoder.frames.take(), None))
     });
     event_stream(stream::iter([opening]).chain(rest))
 }
@@ -292,5 +348,6 @@ pub fn event_stream(frames: impl Stream<Item = Bytes> + Send + Sync + 'static) -
         (HeaderName::from_static("x-accel-buffering"), "no"),
     ];
     response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response.extensions_mut().insert(Producer::Events);
     response
 }

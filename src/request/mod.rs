@@ -1,16 +1,12 @@
 //! Reads a request's JSON body and query. Errors become replies, not warp rejections: a rejection
 //! would try the next route, with the body already spent.
 
+pub mod receive;
+
 use std::convert::Infallible;
-use std::pin::pin;
 use std::str::FromStr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes};
-use execd_conf::Settings;
-use futures_util::{Stream, StreamExt};
-use hyper::StatusCode;
 use serde::de::DeserializeOwned;
 use warp::{Filter, Rejection};
 
@@ -22,59 +18,10 @@ pub struct Body(Result<Vec<u8>, ApiError>);
 
 pub fn body(app: &Arc<App>) -> impl Filter<Extract = (Body,), Error = Rejection> + Clone + use<> {
     let app = app.clone();
-    warp::body::stream().then(move |stream| {
+    warp::header::optional("content-length").and(warp::body::stream()).then(move |length, stream| {
         let app = app.clone();
-        async move { Body(collect(stream, &app.settings.get()).await) }
+        async move { Body(receive::read_json(stream, length, &app.settings.get()).await) }
     })
-}
-
-async fn collect(
-    stream: impl Stream<Item = Result<impl Buf, warp::Error>>,
-    settings: &Settings,
-) -> Result<Vec<u8>, ApiError> {
-    let (mut stream, mut bytes, limit) = (pin!(stream), Vec::new(), settings.max_body_bytes.ceiling());
-    while let Some(chunk) = next_chunk(&mut stream, settings.stall_timeout.0).await? {
-        bytes.put(chunk);
-        if bytes.len() as u64 > limit {
-            let message = format!("the body exceeds max_body_bytes ({limit})");
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED", message));
-        }
-    }
-    if nests_deeper(&bytes, settings.max_json_depth) {
-        let message = format!("the body nests deeper than max_json_depth ({})", settings.max_json_depth);
-        return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED", message));
-    }
-    Ok(bytes)
-}
-
-/// The parser's own limit is fixed, and does not cover the fields that it skips.
-fn nests_deeper(json: &[u8], limit: usize) -> bool {
-    if memchr::memchr2_iter(b'[', b'{', json).nth(limit).is_none() {
-        return false;
-    }
-    let (mut depth, mut in_string, mut bytes) = (0_usize, false, json.iter());
-    while let Some(byte) = bytes.next() {
-        match (byte, in_string) {
-            (b'"', _) => in_string = !in_string,
-            (b'\\', true) => drop(bytes.next()),
-            (b'[' | b'{', false) if depth == limit => return true,
-            (b'[' | b'{', false) => depth += 1,
-            (b']' | b'}', false) => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-    }
-    false
-}
-
-pub async fn next_chunk(
-    stream: &mut (impl Stream<Item = Result<impl Buf, warp::Error>> + Unpin),
-    patience: Duration,
-) -> Result<Option<Bytes>, ApiError> {
-    let stalled =
-        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "INVALID_REQUEST_BODY", "the body stopped arriving");
-    let chunk = tokio::time::timeout(patience, stream.next()).await.map_err(stalled)?.transpose();
-    let chunk = chunk.map_err(|error| ApiError::invalid(format!("cannot read the body: {error}")))?;
-    Ok(chunk.map(|mut chunk| chunk.copy_to_bytes(chunk.remaining())))
 }
 
 impl From<Vec<u8>> for Body {

@@ -1,5 +1,9 @@
 //! Accepts connections and hands their requests to the guard, then to the routes.
 
+pub mod connection;
+pub mod descriptors;
+pub mod reply_body;
+
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
@@ -7,10 +11,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use execd_actors::budget::BodyCharge;
 use execd_actors::tripwire;
 use futures_util::FutureExt;
 use http_body_util::Either;
 use hyper::StatusCode;
+use hyper::body::Body;
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -20,8 +27,10 @@ use tokio_util::task::TaskTracker;
 use warp::Reply;
 use warp::reply::Response;
 
+use self::connection::{Connection, MIN_READ_BYTES};
+use self::reply_body::ReplyBody;
 use crate::error::ApiError;
-use crate::overload::{Connection, Door, Surplus};
+use crate::overload::{Door, Surplus};
 use crate::proxy::{self, Proxy};
 use crate::routes::Routes;
 use crate::telemetry::RequestTimer;
@@ -67,6 +76,7 @@ impl Server {
         let origin = guard::Origin::new(own, peer);
         let asked = surplus.as_ref().map(|surplus| (surplus.shortage, Arc::new(AtomicBool::new(false))));
         let has_asked = asked.as_ref().map(|(_, has_asked)| has_asked.clone());
+        let state = connection.state.clone();
         let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
             tracing::debug!(method = %request.method(), path = request.uri().path(), "request");
             let (app, routes, proxy, origin) = (app.clone(), routes.clone(), proxy.clone(), origin.clone());
@@ -74,6 +84,11 @@ impl Server {
                 has_asked.store(true, Relaxed);
                 shortage.refusal(&request)
             });
+            let state = state.clone();
+            state.in_request.store(true, Relaxed);
+            state.header_bytes.store(0, Relaxed);
+            let body_bytes = request.body().size_hint().exact().unwrap_or(u64::MAX);
+            let is_safe = request.method().is_safe();
             async move {
                 let refusal = match shed {
                     Some(shed) => Some(shed.into_response()),
@@ -84,14 +99,16 @@ impl Server {
                     Ok(None) => RequestTimer::start(request.method(), request.uri().path()),
                     _ => RequestTimer::start_proxied(request.method()),
                 };
-                let reply = match (refusal, destination) {
+                let mut reply = match (refusal, destination) {
                     (Some(refusal), _) => refusal.map(Either::Left),
                     (None, Ok(None)) => {
                         let routing = AssertUnwindSafe(async {
                             tripwire::pass("route");
-                            routes.call(request).await
+                            BodyCharge::scope(routes.call(request)).await
                         });
-                        routing.catch_unwind().await.unwrap_or_else(|_| Ok(panicked()))?.map(Either::Left)
+                        let reply = routing.catch_unwind().await.unwrap_or_else(|_| Ok(panicked()))?;
+                        let reply = if is_safe { reply_body::admit(reply) } else { reply };
+                        reply.map(Either::Left)
                     }
                     (None, Ok(Some(port))) => {
                         match proxy.forward(request, port, peer.ip(), &app.settings.get()).await {
@@ -101,7 +118,13 @@ impl Server {
                     }
                     (None, Err(failure)) => failure.into_response().map(Either::Left),
                 };
-                Ok::<_, Infallible>(timer.until_end_of(reply))
+                // An error may come before the body is read. hyper skips only what it has of it already.
+                let may_be_unread = body_bytes > 0 && reply.status().as_u16() >= 400;
+                state.must_drain.store(may_be_unread, Relaxed);
+                if may_be_unread && body_bytes > MIN_READ_BYTES as u64 {
+                    reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                }
+                Ok::<_, Infallible>(timer.until_end_of(ReplyBody::wrap(reply, state)))
             }
         });
         let patience = match surplus {
@@ -121,13 +144,21 @@ impl Server {
                     Pin::new(&mut serving).graceful_shutdown();
                     drop(serving.await);
                 }
-                // An idle connection just closes: its client would take a reply for that of its next request.
-                Some(Err(error)) if error.is_timeout() => {
-                    if let Some(parts) = serving.into_parts().filter(|parts| !parts.read_buf.is_empty()) {
-                        drop(parts.io.inner().stream.try_write(late_headers_reply(patience).as_bytes()));
+                Some(outcome) => {
+                    let Some(http1::Parts { io, read_buf, .. }) = serving.into_parts() else { return };
+                    let connection = io.into_inner();
+                    // An idle connection just closes: its client would take a reply for that of its next request.
+                    if outcome.as_ref().is_err_and(hyper::Error::is_timeout) && !read_buf.is_empty() {
+                        let message = format!("the headers took longer than header_timeout ({patience:?})");
+                        connection.refuse("408 Request Timeout", &message);
+                    }
+                    drop(read_buf);
+                    if connection.state.must_drain.load(Relaxed)
+                        || outcome.is_err_and(|error| error.is_parse())
+                    {
+                        dismissed.run_until_cancelled(connection.drain()).await;
                     }
                 }
-                Some(_) => {}
             }
         });
     }
@@ -143,12 +174,4 @@ impl Server {
 fn panicked() -> Response {
     let message = "the request met an internal error, which the daemon's standard error describes";
     ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR", message).into_response()
-}
-
-/// hyper has seen no request, so it sends no reply.
-fn late_headers_reply(patience: Duration) -> String {
-    let message = format!("the headers took longer than header_timeout ({patience:?})");
-    let body = serde_json::json!({ "code": "LIMIT_EXCEEDED", "message": message }).to_string();
-    let head = "HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-type: application/json";
-    format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len())
 }
