@@ -3,6 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use execd_actors::Error;
+use execd_actors::budget::DESCRIPTORS;
 use execd_bwrap::Peers;
 use execd_conf::Settings;
 use hyper::body::Incoming;
@@ -17,10 +19,14 @@ use warp::reply::Response;
 use crate::App;
 use crate::error::ApiError;
 use crate::routes::json_reply;
+use crate::server::descriptors;
 
 pub const TOKEN_HEADER: &str = "X-EXECD-ACCESS-TOKEN";
 /// How the SDKs send their API key, which serves as the token when there is no control plane.
 pub const API_KEY_HEADER: &str = "OPEN-SANDBOX-API-KEY";
+
+/// The most that `Peers::may_be_session` has open at once. Without them it says yes.
+const DESCRIPTORS_TO_JUDGE: usize = 2;
 
 /// Where a connection comes from. It is judged once, at its first request.
 #[derive(Clone)]
@@ -35,13 +41,18 @@ impl Origin {
         Self { own, peer, may_be_session: Arc::default() }
     }
 
-    async fn may_be_session(&self, peers: &Arc<Peers>) -> bool {
+    /// Fails if it cannot tell for lack of descriptors. The next request is then judged anew.
+    async fn may_be_session(&self, peers: &Arc<Peers>) -> Result<bool, Error> {
         let judge = async || {
             let (peers, own, peer) = (peers.clone(), self.own, self.peer);
-            peers.is_watching()
-                && spawn_blocking(move || peers.may_be_session(own, peer)).await.unwrap_or(true)
+            let may_be_session = peers.is_watching()
+                && spawn_blocking(move || peers.may_be_session(own, peer)).await.unwrap_or(true);
+            if may_be_session && !descriptors::can_open(DESCRIPTORS_TO_JUDGE) {
+                return Err(DESCRIPTORS.refuse());
+            }
+            Ok(may_be_session)
         };
-        *self.may_be_session.get_or_init(judge).await
+        self.may_be_session.get_or_try_init(judge).await.copied()
     }
 }
 
@@ -55,7 +66,11 @@ pub async fn refusal(app: &App, origin: &Origin, request: &Request<Incoming>) ->
         return (!matches(TOKEN_HEADER) && !matches(API_KEY_HEADER) && !is_scrape(&settings, request))
             .then(|| json_reply(StatusCode::UNAUTHORIZED, &error()));
     }
-    if origin.may_be_session(app.sessions.peers()).await {
+    let may_be_session = match origin.may_be_session(app.sessions.peers()).await {
+        Ok(verdict) => verdict,
+        Err(refusal) => return Some(ApiError::from(refusal).into_response()),
+    };
+    if may_be_session {
         let message =
             "this connection may come from an isolated session; if it does not, set an access token";
         return Some(ApiError::new(StatusCode::FORBIDDEN, "FORBIDDEN", message).into_response());

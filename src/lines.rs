@@ -5,6 +5,8 @@
 const MAX_LINE_BYTES: usize = 512 << 10;
 /// A line up to this length stays whole even when memory is short.
 const LONG_LINE_BYTES: usize = 4 << 10;
+/// Small, because a piece can take six times as much memory once it is escaped.
+const FLUSHED_PIECE_BYTES: usize = 16 << 10;
 
 /// Holds back an unfinished line, since clients put a newline after any event that lacks one.
 #[derive(Default)]
@@ -45,20 +47,20 @@ impl LineSplitter {
         if end.is_some() {
             self.finish(&mut emit);
         } else if self.unfinished.len() == MAX_LINE_BYTES {
-            self.emit_piece(emit);
+            self.emit_piece(MAX_LINE_BYTES, emit);
         }
     }
 
-    fn emit_piece(&mut self, mut emit: impl FnMut(&[u8])) {
-        let whole = last_character_start(&self.unfinished);
+    fn emit_piece(&mut self, max_bytes: usize, mut emit: impl FnMut(&[u8])) {
+        let whole = last_character_start(&self.unfinished[..max_bytes.min(self.unfinished.len())]);
         emit(&self.unfinished[..whole]);
         self.unfinished.drain(..whole);
     }
 
-    /// Frees the memory of a long unfinished line, by giving `emit` nearly all of it as a piece.
+    /// Frees some of the memory of a long unfinished line, by giving `emit` a piece of it.
     pub fn flush_long_line(&mut self, emit: impl FnMut(&[u8])) {
         if self.unfinished.len() > LONG_LINE_BYTES {
-            self.emit_piece(emit);
+            self.emit_piece(FLUSHED_PIECE_BYTES, emit);
         }
         self.shrink();
     }

@@ -76,13 +76,21 @@ impl<S: Source> OutputStream<S> {
         }
         // Nothing is awaited while it is held, so a stalled client cannot keep it.
         let _permit = FRAMING.acquire().await;
-        self.encoder.frame_some();
+        self.flush_under_pressure();
+        if self.encoder.frames.is_empty() {
+            self.encoder.frame_some();
+        }
     }
 
-    async fn read(&mut self) -> Option<End> {
+    /// Unfinished lines could otherwise fill the budget, and then no stream could go on.
+    fn flush_under_pressure(&mut self) {
         if STREAMS.is_under_pressure() {
             self.encoder.flush_long_lines();
         }
+    }
+
+    async fn read(&mut self) -> Option<End> {
+        self.flush_under_pressure();
         self.charge.resize(self.encoder.line_buffer_bytes() as u64);
         if !self.encoder.frames.is_empty() {
             return None;

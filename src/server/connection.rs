@@ -133,8 +133,10 @@ impl Connection {
             if timed_out || stalled >= STALL_TIMEOUT_UNDER_PRESSURE && STREAMS.is_under_pressure() {
                 let setting = if timed_out { "stall_timeout" } else { STREAMS.setting };
                 tracing::info!(setting, "a client stopped reading, and its connection was cut");
-                // A reset also frees what the kernel holds for this socket.
-                let _ = rustix::net::sockopt::set_socket_linger(&self.stream, Some(Duration::ZERO));
+                if !timed_out {
+                    // Memory is short, and a reset also frees what the kernel holds for this socket.
+                    let _ = rustix::net::sockopt::set_socket_linger(&self.stream, Some(Duration::ZERO));
+                }
                 return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
             }
             blocked.next_check.as_mut().reset(Instant::now() + STALL_CHECK_INTERVAL);

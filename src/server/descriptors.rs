@@ -3,6 +3,7 @@
 use std::io;
 
 use execd_actors::budget::DESCRIPTORS;
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
 /// How many are open.
@@ -10,6 +11,11 @@ pub fn used() -> u64 {
     // Counting takes a descriptor, so it fails when all are in use.
     let count = procfs::process::Process::myself().and_then(|daemon| daemon.fd_count());
     count.map_or(DESCRIPTORS.limit(), |count| count as u64)
+}
+
+/// Whether `count` more can be opened now.
+pub fn can_open(count: usize) -> bool {
+    (0..count).map(|_| eventfd(0, EventfdFlags::CLOEXEC)).collect::<Result<Vec<_>, _>>().is_ok()
 }
 
 /// The refusal that stands for a failure, if its cause was a lack of descriptors. It goes by the

@@ -60,7 +60,7 @@ paths:
           content: &anything {"*/*": {}}
         401: {description: "The server's reply, or the access token is missing or wrong", content: *anything}
         403: {description: "The server's reply, or the daemon refuses the caller", content: *anything}
-        429: {description: "The server's reply, or there are `max_connections` connections", content: *anything}
+        429: {description: "The server's reply, or a limit is reached", content: *anything}
         502: {description: "The server's reply, or plain text if it gave none", content: *anything}
         508: {description: "The server's reply, or plain text after 8 hops", content: *anything}
         default: {description: The server's reply, content: *anything}

@@ -13,6 +13,8 @@ info:
 
     Past `max_connections`, or with no descriptors left, a new connection gets 429 for all but `/ping`
     and `DELETE`. So does work for a session in which `max_queued_per_session` requests wait.
+    A body past `bodies_total_max_bytes` gets 429, as does a stream or a large reply past
+    `streams_total_max_bytes`, and any request that lacks a descriptor.
     Headers that take longer than `header_timeout` get 408.
   license: {name: Apache-2.0, identifier: Apache-2.0}
 servers: [{url: /}]

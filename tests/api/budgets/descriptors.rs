@@ -42,7 +42,17 @@ fn sessions_past_max_descriptors_are_refused_and_keep_their_own_limit() {
 
 #[test]
 fn a_request_on_an_open_connection_is_refused_when_none_are_left() {
-    let daemon = Daemon::builder().args(["--pool-size=0"]).start();
+    refuses_each_request(
+        &Daemon::builder().args(["--pool-size=0"]).env("EXECD_ACCESS_TOKEN", "secret").start(),
+    );
+}
+
+#[test]
+fn a_peer_that_cannot_be_looked_up_for_lack_of_descriptors_is_not_taken_for_a_session() {
+    refuses_each_request(&Daemon::builder().args(["--pool-size=0"]).start());
+}
+
+fn refuses_each_request(daemon: &Daemon) {
     let (session, workspace) = daemon.session("echo text >f");
     session.ok("A=1; touch g");
     let requests = [
@@ -55,7 +65,7 @@ fn a_request_on_an_open_connection_is_refused_when_none_are_left() {
         (format!("GET /files/download?path={}/f", workspace.display()), json!({})),
         ("POST /session".into(), json!({})),
     ];
-    let streams = requests.each_ref().map(|_| connect(&daemon, ""));
+    let streams = requests.each_ref().map(|_| connect(daemon, ""));
     // Connections are accepted in order.
     daemon.get("/ping").json(200);
     let pid = Pid::from_raw(daemon.pid().cast_signed());
@@ -63,7 +73,8 @@ fn a_request_on_an_open_connection_is_refused_when_none_are_left() {
     for (mut stream, (target, body)) in streams.into_iter().zip(requests) {
         eprintln!("{target}");
         let body = body.to_string();
-        let head = format!("{target} HTTP/1.1\r\nConnection: close\r\nContent-Length: {}", body.len());
+        let headers = "Connection: close\r\nX-EXECD-ACCESS-TOKEN: secret";
+        let head = format!("{target} HTTP/1.1\r\n{headers}\r\nContent-Length: {}", body.len());
         stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes()).unwrap();
         assert_reply(stream, 429, SETTING);
     }

@@ -41,9 +41,9 @@ fn stall_timeout_cuts_a_download_but_neither_a_run_nor_a_proxied_reply() {
     let proxied = daemon.open("GET", &format!("/proxy/{port}{}", download(&server, "32M")), &[], b"");
     let run = session.start(json!({ "code": "head -c 32M /dev/zero", "encoding": "base64" }));
     // The two cuts take the time in which the others would have been cut too.
-    for _ in 0..2 {
-        let stalled = send(&daemon, &format!("GET {}", download(&daemon, "1G")), "");
-        eventually("the download is cut", || is_reset(&stalled));
+    for cuts in 1..=2 {
+        let _stalled = send(&daemon, &format!("GET {}", download(&daemon, "1G")), "");
+        eventually("the download is cut", || daemon.log().matches("connection was cut").count() >= cuts);
     }
     assert!(used(&daemon) > 0);
     assert_eq!(run.finish().exit_code(), 0);
