@@ -8,6 +8,13 @@ fn reset(session: &Session) -> crate::support::Reply {
     session.post("/commit", json!({ "reset_upper_after": true }))
 }
 
+/// The size of the layers on disk, as of their last scan.
+pub fn layer_bytes(daemon: &Daemon) -> u64 {
+    let metrics = daemon.get("/metrics/prometheus").text();
+    let bytes = metrics.lines().find_map(|line| line.strip_prefix(r#"execd_layer_bytes{medium="disk"} "#));
+    bytes.unwrap().parse().unwrap()
+}
+
 #[test]
 fn the_main_job_on_a_git_repository() {
     each_identity(|daemon, uid_mode| {
@@ -371,5 +378,9 @@ fn committing_a_rename_does_not_count_against_the_cap() {
     let (session, _) = daemon.session("mkdir d; head -c 8M /dev/zero >d/big");
     session.ok("mv d e");
     session.commit();
-    session.ok("sleep .5; test -s e/big");
+    // The scan that counts the copy is the one that would end the session.
+    eventually("the copy is counted", || layer_bytes(&daemon) >= 8 << 20);
+    session.ok("test -s e/big; head -c 1M /dev/zero >small");
+    eventually("a later scan counts a later file", || layer_bytes(&daemon) >= 9 << 20);
+    assert_eq!(session.get("").json(200)["status"], "active");
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 use serde::Serialize;
 
+use super::commit::git_index;
 use super::copy::same_content;
 use super::directory::{Directory, Need};
 use super::meta::Meta;
@@ -122,6 +123,9 @@ impl Layer {
                         name,
                         meta,
                     });
+                    if git_index::is_refreshed(frame, &path, &leaf) {
+                        continue;
+                    }
                     if let Some(Side { parent, meta, .. }) = old {
                         // A file that a running process replaces under us has changed.
                         if meta.has_access_of(&leaf.meta)

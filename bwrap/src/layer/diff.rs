@@ -12,6 +12,7 @@ use flate2::write::GzEncoder;
 use rustix::fs::FileType;
 use tar::{Builder, EntryType, Header};
 
+use super::commit::git_index;
 use super::frame::Leaf;
 use super::ledger::{Ledger, Stamp};
 use super::meta::{Meta, Time};
@@ -159,6 +160,10 @@ impl Export {
                 }
                 Visit::Leaf(leaf) => {
                     let path = directory.join(&leaf.name);
+                    // One that was committed stays in the diff, as every file does.
+                    if git_index::is_refreshed(frame, &path, &leaf) && ledger.leaf(&path).is_none() {
+                        continue;
+                    }
                     let earlier = links.earlier_name(&leaf, &path);
                     budget.admit(&path, if earlier.is_some() { 0 } else { leaf.meta.size })?;
                     archive.append_leaf(&leaf, &path, earlier).step(format_args!("export {path:?}"))?;

@@ -271,7 +271,7 @@ impl Ledger {
 }
 
 /// With a slash at its end, a path sorts directly before all that lies below it.
-fn sort_key(path: &Path) -> Vec<u8> {
+pub fn sort_key(path: &Path) -> Vec<u8> {
     [path.as_os_str().as_encoded_bytes(), b"/"].concat()
 }
 

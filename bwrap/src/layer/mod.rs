@@ -38,6 +38,7 @@ use rustix::fs::CWD;
 use serde::{Deserialize, Serialize};
 
 pub use self::changes::{Change, ChangeKind, EntryKind};
+use self::commit::git_index;
 pub use self::commit::{CommitOptions, CommitReport, Dropped, Journals, Part, Strategy, commit};
 pub use self::detach::Surroundings;
 pub use self::diff::Export;
@@ -107,6 +108,9 @@ pub struct Origin {
     root: Attributes,
     root_modified: Time,
     markers: Markers,
+    /// What the index of a repository at the workspace's root staged.
+    #[serde(default)]
+    git_index: Option<git_index::IndexDigest>,
     /// The workspace's device. It is not stored, since a reboot or a remount may change it.
     #[serde(skip)]
     device: Option<u64>,
@@ -206,6 +210,7 @@ impl Layer {
         let make = || {
             let lower = Directory::reopen(workspace::open_path(CWD, workspace)?, Need::Read)?;
             let id = DirectoryId::of(&lower)?;
+            let git_index = git_index::root_digest(&lower);
             let root = match &top {
                 Top::Disk(home) => {
                     make_home(home, &lower)?;
@@ -220,6 +225,7 @@ impl Layer {
                 born: id.btime,
                 device: id.device,
                 is_lost: false,
+                git_index,
                 root: root.attributes()?,
                 root_modified: root.meta()?.modified,
                 markers: if may_mount() { Markers::Trusted } else { Markers::User },

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::support::{Daemon, RENAME, Session, each_identity, host, tree};
+use crate::commit::layer_bytes;
+use crate::support::{Daemon, RENAME, Session, each_identity, eventually, host, tree};
 
 /// Plays a story of one step to a line, on a workspace that `fill` makes:
 ///
@@ -109,6 +110,7 @@ fn a_change_made_from_a_stale_copy_is_a_conflict() {
             ("echo B >>d/f", "rm -r d", "d/f"),
             ("rm f", "echo A >>f", "f"),
             ("mv f g", "echo A >>f", "f"),
+            ("rm f", "cp /tmp/copy new; mv new f", "f"),
         ] {
             let story = format!(
                 "A: cp f /tmp/copy; exec 7<f
@@ -258,6 +260,17 @@ fn a_change_under_a_swapped_directory_is_a_conflict() {
     ] {
         play(&daemon, "setpriv", TWO_TREES, &story);
     }
+}
+
+#[test]
+fn a_swap_is_noticed_although_a_new_entry_has_erased_its_times() {
+    let daemon = Daemon::start();
+    let (session, workspace) = daemon.session(TWO_TREES);
+    session.ok("echo A >>x/y/conf/a; head -c 1M /dev/zero >large");
+    eventually("the layer is scanned", || layer_bytes(&daemon) >= 1 << 20);
+    host(&workspace, "cd x/y; rm -r conf; mv conf.new conf; touch conf/new");
+    let reply = session.post("/commit", json!({ "strategy": "fail-on-conflict" }));
+    assert_eq!(reply.json(409)["conflicts"], json!(["x/y/conf/a"]));
 }
 
 #[test]

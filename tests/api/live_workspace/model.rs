@@ -12,7 +12,7 @@ use crate::files::client::Files;
 use crate::support::{Daemon, Session, each_identity, host, seeds};
 
 const SEEDS: u64 = 9;
-const MOVES: usize = 50;
+const MOVES: usize = 45;
 const FILES: [&str; 6] = ["a", "b", "d/a", "d/b", "d/e/a", "g/a"];
 const DIRECTORIES: [&str; 3] = ["d", "d/e", "g"];
 
@@ -36,7 +36,7 @@ fn read_tree(root: &Path, directory: &Path, tree: &mut Tree) {
 }
 
 /// What a session has done since its layer was last empty.
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct History {
     /// The paths at and below which it shows its own files.
     own_paths: BTreeSet<PathBuf>,
@@ -50,6 +50,9 @@ struct User<'a> {
     session: Session<'a>,
     history: History,
     has_files_open: bool,
+    checkpoints: Vec<(String, History)>,
+    /// The lines of each file that its commits have put. A commit after a rollback may replace them.
+    committed: Lines,
 }
 
 struct Model<'a> {
@@ -58,6 +61,8 @@ struct Model<'a> {
     users: [User<'a>; 3],
     random: Rng,
     writes: usize,
+    /// The file that edits go to, instead of a random one.
+    contested: Option<&'static str>,
     story: String,
     /// How many `fail-on-conflict` commits were applied, and how many refused.
     verdicts: [usize; 2],
@@ -89,13 +94,13 @@ impl Model<'_> {
     fn edit(&mut self) -> (String, String) {
         self.writes += 1;
         let line = format!("line{}", self.writes);
-        let file = self.random.choice(FILES).unwrap();
+        let file = self.contested.or(self.random.choice(FILES)).unwrap();
         let directory = self.random.choice(DIRECTORIES).unwrap();
         let parents = |path: &str| {
             format!("mkdir -pv $(dirname {path}) | sed \"s/.*'\\(.*\\)'/own \\1/\"; echo own {path}")
         };
         let see = |path: &str| format!("grep -rh '' {path} | sed 's/^/removed /'");
-        let code = match self.random.u8(..12) {
+        let code = match self.random.u8(..if self.contested.is_some() { 8 } else { 12 }) {
             0..=3 => format!("{}; echo {line} >>{file}", parents(file)),
             4 | 5 => format!("{}; {{ cat {file}; echo {line}; }} >draft; mv draft {file}", parents(file)),
             6 => format!("{}; {}; echo {line} >{file}", parents(file), see(file)),
@@ -200,7 +205,9 @@ impl Model<'_> {
             return;
         }
         assert_eq!(reply.status, 200, "{}", self.story);
-        let history = &mut self.users[user].history;
+        let User { history, committed, .. } = &mut self.users[user];
+        let put = after.iter().filter(|(path, lines)| before.get(*path) != Some(lines));
+        committed.extend(put.flat_map(|(_, lines)| lines.clone()));
         let gone = &lines_of(&before) - &lines_of(&after);
         let lost = match strategy {
             "fail-on-conflict" => &gone - &history.removed,
@@ -220,10 +227,45 @@ impl Model<'_> {
 
     fn reset(&mut self, user: usize) {
         self.story += &format!("\n{user}: reset");
-        let User { session, history, has_files_open } = &mut self.users[user];
+        let User { session, history, has_files_open, .. } = &mut self.users[user];
         assert_eq!(session.post("/reset", json!({})).status, 200);
         *history = History::default();
         *has_files_open = false;
+    }
+
+    fn checkpoint_or_roll_back(&mut self, user: usize) {
+        let User { session, history, has_files_open, checkpoints, committed } = &mut self.users[user];
+        let index = self.random.usize(..=checkpoints.len());
+        let Some((id, then)) = checkpoints.get(index) else {
+            self.story += &format!("\n{user}: checkpoint {index}");
+            checkpoints.push((session.checkpoint(), history.clone()));
+            return;
+        };
+        self.story += &format!("\n{user}: roll back to {index}");
+        session.roll_back(id);
+        *history = History {
+            own_paths: then.own_paths.clone(),
+            removed: &then.removed | committed,
+            pending: &then.pending & &history.pending,
+        };
+        *has_files_open = false;
+    }
+
+    /// Chance alone seldom gives these steps in a row: a session holds a file that another one
+    /// commits, and commits something else before it edits its stale copy.
+    fn contest(&mut self, user: usize) {
+        let file = self.random.choice(FILES).unwrap();
+        let other = (user + 1) % self.users.len();
+        self.story += &format!("\n{user}: hold {file}");
+        self.users[user].session.run(&format!("{{ sleep 300 & }} <{}/{file}", self.workspace.display()));
+        self.users[user].has_files_open = true;
+        self.contested = Some(file);
+        self.edit_in_session(other);
+        self.commit(other);
+        self.commit(user);
+        self.edit_in_session(user);
+        self.commit(user);
+        self.contested = None;
     }
 
     /// Looking also fills the overlay's cache, which the next write makes stale.
@@ -246,11 +288,13 @@ impl Model<'_> {
 
     fn advance(&mut self) {
         let user = self.random.usize(..self.users.len());
-        match self.random.u8(..20) {
+        match self.random.u8(..23) {
             0..=5 => self.edit_in_session(user),
             6 | 7 => self.edit_on_host(user),
             8..=10 => self.open_or_close(user),
             11..=15 => self.commit(user),
+            16 | 17 => self.checkpoint_or_roll_back(user),
+            18 => self.contest(user),
             _ => self.look(user),
         }
     }
@@ -269,11 +313,21 @@ fn no_write_is_lost_and_no_view_stays_stale() {
                 session: daemon.create(json!({ "workspace": { "path": workspace }, "uid_mode": uid_mode })),
                 history: History::default(),
                 has_files_open: false,
+                checkpoints: Vec::new(),
+                committed: Lines::new(),
             });
             let random = Rng::with_seed(seed);
             let story = format!("seed {seed}");
-            let mut model =
-                Model { daemon, workspace, users, random, writes: 0, story, verdicts: verdicts.get() };
+            let mut model = Model {
+                daemon,
+                workspace,
+                users,
+                random,
+                writes: 0,
+                contested: None,
+                story,
+                verdicts: verdicts.get(),
+            };
             (0..MOVES).for_each(|_| model.advance());
             for user in 0..model.users.len() {
                 model.look(user);

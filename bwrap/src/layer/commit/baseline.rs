@@ -5,17 +5,18 @@
 //!
 //! `Baselines` follows the ledger in its file, so it is part of the state directory's format.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use super::git_index::IndexDigest;
 use super::step::Likeness;
 use crate::layer::copy::digest;
 use crate::layer::directory::Directory;
-use crate::layer::ledger::covering;
+use crate::layer::ledger::{covering, sort_key};
 use crate::layer::meta::{Meta, Time};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -29,6 +30,12 @@ pub struct Baselines {
     directories: BTreeMap<OsString, OwnChange>,
     /// By inode, the files that lost another of their names to its commits. That changes their ctime.
     unlinked: BTreeMap<u64, OwnChange>,
+    /// The times of its commits that removed files.
+    removals: BTreeSet<Time>,
+    /// What each git index staged when the session last committed it.
+    indexes: BTreeMap<OsString, IndexDigest>,
+    /// When it last committed refs, or the removal of objects, in each git directory.
+    repositories: BTreeMap<OsString, Time>,
 }
 
 /// A change that the session's own commit made, which hides the ctime from before it.
@@ -67,7 +74,8 @@ impl Baselines {
     /// The writes of this very second stay, as whole-second times cannot date them before the reset.
     pub fn reset(mut self, now: Time) -> Self {
         self.writes.retain(|_, write| write.change.at.0 >= now.0);
-        Self { reset_at: Some(now), writes: self.writes, ..Self::default() }
+        self.directories.retain(|_, own| own.at.0 >= now.0);
+        Self { reset_at: Some(now), writes: self.writes, directories: self.directories, ..Self::default() }
     }
 
     pub fn is_blank(&self) -> bool {
@@ -82,6 +90,29 @@ impl Baselines {
     /// The baseline of whatever the session has not committed at or below `path`.
     pub fn of_tree(&self, path: &Path) -> Time {
         covering(&self.revived, path).copied().or(self.reset_at).unwrap_or(Time::ALWAYS)
+    }
+
+    /// The baseline of the refs and objects in the git directory at `path`.
+    pub fn of_repository(&self, path: &Path, began: Time) -> Time {
+        let entries = ["refs", "packed-refs", "objects"].map(|name| path.join(name));
+        let revived = entries.iter().filter_map(|entry| self.revived_below(entry)).min();
+        let committed = self.repositories.get(path.as_os_str()).copied().unwrap_or(Time::ALWAYS);
+        began.max(revived.unwrap_or_else(|| self.of_tree(path))).max(committed)
+    }
+
+    /// The oldest baseline of what a rollback brought back at or below `path`.
+    fn revived_below(&self, path: &Path) -> Option<Time> {
+        let key = sort_key(path);
+        let below = self.revived.range(key.clone()..).take_while(|(other, _)| other.starts_with(&key));
+        below.map(|(_, baseline)| *baseline).min()
+    }
+
+    pub fn index(&self, path: &Path) -> Option<IndexDigest> {
+        self.indexes.get(path.as_os_str()).copied()
+    }
+
+    pub fn is_own_removal(&self, at: Time) -> bool {
+        self.removals.contains(&at)
     }
 
     /// Goes back to a checkpoint whose baselines were `then`. `held` has `of_tree` for each tree in it.
@@ -99,6 +130,7 @@ impl Baselines {
         }
         held.retain(|_, baseline| Some(*baseline) < self.reset_at);
         self.revived = held;
+        self.repositories = then.repositories.clone();
     }
 
     /// If the workspace's file is still the one that the session put: the last change by someone else.
@@ -151,11 +183,25 @@ impl Baselines {
     }
 
     pub fn note_directory_change(&mut self, path: &Path, at: Time, foreign: Time) {
-        self.directories.insert(path.into(), OwnChange { at, foreign });
+        self.directories.insert(path.into(), OwnChange { at, foreign: foreign.min(at) });
     }
 
     pub fn note_unlink(&mut self, inode: u64, at: Time, foreign: Time) {
         self.unlinked.insert(inode, OwnChange { at, foreign });
+    }
+
+    /// `staged` is absent if the file is no index any more.
+    pub fn note_index(&mut self, path: &Path, staged: Option<IndexDigest>) {
+        self.indexes.remove(path.as_os_str());
+        self.indexes.extend(staged.map(|staged| (path.into(), staged)));
+    }
+
+    pub fn note_repository(&mut self, path: &Path, at: Time) {
+        self.repositories.insert(path.into(), at);
+    }
+
+    pub fn note_removals(&mut self, at: Time) {
+        self.removals.insert(at);
     }
 
     pub fn note_removal(&mut self, path: &Path) {

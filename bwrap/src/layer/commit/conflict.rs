@@ -79,16 +79,19 @@ impl<'a> Conflicts<'a> {
         Ok(())
     }
 
-    /// The commit would put `leaf` at `path`, where the workspace has nothing.
+    /// The commit would put `leaf` at `path`, where the workspace has nothing, or someone else `removed` a file.
     pub fn check_addition(
         &mut self,
         walk: &Walk,
         path: &Path,
         leaf: &Leaf,
         parent: &Entered,
+        removed: Time,
     ) -> io::Result<()> {
         let (frame, new) = (walk.frame(), &leaf.meta);
-        if parent.is_swapped || self.previous.leaf(path).is_some() {
+        // The overlay does not mark its copy of a file that was removed while the session held it.
+        let was_removed = frame.hidden_since.is_none() && self.is_after_baseline(path, removed);
+        if was_removed || parent.is_swapped || self.previous.leaf(path).is_some() {
             self.add(path);
             return Ok(());
         }

@@ -160,8 +160,13 @@ impl Planner<'_> {
             }
         }
         let gets_attributes = (!same_attributes || slot.is_some()) && self.set_attributes(walk, history)?;
-        let changed =
-            ChangedDirectory { path: path.into(), before: history, gets_attributes, is_taken: false };
+        let changed = ChangedDirectory {
+            path: path.into(),
+            before: history,
+            gets_attributes,
+            loses_entries: has_removals,
+            is_taken: false,
+        };
         self.effects.directories.push(changed);
         // Renaming a file into a directory touches it, though editing the file did not.
         let times = match &frame.target {

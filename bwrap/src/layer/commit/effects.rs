@@ -4,10 +4,20 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::baseline::Baselines;
+use super::git::Repositories;
 use super::history::History;
+use super::recent::{Recent, hash};
 use super::step::Step;
 use crate::layer::ledger::Ledger;
 use crate::layer::meta::Time;
+
+/// When a commit last removed the file at each path. Nothing in the workspace says that there was one.
+static REMOVALS: Recent<Time> = Recent::new();
+
+/// For an absolute `path`.
+pub fn last_removal(path: &Path) -> Option<Time> {
+    REMOVALS.get(hash(path))
+}
 
 /// Each time in it is that of the last change by someone else.
 #[derive(Default)]
@@ -17,6 +27,9 @@ pub struct Effects {
     pub directories: Vec<ChangedDirectory>,
     /// The inodes of removed files that have other names.
     pub unlinked: Vec<(u64, Time)>,
+    /// The files that it removes, by the hash of the absolute path.
+    pub removed: Vec<u128>,
+    pub repositories: Repositories,
 }
 
 pub struct ChangedDirectory {
@@ -24,6 +37,7 @@ pub struct ChangedDirectory {
     /// Absent if the commit makes it.
     pub before: Option<History>,
     pub gets_attributes: bool,
+    pub loses_entries: bool,
     /// Whether the commit removes it, should it be empty by then.
     pub is_taken: bool,
 }
@@ -31,6 +45,9 @@ pub struct ChangedDirectory {
 impl Effects {
     /// Moves the baselines of the paths that `steps` wrote.
     pub fn note_in(&self, baselines: &mut Baselines, steps: &[Step], now: Time) {
+        if !self.removed.is_empty() {
+            baselines.note_removals(now);
+        }
         let staged = steps.iter().filter_map(|step| match step {
             Step::Put { new, .. } => Some(*new),
             _ => None,
@@ -52,11 +69,15 @@ impl Effects {
 
     /// Call it once the staging directory is gone, as its removal changes ctimes too.
     /// `committed_at` is absent if the commit was undone.
-    pub fn record_directories(&self, workspace: &Path, committed_at: Option<Time>, until: Time) {
-        for ChangedDirectory { path, before, gets_attributes, .. } in &self.directories {
+    pub fn record(&self, workspace: &Path, committed_at: Option<Time>, until: Time) {
+        if let Some(now) = committed_at {
+            self.removed.iter().for_each(|key| REMOVALS.update(*key, |_| now));
+        }
+        for ChangedDirectory { path, before, gets_attributes, loses_entries, .. } in &self.directories {
             let Some(mut history) = before.or(committed_at.map(History::made)) else { continue };
             if let Some(now) = committed_at {
                 history.changed = now;
+                history.lost_entry = if *loses_entries { now } else { history.lost_entry };
                 history.changed_itself = if *gets_attributes { now } else { history.changed_itself };
             }
             history.record(&workspace.join(path), until);

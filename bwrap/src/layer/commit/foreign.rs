@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::statfs;
 
+use super::effects::last_removal;
 use super::history::History;
 use super::plan::Planner;
 use crate::layer::directory::Directory;
@@ -40,6 +41,9 @@ impl Planner<'_> {
         if let Some(before) = baselines.before_own_put(parent, name, path, meta)? {
             return Ok(before);
         }
+        if self.is_base_index(Some(parent), path, meta) {
+            return Ok(Time::ALWAYS);
+        }
         let changed = baselines.before_own_unlink(meta).unwrap_or_else(|| self.previous.last_change(meta));
         Ok(changed.max(baselines.after_own_put(path)))
     }
@@ -56,18 +60,37 @@ impl Planner<'_> {
         if meta.links > 1 {
             self.effects.unlinked.push((meta.inode, changed));
         }
+        self.leave_moves_beside(path);
         // What a directory holds is no older than it, unless that came in a directory of its own.
         let baseline = Some(self.baseline(path));
-        let moves = self.moves.iter().filter(|it| it.born <= baseline && path.starts_with(&it.path));
+        let moves = self.moves.iter().filter(|it| it.born <= baseline);
         Ok(moves.map(|it| it.at).fold(changed, Time::max))
+    }
+
+    /// When another session's commit last removed the file at `path`.
+    pub fn foreign_removal(&self, path: &Path) -> Time {
+        let removal = last_removal(&self.origin.workspace.join(path));
+        removal.filter(|at| !self.previous.baselines.is_own_removal(*at)).unwrap_or(Time::ALWAYS)
     }
 
     /// The plan goes into this directory.
     pub fn note_move(&mut self, path: &Path, meta: &Meta, history: &History) {
         if history.moved > self.options.began {
-            self.moves.retain(|it| path.starts_with(&it.path));
+            self.leave_moves_beside(path);
             self.moves.push(Move { path: path.into(), born: meta.born, at: history.moved });
         }
+    }
+
+    /// Leaves only the moves above `path`. Each lies below the one before it.
+    fn leave_moves_beside(&mut self, path: &Path) {
+        // Comparing bytes is much quicker than comparing the names of a deep path.
+        let bytes = path.as_os_str().as_encoded_bytes();
+        let is_above = |it: &Move| {
+            bytes
+                .strip_prefix(it.path.as_os_str().as_encoded_bytes())
+                .is_some_and(|rest| rest.starts_with(b"/"))
+        };
+        while self.moves.pop_if(|it| !is_above(it)).is_some() {}
     }
 
     /// Whether the workspace has another directory here than the one that the session began to write in.

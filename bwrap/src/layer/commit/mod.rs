@@ -15,9 +15,12 @@ mod directories;
 mod effects;
 mod flush;
 mod foreign;
+mod git;
+pub(super) mod git_index;
 mod history;
 mod journal;
 mod plan;
+mod recent;
 mod removal;
 mod selection;
 mod sight;
@@ -129,7 +132,7 @@ pub fn commit(
     let concluded = journal.conclude();
     let (committed_at, until) = (outcome.as_ref().ok().copied(), Time::clean_mark());
     for ((Part { layer, .. }, plan), draft) in parts.iter().zip(&plans).zip(drafts) {
-        plan.effects.record_directories(&layer.origin.workspace, committed_at, until);
+        plan.effects.record(&layer.origin.workspace, committed_at, until);
         if let (Some(directory), Ok(_), Ok(())) = (layer.directory(), &outcome, &concluded) {
             // Without this, a later commit only errs on the side of a conflict.
             let _ = plan.effects.record_unlinks(directory, &draft, until);
@@ -169,6 +172,9 @@ fn carry_out(
     for ((plan, site), steps) in plans.iter_mut().zip(journal.sites()).zip(journal.steps()) {
         let Plan { ledger, effects, is_whole, .. } = plan;
         effects.note_in(&mut ledger.baselines, steps, now);
+        if *is_whole {
+            effects.repositories.note_whole_commit(&mut ledger.baselines, now);
+        }
         ledger.date(now);
         ledger.had_writers |= options.has_writers;
         ledger.settled_at = if *is_whole { Some(now) } else { ledger.settled_at };

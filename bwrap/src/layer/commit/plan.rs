@@ -9,13 +9,15 @@ use super::conflict::Conflicts;
 use super::directories::Entered;
 use super::effects::Effects;
 use super::foreign::Move;
+use super::git::Repositories;
 use super::selection::{Scope, Selection};
 use super::sight::SeenUntil;
 use super::step::{Slot, Step};
 use super::{CommitOptions, CommitReport, Part, Strategy};
 use crate::Context;
-use crate::layer::copy::digest;
+use crate::layer::copy::{digest, same_content};
 use crate::layer::detach::Renames;
+use crate::layer::directory::Need;
 use crate::layer::frame::Leaf;
 use crate::layer::ledger::{LeafStamp, Ledger, Stamp};
 use crate::layer::meta::Time;
@@ -97,6 +99,12 @@ pub fn plan(
             Visit::Leave => planner.leave(&walk)?,
         }
     }
+    if planner.conflicts.is_some() {
+        let found = planner.repository_conflicts(&part.layer.open_workspace(Need::Read)?);
+        for path in found.step("read a repository's refs")? {
+            planner.conflicts.iter_mut().for_each(|conflicts| conflicts.add(&path));
+        }
+    }
     Ok(planner.finish(is_whole))
 }
 
@@ -133,7 +141,7 @@ pub struct Planner<'a> {
     files: Vec<(PathBuf, Slot)>,
     pub ledger: Ledger,
     pub effects: Effects,
-    /// It includes all that lie above the present path.
+    /// Those above the last path that was looked at, outermost first.
     pub moves: Vec<Move>,
     slots: usize,
     /// The new path of each renamed directory, and the place in `removals` where its old one is taken.
@@ -201,6 +209,12 @@ impl Planner<'_> {
         let is_relinked = leaf.link_key().is_some_and(|key| self.relinked.contains(&key));
         let committed = old.filter(|old| old.digest == digest && !is_relinked);
         let existing = if committed.is_some() { None } else { walk.frame().existing(name)? };
+        if committed.is_none() && self.is_unchanged_index(walk.frame(), &path, leaf)? {
+            if let Some(old) = self.previous.leaf(&path) {
+                self.ledger.insert(&path, Stamp::Leaf(old.clone()));
+            }
+            return Ok(());
+        }
         if existing.is_some() && self.only_adds() {
             self.report.skipped += 1;
             return Ok(());
@@ -229,11 +243,19 @@ impl Planner<'_> {
             Some((old, parent)) if !old.is_dir() => self.note_displaced(parent, name, &path, old)?,
             _ => Time::ALWAYS,
         };
+        // Git often rewrites a ref as it was.
+        let replaced = existing.as_ref().zip(walk.frame().target.as_deref());
+        if Repositories::may_be_ref(&path)
+            && !replaced.map_or(Ok(false), |(old, parent)| same_content(leaf, parent, old))?
+        {
+            self.effects.repositories.note_write(&path);
+        }
+        let removed = if self.conflicts.is_some() { self.foreign_removal(&path) } else { Time::ALWAYS };
         let parent = self.open.last().expect("a file lies in a directory");
         if let Some(conflicts) = &mut self.conflicts {
             match &existing {
                 Some(old) => conflicts.check_replacement(walk.frame(), &path, leaf, old, foreign)?,
-                None => conflicts.check_addition(walk, &path, leaf, parent)?,
+                None => conflicts.check_addition(walk, &path, leaf, parent, removed)?,
             }
         }
         *if existing.is_some() { &mut self.report.modified } else { &mut self.report.added } += 1;

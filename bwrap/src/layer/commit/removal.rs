@@ -7,6 +7,7 @@ use std::path::Path;
 use super::effects::ChangedDirectory;
 use super::history::History;
 use super::plan::Planner;
+use super::recent::hash;
 use super::selection::Scope;
 use super::sight::SeenUntil;
 use super::step::Step;
@@ -65,6 +66,7 @@ impl Planner<'_> {
                     path,
                     before,
                     gets_attributes: false,
+                    loses_entries: true,
                     is_taken,
                 });
                 return Ok(true);
@@ -119,6 +121,8 @@ impl Planner<'_> {
         }
         self.ledger.baselines.note_removal(path);
         if !meta.is_dir() {
+            self.effects.removed.push(hash(&self.origin.workspace.join(path)));
+            self.effects.repositories.note_removal(path);
             let slot = self.new_slot();
             self.removals.push(Step::Take { name: name.into(), slot, old: meta.into() });
         }

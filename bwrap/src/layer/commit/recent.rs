@@ -1,0 +1,36 @@
+//! A table by absolute path that forgets its oldest entries.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use xxhash_rust::xxh3::xxh3_128;
+
+/// A table keeps at least this many entries, and at most twice as many.
+const KEPT_ENTRIES: usize = 50_000;
+
+/// The newer entries and the older, by the hash of the path, so that all have one size.
+pub struct Recent<T>(LazyLock<Mutex<[HashMap<u128, T>; 2]>>);
+
+pub fn hash(path: &Path) -> u128 {
+    xxh3_128(path.as_os_str().as_encoded_bytes())
+}
+
+impl<T: Copy> Recent<T> {
+    pub const fn new() -> Self {
+        Self(LazyLock::new(Mutex::default))
+    }
+
+    pub fn get(&self, key: u128) -> Option<T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().find_map(|map| map.get(&key)).copied()
+    }
+
+    pub fn update(&self, key: u128, change: impl FnOnce(Option<T>) -> T) {
+        let [newer, older] = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let value = change(newer.get(&key).or_else(|| older.get(&key)).copied());
+        if newer.len() >= KEPT_ENTRIES {
+            *older = std::mem::take(newer);
+        }
+        newer.insert(key, value);
+    }
+}
