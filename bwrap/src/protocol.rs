@@ -27,8 +27,9 @@ const MAX_FRAME_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Always first. Carries the files through which a process joins the sandbox's cgroups. The
-    /// reply is `Home`, with init's pidfd, the two spool directories and a private network's namespace.
+    /// Always first. Carries the files through which a process joins the sandbox's cgroups, and
+    /// then those of its freezer. The reply is `Home`, with init's pidfd, the two spool directories and
+    /// a private network's namespace.
     Prepare(Setup),
     /// The reply is `Mounted`.
     Attach(Attachment),
@@ -54,7 +55,7 @@ pub enum Request {
     Refresh,
     /// Carries the program's descriptors. The reply is `Pid`; `Exited` follows under the same id.
     Spawn(Program),
-    /// Ends the tagged processes and `leader`. The reply comes when they are gone.
+    /// Ends `leader` and all that the tagged run started. The reply comes when they are gone.
     Stop {
         tag: Tag,
         leader: i32,
@@ -86,6 +87,7 @@ pub struct Setup {
     pub in_home: Vec<PathBuf>,
     pub seccomp: Seccomp,
     pub descriptor_limit: Option<u64>,
+    pub has_freezer: bool,
 }
 
 /// A process for init to start as the workload. Standard streams that it is not given are `/dev/null`.

@@ -94,10 +94,14 @@ impl Sandbox {
     ) -> io::Result<Self> {
         let launch = move || {
             let group = (!base.limits.is_empty()).then(|| cgroups.create(base.limits)).transpose()?;
-            let doors = group.as_ref().map(Group::doors).transpose()?.unwrap_or_default();
+            let mut doors = group.as_ref().map(Group::doors).transpose()?.unwrap_or_default();
+            let freezer = group.as_ref().and_then(Group::open_freezer).transpose()?;
+            let has_freezer = freezer.is_some();
+            doors.extend(freezer.into_iter().flatten());
             let (epoch, in_home) = host.mounts_inside(base.home.as_deref());
             let launch = isolator.launch(base.share_net, epoch)?;
-            let setup = Setup { base, in_home, seccomp, descriptor_limit: crate::raise_descriptor_limit() };
+            let descriptor_limit = crate::raise_descriptor_limit();
+            let setup = Setup { base, in_home, seccomp, descriptor_limit, has_freezer };
             io::Result::Ok((launch, setup, epoch, group.map(Arc::new), doors))
         };
         let (Launch { socket, errors, holder }, setup, epoch, group, doors) =
@@ -230,6 +234,7 @@ impl Sandbox {
             return Ok(changed);
         }
         // The change cannot be taken back, and the session cannot go on without a view, so this waits.
+        tracing::warn!("waiting for descriptors to open a sandbox's new mounts");
         self.set_view(None);
         loop {
             match self.fetch_view(Request::Describe).await {
@@ -260,7 +265,7 @@ impl Sandbox {
         }
     }
 
-    /// Ends `leader` and every process with `tag`: SIGTERM, and SIGKILL after a short grace.
+    /// Ends `leader` and all that the run with `tag` started: SIGTERM, and SIGKILL after a short grace.
     pub async fn stop(&self, tag: Tag, leader: i32) -> io::Result<()> {
         self.call(Request::Stop { tag, leader }).await.map(drop)
     }

@@ -19,7 +19,11 @@ use crate::sys::{Instruction, load_filter};
 const DEFAULT_DENY: &str = "mount umount2 chroot pivot_root ptrace process_vm_readv process_vm_writev kcmp \
     init_module finit_module delete_module bpf seccomp personality add_key request_key keyctl iopl ioperm \
     reboot syslog swapon swapoff setns unshare name_to_handle_at open_by_handle_at userfaultfd kexec_load \
-    kexec_file_load acct";
+    kexec_file_load acct perf_event_open io_uring_setup io_uring_enter io_uring_register";
+
+/// These fail as on a kernel without them, since every program that uses them expects that.
+const DENIED_AS_MISSING: [Sysno; 3] =
+    [Sysno::io_uring_setup, Sysno::io_uring_enter, Sysno::io_uring_register];
 
 /// Denying `mount` means little while these work.
 const NEWER_MOUNT_CALLS: [&str; 7] =
@@ -128,8 +132,13 @@ fn compile(mut names: Vec<&str>) -> Result<Vec<Instruction>, seccompiler::Backen
     if names.contains(&"mount") {
         names.extend(NEWER_MOUNT_CALLS);
     }
-    let always =
-        names.iter().filter_map(|name| name.parse().ok()).map(|call: Sysno| call.id().cast_unsigned());
+    let listed = |as_missing: bool| {
+        let calls = names.iter().filter_map(|name| name.parse::<Sysno>().ok());
+        calls
+            .filter(|call| DENIED_AS_MISSING.contains(call) == as_missing)
+            .map(|call| call.id().cast_unsigned())
+            .collect()
+    };
 
     let denied = SeccompAction::Errno(libc::EACCES.cast_unsigned());
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, denied, std::env::consts::ARCH.try_into()?)?;
@@ -137,18 +146,21 @@ fn compile(mut names: Vec<&str>) -> Result<Vec<Instruction>, seccompiler::Backen
     let mut body = program.into_iter().map(|step| Instruction(step.code, step.jt, step.jf, step.k));
     // Its check of the architecture goes first, which halves the kernel's work on loading the filter.
     let mut filter: Vec<_> = body.by_ref().take(ARCHITECTURE_CHECK_STEPS).collect();
-    filter.extend(preamble(deny_namespaces).into_iter().chain(deny_each(always.collect())).chain(body));
+    filter.extend(preamble(deny_namespaces));
+    filter.extend(deny_each(listed(true), libc::ENOSYS));
+    filter.extend(deny_each(listed(false), libc::EACCES));
+    filter.extend(body);
     Ok(filter)
 }
 
 /// Denies the call whose number is loaded if it is one of these. On loading a filter, the kernel runs
 /// it for every call. Over seccompiler's one long chain that took a third as long as starting bash.
-fn deny_each(numbers: BTreeSet<u32>) -> Vec<Instruction> {
+fn deny_each(numbers: BTreeSet<u32>, errno: i32) -> Vec<Instruction> {
     const GROUP: usize = 6;
     let (numbers, mut program) = (Vec::from_iter(numbers), VecDeque::new());
     for group in numbers.chunks(GROUP).rev() {
         let past_the_rest = u32::try_from(program.len() + 1).expect("there are few system calls");
-        program.push_front(fail_with(libc::EACCES));
+        program.push_front(fail_with(errno));
         program.push_front(Instruction(JUMP, 0, 0, past_the_rest));
         let mut to_denial = 0;
         for number in group {
@@ -194,7 +206,7 @@ mod tests {
     #[test]
     fn exactly_the_listed_numbers_are_denied() {
         let listed: BTreeSet<u32> = (1..25).map(|step| step * step).collect();
-        let program = deny_each(listed.clone());
+        let program = deny_each(listed.clone(), libc::EACCES);
         for number in 0..700 {
             let mut place = 0;
             while let Some(&Instruction(operation, yes, no, value)) =

@@ -147,6 +147,38 @@ pub fn trim_bounding_set(kept: CapabilitySet) -> Result<(), Errno> {
     }
 }
 
+/// A `ptrace` request whose data is a number, or a pointer to a `siginfo_t`.
+///
+/// # Safety
+///
+/// If `request` writes through `data`, that must point to room for what it writes.
+unsafe fn ptrace(request: impl Into<libc::c_long>, thread: i32, data: usize) -> Result<(), Errno> {
+    // SAFETY: the address argument is unused, and the caller answers for `data`.
+    let result =
+        unsafe { libc::syscall(libc::SYS_ptrace, request.into(), libc::c_long::from(thread), 0_usize, data) };
+    if result == 0 { Ok(()) } else { Err(last_errno()) }
+}
+
+/// Traces a thread and has it stop, until `detach`.
+pub fn seize_and_stop(thread: i32) -> Result<(), Errno> {
+    // SAFETY: neither request touches this process's memory.
+    unsafe { ptrace(libc::PTRACE_SEIZE, thread, 0).and_then(|()| ptrace(libc::PTRACE_INTERRUPT, thread, 0)) }
+}
+
+/// Lets a traced thread go on, if it has stopped.
+pub fn detach(thread: i32) {
+    // SAFETY: all zeros is a valid `siginfo_t`, which is all that the first request writes. The
+    // second takes a number.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        if ptrace(libc::PTRACE_GETSIGINFO, thread, (&raw mut info).expose_provenance()).is_ok() {
+            // If it stopped on its way to handle a signal, it must still get that.
+            let signal = if info.si_code >> 8 == libc::PTRACE_EVENT_STOP { 0 } else { info.si_signo };
+            let _ = ptrace(libc::PTRACE_DETACH, thread, usize::try_from(signal).unwrap_or(0));
+        }
+    }
+}
+
 /// A child that has ended, which this leaves unreaped.
 pub fn first_zombie() -> Option<i32> {
     // SAFETY: all zeros is a valid `siginfo_t`. The kernel writes only into it, and leaves its pid

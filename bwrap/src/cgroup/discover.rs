@@ -39,6 +39,16 @@ pub fn parents(root: Option<&Path>) -> [Result<Place, String>; 4] {
     })
 }
 
+/// The v2 directory for the groups that pause a sandbox, if the daemon may move processes there.
+pub fn freezer_parent(parents: &[Result<Place, String>]) -> Option<Place> {
+    if let Some(place) = parents.iter().flatten().find(|place| place.unified) {
+        return Some(place.clone());
+    }
+    let path = own_directory(None)?;
+    writable(&path).and_then(|()| writable(&path.join("cgroup.procs"))).ok()?;
+    Some(Place { path, unified: true })
+}
+
 /// The daemon's own group in the v1 hierarchy of `controller`, or else in the v2 one.
 fn own_directory(controller: Option<&str>) -> Option<PathBuf> {
     let myself = Process::myself().ok()?;

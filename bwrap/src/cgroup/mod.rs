@@ -5,9 +5,11 @@
 //! `Group::memory_kills`, which read the kernel's counters, may block.
 
 mod discover;
+mod freezer;
 
 use std::collections::HashSet;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -18,6 +20,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::freezer::Freezer;
 use crate::Context;
 
 const NAME_PREFIX: &str = "execd-session-";
@@ -76,6 +79,9 @@ struct Place {
 /// Where the daemon makes groups, for each controller, or why it cannot.
 pub struct Cgroups {
     parents: [Result<Place, String>; 4],
+    freezer_parent: Option<Place>,
+    /// Starts each group's name. A daemon in another pid namespace can have the same pid.
+    prefix: String,
     serials: AtomicU64,
     /// Of the groups in the unified hierarchy that exist now.
     ids: Arc<Mutex<HashSet<u64>>>,
@@ -91,8 +97,13 @@ impl Cgroups {
     pub fn find(root: Option<&Path>) -> Self {
         let parents = discover::parents(root);
         let deadline = Instant::now() + DYING_PATIENCE;
-        parents.iter().flatten().for_each(|parent| remove_abandoned(&parent.path, deadline));
-        Self { parents, serials: AtomicU64::new(0), ids: Arc::default() }
+        let freezer_parent = discover::freezer_parent(&parents);
+        for parent in parents.iter().flatten().chain(&freezer_parent) {
+            remove_abandoned(&parent.path, deadline);
+        }
+        let random = RandomState::new().hash_one(());
+        let prefix = format!("{NAME_PREFIX}{}-{random:016x}", std::process::id());
+        Self { parents, freezer_parent, prefix, serials: AtomicU64::new(0), ids: Arc::default() }
     }
 
     pub fn support(&self, controller: Controller) -> Result<(), String> {
@@ -105,12 +116,11 @@ impl Cgroups {
     }
 
     pub fn create(&self, limits: Limits) -> io::Result<Group> {
-        let name =
-            format!("{NAME_PREFIX}{}-{}", std::process::id(), self.serials.fetch_add(1, Ordering::Relaxed));
+        let name = format!("{}-{}", self.prefix, self.serials.fetch_add(1, Ordering::Relaxed));
         let place = |parent: &Place| Place { path: parent.path.join(&name), unified: parent.unified };
         let places = self.parents.each_ref().map(|parent| parent.as_ref().ok().map(place));
         let mut group = Group { places: places.clone(), held: Vec::new(), ids: self.ids.clone() };
-        for place in places.into_iter().flatten() {
+        for place in places.into_iter().flatten().chain(self.freezer_parent.as_ref().map(place)) {
             if !group.held.iter().any(|(held, ..)| held.path == place.path) {
                 let directory =
                     make_locked(&place.path).step(format_args!("create the cgroup {:?}", place.path))?;
@@ -208,6 +218,12 @@ impl Group {
             .iter()
             .map(|(place, ..)| Ok(File::options().write(true).open(door(place))?.into()))
             .collect()
+    }
+
+    /// The files for a `Freezer`, if there is a v2 group.
+    pub(crate) fn open_freezer(&self) -> Option<io::Result<[OwnedFd; 2]>> {
+        let (place, ..) = self.held.iter().find(|(place, ..)| place.unified)?;
+        Some(Freezer::open(&place.path).step("open the cgroup's freezer"))
     }
 
     /// The number after `key` in a controller's file, or the file's one number if `key` is empty.

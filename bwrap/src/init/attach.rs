@@ -12,8 +12,8 @@ use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
 
-use super::Entry;
 use super::mounting::{self, clone_tree, open_exact, place, place_on};
+use super::{Entry, scratch};
 use crate::mount_table::MountTable;
 use crate::protocol::Reply;
 use crate::{Attachment, Context, Layers, Mount, Source, Upper, descriptor_path, layer};
@@ -30,6 +30,8 @@ pub struct Mounts<'a> {
     attached: Vec<Attached>,
     /// Closing it would wait for the kernel's next grace period.
     home_memory: Option<OwnedFd>,
+    memory_limit: Option<u64>,
+    layers_in_memory: u64,
 }
 
 struct Attached {
@@ -42,12 +44,14 @@ struct Attached {
 }
 
 impl<'a> Mounts<'a> {
-    pub fn new(host: &'a Entry) -> io::Result<Self> {
+    pub fn new(host: &'a Entry, memory_limit: Option<u64>) -> io::Result<Self> {
         Ok(Self {
             host,
             own_namespace: File::open("/proc/self/ns/mnt")?,
             attached: Vec::new(),
             home_memory: None,
+            memory_limit,
+            layers_in_memory: 0,
         })
     }
 
@@ -60,19 +64,27 @@ impl<'a> Mounts<'a> {
         result
     }
 
-    pub fn overlay_home(&mut self, home: &Path, nested: Vec<PathBuf>, max_bytes: u64) -> io::Result<()> {
+    pub fn overlay_home(&mut self, home: &Path, nested: Vec<PathBuf>, memory: OwnedFd) -> io::Result<()> {
         let source = Source::Overlay {
-            layers: Layers { upper: Upper::Memory { max_bytes }, frozen: Vec::new() },
+            layers: Layers { upper: Upper::Memory { max_bytes: 0 }, frozen: Vec::new() },
             nested,
         };
         let mount = Mount { host_path: home.into(), target: home.into(), source };
-        let (tree, nested) = self.on_host(|| Ok((self.build(&mount)?, nested_trees(&mount))))?;
+        let (tree, nested) =
+            self.on_host(|| Ok((self.build_on(&mount, |_| Ok(memory))?, nested_trees(&mount))))?;
         self.home_memory = tree.memory;
         install(&tree.mount, home, nested)
     }
 
     pub fn attach(&mut self, attachment: Attachment) -> io::Result<()> {
         let Attachment { mounts, mut masks, links } = attachment;
+        let is_in_memory = |mount: &Mount| {
+            matches!(
+                &mount.source,
+                Source::Overlay { layers: Layers { upper: Upper::Memory { .. }, .. }, .. }
+            )
+        };
+        self.layers_in_memory = mounts.iter().map(|mount| u64::from(is_in_memory(mount))).sum();
         let build = |(index, mount)| Ok((index, mount, self.build(mount)?, nested_trees(mount)));
         let mut built =
             self.on_host(|| mounts.iter().enumerate().map(build).collect::<io::Result<Vec<_>>>())?;
@@ -190,6 +202,17 @@ impl<'a> Mounts<'a> {
 
     /// Call it only in the host's namespace copy.
     fn build(&self, mount: &Mount) -> io::Result<Attached> {
+        self.build_on(mount, |max_bytes| {
+            scratch::layer_memory(max_bytes, self.memory_limit, self.layers_in_memory)
+        })
+    }
+
+    /// `memory` gives the tmpfs for a layer in memory.
+    fn build_on(
+        &self,
+        mount: &Mount,
+        memory: impl FnOnce(u64) -> io::Result<OwnedFd>,
+    ) -> io::Result<Attached> {
         let (path, in_user_namespace) = (&mount.host_path, self.host.in_user_namespace);
         let (Layers { upper, frozen }, nested) = match &mount.source {
             Source::Bind { writable } => {
@@ -207,7 +230,7 @@ impl<'a> Mounts<'a> {
         let lowers = frozen.iter().chain([path]).map(open).collect::<io::Result<Vec<_>>>()?;
         let overlay = match upper {
             Upper::Memory { max_bytes } => {
-                mounting::overlay_in_memory(&lowers, *max_bytes, in_user_namespace)
+                mounting::overlay_in_memory(&lowers, memory(*max_bytes)?, in_user_namespace)
                     .map(|(mount, memory)| (mount, Some(memory)))
             }
             Upper::Disk(layer) => {

@@ -7,11 +7,14 @@ use std::path::{Path, PathBuf};
 
 use super::attach::Mounts;
 use super::mounting::{bind, clone_tree, new_filesystem, place, set_read_only, tmpfs};
+use super::scratch::Scratch;
 use crate::protocol::Setup;
 use crate::{Context, RUNTIME_DIR, descriptor_path, sys};
 
 /// Room for the shell-state snapshots that are being written.
 const OUTBOUND_BYTES: u64 = 64 << 20;
+/// All containers of a host draw on one pool of pseudo-terminals, by default of 3,072.
+const MAX_PTYS: &str = "256";
 
 pub struct Fixtures {
     pub home: PathBuf,
@@ -38,23 +41,20 @@ pub fn mount_proc() -> io::Result<OwnedFd> {
 /// after all of these. `owner` is the uid and gid that the workload's files have in init's view.
 pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Result<Fixtures> {
     let base = &setup.base;
+    let mut scratch = Scratch::new(base)?;
     let resolver = hidden_resolver().map(|(file, at)| bind(&file, false, false).map(|tree| (tree, at)));
     let tmp = match base.share_tmp {
         true => mounts.on_host(|| bind(&fs::canonicalize("/tmp")?, true, true)),
-        false => tmpfs("1777", base.scratch_bytes),
+        false => scratch.directory(0o1777),
     };
     place(&tmp?, &fs::canonicalize("/tmp")?).step("mount /tmp")?;
-    place(&tmpfs("755", base.scratch_bytes)?, Path::new("/run")).step("mount /run")?;
+    place(&scratch.directory(0o755)?, Path::new("/run")).step("mount /run")?;
     if let Some((tree, at)) = resolver.transpose().step("keep /etc/resolv.conf")? {
         place(&tree, &at).step("keep /etc/resolv.conf")?;
     }
-    let terminals =
-        new_filesystem("devpts", &[("ptmxmode", "666"), ("mode", "620")]).step("mount /dev/pts")?;
-    sys::set_mount_flags(&terminals, libc::MOUNT_ATTR_NOEXEC, libc::MOUNT_ATTR_NODEV, false)?;
-    place(&terminals, Path::new("/dev/pts")).step("mount /dev/pts")?;
-    place(&tmpfs("1777", base.scratch_bytes)?, Path::new("/dev/shm")).step("mount /dev/shm")?;
+    place(&scratch.directory(0o1777)?, Path::new("/dev/shm")).step("mount /dev/shm")?;
     if fs::canonicalize("/var/tmp").is_ok_and(|real| real == Path::new("/var/tmp")) {
-        place(&tmpfs("1777", base.scratch_bytes)?, Path::new("/var/tmp")).step("mount /var/tmp")?;
+        place(&scratch.directory(0o1777)?, Path::new("/var/tmp")).step("mount /var/tmp")?;
     }
 
     // The daemon keeps a writable handle on what the workload sees read-only.
@@ -66,11 +66,17 @@ pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Res
     place(&outbound, &outbound_path())?;
 
     let home = match &base.home {
-        Some(home) if mounts.overlay_home(home, setup.in_home.clone(), base.scratch_bytes).is_ok() => {
+        Some(home) if mounts.overlay_home(home, setup.in_home.clone(), scratch.directory(0o700)?).is_ok() => {
             home.clone()
         }
-        _ => empty_home(base.scratch_bytes, owner).step("make a home directory")?,
+        _ => empty_home(&scratch.directory(0o700)?, owner).step("make a home directory")?,
     };
+    scratch.finish()?;
+
+    let options = [("ptmxmode", "666"), ("mode", "620"), ("max", MAX_PTYS)];
+    let terminals = new_filesystem("devpts", &options).step("mount /dev/pts")?;
+    sys::set_mount_flags(&terminals, libc::MOUNT_ATTR_NOEXEC, libc::MOUNT_ATTR_NODEV, false)?;
+    place(&terminals, Path::new("/dev/pts")).step("mount /dev/pts")?;
     Ok(Fixtures { home, inbound, outbound })
 }
 
@@ -86,9 +92,9 @@ fn hidden_resolver() -> Option<(PathBuf, PathBuf)> {
     Some((file, place))
 }
 
-fn empty_home(max_bytes: u64, (uid, gid): (u32, u32)) -> io::Result<PathBuf> {
-    let (path, home) = (Path::new(RUNTIME_DIR).join("home"), tmpfs("700", max_bytes)?);
-    std::os::unix::fs::chown(descriptor_path(&home), Some(uid), Some(gid))?;
-    place(&home, &path)?;
+fn empty_home(home: &OwnedFd, (uid, gid): (u32, u32)) -> io::Result<PathBuf> {
+    let path = Path::new(RUNTIME_DIR).join("home");
+    std::os::unix::fs::chown(descriptor_path(home), Some(uid), Some(gid))?;
+    place(home, &path)?;
     Ok(path)
 }

@@ -12,10 +12,13 @@ mod attach;
 mod entry;
 mod fixtures;
 pub(crate) mod mounting;
+mod pause;
 pub(crate) mod processes;
+pub(crate) mod run_processes;
+mod scratch;
 mod workload;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::io::{self, Stdin};
 use std::os::fd::OwnedFd;
@@ -32,9 +35,11 @@ use rustix::process::{
 use self::attach::Mounts;
 pub(crate) use self::entry::{Entry, map_own_ids};
 pub(crate) use self::fixtures::{inbound_path, outbound_path};
-use self::processes::{Pause, Stop};
+use self::pause::Pause;
+use self::processes::Stop;
 pub use self::workload::FILE_WORK;
 use self::workload::Workload;
+use crate::cgroup::Freezer;
 use crate::isolator::server;
 use crate::protocol::{Failure, Incoming, Outgoing, Reply, Request, Setup};
 use crate::{Context, Exit, sys};
@@ -123,6 +128,7 @@ struct Init<'a> {
     /// The id of the request that started each child.
     children: HashMap<i32, u64>,
     stops: Vec<(u64, Stop)>,
+    freezer: Option<Freezer>,
     pause: Option<Pause>,
 }
 
@@ -132,13 +138,14 @@ impl<'a> Init<'a> {
         id: u64,
         entry: &'a Entry,
         setup: Setup,
-        cgroup_doors: Vec<OwnedFd>,
+        mut cgroup_doors: Vec<OwnedFd>,
     ) -> io::Result<Self> {
+        let freezer = if setup.has_freezer { Freezer::take_from(&mut cgroup_doors) } else { None };
         let proc = fixtures::mount_proc()?;
         let workload = Workload::new(&setup, entry.in_user_namespace, &proc, cgroup_doors)?;
         // Root needs no capability to write to `/proc/sys`.
         mounting::set_read_only(proc, false)?;
-        let mut mounts = Mounts::new(entry)?;
+        let mut mounts = Mounts::new(entry, setup.base.limits.memory_bytes)?;
         let fixtures = fixtures::install(&mut mounts, &setup, workload.owner())?;
         let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).step("open a pidfd (Linux 5.12 is needed)")?;
         let exits = SigSet::from(Signal::SIGCHLD);
@@ -152,6 +159,7 @@ impl<'a> Init<'a> {
             workload,
             children: HashMap::new(),
             stops: Vec::new(),
+            freezer,
             pause: None,
         };
         let mut fds = vec![pidfd, fixtures.inbound, fixtures.outbound];
@@ -184,7 +192,11 @@ impl<'a> Init<'a> {
                     Err(error) => self.reply(id, &Reply::Failed((&error).into()), Vec::new())?,
                 }
             }
-            let finished: Vec<_> = self.stops.extract_if(.., |(_, stop)| stop.advance()).collect();
+            if self.stops.is_empty() {
+                continue;
+            }
+            let spawned = self.spawned();
+            let finished: Vec<_> = self.stops.extract_if(.., |(_, stop)| stop.advance(&spawned)).collect();
             for (id, _) in finished {
                 self.reply(id, &Reply::Done, Vec::new())?;
             }
@@ -228,6 +240,10 @@ impl<'a> Init<'a> {
             Request::Spawn(_) if self.is_half_attached => {
                 return Err(io::Error::other("the sandbox lacks some of its mounts"));
             }
+            // The child would freeze before its exec, for which init waits.
+            Request::Spawn(_) if matches!(self.pause, Some(Pause::Frozen { .. })) => {
+                return Err(io::Error::other("the sandbox is paused"));
+            }
             Request::Spawn(program) => {
                 let pid = self.workload.spawn(program, fds)?;
                 self.children.insert(pid, id);
@@ -235,8 +251,8 @@ impl<'a> Init<'a> {
             }
             Request::Stop { tag, leader } => {
                 // Once reaped, the leader's pid may belong to another process.
-                self.stops
-                    .push((id, Stop::begin(tag, self.children.contains_key(&leader).then_some(leader))));
+                let leader = self.children.contains_key(&leader).then_some(leader);
+                self.stops.push((id, Stop::begin(tag, leader, &self.spawned())));
                 return Ok(None);
             }
             Request::ControlJobs(leader, control) => {
@@ -266,9 +282,13 @@ impl<'a> Init<'a> {
         self.mounts.describe(changed).unwrap_or_else(without_fds)
     }
 
+    fn spawned(&self) -> HashSet<i32> {
+        self.children.keys().copied().collect()
+    }
+
     fn pause(&mut self) -> io::Result<()> {
         if self.pause.is_none() {
-            self.pause = Some(Pause::begin()?);
+            self.pause = Some(Pause::begin(self.freezer.as_ref())?);
         }
         Ok(())
     }
@@ -298,7 +318,12 @@ impl<'a> Init<'a> {
                 Ok(Some(ended)) => ended,
                 outcome => return Ok(outcome.is_ok()),
             };
-            if let Some(id) = self.children.remove(&pid.as_raw_pid()) {
+            if status.stopped() {
+                // Only a thread that a pause has traced reports this.
+                if self.pause.is_none() {
+                    sys::detach(pid.as_raw_pid());
+                }
+            } else if let Some(id) = self.children.remove(&pid.as_raw_pid()) {
                 let by_signal = || Exit::Signal(status.terminating_signal().unwrap_or(0));
                 self.reply(
                     id,

@@ -106,14 +106,13 @@ pub fn layers_must_be_attached() -> bool {
     version.as_slice() < [6, 15].as_slice()
 }
 
-/// An overlay whose changes stay in memory, and the tmpfs that holds them. If
+/// An overlay whose changes go to `memory`, a detached and empty tmpfs. If
 /// `layers_must_be_attached`, call it only in a namespace that nothing else uses.
 pub fn overlay_in_memory(
     lowers: &[OwnedFd],
-    max_bytes: u64,
+    memory: OwnedFd,
     in_user_namespace: bool,
 ) -> io::Result<(OwnedFd, OwnedFd)> {
-    let memory = tmpfs("700", max_bytes)?;
     layer::furnish(&descriptor_path(&memory), &descriptor_path(&lowers[0]))?;
     if !layers_must_be_attached() {
         return Ok((overlay(lowers, &memory, in_user_namespace)?, memory));
@@ -162,6 +161,6 @@ pub fn make_directories(path: &Path) -> io::Result<()> {
     made
 }
 
-pub fn detach(mount: impl AsFd) -> io::Result<()> {
+pub fn detach(mount: &OwnedFd) -> io::Result<()> {
     Ok(unmount(descriptor_path(mount), UnmountFlags::DETACH)?)
 }

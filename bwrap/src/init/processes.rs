@@ -1,4 +1,4 @@
-//! Finds, stops and pauses the processes of the sandbox, through its own `/proc`.
+//! Finds and stops the processes of the sandbox, through its own `/proc`.
 
 use std::collections::HashSet;
 use std::fs;
@@ -12,6 +12,7 @@ use procfs::process::{LimitValue, Process};
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use rustix::io::Errno;
 
+use super::run_processes::RunProcesses;
 use crate::Tag;
 
 /// Between SIGTERM and SIGKILL: enough to remove a lock file, too little to notice.
@@ -19,7 +20,7 @@ pub const GRACE: Duration = Duration::from_millis(250);
 /// A process in uninterruptible sleep can outlast SIGKILL, or SIGSTOP, for any time.
 pub const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_NAMED_HOLDERS: usize = 8;
-const EVERYONE: Pid = Pid::from_raw(-1);
+pub const EVERYONE: Pid = Pid::from_raw(-1);
 
 /// Every process but init.
 pub fn all() -> impl Iterator<Item = Process> {
@@ -45,7 +46,7 @@ pub fn tag_limit(process: &Process) -> Option<u64> {
     }
 }
 
-fn signal(pid: i32, signal: Signal) {
+pub fn signal(pid: i32, signal: Signal) {
     // It fails only if the process has just exited.
     let _ = kill(Pid::from_raw(pid), signal);
 }
@@ -56,27 +57,20 @@ pub fn kill_all() {
 
 /// A run's processes on their way out.
 pub struct Stop {
-    tag: Tag,
-    leader: Option<i32>,
+    processes: RunProcesses,
     began: Instant,
 }
 
 impl Stop {
-    pub fn begin(tag: Tag, leader: Option<i32>) -> Self {
-        let stop = Self { tag, leader, began: Instant::now() };
+    /// `spawned` holds the processes that init has started.
+    pub fn begin(tag: Tag, leader: Option<i32>, spawned: &HashSet<i32>) -> Self {
+        let mut stop = Self { processes: RunProcesses::new(tag, leader), began: Instant::now() };
         // The leader comes first, or it would go on to its next command when a child dies.
-        let others = stop.remaining().into_iter().filter(|pid| Some(*pid) != leader);
-        for pid in leader.into_iter().chain(others) {
-            signal(pid, Signal::SIGTERM);
-            signal(pid, Signal::SIGCONT);
+        for member in stop.processes.scan(Some(spawned)) {
+            signal(member.pid, Signal::SIGTERM);
+            signal(member.pid, Signal::SIGCONT);
         }
         stop
-    }
-
-    fn remaining(&self) -> Vec<i32> {
-        let is_tagged = |process: &Process| tag_limit(process) == Some(self.tag.limit());
-        let ours = all().filter(|process| Some(process.pid) == self.leader || is_tagged(process));
-        ours.filter(|process| thread_states(process).next().is_some()).map(|process| process.pid).collect()
     }
 
     /// When to call `advance` if no child has exited by then.
@@ -85,63 +79,13 @@ impl Stop {
     }
 
     /// Returns true when there is nothing more to do.
-    pub fn advance(&self) -> bool {
-        let (remaining, elapsed) = (self.remaining(), self.began.elapsed());
+    pub fn advance(&mut self, spawned: &HashSet<i32>) -> bool {
+        let remaining = self.processes.scan(Some(spawned));
+        let elapsed = self.began.elapsed();
         if elapsed >= GRACE {
-            remaining.iter().for_each(|pid| signal(*pid, Signal::SIGKILL));
+            remaining.iter().for_each(|member| signal(member.pid, Signal::SIGKILL));
         }
         remaining.is_empty() || elapsed > PATIENCE
-    }
-}
-
-/// Keeps every process stopped until it is dropped.
-pub struct Pause {
-    /// These stay stopped afterwards.
-    stopped_before: HashSet<i32>,
-    /// Interactive shells, which must not see their jobs stop.
-    shells: Vec<i32>,
-}
-
-impl Pause {
-    pub fn begin() -> io::Result<Self> {
-        let is_stopped = |process: &Process| process.stat().is_ok_and(|stat| stat.state == 'T');
-        let stopped_before = all().filter(is_stopped).map(|process| process.pid).collect();
-        let pause = Self { stopped_before, shells: crate::terminal::job_controllers() };
-        let began = Instant::now();
-        for shell in pause.shells.iter().flat_map(|pid| Process::new(*pid)) {
-            signal(shell.pid, Signal::SIGSTOP);
-            while thread_states(&shell).any(|state| state != 'T') && began.elapsed() < GRACE {
-                std::thread::sleep(Duration::from_micros(50));
-            }
-        }
-        let mut interval = Duration::from_micros(50);
-        loop {
-            let _ = kill(EVERYONE, Signal::SIGSTOP);
-            // The parent in a vfork sleeps uninterruptibly for as long as its child is stopped.
-            let is_at_rest = |state| matches!(state, 'T' | 't') || state == 'D' && began.elapsed() > GRACE;
-            if all().all(|process| thread_states(&process).all(is_at_rest)) {
-                return Ok(pause);
-            }
-            if began.elapsed() > PATIENCE {
-                return Err(io::Error::other("a background process does not pause"));
-            }
-            // Only a parent is told when a process stops, so there is no event to wait for.
-            std::thread::sleep(interval);
-            interval = (interval * 2).min(Duration::from_millis(10));
-        }
-    }
-}
-
-impl Drop for Pause {
-    fn drop(&mut self) {
-        if self.stopped_before.is_empty() && self.shells.is_empty() {
-            let _ = kill(EVERYONE, Signal::SIGCONT);
-            return;
-        }
-        let mut ours: Vec<_> =
-            all().map(|process| process.pid).filter(|pid| !self.stopped_before.contains(pid)).collect();
-        ours.sort_by_cached_key(|pid| self.shells.iter().rev().position(|shell| shell == pid));
-        ours.into_iter().for_each(|pid| signal(pid, Signal::SIGCONT));
     }
 }
 

@@ -43,6 +43,8 @@ pub type Answer = Result<i32, Failure>;
 
 pub fn serve(arguments: &[OsString]) -> io::Result<()> {
     rustix::thread::set_name(c"execd-forks")?;
+    // The daemon may have lowered its own limit, which is not meant for the sandboxes.
+    sys::raise_descriptor_limit();
     let (socket, mut incoming) = (io::stdin(), Incoming::default());
     let entry = match !arguments.is_empty() {
         false if !crate::may_mount() => Err(restart_in_user_namespace().unwrap_err()),
