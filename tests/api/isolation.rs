@@ -105,9 +105,7 @@ fn root_inside_cannot_change_the_host_or_reach_init() {
         // Each is harmless even if it were allowed.
         let attempts = [
             "mount -o remount,rw /",
-            "test -w /usr",
             ": >>/proc/sys/kernel/hostname",
-            "test -w /proc/sysrq-trigger",
             "chmod 666 /dev/null",
             "mknod /tmp/null c 1 3",
             "unshare -U true",
@@ -117,9 +115,17 @@ fn root_inside_cannot_change_the_host_or_reach_init() {
             "head -c 0 /proc/1/mem",
             "prlimit --pid 1 --core=0",
         ];
+        let refusals =
+            ["permission denied", "not permitted", "read-only", "write-protected", "must be superuser"];
         for attempt in attempts {
-            session.fails(attempt);
+            let output = session.fails(attempt).to_lowercase();
+            assert!(
+                refusals.iter().any(|refusal| output.contains(refusal)),
+                "`{attempt}` printed {output:?}"
+            );
         }
+        session.fails("test -w /usr");
+        session.fails("test -w /proc/sysrq-trigger");
         session.run("for signal in KILL STOP TERM CHLD; do kill -$signal 1; done");
         let capabilities = if daemon.is_root() { "000000000000001b" } else { "0000000000000000" };
         let status =
@@ -143,6 +149,21 @@ fn the_deny_list_covers_the_other_ways_in() {
 }
 
 #[test]
+fn io_uring_looks_missing_and_perf_events_are_denied() {
+    // These arguments are invalid, so an allowed call gives another errno.
+    let io_uring_setup = 425;
+    let perf_event_open = if cfg!(target_arch = "x86_64") { 298 } else { 241 };
+    let calls = [io_uring_setup, io_uring_setup + 1, io_uring_setup + 2, perf_event_open];
+    let code = format!(
+        "python3 -c 'import ctypes, errno
+libc = ctypes.CDLL(None, use_errno=True)
+for call in {calls:?}:
+    libc.syscall(call, -1, 0, 0, 0, -1, 0); print(errno.errorcode[ctypes.get_errno()], end=\" \")'"
+    );
+    assert_eq!(Daemon::start().session("").0.ok(&code), "ENOSYS ENOSYS ENOSYS EACCES ");
+}
+
+#[test]
 fn a_custom_deny_list_and_profile_apply() {
     let builder = Daemon::builder().args([
         "--seccomp-deny",
@@ -150,11 +171,21 @@ fn a_custom_deny_list_and_profile_apply() {
         "--seccomp-profile",
         "{dir}/filter",
     ]);
-    // One instruction: allow.
-    std::fs::write(builder.path("filter"), b"\x06\0\0\0\0\0\xff\x7f").unwrap();
+    // It loads the call's number, fails `symlinkat` with EDOM, and allows the rest.
+    let symlinkat = if cfg!(target_arch = "x86_64") { 266 } else { 36 };
+    let program: [(u16, u8, u8, u32); 4] = [
+        (0x20, 0, 0, 0),
+        (0x15, 0, 1, symlinkat),
+        (0x06, 0, 0, 0x5_0000 | rustix::io::Errno::DOM.raw_os_error().cast_unsigned()),
+        (0x06, 0, 0, 0x7fff_0000),
+    ];
+    let bytes = program
+        .map(|(code, yes, no, value)| [&code.to_ne_bytes()[..], &[yes, no], &value.to_ne_bytes()].concat());
+    std::fs::write(builder.path("filter"), bytes.concat()).unwrap();
     let daemon = builder.start();
     let (session, _) = daemon.session("");
     assert!(session.fails("mkdir d").contains("Permission denied"));
+    assert!(session.fails("ln -s a b").contains("out of domain"));
     session.ok("setarch -R true");
     let hash = daemon.get("/v1/isolated/capabilities").json(200)["seccomp_profile_sha256"].clone();
     assert_eq!(hash, host(&daemon.path(""), "sha256sum filter")[..64]);

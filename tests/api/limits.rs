@@ -64,7 +64,10 @@ fn a_busy_loop_is_throttled() {
         "cd {}; cat cpu.stat",
         cgroups_of(&daemon)
             .lines()
-            .find(|path| std::path::Path::new(path).join("cpu.stat").exists())
+            .find(|path| {
+                let stat = std::fs::read_to_string(std::path::Path::new(path).join("cpu.stat"));
+                stat.is_ok_and(|stat| stat.contains("nr_throttled"))
+            })
             .unwrap()
     );
     assert!(!host(&daemon.path(""), &counters).contains("nr_throttled 0"));
@@ -80,6 +83,8 @@ fn a_busy_loop_is_throttled() {
 fn the_next_daemon_removes_a_crashed_ones_cgroups() {
     let mut daemon = unpooled().start();
     limited(&daemon, json!({ "pids": 10 }));
+    // A daemon of another test may remove them as soon as this one is dead.
+    assert!(!cgroups_of(&daemon).is_empty());
     daemon.signal(rustix::process::Signal::KILL);
     eventually("they are gone", || {
         daemon.builder.clone().start();
@@ -114,6 +119,21 @@ fn limits_that_cannot_be_enforced_are_refused() {
             cause,
         );
     }
+}
+
+#[test]
+fn a_v2_group_without_the_controller_is_refused_by_name() {
+    let find = "echo $(findmnt -rnt cgroup2 -o TARGET | head -1)$(sed -n 's/^0:://p' /proc/self/cgroup)";
+    let own = host("/".as_ref(), find);
+    let parent = std::path::Path::new(own.trim()).join(format!("execd-test-{}", std::process::id()));
+    // A new group passes no controller on to its children.
+    let root = parent.join("root");
+    std::fs::create_dir_all(&root).expect("THIS TEST NEEDS cgroup2");
+    let daemon = Daemon::builder().args(["--cgroup-root", root.to_str().unwrap()]).start();
+    let reply =
+        daemon.try_create(json!({ "workspace": { "path": daemon.workspace("") }, "limits": { "pids": 10 } }));
+    std::fs::remove_dir(root).and_then(|()| std::fs::remove_dir(parent)).unwrap();
+    reply.assert_error(503, "NOT_SUPPORTED", "has no pids controller");
 }
 
 #[test]

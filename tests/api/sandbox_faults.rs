@@ -1,1 +1,6 @@
 //! Workloads and failures that test a sandbox's init.
+
+mod link;
+mod pool;
+mod processes;
+mod resources;

@@ -13,8 +13,13 @@ pub struct Fault {
 impl Fault {
     /// `fault` is as for strace, such as `error=EIO`. It strikes the `nth` use of `call` in each thread.
     pub fn inject(daemon: &Daemon, call: &str, fault: &str, nth: usize) -> Self {
+        Self::inject_into(daemon.pid().cast_signed(), call, fault, nth)
+    }
+
+    /// The same for another process, such as a sandbox's init.
+    pub fn inject_into(pid: i32, call: &str, fault: &str, nth: usize) -> Self {
         let mut strace = Command::new("strace")
-            .args(["-f", "-b", "execve", "-p", &daemon.pid().to_string()])
+            .args(["-f", "-b", "execve", "-p", &pid.to_string()])
             .args([format!("--trace={call}"), format!("--inject={call}:{fault}:when={nth}")])
             .stderr(Stdio::piped())
             .spawn()
@@ -23,6 +28,12 @@ impl Fault {
         trace.read_line(&mut line).unwrap();
         assert!(line.contains("attached"), "strace says: {line}");
         Self { strace, trace }
+    }
+
+    /// Waits until strace prints `text`.
+    pub fn wait_for(&mut self, text: &str) {
+        let mut lines = self.trace.by_ref().lines().map_while(Result::ok);
+        assert!(lines.any(|line| line.contains(text)), "strace never said {text:?}");
     }
 
     /// Returns whether a call was made to fail.

@@ -21,7 +21,7 @@ pub enum Shell {
     BusyBox,
 }
 
-/// A daemon that is shut down in good order, since host processes would outlive a SIGKILL.
+/// A daemon that is shut down in good order.
 pub struct HostDaemon(pub Daemon);
 
 impl Builder {

@@ -76,11 +76,12 @@ impl Session<'_> {
         run.stdout()
     }
 
-    /// The output of `code`, which must fail.
+    /// The output of `code`, which must run and fail. A missing program or a signal does not count.
     #[track_caller]
     pub fn fails(&self, code: &str) -> String {
         let run = self.run(code);
-        assert_ne!(run.exit_code(), 0, "`{code}` printed {:?}", run.stdout());
+        let status = run.exit_code();
+        assert!((1..126).contains(&status), "`{code}` ended with {status} and printed {:?}", run.stdout());
         run.stdout()
     }
 
