@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use crate::session::Checkpoint;
 use crate::shell::{Launcher, Shell, Snapshot};
-use crate::store::{SessionDirectory, Store};
+use crate::store::{SessionDirectory, StoreSlot};
 use crate::{EnvSpec, Error, identity};
 
 /// A layer in memory has this much room past its cap, so that going over can be told from filling it.
@@ -73,7 +73,7 @@ pub struct Factory {
     pub shell: PathBuf,
     pub host: Arc<Host>,
     pub cgroups: Arc<Cgroups>,
-    pub store: Option<Arc<Store>>,
+    pub store: StoreSlot,
 }
 
 impl Factory {
@@ -141,7 +141,7 @@ impl Factory {
         parent: Option<&Arc<Checkpoint>>,
     ) -> Result<(Option<SessionDirectory>, Vec<Option<Layer>>), Error> {
         let Blueprint { layout, persist, layer_max_bytes, .. } = blueprint;
-        let store = || self.store.as_ref().ok_or_else(|| io::Error::other("there is no state directory"));
+        let store = || self.store.get().ok_or_else(|| io::Error::other("there is no state directory"));
         let directory =
             persist.contains(&true).then(|| store().map(|store| store.directory(id))).transpose()?;
         let mut layers = Vec::new();

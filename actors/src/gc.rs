@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 
+use crate::Session;
 use crate::session::Cause;
 use crate::sessions::Shared;
 
@@ -24,9 +25,9 @@ impl Actor for Gc {
 
     async fn handle(&self, _: ActorRef<()>, (): (), (): &mut ()) -> Result<(), ActorProcessingErr> {
         let now = Instant::now();
-        for session in
-            self.0.registry.iter().filter(|session| session.summary().expires.is_some_and(|at| at <= now))
-        {
+        let registry = &self.0.registry;
+        let is_due = |session: &Session| session.summary().expires.is_some_and(|at| at <= now);
+        for session in registry.monitored().into_iter().chain(registry.expired(now)).filter(is_due) {
             // The session checks again: a run may be ahead of this message.
             session.end(Cause::Expired);
         }

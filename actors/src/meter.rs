@@ -1,26 +1,48 @@
 //! Measures one session's layers against its cap.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use execd_bwrap::layer::Layer;
-use rustix::fs::{StatVfs, fstatvfs, statvfs};
+use rustix::fs::{StatVfs, fstatvfs};
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinError, spawn_blocking};
 
 use crate::session::Footing;
-use crate::{Summary, removals};
+use crate::{Summary, disk, removals, tripwire};
 
 pub struct Meter {
     summary: watch::Receiver<Summary>,
     max_bytes: AtomicU64,
-    /// As of the last scan: the top layers' size on disk, and the `disk_mark`.
-    scanned_bytes: AtomicU64,
+    stored: Mutex<Stored>,
+    /// The `disk_mark` at the last scan.
     disk_mark_then: AtomicU64,
     /// Promised to file requests, and not yet visible to a scan.
     reserved: AtomicU64,
     /// The session's `activity` when it was last found with no process but its idle shell.
     idle_at: AtomicU64,
+}
+
+/// The top layers' size on disk.
+#[derive(Default)]
+struct Stored {
+    bytes: u64,
+    /// The sum over all sessions, which follows each change.
+    total: Option<Arc<AtomicU64>>,
+}
+
+impl Stored {
+    fn set(&mut self, bytes: u64) {
+        if let Some(total) = &self.total {
+            // The addition wraps too, so this also subtracts.
+            total.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
+        }
+        self.bytes = bytes;
+    }
+
+    fn add(&mut self, bytes: u64) {
+        self.set(self.bytes + bytes);
+    }
 }
 
 fn used(filesystem: StatVfs) -> u64 {
@@ -32,7 +54,7 @@ impl Meter {
         let mut meter = Self {
             summary,
             max_bytes: max_bytes.into(),
-            scanned_bytes: 0.into(),
+            stored: Mutex::default(),
             disk_mark_then: 0.into(),
             reserved: 0.into(),
             idle_at: 0.into(),
@@ -57,6 +79,8 @@ impl Meter {
     /// Makes room for what the daemon itself has put in the layers.
     pub fn raise_cap(&self, bytes: u64) {
         self.max_bytes.store(self.max_bytes().saturating_add(bytes), Relaxed);
+        // No scan follows a commit of an ended session.
+        self.stored().add(bytes);
     }
 
     pub fn has_layers(&self) -> bool {
@@ -65,7 +89,25 @@ impl Meter {
 
     /// The size of the top layers on disk.
     pub fn stored_bytes(&self) -> u64 {
-        self.scanned_bytes.load(Relaxed)
+        self.stored().bytes
+    }
+
+    fn stored(&self) -> MutexGuard<'_, Stored> {
+        self.stored.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Counts `stored_bytes` in `total` from now on.
+    pub fn add_to(&self, total: Arc<AtomicU64>) {
+        let mut stored = self.stored();
+        total.fetch_add(stored.bytes, Relaxed);
+        stored.total = Some(total);
+    }
+
+    pub fn remove_from_total(&self) {
+        let mut stored = self.stored();
+        if let Some(total) = stored.total.take() {
+            total.fetch_sub(stored.bytes, Relaxed);
+        }
     }
 
     /// How full the disk would be without the counted removals. It errs low.
@@ -78,13 +120,15 @@ impl Meter {
         now.saturating_sub(self.disk_mark_then.load(Relaxed))
     }
 
-    // These two read counters that a local filesystem keeps in memory, so they do not block.
-    fn disk_used(&self) -> Option<u64> {
-        let footing = self.footing();
-        let directory = footing.overlays().find_map(|(_, layer)| layer.directory());
-        directory.and_then(|directory| statvfs(directory).ok()).map(used)
+    fn has_layers_on_disk(&self) -> bool {
+        self.summary.borrow().footing.overlays().any(|(_, layer)| layer.directory().is_some())
     }
 
+    fn disk_used(&self) -> Option<u64> {
+        self.has_layers_on_disk().then(disk::state_disk_status)?.map(used)
+    }
+
+    /// This reads the counters of a tmpfs, so it cannot block.
     pub fn memory_used(&self) -> u64 {
         let Some(view) = self.footing().sandbox.upgrade().and_then(|sandbox| sandbox.view()) else {
             return 0;
@@ -98,21 +142,31 @@ impl Meter {
         self.frozen_bytes() + self.stored_bytes() + self.disk_growth() + self.memory_used()
     }
 
-    /// The layers' true size. This walks the top ones.
+    /// The layers' true size, or their last known size if the walk panics.
     pub async fn scan(self: &Arc<Self>) -> u64 {
+        self.try_scan()
+            .await
+            .unwrap_or_else(|_| self.frozen_bytes() + self.stored_bytes() + self.memory_used())
+    }
+
+    /// The layers' true size. This walks the top ones.
+    pub async fn try_scan(self: &Arc<Self>) -> Result<u64, JoinError> {
         // First, so that a top that is frozen meanwhile does not count twice.
-        let (frozen_bytes, footing) = (self.frozen_bytes(), self.footing());
-        if footing.overlays().any(|(_, layer)| layer.directory().is_some()) {
+        let frozen_bytes = self.frozen_bytes();
+        if self.has_layers_on_disk() {
             let meter = self.clone();
+            let footing = self.footing();
             let walk = spawn_blocking(move || {
+                tripwire::pass("walk");
                 let disk_mark = meter.disk_mark();
-                meter.scanned_bytes.store(footing.layers.iter().flatten().map(Layer::usage).sum(), Relaxed);
+                let bytes = footing.layers.iter().flatten().map(Layer::usage).sum();
+                meter.stored().set(bytes);
                 meter.disk_mark_then.store(disk_mark, Relaxed);
             });
-            drop(walk.await);
+            walk.await?;
         }
         // A checkpoint may have been deleted during the walk, to make room for what the walk found.
-        frozen_bytes.min(self.frozen_bytes()) + self.stored_bytes() + self.memory_used()
+        Ok(frozen_bytes.min(self.frozen_bytes()) + self.stored_bytes() + self.memory_used())
     }
 
     /// Scans only if the estimate gives cause.
@@ -139,7 +193,7 @@ impl Meter {
     /// Ends a reservation. Bytes that went to disk count as stored until the next scan.
     pub fn release(&self, bytes: u64, went_to_disk: bool) {
         if went_to_disk {
-            self.scanned_bytes.fetch_add(bytes, Relaxed);
+            self.stored().add(bytes);
         }
         self.reserved.fetch_sub(bytes, Relaxed);
     }

@@ -8,17 +8,19 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use execd_conf::Settings;
+use futures_util::FutureExt;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::factory::{Bare, Blueprint, Built, Factory, Kind};
 use crate::provision::default_kind;
-use crate::{LiveSettings, metrics};
+use crate::{LiveSettings, metrics, tripwire};
 
 const MAX_KINDS: usize = 4;
 const MAX_BLUEPRINTS: usize = 8;
@@ -207,18 +209,28 @@ impl State {
                 tokio::time::sleep(delay).await;
             }
             if let Some(blueprint) = blueprint {
-                let mut made =
-                    factory.build(&blueprint, None, None).await.map(Box::new).map_err(io::Error::other);
-                if let Ok(built) = &mut made {
+                let build = async {
+                    let mut built = factory.build(&blueprint, None, None).await.map_err(io::Error::other)?;
                     built.shell.settle().await;
-                }
-                drop(pool.cast(Message::MadeBuilt(blueprint, made)));
+                    Ok(built)
+                };
+                let made = catch_panic(build).await;
+                let _ = pool.cast(Message::MadeBuilt(blueprint, made));
             } else if let Some(kind) = kind {
-                let made = factory.bare(&kind).await.map(Box::new);
-                drop(pool.cast(Message::MadeBare(kind, made)));
+                let made = catch_panic(factory.bare(&kind)).await;
+                let _ = pool.cast(Message::MadeBare(kind, made));
             }
         });
     }
+}
+
+/// The pool starts no refill until it has heard how the last one ended, so a panic must become an error.
+async fn catch_panic<T>(make: impl Future<Output = io::Result<T>>) -> io::Result<Box<T>> {
+    let make = async {
+        tripwire::pass("refill");
+        make.await.map(Box::new)
+    };
+    AssertUnwindSafe(make).catch_unwind().await.unwrap_or_else(|_| Err(io::Error::other("internal error")))
 }
 
 pub struct Pool;

@@ -32,6 +32,8 @@ pub struct Capabilities {
     pub userns_net: Support,
     pub overlay: Support,
     pub persist: Support,
+    /// Whether `persist` failed because the disk is full, and so may work later.
+    pub persist_lacks_space: bool,
     pub memory_limit: Support,
     pub cpu_limit: Support,
     pub pids_limit: Support,
@@ -50,6 +52,7 @@ impl Capabilities {
             userns_net: no(),
             overlay: no(),
             persist: no(),
+            persist_lacks_space: false,
             memory_limit: no(),
             cpu_limit: no(),
             pids_limit: no(),
@@ -58,6 +61,16 @@ impl Capabilities {
 
     pub fn available(&self) -> Support {
         self.setpriv.clone().or_else(|cause| self.userns.clone().or(Err(cause)))
+    }
+
+    /// The uid mode in which layers are probed.
+    pub(crate) fn uid_mode(&self) -> UidMode {
+        working_mode(&self.setpriv)
+    }
+
+    pub(crate) fn set_persist(&mut self, probed: io::Result<()>) {
+        self.persist_lacks_space = self.overlay.is_ok() && probed.as_ref().is_err_and(is_lack_of_space);
+        self.persist = probed.map_err(|error| error.to_string());
     }
 
     /// What does not work, each with its cause.
@@ -112,6 +125,14 @@ fn explain(name: &str, support: &Support) -> Option<String> {
     support.as_ref().err().map(|cause| format!("{name} is unavailable: {cause}"))
 }
 
+fn working_mode(setpriv: &Support) -> UidMode {
+    if setpriv.is_ok() { UidMode::Setpriv } else { UidMode::Userns }
+}
+
+fn is_lack_of_space(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
 #[derive(Clone, Copy)]
 struct Question {
     mode: UidMode,
@@ -122,7 +143,7 @@ struct Question {
 }
 
 /// `store` says whether there is a state directory.
-pub async fn probe(factory: &Factory, settings: &Settings, store: Support) -> Capabilities {
+pub async fn probe(factory: &Factory, settings: &Settings, store: io::Result<()>) -> Capabilities {
     let ask =
         async |question| try_session(factory, settings, question).await.map_err(|error| error.to_string());
     // A private network is the harder question, so a yes settles both.
@@ -134,7 +155,7 @@ pub async fn probe(factory: &Factory, settings: &Settings, store: Support) -> Ca
     let ((setpriv, setpriv_net), (userns, userns_net)) =
         tokio::join!(ask_mode(UidMode::Setpriv), ask_mode(UidMode::Userns));
 
-    let mode = if setpriv.is_ok() { UidMode::Setpriv } else { UidMode::Userns };
+    let mode = working_mode(&setpriv);
     let overlaid = Question { mode, uid: None, share_net: true, access: Access::CopyOnWrite, persist: false };
     let (identity_switch, overlay, persist) = tokio::join!(
         async {
@@ -145,22 +166,9 @@ pub async fn probe(factory: &Factory, settings: &Settings, store: Support) -> Ca
                 .await
         },
         ask(overlaid),
-        async {
-            store?;
-            let root = settings.upper_root.clone();
-            if spawn_blocking(move || statfs(root))
-                .await
-                .is_ok_and(|found| found.is_ok_and(|fs| fs.f_type == OVERLAYFS_MAGIC))
-            {
-                return Err(format!(
-                    "upper_root {:?} is on an overlay; mount a volume there",
-                    settings.upper_root
-                ));
-            }
-            ask(Question { persist: true, ..overlaid }).await
-        },
+        persist(factory, settings, mode, store),
     );
-    Capabilities {
+    let mut capabilities = Capabilities {
         isolator: Some((factory.isolator.name(), factory.isolator.version().into())),
         seccomp_profile_sha256: factory.seccomp.profile_sha256().map(Into::into),
         setpriv,
@@ -169,10 +177,40 @@ pub async fn probe(factory: &Factory, settings: &Settings, store: Support) -> Ca
         setpriv_net,
         userns_net,
         overlay,
-        persist,
+        persist: Ok(()),
+        persist_lacks_space: false,
         memory_limit: factory.cgroups.support(Controller::Memory),
         cpu_limit: factory.cgroups.support(Controller::Cpu),
         pids_limit: factory.cgroups.support(Controller::Pids),
+    };
+    capabilities.set_persist(persist);
+    capabilities
+}
+
+/// Whether layers can be stored. `store` says whether there is a state directory.
+pub async fn persist(
+    factory: &Factory,
+    settings: &Settings,
+    mode: UidMode,
+    store: io::Result<()>,
+) -> io::Result<()> {
+    store?;
+    let root = settings.upper_root.clone();
+    if spawn_blocking(move || statfs(root)).await?.is_ok_and(|fs| fs.f_type == OVERLAYFS_MAGIC) {
+        let cause = format!("upper_root {:?} is on an overlay; mount a volume there", settings.upper_root);
+        return Err(io::Error::other(cause));
+    }
+    // Not every step reports an errno, so the disk is asked, also beforehand in case it is freed meanwhile.
+    let is_disk_full = || factory.store.get().is_some_and(|store| store.reserve.is_disk_full());
+    let was_full = is_disk_full();
+    let question = Question { mode, uid: None, share_net: true, access: Access::CopyOnWrite, persist: true };
+    match try_session(factory, settings, question).await {
+        Ok(()) => Ok(()),
+        Err(Error::Io(error)) if is_lack_of_space(&error) => Err(error),
+        Err(error) if was_full || is_disk_full() => {
+            Err(io::Error::new(io::ErrorKind::StorageFull, format!("the disk is full: {error}")))
+        }
+        Err(error) => Err(io::Error::other(error)),
     }
 }
 

@@ -6,13 +6,16 @@ use std::sync::atomic::Ordering;
 
 use execd_bwrap::{Access, Base, Bind, Limits, Policy, Workspace};
 use execd_conf::{Profile, Settings, UidMode, WorkspaceMode};
+use futures_util::future::OptionFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use ractor::rpc::CallResult;
 use tokio::task::block_in_place;
 
 use crate::budget::{self, Reservation};
-use crate::factory::{Blueprint, Built, Kind};
+use crate::disk_reserve::DiskReserve;
+use crate::factory::{Blueprint, Built, Factory, Kind};
 use crate::pool::{self, Claimed, Stage};
+use crate::session::Cause;
 use crate::sessions::Shared;
 use crate::store::Manifest;
 use crate::{Checkpoint, EnvSpec, Error, Session, SessionSpec, Sessions, identity, metrics};
@@ -20,17 +23,39 @@ use crate::{Checkpoint, EnvSpec, Error, Session, SessionSpec, Sessions, identity
 /// How many forks of one request are built at a time.
 const PARALLEL_FORKS: usize = 4;
 
+/// A new session that its client has not been told of. No one else could delete it, so dropping this does.
+struct Unclaimed(Option<Session>);
+
+impl Unclaimed {
+    fn claim(mut self) -> Session {
+        self.0.take().expect("only this takes the session")
+    }
+}
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        if let Some(session) = self.0.take() {
+            session.end(Cause::Purged);
+        }
+    }
+}
+
 impl Sessions {
+    /// Dropping the future leaves no session, here and in `fork`.
     pub async fn create(self: &Arc<Self>, spec: SessionSpec) -> Result<Session, Error> {
+        if spec.persists() {
+            self.probed.retry_persist().await;
+        }
         self.capabilities().check(&spec)?;
         let sessions = self.clone();
-        metrics::to_the_end("create", async move {
-            let (slot, spec) = (sessions.take_slot()?, Arc::new(spec));
+        let create = async move {
+            let slot = sessions.take_slot()?;
+            sessions.check_totals(&spec)?;
             let blueprint = sessions.blueprint(&spec)?;
             let built = sessions.obtain(&blueprint, None).await?;
-            Ok(Session::start(sessions.shared.clone(), Manifest::new(spec), blueprint, built, slot).await?)
-        })
-        .await
+            sessions.start_session(Manifest::new(Arc::new(spec)), blueprint, built, slot).await
+        };
+        metrics::to_the_end("create", create).await.map(Unclaimed::claim)
     }
 
     /// Makes `count` sessions, or none, from a checkpoint of `parent` or else from its present state.
@@ -41,13 +66,16 @@ impl Sessions {
         count: usize,
     ) -> Result<Vec<Session>, Error> {
         self.check_branching(&parent)?;
+        parent.check_workspaces().await?;
         let sessions = self.clone();
-        metrics::to_the_end("fork", async move {
+        let session = parent.clone();
+        let fork = async move {
             let known = match checkpoint {
                 Some(id) => Some(parent.find_checkpoint(&id).await?),
                 None => None,
             };
             let slots = (0..count).map(|_| sessions.take_slot()).collect::<Result<Vec<_>, _>>()?;
+            sessions.check_totals(parent.spec())?;
             let blueprint = sessions.blueprint(&parent.manifest().spec)?;
             let checkpoint = match known {
                 Some(checkpoint) => checkpoint,
@@ -65,31 +93,65 @@ impl Sessions {
             let recorded = block_in_place(|| built.into_iter().map(record).collect::<io::Result<Vec<_>>>())?;
             let mut forks = Vec::new();
             for ((built, manifest), slot) in recorded.into_iter().zip(slots) {
-                let shared = sessions.shared.clone();
-                forks.push(Session::start(shared, manifest, blueprint.clone(), built, slot).await?);
+                forks.push(sessions.start_session(manifest, blueprint.clone(), built, slot).await?);
             }
             Ok(forks)
-        })
-        .await
+        };
+        Ok(session.run_operation("fork", fork).await?.into_iter().map(Unclaimed::claim).collect())
+    }
+
+    async fn start_session(
+        &self,
+        manifest: Manifest,
+        blueprint: Arc<Blueprint>,
+        built: Built,
+        slot: Reservation,
+    ) -> Result<Unclaimed, Error> {
+        Ok(Unclaimed(Some(Session::start(self.shared.clone(), manifest, blueprint, built, slot).await?)))
     }
 
     /// Gives `session` a new sandbox and empty layers. Its checkpoints stay.
     pub async fn reset(self: &Arc<Self>, session: Session) -> Result<(), Error> {
         session.check_overlay()?;
         let sessions = self.clone();
-        metrics::to_the_end("reset", async move {
-            let blueprint = sessions.blueprint(&session.manifest().spec)?;
-            let built = sessions.obtain(&blueprint, None).await?;
-            session.renew(blueprint, built).await
-        })
-        .await
+        let target = session.clone();
+        let reset = async move {
+            let blueprint = sessions.blueprint(session.spec())?;
+            if !session.is_disk_full() {
+                let built = sessions.obtain(&blueprint, None).await?;
+                return session.renew(session.exclude_urgently().await?, blueprint, built).await;
+            }
+            let mut admission = session.exclude_urgently().await?;
+            let reserve = session.release_disk_reserve(&mut admission).await?;
+            // Not from the pool, whose refill would use the space up.
+            let built = sessions.factory()?.build(&blueprint, None, None).await?;
+            session.renew(admission, blueprint, built).await?;
+            OptionFuture::from(reserve.map(DiskReserve::refill)).await;
+            Ok(())
+        };
+        target.run_operation("reset", reset).await
     }
 
     /// Refuses a checkpoint or fork that this session or this host cannot have.
     pub fn check_branching(&self, session: &Session) -> Result<(), Error> {
         session.check_overlay()?;
         let explain = |cause| Error::NotSupported(format!("checkpoints are unavailable: {cause}"));
-        self.capabilities().persist.clone().map_err(explain)
+        self.capabilities().persist.clone().map_err(explain)?;
+        budget::SHELL_STATE.check()
+    }
+
+    /// Refuses a session that would add to a total that has been reached. One with a stored layer
+    /// can come to be retained, by a crash if not by its request.
+    fn check_totals(&self, spec: &SessionSpec) -> Result<(), Error> {
+        if spec.persists() {
+            self.shared.check_room()?;
+            budget::RETAINED_SESSIONS.check()?;
+        }
+        Ok(())
+    }
+
+    fn factory(&self) -> io::Result<&Factory> {
+        self.factory.as_deref().ok_or_else(|| io::Error::other("there is no isolator"))
     }
 
     /// Room for one more live session.
@@ -101,9 +163,6 @@ impl Sessions {
     }
 
     fn blueprint(&self, spec: &SessionSpec) -> Result<Arc<Blueprint>, Error> {
-        if spec.persists() {
-            self.shared.check_room()?;
-        }
         let blueprint = block_in_place(|| blueprint(&self.shared, spec))?;
         if spec.share_net {
             let identity = blueprint.kind.base.identity;
@@ -117,7 +176,7 @@ impl Sessions {
         blueprint: &Arc<Blueprint>,
         parent: Option<&Arc<Checkpoint>>,
     ) -> Result<Built, Error> {
-        let factory = self.factory.as_ref().ok_or_else(|| io::Error::other("there is no isolator"))?;
+        let factory = self.factory()?;
         let (pool, stage) =
             (self.pool.borrow().clone(), if parent.is_some() { Stage::Bare } else { Stage::Built });
         if let Some(pool) = pool.filter(|_| self.shared.settings.get().pool_size > 0)

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use dashmap::DashMap;
 use execd_bwrap::{Bubblewrap, Cgroups, Host, Isolator, Native, Peers, Seccomp};
 use execd_conf::{IsolatorChoice, Settings};
+use futures_util::future::OptionFuture;
 use ractor::ActorRef;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -16,10 +16,12 @@ use uuid::Uuid;
 use crate::budget::Counter;
 use crate::factory::Factory;
 use crate::gc::Gc;
+use crate::persist::{self, Probed};
 use crate::pool::{self, Pool};
 use crate::quota::Quota;
+use crate::registry::Registry;
 use crate::session::Cause;
-use crate::store::{Store, StoreError};
+use crate::store::{Store, StoreError, StoreSlot};
 use crate::workspace_locks::WorkspaceLocks;
 use crate::{Capabilities, Error, LiveSettings, Session, Supervisor, probe, shell};
 
@@ -27,9 +29,9 @@ use crate::{Capabilities, Error, LiveSettings, Session, Supervisor, probe, shell
 pub struct Shared {
     pub settings: LiveSettings,
     pub supervisor: Supervisor,
-    pub registry: DashMap<Uuid, Session>,
+    pub registry: Registry,
     pub host: Arc<Host>,
-    pub store: Option<Arc<Store>>,
+    pub store_slot: StoreSlot,
     pub commits: WorkspaceLocks,
     /// The size of all layers on disk, as last measured.
     pub stored_bytes: AtomicU64,
@@ -40,12 +42,12 @@ pub struct Shared {
 impl Shared {
     /// Absent while the state directory cannot be used.
     pub fn store(&self) -> Option<Arc<Store>> {
-        self.store.clone()
+        self.store_slot.get().cloned()
     }
 
     /// The size of all frozen layers, each counted once.
     pub fn frozen_bytes(&self) -> u64 {
-        self.store.as_ref().map_or(0, |store| store.shelf.bytes())
+        self.store_slot.get().map_or(0, |store| store.shelf.bytes())
     }
 
     /// Refuses if the stored layers have reached their total.
@@ -61,13 +63,13 @@ impl Shared {
 
     /// Where long logs go.
     pub fn spill_directory(&self) -> PathBuf {
-        self.store.as_ref().map_or_else(std::env::temp_dir, |store| store.path().into())
+        self.store_slot.get().map_or_else(std::env::temp_dir, |store| store.path().into())
     }
 }
 
 pub struct Sessions {
     pub(crate) shared: Arc<Shared>,
-    capabilities: Capabilities,
+    pub(crate) probed: Arc<Probed>,
     peers: Arc<Peers>,
     /// Absent where there is no isolator.
     pub(crate) factory: Option<Arc<Factory>>,
@@ -95,28 +97,30 @@ impl Sessions {
         let settings = live.get();
         crate::limits(&settings, None, None, None).map_err(io::Error::other)?;
         let found = settings.clone();
-        let Parts { host, peers, store, factory } = spawn_blocking(move || find_parts(&found)).await??;
-        let has_store = store.as_ref().map(drop).map_err(ToString::to_string);
+        let Parts { host, peers, store_slot, factory } = spawn_blocking(move || find_parts(&found)).await?;
         let shared = Arc::new(Shared {
             settings: live.clone(),
             supervisor: supervisor.clone(),
-            registry: DashMap::new(),
+            registry: Registry::default(),
             host,
-            store: store.ok(),
+            store_slot,
             commits: WorkspaceLocks::default(),
             stored_bytes: AtomicU64::new(0),
             watches: Counter::default(),
         });
-        if let Some(store) = shared.store.clone() {
-            let retention = settings.retain.0;
-            for stored in spawn_blocking(move || store.recover(retention)).await?? {
-                Session::revive(shared.clone(), stored, "the daemon restarted").await?;
-            }
-        }
-        let capabilities = match &factory {
-            Ok(factory) => probe::probe(factory, &settings, has_store).await,
-            Err(error) => Capabilities::none(&error.to_string()),
+        let store = match persist::open_store(&shared).await {
+            Ok(()) => Ok(()),
+            Err(StoreError::Unusable(error)) => Err(error),
+            Err(fatal) => return Err(io::Error::other(fatal)),
         };
+        let probe = async {
+            match &factory {
+                Ok(factory) => probe::probe(factory, &settings, store).await,
+                Err(error) => Capabilities::none(&error.to_string()),
+            }
+        };
+        let fill_reserve = OptionFuture::from(shared.store().map(|store| store.reserve.clone().fill()));
+        let (capabilities, _) = tokio::join!(probe, fill_reserve);
 
         let (for_gc, for_quota) = (shared.clone(), shared.clone());
         supervisor.keep_running(Arc::new(move || (Gc(for_gc.clone()), ())), Arc::new(drop)).await;
@@ -128,15 +132,16 @@ impl Sessions {
             let announce = Arc::new(move |pool| drop(announce.send_replace(Some(pool))));
             supervisor.keep_running(Arc::new(move || (Pool, config.clone())), announce).await;
         }
-        Ok(Self { shared, capabilities, peers, factory, pool, closing: false.into() })
+        let probed = Probed::start(capabilities, shared.clone(), factory.clone());
+        Ok(Self { shared, probed, peers, factory, pool, closing: false.into() })
     }
 
     pub fn spill_directory(&self) -> PathBuf {
         self.shared.spill_directory()
     }
 
-    pub fn capabilities(&self) -> &Capabilities {
-        &self.capabilities
+    pub fn capabilities(&self) -> Arc<Capabilities> {
+        self.probed.get()
     }
 
     /// Tells connections from inside sessions apart.
@@ -145,10 +150,9 @@ impl Sessions {
     }
 
     pub fn get(&self, id: &str) -> Result<Session, Error> {
-        let found =
-            id.parse().ok().and_then(|id: Uuid| self.shared.registry.get(&id).map(|entry| entry.clone()));
+        let found = id.parse().ok().and_then(|id: Uuid| self.shared.registry.get(&id));
         found.ok_or_else(|| {
-            self.capabilities.available().err().map_or_else(|| Error::no_session(id), Error::Unavailable)
+            self.capabilities().available().err().map_or_else(|| Error::no_session(id), Error::Unavailable)
         })
     }
 
@@ -160,17 +164,17 @@ impl Sessions {
     }
 
     pub fn layer_bytes(&self) -> LayerBytes {
-        let frozen = LayerBytes { on_disk: self.shared.frozen_bytes(), in_memory: 0 };
-        self.shared.registry.iter().fold(frozen, |sum, session| LayerBytes {
-            on_disk: sum.on_disk + session.meter().stored_bytes(),
-            in_memory: sum.in_memory + session.meter().memory_used(),
-        })
+        let registry = &self.shared.registry;
+        LayerBytes {
+            on_disk: self.shared.frozen_bytes() + registry.stored_bytes(),
+            in_memory: registry.monitored().iter().map(|session| session.meter().memory_used()).sum(),
+        }
     }
 
     /// Ends every session, lets commits finish, and leaves the persisted layers for the next start.
     pub async fn shut_down(&self) {
         self.closing.store(true, Ordering::Relaxed);
-        self.shared.store.iter().for_each(|store| store.shelf.close());
+        self.shared.store().iter().for_each(|store| store.shelf.close());
         let pool = self.pool.borrow().clone();
         if let Some(pool) = pool {
             drop(pool.stop_and_wait(None, None).await);
@@ -180,7 +184,7 @@ impl Sessions {
             drop(ending.await);
         }
         let _no_commit_in_progress = self.shared.commits.lock(vec!["/".into()]).await;
-        if let Some(store) = self.shared.store.clone()
+        if let Some(store) = self.shared.store()
             && let Ok(Err(error)) = spawn_blocking(move || store.flush()).await
         {
             tracing::warn!(%error, "the stored layers may not survive a reboot");
@@ -191,7 +195,7 @@ impl Sessions {
 struct Parts {
     host: Arc<Host>,
     peers: Arc<Peers>,
-    store: io::Result<Arc<Store>>,
+    store_slot: StoreSlot,
     factory: io::Result<Factory>,
 }
 
@@ -206,12 +210,8 @@ fn find_isolator(settings: &Settings) -> io::Result<Arc<dyn Isolator>> {
     Ok(Arc::new(Native::default()))
 }
 
-fn find_parts(settings: &Settings) -> io::Result<Parts> {
-    let store = match Store::open(&settings.upper_root) {
-        Ok(store) => Ok(Arc::new(store)),
-        Err(StoreError::Unusable(error)) => Err(error),
-        Err(foreign) => return Err(io::Error::other(foreign)),
-    };
+fn find_parts(settings: &Settings) -> Parts {
+    let store_slot = StoreSlot::default();
     let host = Arc::new(Host::new(private_paths(settings)));
     let cgroups = Arc::new(Cgroups::find(settings.cgroup_root.as_deref()));
     let peers = Arc::new(Peers::new(cgroups.clone()));
@@ -222,8 +222,8 @@ fn find_parts(settings: &Settings) -> io::Result<Parts> {
             shell: shell::find_program(settings.shell.as_deref()),
             host: host.clone(),
             cgroups,
-            store: store.as_ref().ok().cloned(),
+            store: store_slot.clone(),
         })
     });
-    Ok(Parts { host, peers, store, factory })
+    Parts { host, peers, store_slot, factory }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use execd_bwrap::Context;
@@ -16,6 +16,8 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
+use crate::disk::Disk;
+use crate::disk_reserve::DiskReserve;
 use crate::{SessionSpec, removals, tripwire};
 
 const FORMAT_VERSION: &str = "1";
@@ -35,6 +37,15 @@ pub enum StoreError {
     /// The daemon must not start: the data there is someone else's.
     #[error("{0}")]
     Foreign(String),
+    /// The daemon must not start: the sessions there cannot be served.
+    #[error(transparent)]
+    Recovery(io::Error),
+}
+
+impl StoreError {
+    pub fn recovery(error: impl Into<io::Error>) -> Self {
+        Self::Recovery(error.into())
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -74,12 +85,16 @@ pub struct Stored {
     pub damage: Option<String>,
 }
 
+/// Empty until the state directory has been opened, which a full disk can delay.
+pub type StoreSlot = Arc<OnceLock<Arc<Store>>>;
+
 pub struct Store {
     sessions: PathBuf,
     pub shelf: Arc<Shelf>,
     pub journals: Journals,
-    /// Locked for as long as the daemon runs.
-    lock: File,
+    pub reserve: Arc<DiskReserve>,
+    /// Its file is locked for as long as the daemon runs.
+    disk: Arc<Disk>,
 }
 
 impl Store {
@@ -111,7 +126,9 @@ impl Store {
             (Shelf::open(root.join("frozen")).step(step)?, Journals::open(root.join("journals")).step(step)?);
         let sessions = root.join("sessions");
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&sessions).step(step)?;
-        Ok(Self { sessions, shelf, journals, lock })
+        let disk = Disk::open_state_disk(lock).step(step)?;
+        let reserve = DiskReserve::open(root.join("reserve"), disk.clone());
+        Ok(Self { sessions, shelf, journals, reserve, disk })
     }
 
     pub fn path(&self) -> &Path {
@@ -201,10 +218,10 @@ impl Store {
         let pending: Vec<_> =
             self.ids()?.iter().map(|id| self.sessions.join(id.to_string())).filter(is_pending).collect();
         if !pending.is_empty() {
-            rustix::fs::syncfs(&self.lock)?;
+            rustix::fs::syncfs(&self.disk.file)?;
             // On a full disk these fail, and the sessions are still good until the next boot.
             pending.iter().for_each(|path| drop(File::create(path.join(FLUSHED))));
-            rustix::fs::syncfs(&self.lock)?;
+            rustix::fs::syncfs(&self.disk.file)?;
         }
         Ok(())
     }

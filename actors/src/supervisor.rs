@@ -4,8 +4,15 @@ use std::collections::HashMap;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ractor::{Actor, ActorId, ActorProcessingErr, ActorRef, SupervisionEvent};
+use tokio::sync::oneshot;
+
+/// The first restart is immediate. The second waits this long, and each further one twice as long.
+const MIN_RESTART_DELAY: Duration = Duration::from_millis(50);
+/// An actor that has run for this long counts as healthy again.
+const MAX_RESTART_DELAY: Duration = Duration::from_secs(5);
 
 /// What to do after a child has panicked or failed.
 type Recovery = Box<dyn FnOnce() -> Pin<Box<dyn Future<Output = ()> + Send>> + Send>;
@@ -33,22 +40,44 @@ impl Supervisor {
         Ok(child)
     }
 
-    /// Starts a child from `make`, and another whenever that one fails. `started` is given each.
-    pub fn keep_running<A: Actor>(
+    /// Starts a child from `make`, and another whenever that one fails or does not start. `started`
+    /// is given each. This returns after the first attempt.
+    pub async fn keep_running<A: Actor>(
         &self,
         make: Arc<dyn Fn() -> (A, A::Arguments) + Send + Sync>,
         started: Arc<dyn Fn(ActorRef<A::Msg>) + Send + Sync>,
-    ) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+    ) {
         let supervisor = self.clone();
-        Box::pin(async move {
-            let ((actor, arguments), again, announce) = (make(), supervisor.clone(), started.clone());
-            match supervisor.spawn(actor, arguments, move || again.keep_running(make, started)).await {
-                Ok(child) => announce(child),
-                Err(error) => {
-                    tracing::error!(%error, actor = std::any::type_name::<A>(), "an actor does not start")
+        let (attempted, first_attempt) = oneshot::channel::<()>();
+        let mut attempted = Some(attempted);
+        tokio::spawn(async move {
+            let mut delay = Duration::ZERO;
+            loop {
+                let began = Instant::now();
+                let (actor, arguments) = make();
+                let (failed, failure) = oneshot::channel();
+                let report = async move || {
+                    let _ = failed.send(());
+                };
+                let spawned = supervisor.spawn(actor, arguments, report).await.map(&*started);
+                drop(attempted.take());
+                match spawned {
+                    Ok(()) => {
+                        // The sender is dropped if the actor was asked to stop.
+                        let Ok(()) = failure.await else { return };
+                    }
+                    Err(error) => {
+                        tracing::error!(%error, actor = std::any::type_name::<A>(), "an actor does not start");
+                    }
                 }
+                if began.elapsed() > MAX_RESTART_DELAY {
+                    delay = Duration::ZERO;
+                }
+                tokio::time::sleep(delay).await;
+                delay = (delay * 2).clamp(MIN_RESTART_DELAY, MAX_RESTART_DELAY);
             }
-        })
+        });
+        let _ = first_attempt.await;
     }
 }
 
@@ -113,6 +142,8 @@ fn note(children: &mut HashMap<ActorId, Child>, id: ActorId, news: Child) {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
     use ractor::RpcReplyPort;
     use tokio::sync::mpsc;
 
@@ -138,6 +169,32 @@ mod tests {
         ) -> Result<(), ActorProcessingErr> {
             Ok(port.expect("asked to panic").send(())?)
         }
+    }
+
+    /// Fails to start, or panics in doing so, as it is told.
+    struct Unstartable;
+
+    impl Actor for Unstartable {
+        type Msg = ();
+        type State = ();
+        type Arguments = usize;
+
+        async fn pre_start(&self, _: ActorRef<()>, attempt: usize) -> Result<(), ActorProcessingErr> {
+            assert_ne!(attempt, 1, "asked to panic");
+            if attempt < 3 { Err("asked to fail".into()) } else { Ok(()) }
+        }
+    }
+
+    #[tokio::test]
+    async fn an_actor_that_does_not_start_is_tried_again_after_longer_and_longer_delays() {
+        let supervisor = Supervisor::start().await.unwrap();
+        let (announce, mut started) = mpsc::unbounded_channel();
+        let attempts = AtomicUsize::new(0);
+        let make = move || (Unstartable, attempts.fetch_add(1, Relaxed));
+        let began = Instant::now();
+        supervisor.keep_running(Arc::new(make), Arc::new(move |child| announce.send(child).unwrap())).await;
+        started.recv().await.unwrap();
+        assert!(began.elapsed() >= MIN_RESTART_DELAY * 3);
     }
 
     #[tokio::test]

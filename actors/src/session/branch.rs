@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use execd_bwrap::Sandbox;
 use execd_bwrap::layer::{Budget, Image, Layer, Surroundings};
+use futures_util::future::OptionFuture;
 use tokio::task::{block_in_place, yield_now};
 use tokio::time::timeout;
 use uuid::Uuid;
@@ -15,8 +16,8 @@ use super::admission::{Admission, Work};
 use super::footing::revert;
 use super::{Checkpoint, Footing, Session};
 use crate::Error;
+use crate::disk_reserve::DiskReserve;
 use crate::factory::{Blueprint, Built};
-use crate::metrics::to_the_end;
 
 /// How long a reset waits for the old processes to go.
 const RESET_PATIENCE: Duration = Duration::from_secs(2);
@@ -24,7 +25,7 @@ const RESET_PATIENCE: Duration = Duration::from_secs(2);
 impl Session {
     pub async fn checkpoint(&self) -> Result<Arc<Checkpoint>, Error> {
         let session = self.clone();
-        to_the_end("checkpoint", async move { session.capture(true).await }).await
+        self.run_operation("checkpoint", async move { session.capture(true).await }).await
     }
 
     /// The present state. Unless it is `listed`, it lasts only as long as its forks need it.
@@ -47,7 +48,7 @@ impl Session {
                 .await
                 .map(|_| checkpoint)
         };
-        let ready = ready_images(&admission)?;
+        let ready = self.ready_images(&admission)?;
         if admission.footing.overlays().all(|(index, _)| ready[index].is_some()) {
             return keep(ready).await;
         }
@@ -62,6 +63,14 @@ impl Session {
         kept
     }
 
+    /// An image of each overlay whose top is empty.
+    fn ready_images(&self, admission: &Admission) -> std::io::Result<Vec<Option<Image>>> {
+        let store = self.store()?;
+        let image =
+            |layer: &Option<Layer>| layer.as_ref().map_or(Ok(None), |layer| layer.ready_image(&store.shelf));
+        block_in_place(|| admission.footing.layers.iter().map(image).collect())
+    }
+
     async fn take_images(
         &self,
         admission: &mut Admission,
@@ -72,7 +81,7 @@ impl Session {
         let is_held = quieten(admission, sandbox, &indices).await?;
         if images.iter().any(Option::is_some) {
             // All must be of one moment, and processes ran until now.
-            images = ready_images(admission)?;
+            images = self.ready_images(admission)?;
         }
         for index in indices {
             if images[index].is_none() && !is_held {
@@ -116,7 +125,9 @@ impl Session {
             self.refoot(admission, admission.footing.with(&handovers), None).await?;
             return Ok(Some(image));
         }
-        let frozen = frozen.inspect_err(|_| sandbox.kill());
+        if let Err(error) = &frozen {
+            self.end_unless_unchanged(sandbox, error).await;
+        }
         block_in_place(|| revert(handovers, Some(sandbox)));
         Ok(frozen.map(|_| None)?)
     }
@@ -130,12 +141,17 @@ impl Session {
     /// Ends every process, and goes back to the files and the shell state of a checkpoint.
     pub async fn roll_back(&self, checkpoint_id: String) -> Result<(), Error> {
         let session = self.clone();
-        to_the_end("rollback", async move {
+        self.run_operation("rollback", async move {
             let (checkpoint, store) = (session.find_checkpoint(&checkpoint_id).await?, session.store()?);
             // First, so that a refusal stops nothing.
             block_in_place(|| checkpoint.images.iter().flatten().try_for_each(Image::check))?;
-            let (mut admission, snapshot) =
-                (session.exclude(Work::Urgent).await?, checkpoint.snapshot.clone());
+            let mut admission = session.exclude_urgently().await?;
+            let reserve = if session.is_disk_full() {
+                session.release_disk_reserve(&mut admission).await?
+            } else {
+                None
+            };
+            let snapshot = checkpoint.snapshot.clone();
             let succeed = move |index: usize, layer: &Layer| {
                 let image = checkpoint.images[index].as_ref().expect("each overlay has an image");
                 Ok(layer.roll_back(image, &store.shelf)?)
@@ -150,15 +166,42 @@ impl Session {
                 // If it does not start now, the next run tries again and says why.
                 drop(lease.ready_shell().await);
             });
+            OptionFuture::from(reserve.map(DiskReserve::refill)).await;
             Ok(())
         })
         .await
     }
 
+    /// Stops the session's runs and transfers, and waits until nothing else is admitted.
+    pub(crate) async fn exclude_urgently(&self) -> Result<Admission, Error> {
+        self.exclude(Work::Urgent).await
+    }
+
+    /// Whether the session's layers lie on a disk that may have no room for new ones.
+    pub(crate) fn is_disk_full(&self) -> bool {
+        self.spec().persists() && self.store().is_ok_and(|store| store.reserve.is_disk_full())
+    }
+
+    /// Makes room for new layers. Returns the reserve if it was held, for the caller to refill.
+    pub(crate) async fn release_disk_reserve(
+        &self,
+        admission: &mut Admission,
+    ) -> Result<Option<Arc<DiskReserve>>, Error> {
+        // The processes end first, since the one that filled the disk would take this space too.
+        self.mount(admission, Vec::new(), true).await?;
+        admission.lease.as_mut().expect("urgent work has the shell").shell = None;
+        let reserve = self.store()?.reserve.clone();
+        Ok(block_in_place(|| reserve.release())?.then_some(reserve))
+    }
+
     /// Moves the session into a new sandbox, whose layers take the place of its own.
-    pub(crate) async fn renew(&self, blueprint: Arc<Blueprint>, built: Built) -> Result<(), Error> {
+    pub(crate) async fn renew(
+        &self,
+        mut admission: Admission,
+        blueprint: Arc<Blueprint>,
+        built: Built,
+    ) -> Result<(), Error> {
         let Built { launcher, shell, snapshot, directory, mut layers, .. } = built;
-        let mut admission = self.exclude(Work::Urgent).await?;
         let succeed = move |index: usize, layer: &Layer| {
             Ok(layer.yield_to(layers[index].take().expect("each overlay has a layer"))?)
         };
@@ -194,10 +237,4 @@ async fn quieten(admission: &mut Admission, sandbox: &Sandbox, mounts: &[usize])
     }
     let shell = admission.shell().map(|shell| shell.pid());
     Ok(!sandbox.quieten(mounts.into(), shell).await?.is_empty())
-}
-
-/// An image of each overlay whose top is empty.
-fn ready_images(admission: &Admission) -> std::io::Result<Vec<Option<Image>>> {
-    let image = |layer: &Option<Layer>| layer.as_ref().map_or(Ok(None), Layer::ready_image);
-    block_in_place(|| admission.footing.layers.iter().map(image).collect())
 }

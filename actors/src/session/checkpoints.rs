@@ -28,7 +28,7 @@ impl Checkpoint {
     }
 }
 
-/// Work for the actor to do on its list, which it lacks once the session has ended.
+/// Work for the actor to do on its list, which it lacks once the session is deleted.
 pub type Errand = Box<dyn FnOnce(Result<&mut Checkpoints, Error>) + Send>;
 
 #[derive(Default)]
@@ -80,7 +80,7 @@ impl Checkpoints {
 }
 
 impl Session {
-    /// Runs `work` in the actor. Checkpoints end with the sandbox.
+    /// Runs `work` in the actor. Checkpoints last until the session is deleted or expires.
     pub(super) async fn use_checkpoints<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Checkpoints) -> Result<T, Error> + Send + 'static,

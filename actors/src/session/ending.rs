@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use super::actor::{Message, Reply, State};
 use super::checkpoints::Checkpoints;
 use super::{Session, Status};
+use crate::budget::RETAINED_SESSIONS;
 use crate::{Ending, Error, StopReason, metrics};
 
 /// How long a delete waits for the processes and layers to go. After that they go unwatched.
@@ -28,6 +29,8 @@ pub enum Cause {
     Crashed,
     /// A task that had its shell or its layers panicked.
     Panicked,
+    /// A remount failed part of the way, so it is not known which layers the sandbox writes to.
+    RemountFailed,
     Shutdown,
 }
 
@@ -37,7 +40,7 @@ impl Cause {
             Self::Deleted | Self::Purged => "deleted",
             Self::Expired => "idle",
             Self::Quota => "quota",
-            Self::Crashed | Self::Panicked => "crashed",
+            Self::Crashed | Self::Panicked | Self::RemountFailed => "crashed",
             Self::Shutdown => "shutdown",
         }
     }
@@ -60,12 +63,15 @@ impl Session {
     ) -> Result<T, Error> {
         let is_active = || self.0.summary.borrow().status == Status::Active;
         let was_active = is_active();
-        match metrics::to_the_end(operation, work).await {
-            Err(Error::Io(_) | Error::Layer(LayerError::Io(_))) if was_active && !is_active() => {
-                Err(self.has_ended())
+        let result = metrics::to_the_end(operation, work).await;
+        if was_active && matches!(result, Err(Error::Io(_) | Error::Layer(LayerError::Io(_)))) {
+            // The actor kills the sandbox before it publishes the end. Its next answer comes after both.
+            let _ = self.use_checkpoints(|_| Ok(())).await;
+            if !is_active() {
+                return Err(self.has_ended());
             }
-            result => result,
         }
+        result
     }
 }
 
@@ -86,7 +92,13 @@ impl State {
     pub fn end(&mut self, cause: Cause, reply: Reply<()>) -> bool {
         let (spec, status) = (self.manifest.spec.clone(), self.summary.status);
         let retention = spec.retain.filter(|retain| !retain.is_zero() && self.directory.is_some());
-        let lingering = retention.unwrap_or(self.shared.settings.get().retain.0);
+        // A session with no stored layer is created even when no more can be retained, so it is not kept then.
+        let may_linger = self.directory.is_some() || RETAINED_SESSIONS.used() < RETAINED_SESSIONS.limit();
+        let lingering = if may_linger {
+            retention.unwrap_or(self.shared.settings.get().retain.0)
+        } else {
+            Duration::ZERO
+        };
         // The status to stay around in, if any, and for how long.
         let (why, afterlife) = match (cause, status) {
             (Cause::Deleted, Status::Destroyed) => {
@@ -103,12 +115,18 @@ impl State {
                 Some((Status::Dead, lingering)),
             ),
             (Cause::Crashed, Status::Active) => {
-                ("its sandbox was killed".into(), Some((Status::Dead, lingering)))
+                let error = self.live.as_ref().and_then(|live| live.launcher.sandbox.init_error());
+                let why = error
+                    .map_or("its sandbox was killed".into(), |error| format!("its sandbox failed: {error}"));
+                (why, Some((Status::Dead, lingering)))
             }
             (Cause::Panicked, Status::Active) => {
                 ("its work met an internal error".into(), Some((Status::Dead, lingering)))
             }
-            (Cause::Quota | Cause::Crashed | Cause::Panicked, _) => return false,
+            (Cause::RemountFailed, Status::Active) => {
+                ("its workspace could not be mounted again".into(), Some((Status::Dead, lingering)))
+            }
+            (Cause::Quota | Cause::Crashed | Cause::Panicked | Cause::RemountFailed, _) => return false,
             (Cause::Deleted, _) => ("it was deleted".into(), retention.map(|kept| (Status::Destroyed, kept))),
             (Cause::Expired, Status::Active) => {
                 ("it was idle".into(), retention.map(|kept| (Status::Destroyed, kept)))
@@ -134,10 +152,20 @@ impl State {
             self.shared.registry.remove(&self.id);
             // Handles on the session may outlive it, and must not keep its frozen layers.
             self.summary.footing = Arc::default();
+        } else {
+            for layer in Arc::make_mut(&mut self.summary.footing).layers.iter_mut().flatten() {
+                *layer = layer.unmounted();
+            }
         }
-        self.checkpoints = Checkpoints::default();
+        // A dead session keeps them, so that its work can go on in a fork.
+        if status == Status::Destroyed {
+            self.checkpoints = Checkpoints::default();
+        }
         self.weigh_frozen();
         self.publish();
+        if afterlife.is_some() {
+            self.shared.registry.retain(self.id, self.clock);
+        }
 
         let mut manifest = self.manifest.clone();
         manifest.retained_until = Some(SystemTime::now() + kept_for);

@@ -7,9 +7,9 @@ use execd_bwrap::Sandbox;
 use execd_bwrap::layer::{Handover, Layer};
 use tokio::task::block_in_place;
 
-use super::Session;
 use super::actor::Message;
 use super::admission::Admission;
+use super::{Cause, Session};
 use crate::Error;
 use crate::factory::Blueprint;
 use crate::shell::Launcher;
@@ -71,7 +71,7 @@ pub fn revert(handovers: Handovers, sandbox: Option<&Sandbox>) {
 
 impl Session {
     pub(super) fn store(&self) -> io::Result<Arc<Store>> {
-        self.0.shared.store.clone().ok_or_else(|| io::Error::other("there is no state directory"))
+        self.0.shared.store().ok_or_else(|| io::Error::other("there is no state directory"))
     }
 
     /// Has `succeed` replace the layer of each of these mounts on disk, or none.
@@ -109,6 +109,7 @@ impl Session {
             let mounts =
                 handovers.iter().map(|(index, handover)| (*index, blueprint.mount(*index, &handover.new)));
             if let Err(error) = sandbox.swap(mounts.collect(), kill, shell).await {
+                self.end_unless_unchanged(&sandbox, &error).await;
                 block_in_place(|| revert(handovers, Some(&sandbox)));
                 return Err(error.into());
             }
@@ -116,6 +117,23 @@ impl Session {
         let footing =
             Footing { rewinds: admission.footing.rewinds + 1, ..admission.footing.with(&handovers) };
         self.refoot(admission, footing, None).await
+    }
+
+    /// Ends the session, unless the remount that failed is known to have changed nothing. Call it
+    /// before putting the old layers back: a sandbox that has mounted the new ones would go on
+    /// writing where no diff or commit looks.
+    pub(super) async fn end_unless_unchanged(&self, sandbox: &Sandbox, error: &io::Error) {
+        if execd_bwrap::mounts_unchanged(error) {
+            return;
+        }
+        // If init has ended, its own error is the better cause.
+        let cause = if sandbox.is_alive() {
+            tracing::warn!(id = %self.id(), %error, "a remount failed");
+            Cause::RemountFailed
+        } else {
+            Cause::Crashed
+        };
+        let _ = self.end(cause).await;
     }
 
     /// Tells the actor, and with it the meter and all later work.

@@ -11,10 +11,10 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 use super::detach::{Surroundings, detach};
 use super::directory::Need;
 use super::frozen::{Frozen, Shelf};
-use super::ledger::Ledger;
+use super::ledger::{self, Ledger};
 use super::squash::squash;
 use super::walk::Walk;
-use super::{Layer, LayerError, Origin, Top, UPPER, WORK, make_home, open_workspace, remove_tree, tree};
+use super::{Layer, LayerError, Origin, Top, UPPER, WORK, make_home, remove_tree, tree};
 use crate::Context;
 
 /// The most frozen layers under one top. Each slows every look-up of a missing name a little.
@@ -27,7 +27,8 @@ pub struct Image {
     /// Newest first.
     pub frozen: Vec<Arc<Frozen>>,
     /// What had been committed by then. A commit replaces the file, so this one stays as it is.
-    ledger: Option<Arc<File>>,
+    /// It is a hard link on the shelf, since an open file for each checkpoint would use up the descriptors.
+    ledger: Option<Arc<Frozen>>,
 }
 
 /// What taking an image may use.
@@ -60,7 +61,7 @@ fn exchange(a: &Path, b: &Path) -> io::Result<()> {
 impl Image {
     /// Refuses if its workspace has gone.
     pub fn check(&self) -> Result<(), LayerError> {
-        open_workspace(&self.origin.workspace, (self.origin.inode, self.origin.born), Need::Read).map(drop)
+        self.origin.open_workspace(Need::Read).map(drop)
     }
 
     /// A layer for another session, which is about to mount `workspace`.
@@ -71,10 +72,14 @@ impl Image {
             return Err(LayerError::Refused(cause));
         }
         let layer = self.start(top, shelf)?;
-        if let Some((ledger, directory)) = self.ledger.as_ref().zip(layer.directory()) {
-            Ledger::duplicate(ledger, directory)?;
+        if let Some((ledger, directory)) = self.open_ledger()?.zip(layer.directory()) {
+            Ledger::duplicate(&ledger, directory)?;
         }
         Ok(layer)
+    }
+
+    fn open_ledger(&self) -> io::Result<Option<File>> {
+        self.ledger.as_ref().map(|link| File::open(link.directory())).transpose().step("read the ledger")
     }
 
     fn start(&self, top: Top, shelf: &Shelf) -> Result<Layer, LayerError> {
@@ -94,7 +99,7 @@ impl Image {
 
 impl Layer {
     /// An image of the frozen layers, if the top adds nothing to them.
-    pub fn ready_image(&self) -> io::Result<Option<Image>> {
+    pub fn ready_image(&self, shelf: &Arc<Shelf>) -> io::Result<Option<Image>> {
         let top = self.open_level(0)?;
         if !top.is_empty()? {
             return Ok(None);
@@ -103,11 +108,18 @@ impl Layer {
             Some(_) => self.open_level(1)?.attributes()?,
             None => self.origin.root.clone(),
         };
-        (top.attributes()? == beneath).then(|| self.image_of(self.frozen.clone())).transpose()
+        (top.attributes()? == beneath).then(|| self.image_of(self.frozen.clone(), shelf)).transpose()
     }
 
-    fn image_of(&self, frozen: Vec<Arc<Frozen>>) -> io::Result<Image> {
-        let ledger = self.directory().map(Ledger::open).transpose()?.flatten().map(Arc::new);
+    fn image_of(&self, frozen: Vec<Arc<Frozen>>, shelf: &Arc<Shelf>) -> io::Result<Image> {
+        let mut ledger = None;
+        if let Some(path) = self.directory().map(|directory| directory.join(ledger::FILE_NAME))
+            && path.try_exists().step("read the ledger")?
+        {
+            let link = shelf.vacancy().share(0);
+            fs::hard_link(path, link.directory()).step("link the ledger")?;
+            ledger = Some(link);
+        }
         Ok(Image { origin: self.origin.clone(), frozen, ledger })
     }
 
@@ -124,7 +136,10 @@ impl Layer {
                 self.origin.workspace
             )));
         }
-        Ok(self.image_of(self.squashed(0..1 + self.due_for_merging(budget.room), protected, budget)?)?)
+        Ok(self.image_of(
+            self.squashed(0..1 + self.due_for_merging(budget.room), protected, budget)?,
+            budget.shelf,
+        )?)
     }
 
     /// Takes an image that an empty top can go on from. Nothing may write to the layer meanwhile,
@@ -149,7 +164,7 @@ impl Layer {
         // The new top is made where the old one will lie, so that one exchange moves both.
         let place = budget.shelf.vacancy().share(bytes);
         frozen.insert(0, place.clone());
-        let image = self.image_of(frozen.clone())?;
+        let image = self.image_of(frozen.clone(), budget.shelf)?;
         let new = Self { origin: self.origin.clone(), top: Top::Disk(place.directory()), frozen };
         make_home(&place.directory(), &self.open_level(0)?)?;
         new.record()?;
@@ -199,7 +214,7 @@ impl Layer {
         let new = image.start(Top::Disk(place.directory()), shelf)?;
         let mut ledger = Ledger::load(directory)?;
         if !ledger.is_blank() {
-            ledger.rewind(Walk::new(&new, &[])?, &Ledger::read(image.ledger.as_deref())?)?;
+            ledger.rewind(Walk::new(&new, &[])?, &Ledger::read(image.open_ledger()?.as_ref())?)?;
             ledger.write_first(&place.directory())?;
         }
         Ok(self.hand_over(new, place)?)
@@ -210,14 +225,14 @@ impl Layer {
         let place = shelf.vacancy().share(0);
         let new =
             Self::create(Top::Disk(place.directory()), &self.origin.workspace, self.origin.covered.clone())?;
-        Ledger::as_of_now().write_first(&place.directory())?;
+        Ledger::after_reset(self.directory()).write_first(&place.directory())?;
         self.hand_over(new, place)
     }
 
     /// Gives this layer's place to `fresh`, which another sandbox has mounted, and takes its place.
     pub fn yield_to(&self, fresh: Self) -> io::Result<Handover> {
         if let Some(directory) = fresh.directory() {
-            Ledger::as_of_now().write_first(directory)?;
+            Ledger::after_reset(self.directory()).write_first(directory)?;
         }
         self.trade_places(fresh)
     }

@@ -213,8 +213,11 @@ fn add_mount(
     }
     let is_overlay = mode == WorkspaceMode::Overlay;
     let (persist, cap) = match mount.persist {
-        // Where nothing can be stored, a plain create still works, and its reply has no `artifacts`.
-        None => (is_overlay && defaults.persist && app.sessions.capabilities().persist.is_ok(), None),
+        None => {
+            // Where nothing can ever be stored, a plain create still works, and its reply has no `artifacts`.
+            let found = app.sessions.capabilities();
+            (is_overlay && defaults.persist && (found.persist.is_ok() || found.persist_lacks_space), None)
+        }
         Some(Persist::Retained { enabled: Some(false), max_size_bytes, .. }) => (false, max_size_bytes),
         Some(_) if !is_overlay => return invalid("takes `persist` only in mode \"overlay\""),
         Some(Persist::Switch(enabled)) => (enabled, None),

@@ -58,9 +58,7 @@ pub async fn run(query: Query, body: Body, app: Arc<App>) -> Answer {
     }
     let mut encoder = OutputEncoder::new(frames, fields.encoding(), app.settings.get().line_endings);
     let (request, spec) = (fields.into_request()?, create::session_spec(session, &app)?);
-    // In a task, so that the session is deleted even if the client leaves while it is made.
-    let created = tokio::spawn(async move { app.sessions.create(spec).await.map(Doomed) });
-    let session = created.await.map_err(execd_actors::Error::from)??;
+    let session = Doomed(app.sessions.create(spec).await?);
     let ((run, output), id) = (session.0.run(request).await?, session.0.id());
     encoder.frames.event("init", json!({ "text": run.id, "session_id": id }));
     let last_run = LastRun { output, outcome: None, session };

@@ -77,13 +77,11 @@ fn an_error_at_any_step_of_a_checkpoint_leaves_the_session_as_it_was() {
 }
 
 #[test]
-fn a_full_disk_fails_a_checkpoint_and_a_rollback_and_nothing_else() {
+fn a_full_disk_fails_a_checkpoint_and_nothing_else() {
     let daemon = Daemon::builder().prelude("mkdir state; mount -t tmpfs -o size=1M none state").start();
     let (session, _) = daemon.session("");
-    let empty = session.checkpoint();
     session.ok("echo 1 >a; ! cat /dev/zero >filler");
     assert!(session.post("/checkpoints", json!({})).text().contains("No space"));
-    assert!(session.post("/rollback", json!({ "checkpoint_id": empty })).text().contains("No space"));
     session.ok("rm filler");
     session.roll_back(&session.checkpoint());
     assert_eq!(session.ok("ls; cat a"), "a\n1\n");

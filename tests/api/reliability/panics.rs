@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::support::{Daemon, HostDaemon, Route, Session, Shell, eventually, host};
@@ -160,4 +161,47 @@ fn housekeeping_actors_start_again_and_do_their_work() {
     eventually("the idle session ends", || idle.get("").status == 404);
     eventually("the greedy session is stopped", || has_status(&greedy, "dead"));
     eventually("the command is forgotten", || status() != 200);
+}
+
+#[test]
+fn the_pool_refills_again_after_a_refill_has_panicked() {
+    let daemon = wired(&[]);
+    let workspace = daemon.workspace("");
+    let cycle = || daemon.session_on(&workspace).delete("").json(200);
+    fs::write(daemon.path("wires/refill"), "").unwrap();
+    eventually("a refill panics", || {
+        cycle();
+        !daemon.path("wires/refill").exists()
+    });
+    // These use up what was warm before the panic.
+    for _ in 0..3 {
+        cycle();
+    }
+    eventually("a sandbox is warm again", || !daemon.descendants_named("execd-init").is_empty());
+}
+
+#[test]
+fn a_session_is_scanned_again_after_a_scan_has_panicked() {
+    let daemon = wired(&["--upper-max-bytes=1MiB"]);
+    for place in ["scan", "walk"] {
+        let (session, workspace) = daemon.session("touch signal");
+        // It writes when the test says so, with no run whose end would have it measured.
+        let writer = "(until [ -s signal ]; do sleep .02; done; head -c 2M /dev/zero >big; sleep 300) &";
+        trip(&daemon, place, || session.ok(writer));
+        host(&workspace, "echo go >>signal");
+        eventually("the session is stopped", || has_status(&session, "dead"));
+        session.delete("").json(200);
+    }
+}
+
+#[test]
+fn a_session_works_and_is_recorded_after_the_manifest_write_has_panicked() {
+    let mut daemon = wired(&[]);
+    let created = trip(&daemon, "manifest", || daemon.session("").0.created);
+    daemon.attach(created.clone()).ok("touch made");
+    let manifest =
+        daemon.path("state/sessions").join(created["session_id"].as_str().unwrap()).join("session.json");
+    eventually("the manifest is written", || manifest.metadata().unwrap().len() > 0);
+    daemon.0.signal(Signal::KILL);
+    assert_eq!(daemon.builder.clone().start().attach(created).diff_names(), ["made"]);
 }
