@@ -158,6 +158,7 @@ impl Meter {
             let footing = self.footing();
             let walk = spawn_blocking(move || {
                 tripwire::pass("walk");
+                footing.layers.iter().flatten().for_each(Layer::note_directories);
                 let disk_mark = meter.disk_mark();
                 let bytes = footing.layers.iter().flatten().map(Layer::usage).sum();
                 meter.stored().set(bytes);
