@@ -119,6 +119,9 @@ async fn listen(
             Ok(Some(Err(Error::Capacity(_)))) => {
                 return Parting::After(vec![close(1009, "the message exceeds max_body_bytes")]);
             }
+            Ok(Some(Err(Error::Io(error)))) if error.kind() == std::io::ErrorKind::OutOfMemory => {
+                return Parting::After(vec![close(1013, "bodies_total_max_bytes is reached")]);
+            }
             Ok(Some(Err(Error::Utf8(_)))) => {
                 return Parting::After(vec![close(1007, "a text frame must be UTF-8")]);
             }
