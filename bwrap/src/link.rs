@@ -71,9 +71,10 @@ impl Link {
         // Watching for room all the time would wake the daemon whenever init reads.
         let socket = watch_for(socket.into(), Interest::READABLE)?;
         let (calls, queue) = mpsc::unbounded_channel();
-        let replies = Replies::default();
+        let mut replies = Replies::default();
         let link = Self { calls, fatal: replies.fatal.clone() };
-        Ok((link, tokio::spawn(Self::relay(socket, queue, replies))))
+        // `replies` outlives the queue, so a caller that hears of the end also finds the link closed.
+        Ok((link, tokio::spawn(async move { Self::relay(socket, queue, &mut replies).await })))
     }
 
     /// Why init exited, if it said.
@@ -119,7 +120,7 @@ impl Link {
     async fn relay(
         socket: AsyncFd<OwnedFd>,
         mut queue: mpsc::UnboundedReceiver<Call>,
-        mut replies: Replies,
+        replies: &mut Replies,
     ) -> io::Result<()> {
         let mut outgoing: Option<Outgoing> = None;
         let mut last_id = 0;
