@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use execd_bwrap::launch::{self, HostProgram};
 use execd_bwrap::{Exit, Process};
+use execd_conf::Settings;
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -22,10 +23,12 @@ impl Entrypoint {
             .map(|kind| signal(SignalKind::from_raw(kind.as_raw())).map(|listener| (kind, listener)));
         let streams = [std::io::stdin().as_fd(), std::io::stdout().as_fd(), std::io::stderr().as_fd()]
             .map(|fd| fd.try_clone_to_owned());
+        // It starts Jupyter and the database, so it needs their credentials even under hardening.
+        let token = Settings::variable("access_token");
         let program = HostProgram {
             program: argv[0].clone().into(),
             argv,
-            env: launch::inherited_environment(),
+            env: std::env::vars_os().filter(|(name, _)| name.to_str() != token).collect(),
             fds: (0..).zip(streams).map(|(number, fd)| Ok((number, fd?))).collect::<std::io::Result<_>>()?,
             is_entrypoint: true,
             ..HostProgram::default()

@@ -1,7 +1,9 @@
 //! Sets up the confinement of host processes, and keeps a true account of it.
 
 use anyhow::Context;
-use execd_bwrap::launch::{FloorReport, FloorSettings, LandlockPaths, LayerState, install_floor};
+use execd_bwrap::launch::{
+    FloorReport, FloorSettings, LandlockPaths, LayerState, install_floor, withhold_variables,
+};
 use execd_conf::Settings;
 use rustix::process::{DumpableBehavior, getpid, set_child_subreaper, set_dumpable_behavior};
 use serde_json::{Value, json};
@@ -25,6 +27,11 @@ impl Hardening {
             // Or a workload of the same uid could read the token out of our memory or environment.
             set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot become non-dumpable")?;
         }
+        // Without hardening, programs may rely on the others: Jupyter's token, or a collector's headers.
+        withhold_variables(match settings.hardening {
+            true => Settings::secret_variables().collect(),
+            false => Vec::from_iter(Settings::variable("access_token")),
+        });
         let FloorReport { cap_drop, seccomp, landlock } = install_floor(FloorSettings {
             keep_capabilities: settings.hardening.then_some(&settings.keep_capabilities),
             seccomp_deny: settings.seccomp_deny.as_deref(),

@@ -60,7 +60,7 @@ pub struct App {
 }
 
 fn main() -> ExitCode {
-    if let Some(code) = execd_bwrap::init::run_if_asked() {
+    if let Some(code) = execd_bwrap::init::run_if_asked().or_else(launch::run_service_if_asked) {
         return code;
     }
     run().unwrap_or_else(|error| {
@@ -173,6 +173,7 @@ async fn serve(
     if settings.init {
         launch::stop_descendants(settings.init_grace.0).await;
     }
+    launch::dismiss_watchdog();
     server.drain(LAST_WORDS).await;
     drop(tokio::time::timeout(LAST_WORDS, OptionFuture::from(exporter.map(Exporter::finish))).await);
     Ok(code.into())

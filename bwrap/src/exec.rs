@@ -8,7 +8,8 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::ptr::null;
+use std::ptr::{null, null_mut};
+use std::sync::atomic::AtomicI32;
 
 use nix::sched::CloneFlags;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
@@ -18,6 +19,8 @@ use crate::sys::last_errno;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const STACK_BYTES: usize = 64 << 10;
+/// A multiple of every page size.
+const GUARD_BYTES: usize = 64 << 10;
 /// Above every target, so that placing one descriptor cannot overwrite another.
 pub const PARKING: RawFd = 64;
 
@@ -118,24 +121,67 @@ impl Exec {
 /// The child has its parent's own memory until exec, as in `posix_spawn`, so that nothing is copied.
 pub const BORROW_MEMORY: CloneFlags = CloneFlags::CLONE_VM;
 
+/// A child's stack. An overflow hits the guard below it, and so cannot write to the parent's memory.
+struct Stack(*mut c_void);
+
+impl Stack {
+    fn new() -> Result<Self, Errno> {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_STACK;
+        // SAFETY: the kernel picks the address, so the mapping replaces nothing.
+        let base =
+            unsafe { libc::mmap(null_mut(), GUARD_BYTES + STACK_BYTES, libc::PROT_NONE, flags, -1, 0) };
+        if base == libc::MAP_FAILED {
+            return Err(last_errno());
+        }
+        let stack = Self(base);
+        let usable = base.wrapping_byte_add(GUARD_BYTES);
+        // SAFETY: the range lies inside the mapping, which nothing uses yet.
+        let result = unsafe { libc::mprotect(usable, STACK_BYTES, libc::PROT_READ | libc::PROT_WRITE) };
+        if result == 0 { Ok(stack) } else { Err(last_errno()) }
+    }
+
+    fn top(&self) -> *mut c_void {
+        self.0.wrapping_byte_add(GUARD_BYTES + STACK_BYTES)
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        // SAFETY: this owns the mapping, and the child that ran on it has called exec or ended.
+        unsafe { libc::munmap(self.0, GUARD_BYTES + STACK_BYTES) };
+    }
+}
+
 /// Runs `child` in a new process, and waits until that has called exec or ended.
 ///
 /// # Safety
 ///
 /// `child` must stay within a few small frames. Unless this process has one thread, it may make
 /// only plain system calls. No signal handler may run in it.
-pub unsafe fn start_child(flags: CloneFlags, mut child: &mut dyn FnMut()) -> Result<Pid, Errno> {
+pub unsafe fn start_child(flags: CloneFlags, child: &mut dyn FnMut()) -> Result<Pid, Errno> {
+    // SAFETY: the caller makes the same promise.
+    unsafe { start_child_noting_pid(flags, &AtomicI32::new(0), child) }
+}
+
+/// The kernel stores the pid in `noted` before the child runs, so other threads know it during the wait.
+///
+/// # Safety
+///
+/// As for `start_child`.
+pub unsafe fn start_child_noting_pid(
+    flags: CloneFlags,
+    noted: &AtomicI32,
+    mut child: &mut dyn FnMut(),
+) -> Result<Pid, Errno> {
     extern "C" fn enter(child: *mut c_void) -> c_int {
         // SAFETY: it points to the argument below, whose owner sleeps for as long as this runs.
         unsafe { (*child.cast::<&mut dyn FnMut()>())() };
         127
     }
-    // Aligned as a stack must be. It stays unfilled, so only the pages in use are touched.
-    let mut stack = Box::<[u128]>::new_uninit_slice(STACK_BYTES / size_of::<u128>());
-    let flags = flags.bits() | libc::CLONE_VFORK | libc::SIGCHLD;
+    let stack = Stack::new()?;
+    let flags = flags.bits() | libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID | libc::SIGCHLD;
     // SAFETY: this thread sleeps until the child execs or exits, so the child alone uses `stack`
-    // and `child`. The caller answers for what that does.
-    let pid =
-        unsafe { libc::clone(enter, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut child).cast()) };
+    // and `child`. The caller answers for what that does. The kernel writes one aligned word to `noted`.
+    let pid = unsafe { libc::clone(enter, stack.top(), flags, (&raw mut child).cast(), noted.as_ptr()) };
     Pid::from_raw(pid.max(0)).ok_or_else(last_errno)
 }

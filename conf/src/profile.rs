@@ -1,5 +1,6 @@
 //! Profiles, and what a create request gets for the fields that it leaves out.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -83,6 +84,6 @@ pub fn is_secret_variable(name: &str) -> bool {
 
 /// Whether a variable configures the daemon. These never pass into an isolated session.
 pub fn is_daemon_variable(name: &str) -> bool {
-    name.starts_with("EXECD_")
-        || matches!(name, "JUPYTER_HOST" | "JUPYTER_TOKEN" | "OTEL_EXPORTER_OTLP_HEADERS")
+    static SECRETS: LazyLock<Vec<&str>> = LazyLock::new(|| Settings::secret_variables().collect());
+    name.starts_with("EXECD_") || name == "JUPYTER_HOST" || SECRETS.contains(&name)
 }

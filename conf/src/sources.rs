@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::files::{ConfigError, Text};
 use crate::hiding::{Hiding, hide};
 use crate::settings::{Overrides, Settings};
-use crate::values::{HIDDEN, Secret};
+use crate::values::HIDDEN;
 use crate::{isolation_file, yaml};
 
 /// The YAML file's name, when `--config` gives a directory.
@@ -22,16 +22,6 @@ pub struct Sources {
     given: Overrides,
     /// Strongest first.
     files: Vec<ConfigFile>,
-}
-
-fn secrets(settings: &Settings) -> [(&'static str, &Secret); 5] {
-    [
-        ("access_token", &settings.access_token),
-        ("metrics_token", &settings.metrics_token),
-        ("jupyter_token", &settings.jupyter_token),
-        ("otlp_headers", &settings.otlp_headers),
-        ("sql_url", &settings.sql_url),
-    ]
 }
 
 impl Sources {
@@ -75,7 +65,7 @@ impl Sources {
                 return Err(self.blame(key, format_args!("{path:?} is not an absolute path")));
             }
         }
-        for (key, secret) in secrets(&settings) {
+        for (key, secret) in settings.secrets() {
             let text = secret.expose().unwrap_or_default();
             if text == HIDDEN {
                 return Err(self.blame(key, "this is what --print-config shows in place of a secret"));
@@ -108,7 +98,7 @@ impl Sources {
     pub fn exposed_files(&self) -> impl Iterator<Item = &Path> {
         let is_exposed = |file: &&ConfigFile| {
             !file.hiding.is_lasting
-                && secrets(&file.overrides.clone().or_defaults()) != secrets(&Settings::default())
+                && file.overrides.clone().or_defaults().secrets() != Settings::default().secrets()
         };
         self.files.iter().filter(is_exposed).map(|file| file.text.path.as_path())
     }

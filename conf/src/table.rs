@@ -8,7 +8,7 @@ macro_rules! settings {
     (@value $given:expr, $default:expr) => { $given.unwrap_or_else(|| $default) };
     (@is_live live) => { true };
     (@is_live fixed) => { false };
-    ($(#[doc = $doc:literal] $when:ident $key:ident: $type:ty $(= $default:expr)?, ($($argument:tt)*);)*) => {
+    ($(#[doc = $doc:literal] $when:ident $key:ident: $type:ty $(= $default:expr)?, (env = $variable:literal $($argument:tt)*);)*) => {
         /// The settings in force. One without a default is an `Option`.
         #[derive(Clone, Debug, PartialEq)]
         pub struct Settings {
@@ -23,6 +23,25 @@ macro_rules! settings {
             /// Whether a reload applies this setting.
             pub fn is_live(key: &str) -> bool {
                 [$((stringify!($key), settings!(@is_live $when))),*].contains(&(key, true))
+            }
+
+            /// The environment variable that sets `key`.
+            pub fn variable(key: &str) -> Option<&'static str> {
+                let variables = [$((stringify!($key), $variable)),*];
+                variables.into_iter().find(|(name, _)| *name == key).map(|(_, variable)| variable)
+            }
+
+            /// The environment variable of each setting whose type is `Secret`.
+            pub fn secret_variables() -> impl Iterator<Item = &'static str> {
+                let types = [$(($variable, std::any::TypeId::of::<$type>())),*];
+                let secret = std::any::TypeId::of::<Secret>();
+                types.into_iter().filter(move |(_, id)| *id == secret).map(|(variable, _)| variable)
+            }
+
+            /// The key and value of each setting whose type is `Secret`.
+            pub(crate) fn secrets(&self) -> Vec<(&'static str, &Secret)> {
+                let values = [$((stringify!($key), &self.$key as &dyn std::any::Any)),*];
+                values.into_iter().filter_map(|(key, value)| Some((key, value.downcast_ref()?))).collect()
             }
 
             /// The keys whose values differ.
@@ -48,7 +67,7 @@ macro_rules! settings {
         /// The settings that one source gives.
         #[derive(Clone, Debug, Default, clap::Args)]
         pub(crate) struct Overrides {
-            $(#[doc = $doc] #[arg(long, hide_env_values = true, $($argument)*)] pub $key: Option<$type>,)*
+            $(#[doc = $doc] #[arg(long, hide_env_values = true, env = $variable $($argument)*)] pub $key: Option<$type>,)*
         }
 
         impl Overrides {

@@ -5,7 +5,7 @@ use std::io;
 
 use nix::unistd::{User, getgrouplist, setfsgid, setfsuid};
 use rustix::io::Errno;
-use rustix::process::{Gid, getgroups};
+use rustix::process::{DumpableBehavior, Gid, getgroups, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities, set_thread_groups};
 
 use crate::{Error, Result};
@@ -42,8 +42,10 @@ impl Credentials {
         }
         // Only the filesystem ids: with the real or saved uid, that user could signal the daemon.
         let (uid, gid) = (self.uid.into(), self.gid.into());
-        setfsgid(gid);
-        setfsuid(uid);
+        if (setfsgid(gid), setfsuid(uid)) != (gid, uid) {
+            // The change has reset this for the whole process to `fs.suid_dumpable`, which may allow dumps.
+            set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+        }
         // These calls report no failure, but each returns the id that was in force.
         if (setfsuid(uid), setfsgid(gid)) != (uid, gid) {
             return Err(Errno::PERM.into());

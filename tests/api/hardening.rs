@@ -1,5 +1,8 @@
 //! The floor under host processes, observed from inside them.
 
+use std::os::unix::fs::MetadataExt;
+
+use execd_conf::Settings;
 use serde_json::{Value, json};
 
 use crate::support::{Builder, Daemon, UNPRIVILEGED, eventually, host};
@@ -22,12 +25,76 @@ fn with_toml(text: &str) -> Builder {
     builder
 }
 
+/// Gives every secret setting a value that holds "sesame".
+fn with_secrets(builder: Builder) -> Builder {
+    Settings::secret_variables().fold(builder, |builder, name| match name {
+        "EXECD_SQL_URL" => builder.env(name, "mysql://root:sesame@127.0.0.1:1/none"),
+        "OTEL_EXPORTER_OTLP_HEADERS" => builder.env(name, "key=sesame"),
+        "EXECD_ACCESS_TOKEN" => builder.env(name, "sesame"),
+        _ => builder.env(name, &format!("sesame-{name}")),
+    })
+}
+
+#[test]
+fn only_hardening_withholds_more_than_the_access_token() {
+    let list = "env | grep sesame | cut -d= -f1 | sort | xargs";
+    let plain = with_secrets(Daemon::builder()).start();
+    assert_eq!(
+        command(&plain, list).1,
+        "EXECD_METRICS_TOKEN EXECD_SQL_URL JUPYTER_TOKEN OTEL_EXPORTER_OTLP_HEADERS\n"
+    );
+    let (session, _) = plain.session("");
+    assert_eq!(session.ok(list), "\n");
+
+    let builder = with_secrets(Daemon::builder()).args(["--hardening", "--envs-file", "{dir}/envs"]);
+    std::fs::write(builder.path("envs"), "COPY=x$EXECD_SQL_URL\n").unwrap();
+    let hardened = builder.start();
+    assert_eq!(command(&hardened, &format!("{list}; printenv COPY | cut -c1")).1, "\nx\n");
+    let own = json!({ "command": "echo $OTEL_EXPORTER_OTLP_HEADERS", "envs": { "OTEL_EXPORTER_OTLP_HEADERS": "a=b" } });
+    assert_eq!(hardened.stream("/command", own).finish().stdout(), "a=b\n");
+}
+
+/// A change of ids resets the dumpable flag of the memory that it happens in. The files of a process in
+/// /proc have its group only while it is dumpable.
+#[test]
+fn a_command_changes_its_ids_outside_the_daemons_memory() {
+    let prelude = format!("set -- setpriv --regid={UNPRIVILEGED} --clear-groups \"$@\"");
+    let daemon = Daemon::builder().prelude(&prelude).start();
+    let is_dumpable =
+        || std::fs::metadata(format!("/proc/{}/environ", daemon.pid())).unwrap().gid() == UNPRIVILEGED;
+    assert!(is_dumpable());
+    let ids = json!({ "command": "grep ^Uid /proc/self/status | xargs", "uid": UNPRIVILEGED });
+    assert_eq!(
+        daemon.stream("/command", ids).finish().stdout(),
+        format!("Uid:{}\n", format!(" {UNPRIVILEGED}").repeat(4))
+    );
+    assert!(is_dumpable());
+}
+
+#[test]
+fn a_child_that_is_stopped_before_its_exec_is_killed() {
+    // In a pid namespace of its own, `kill -1` reaches only this daemon's commands.
+    let prelude = "set -- unshare --pid --kill-child --mount-proc \"$@\"";
+    let daemon = Daemon::builder().prelude(prelude).args(["--init"]).env("EXECD_ACCESS_TOKEN", "t").start();
+    let stopper = "test $PPID = 1 && while :; do kill -STOP -1; done 2>/dev/null";
+    daemon
+        .stream("/command", json!({ "command": stopper, "uid": UNPRIVILEGED, "background": true }))
+        .finish();
+    // One that is stopped after its exec times out instead. A long path keeps the child busy before it.
+    let body = json!({ "argv": ["true"], "uid": UNPRIVILEGED, "timeout": 20, "cwd": "/tmp/..".repeat(500) });
+    eventually("one is stopped in time", || {
+        let run = daemon.stream("/command", body.clone()).finish();
+        run.last()["reason"].is_null() && run.exit_code() != 0
+    });
+    command(&daemon, "(true &)");
+    eventually("no zombie is left", || command(&daemon, "ps -eo state= | grep -c Z").1 == "0\n");
+}
+
 #[test]
 fn every_kind_of_host_process_gets_the_floor() {
-    let look = format!("{STATUS}; env | grep -cE '^(EXECD_(ACCESS|ENVS|ISOLATION)|JUPYTER)'");
+    let look = format!("{STATUS}; env | grep -cE '^(EXECD_(ENVS|ISOLATION)|JUPYTER)|^[A-Z_]*=.*sesame'");
     let entrypoint = format!("({look}) >part; mv part entrypoint; sleep 300");
-    let builder =
-        with_toml("[hardening]\nenabled = true").env("EXECD_ACCESS_TOKEN", "t").env("JUPYTER_TOKEN", "j");
+    let builder = with_secrets(with_toml("[hardening]\nenabled = true"));
     let mut daemon = builder.args(["--init", "--", "sh", "-c", &entrypoint]).start();
     let floor = "0 0 0 1 2\n0\n";
     assert_eq!(command(&daemon, &look).1, floor);
@@ -40,14 +107,15 @@ fn every_kind_of_host_process_gets_the_floor() {
         daemon.post("/pty", json!({ "command": format!("({look}) >part2; mv part2 terminal") })).json(201);
     let url = format!("ws://{}/pty/{}/ws", daemon.address, terminal["session_id"].as_str().unwrap());
     let mut request = tungstenite::client::IntoClientRequest::into_client_request(url).unwrap();
-    request.headers_mut().insert("X-EXECD-ACCESS-TOKEN", "t".parse().unwrap());
+    request.headers_mut().insert("X-EXECD-ACCESS-TOKEN", "sesame".parse().unwrap());
     let _holder =
         tungstenite::client(request, std::net::TcpStream::connect(&daemon.address).unwrap()).unwrap();
     eventually("both have written", || {
         ["terminal", "entrypoint"].iter().all(|name| daemon.path(name).exists())
     });
     // The entrypoint starts Jupyter, so it loses only the access token.
-    assert_eq!(host(&daemon.path(""), "cat terminal entrypoint"), format!("{floor}0 0 0 1 2\n1\n"));
+    let kept = Settings::secret_variables().count() - 1;
+    assert_eq!(host(&daemon.path(""), "cat terminal entrypoint"), format!("{floor}0 0 0 1 2\n{kept}\n"));
 
     assert!(command(&daemon, "unshare -U true").1.contains("Permission denied"));
     assert!(command(&daemon, &format!("cat /proc/{}/environ", daemon.pid())).1.contains("Permission denied"));

@@ -3,6 +3,9 @@
 //! The child borrows the daemon's memory until exec, as in `posix_spawn`, so a start costs the same
 //! however large the daemon is. It may therefore make only plain system calls: no allocation, no
 //! lock, no panic, and none of libc's `setuid` family, which would signal the daemon's threads.
+//!
+//! A child that changes its ids gets a copy instead. In shared memory the change would reset the
+//! daemon's dumpable flag, and give another user a process that can write to the daemon.
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
@@ -11,19 +14,23 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use nix::sched::CloneFlags;
 use nix::sys::signal::{SigSet, SigmaskHow};
-use rustix::io::Errno;
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::{
-    Gid, Pid, Resource, Rlimit, Uid, WaitOptions, chdir, getpid, getrlimit, ioctl_tiocsctty, setpgid,
-    setrlimit, setsid, waitpid,
+    DumpableBehavior, Gid, Pid, Resource, Rlimit, Uid, WaitOptions, chdir, getegid, geteuid, getpid,
+    getrlimit, ioctl_tiocsctty, set_dumpable_behavior, setpgid, setrlimit, setsid, waitpid,
 };
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use super::floor::Floor;
 use super::landlock::Ruleset;
-use super::{HostProgram, LaunchError};
+use super::reaper::Starting;
+use super::watchdog::Watchdog;
+use super::{Claim, HostProgram, LaunchError};
 use crate::Context;
-use crate::exec::{BORROW_MEMORY, Exec, start_child};
+use crate::exec::{BORROW_MEMORY, Exec, PARKING, start_child_noting_pid};
 use crate::sys::default_signal_dispositions;
 
 /// Where the child failed.
@@ -35,11 +42,16 @@ enum Step {
     Exec,
 }
 
+/// In the order of the enum, whose number the child sends.
+const STEPS: [Step; 4] = [Step::Setup, Step::Identity, Step::Directory, Step::Exec];
+
 /// All that the child needs, made ready by the parent.
 struct Plan {
     exec: Exec,
     cwd: Option<CString>,
     user: Option<(Uid, Gid, Vec<Gid>)>,
+    changes_ids: bool,
+    watchdog: Option<&'static Watchdog>,
     controlling_terminal: bool,
     descriptor_limit: Rlimit,
     is_entrypoint: bool,
@@ -48,7 +60,7 @@ struct Plan {
 }
 
 impl Plan {
-    fn new(file: &Path, program: &mut HostProgram) -> io::Result<Self> {
+    fn new(file: &Path, program: &mut HostProgram, watchdog: Option<&'static Watchdog>) -> io::Result<Self> {
         // The kernel reads this id as "leave it unchanged".
         if program.user.as_ref().is_some_and(|user| user.uid == u32::MAX || user.gid == u32::MAX) {
             return Err(Errno::INVAL.into());
@@ -60,6 +72,11 @@ impl Plan {
                 let groups = user.groups.iter().copied().map(Gid::from_raw_unchecked).collect();
                 (Uid::from_raw(user.uid), Gid::from_raw(user.gid), groups)
             }),
+            changes_ids: program
+                .user
+                .as_ref()
+                .is_some_and(|user| (user.uid, user.gid) != (geteuid().as_raw(), getegid().as_raw())),
+            watchdog,
             controlling_terminal: program.controlling_terminal,
             is_entrypoint: program.is_entrypoint,
             floor: Floor::get(),
@@ -92,6 +109,10 @@ impl Plan {
         } else {
             setsid()?;
         }
+        // After `setsid`, since the watchdog kills the whole session of a marked process.
+        if let Some(watchdog) = self.watchdog {
+            watchdog.mark_caller();
+        }
         if self.controlling_terminal {
             ioctl_tiocsctty(self.exec.standard_input())?;
         } else if self.is_entrypoint {
@@ -99,7 +120,8 @@ impl Plan {
             let _ = rustix::termios::tcsetpgrp(self.exec.standard_input(), getpid());
         }
         // Before the limit and the seccomp filter, either of which could forbid it.
-        // SAFETY: this is the child, and the only descriptor that it uses later, the ruleset, is parked.
+        // SAFETY: this is the child, and the descriptors that it uses later, the ruleset and the pipe
+        // for its failure, are parked.
         unsafe { self.exec.place_descriptors() }?;
         setrlimit(Resource::Nofile, self.descriptor_limit)
     }
@@ -109,6 +131,12 @@ impl Plan {
         if let Some((uid, gid, groups)) = &self.user {
             set_thread_groups(groups)?;
             set_thread_res_gid(*gid, *gid, *gid)?;
+            if self.changes_ids {
+                // The change may make this copy of the daemon's memory dumpable. Until that is undone,
+                // the old saved uid keeps the user from tracing it.
+                set_thread_res_uid(*uid, *uid, geteuid())?;
+                set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+            }
             set_thread_res_uid(*uid, *uid, *uid)?;
         }
         self.floor.map_or(Ok(()), |floor| floor.after_identity(self.ruleset.as_ref()))
@@ -116,22 +144,41 @@ impl Plan {
 }
 
 /// Returns once the child runs `file`. The caller must reap it.
-pub fn spawn(file: &Path, mut program: HostProgram) -> Result<Pid, LaunchError> {
+pub fn spawn(
+    file: &Path,
+    mut program: HostProgram,
+    watchdog: Option<&'static Watchdog>,
+) -> Result<(Pid, Claim), LaunchError> {
     let starting = format!("start {file:?}");
-    let plan = Plan::new(file, &mut program).step(&starting)?;
-    let mut failure = None;
+    let plan = Plan::new(file, &mut program, watchdog).step(&starting)?;
+    let (failures, low_end) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).step(&starting)?;
+    let failures_end = fcntl_dupfd_cloexec(low_end, PARKING).step(&starting)?;
+    let mut child = || {
+        let Err((step, errno)) = plan.enter();
+        let [a, b, c, d] = errno.raw_os_error().to_ne_bytes();
+        let _ = rustix::io::write(&failures_end, &[step as u8, a, b, c, d]);
+    };
+    let flags = if plan.changes_ids { CloneFlags::empty() } else { BORROW_MEMORY };
+    let start = Starting::new();
     // One of the daemon's handlers must not run in the child.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).step(&starting)?;
-    // SAFETY: `enter` makes only system calls, and unblocks signals only once their handlers are gone.
-    let started = unsafe { start_child(BORROW_MEMORY, &mut || failure = plan.enter().err()) };
+    // SAFETY: `child` makes only system calls, and unblocks signals only once their handlers are gone.
+    let started = unsafe { start_child_noting_pid(flags, start.pid(), &mut child) };
     let _ = mask.thread_set_mask();
     let pid = started.step(&starting)?;
+    let claim = start.finish();
 
-    let Some((step, errno)) = failure else { return Ok(pid) };
+    let mut failure = [0; 5];
+    if rustix::io::read(failures, &mut failure) != Ok(failure.len()) {
+        return Ok((pid, claim));
+    }
+    let [step, errno @ ..] = failure;
+    let step = STEPS.get(usize::from(step)).copied().unwrap_or(Step::Exec);
+    let errno = io::Error::from_raw_os_error(i32::from_ne_bytes(errno));
     let _ = rustix::io::retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty()));
     let doing = match (step, program.user) {
         (Step::Directory, _) => {
-            return Err(LaunchError::Directory(program.cwd.unwrap_or_default(), errno.into()));
+            return Err(LaunchError::Directory(program.cwd.unwrap_or_default(), errno));
         }
         (Step::Identity, Some(user)) => format!("switch to uid {} and gid {}", user.uid, user.gid),
         _ => starting,

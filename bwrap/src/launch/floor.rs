@@ -16,9 +16,8 @@ use super::landlock::{Landlock, Ruleset};
 use crate::Seccomp;
 use crate::sys::trim_bounding_set;
 
-/// These configure the daemon. Under the floor, only the entrypoint gets them.
-pub const CONFIGURATION_VARIABLES: [&str; 4] =
-    ["JUPYTER_HOST", "JUPYTER_TOKEN", "EXECD_ISOLATION_CONFIG", "EXECD_ENVS"];
+/// These configure the daemon, though they are no secrets. Under the floor, only the entrypoint gets them.
+pub const CONFIGURATION_VARIABLES: [&str; 3] = ["JUPYTER_HOST", "EXECD_ISOLATION_CONFIG", "EXECD_ENVS"];
 
 static FLOOR: OnceLock<Floor> = OnceLock::new();
 

@@ -3,37 +3,51 @@
 //! It needs no privilege, no namespace and no bubblewrap.
 
 mod child;
+mod drain;
 mod floor;
 mod landlock;
 mod reaper;
+mod service;
 mod stop;
+mod watchdog;
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
 use tokio::io::Interest;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+pub use self::drain::drain;
 use self::floor::{CONFIGURATION_VARIABLES, Floor};
 pub use self::floor::{FloorReport, FloorSettings, LandlockPaths, LayerState, install_floor};
 pub(crate) use self::reaper::Claim;
 pub use self::reaper::reap_orphans;
+pub use self::service::run_service_if_asked;
 pub use self::stop::{signal_group, stop_descendants, stop_job, stop_run, stop_shells};
+pub use self::watchdog::dismiss_watchdog;
 use crate::exec::locate;
 use crate::{Exit, Process};
 
-const TOKEN_VARIABLE: &str = "EXECD_ACCESS_TOKEN";
+static WITHHELD: OnceLock<Vec<&str>> = OnceLock::new();
 
 pub type Environment = BTreeMap<OsString, OsString>;
 
-/// The daemon's variables, without its access token. Every host process's environment starts here.
+/// Names the variables that `inherited_environment` leaves out. Only the first call counts.
+pub fn withhold_variables(names: Vec<&'static str>) {
+    let _ = WITHHELD.set(names);
+}
+
+/// The daemon's variables, without those that are withheld. Every command's, shell's and terminal's
+/// environment starts here, so a secret cannot come back through `$NAME` in a path or a file.
 pub fn inherited_environment() -> Environment {
-    std::env::vars_os().filter(|(name, _)| name != TOKEN_VARIABLE).collect()
+    let withheld = WITHHELD.get().expect("the daemon names them before it serves a request");
+    std::env::vars_os().filter(|(name, _)| !withheld.iter().any(|secret| name == secret)).collect()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,15 +98,17 @@ impl HostProgram {
     /// The process is reaped whether or not anyone waits for it.
     pub fn start(mut self) -> Result<Process, LaunchError> {
         if !self.is_entrypoint && Floor::get().is_some_and(Floor::strips_variables) {
-            self.env.retain(|name, _| !CONFIGURATION_VARIABLES.iter().any(|secret| name == secret));
+            self.env.retain(|name, _| !CONFIGURATION_VARIABLES.iter().any(|variable| name == variable));
         }
-        let (file, claim) = (locate(&self.program, self.env.get(OsStr::new("PATH")))?, Claim::before_start());
-        let pid = child::spawn(&file, self)?;
-        let claim = claim.on(pid.as_raw_pid());
+        let file = locate(&self.program, self.env.get(OsStr::new("PATH")))?;
+        let watchdog = if self.is_entrypoint { None } else { watchdog::ensure_running() };
+        let (pid, claim) = child::spawn(&file, self, watchdog)?;
+        let leader = watchdog.map(|watchdog| watchdog.add_leader(pid));
         let (exited, exit) = watch::channel(None);
         tokio::spawn(async move {
             let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok();
             exited.send_replace(reap(pid, pidfd).await.ok());
+            drop(leader);
             drop(claim);
         });
         Ok(Process { pid: pid.as_raw_pid(), exit })
@@ -135,7 +151,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_child_is_reaped_without_a_pidfd() {
-        let pid = child::spawn("/bin/sh".as_ref(), shell("sleep 0.05; exit 7")).unwrap();
+        let (pid, _claim) = child::spawn("/bin/sh".as_ref(), shell("sleep 0.05; exit 7"), None).unwrap();
         assert_eq!(reap(pid, None).await.unwrap(), Exit::Code(7));
     }
 
@@ -148,7 +164,8 @@ mod tests {
         let slave = rustix::fs::open(ptsname(&master, Vec::new()).unwrap(), flags, Mode::empty()).unwrap();
         let fds = vec![(0, slave.try_clone().unwrap())];
         let program = HostProgram { fds, controlling_terminal: true, ..shell("printf ok >/dev/tty") };
-        assert_eq!(program.start().unwrap().wait().await, Some(Exit::Code(0)));
+        let (pid, _claim) = child::spawn("/bin/sh".as_ref(), program, None).unwrap();
+        assert_eq!(reap(pid, None).await.unwrap(), Exit::Code(0));
         let mut heard = [0; 2];
         std::fs::File::from(master).read_exact(&mut heard).unwrap();
         assert_eq!(&heard, b"ok");

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
+use execd_conf::is_daemon_variable;
 use rustix::fs::{Access, access, statfs};
 use uuid::Uuid;
 
@@ -15,8 +16,8 @@ use crate::keeper::{self, KEEP};
 
 const DIRECTORY_PREFIX: &str = "execctl-";
 const OVERLAYFS_MAGIC: rustix::fs::FsWord = 0x794c_7630;
-/// These would configure the daemon, or have it report to someone.
-const FOREIGN_PREFIXES: [&str; 4] = ["EXECD_", "OPENSANDBOX_", "OTEL_", "JUPYTER_"];
+/// Like the daemon's own variables, these would configure it, or have it report to someone.
+const FOREIGN_PREFIXES: [&str; 3] = ["OPENSANDBOX_", "OTEL_", "JUPYTER_"];
 /// These say how isolation works on this host, so they pass.
 const HOST_SETTINGS: [&str; 3] = ["EXECD_BWRAP_PATH", "EXECD_ISOLATOR", "EXECD_SHELL"];
 
@@ -92,7 +93,8 @@ impl PrivateDaemon {
             command.arg("--cgroup-root").arg(&directory);
         }
         for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
-            let is_foreign = FOREIGN_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+            let is_foreign =
+                is_daemon_variable(&name) || FOREIGN_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
             if is_foreign && !HOST_SETTINGS.contains(&name.as_str()) {
                 command.env_remove(name);
             }
