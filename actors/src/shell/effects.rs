@@ -38,16 +38,18 @@ impl Definitions {
 
     /// In doubt, it may.
     pub fn may_change_state(&self, code: &str) -> bool {
-        let saved: &[u8] = match self {
-            Self::None => &[],
-            Self::Saved(snapshot) => snapshot,
+        let saved = match self {
+            Self::None => None,
+            Self::Saved(snapshot) => Some(snapshot),
             Self::Unknown => return true,
         };
+        let chunks = || saved.into_iter().flat_map(Snapshot::chunks);
         let is_in_name = |byte: u8| byte.is_ascii_alphanumeric() || b"_./:+-".contains(&byte);
         // Nothing that expands a variable, groups commands or joins lines.
         let is_plain = |byte: u8| is_in_name(byte) || b" \t\n;|&<>'\",@%=*?~".contains(&byte);
         let is_harmless = |name: &str| {
-            let is_defined = |pattern: &String| memmem::find(saved, pattern.as_bytes()).is_some();
+            let is_defined =
+                |pattern: &String| chunks().any(|chunk| memmem::find(chunk, pattern.as_bytes()).is_some());
             name.bytes().all(is_in_name)
                 && !MAY_CHANGE_STATE.split(' ').any(|builtin| builtin == name)
                 && ![format!("\n{name} ()"), format!(" {name}='")].iter().any(is_defined)
@@ -55,8 +57,9 @@ impl Definitions {
         // Splitting inside quotes only finds more names than there are.
         let mut names =
             code.split(['\n', ';', '|', '&']).filter_map(|command| command.split_whitespace().next());
-        let is_users = |at: usize| !saved[at + TRAP.len()..].starts_with(EXIT_TRAP_START.as_bytes());
-        let has_traps = || memmem::find_iter(saved, TRAP).any(is_users);
+        let is_users =
+            |chunk: &[u8], at: usize| !chunk[at + TRAP.len()..].starts_with(EXIT_TRAP_START.as_bytes());
+        let has_traps = || chunks().any(|chunk| memmem::find_iter(chunk, TRAP).any(|at| is_users(chunk, at)));
         code.len() > MAX_CODE_BYTES || !code.bytes().all(is_plain) || !names.all(is_harmless) || has_traps()
     }
 }
@@ -67,7 +70,7 @@ mod tests {
 
     #[test]
     fn only_plain_commands_are_taken_to_leave_the_state_alone() {
-        let saved = Definitions::Saved(b"alias ll='cd'\nf () \n{ :; }\n".as_slice().into());
+        let saved = Definitions::Saved(Snapshot::new(b"alias ll='cd'\nf () \n{ :; }\n", None));
         for code in ["git status", "make -j2 && ./test 'a b' >log 2>&1 | tail", "echo A=1\nls *.rs"] {
             assert!(!saved.may_change_state(code), "{code}");
         }

@@ -3,6 +3,7 @@
 mod effects;
 mod output;
 mod script;
+mod snapshot;
 mod spool;
 mod venue;
 
@@ -14,6 +15,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use execd_bwrap::{Exit, Process, Program, Sandbox, Tag};
+use rustix::buffer::spare_capacity;
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair};
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
@@ -24,7 +26,8 @@ use self::effects::Definitions;
 pub use self::output::{Ending, Outcome, Output, OutputEvent, StopReason};
 pub use self::script::Script;
 use self::script::{Dialect, Driver, Order};
-pub use self::spool::Snapshot;
+pub use self::snapshot::Snapshot;
+pub use self::spool::PLACEHOLDER;
 use self::spool::{ShellFiles, Stream, Text};
 pub use self::venue::Venue;
 use crate::Error;
@@ -32,6 +35,10 @@ use crate::Error;
 /// For a step of our own, such as saving the state. A shell that takes longer is replaced.
 const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REPORT_BYTES: usize = 64;
+/// The status of a run whose code the shell never reached, as of a program that cannot be executed.
+const NOT_RUN: i32 = 126;
+const NOT_RUN_MESSAGE: &str =
+    "execd: the code was not run, because the shell failed before it; the next run gets a new shell\n";
 /// The letters of `$-` that neither trace nor export what the driver does.
 const PLAIN_OPTIONS: &str = "BCEHPTbcefhu";
 
@@ -78,6 +85,9 @@ impl<V: Venue> Launcher<V> {
             if shell.is_ready() {
                 return Ok(shell);
             }
+            if snapshot.is_some() {
+                tracing::warn!("a shell does not start with its saved state, so it starts without");
+            }
         }
         Err(io::Error::other(format!("the shell {:?} does not start", self.program)))
     }
@@ -96,11 +106,12 @@ impl<V: Venue> Launcher<V> {
             files: sandbox.inbound().path.join(serial.to_string()),
             state_file: sandbox.outbound().path.join(serial.to_string()),
             workspace: workspace.into(),
+            placeholder: sandbox.inbound().path.join(PLACEHOLDER),
         };
         let mut files = ShellFiles::new(sandbox.clone(), serial);
         // A snapshot holds the whole environment, and leaves out what was unset.
         let (start, env) = match snapshot {
-            Some(snapshot) => ([snapshot, driver.after_restore().as_bytes()].concat(), Vec::new()),
+            Some(snapshot) => (snapshot.followed_by(&driver.after_restore()), Vec::new()),
             None => (driver.enter_workspace().into(), self.env.clone()),
         };
         files.write(Text::Start, start).await?;
@@ -125,6 +136,9 @@ impl<V: Venue> Launcher<V> {
             tag,
             state: State::Working,
             must_save: false,
+            has_reached_code: false,
+            has_stepped_out: false,
+            saved: snapshot.cloned(),
             single_use,
             has_plain_options: false,
             definitions: if is_bash {
@@ -168,6 +182,11 @@ pub struct Shell<V: Venue = Sandbox> {
     state: State,
     /// Whether its latest job may have changed the state that is saved.
     must_save: bool,
+    /// Whether it has said so of its latest job.
+    has_reached_code: bool,
+    has_stepped_out: bool,
+    /// The state that it last saved or started from, with which the next shares what is unchanged.
+    saved: Option<Snapshot>,
     single_use: bool,
     has_plain_options: bool,
     definitions: Definitions,
@@ -190,11 +209,19 @@ impl<V: Venue> Shell<V> {
     /// The next report, or else how the shell ended. This is cancel safe.
     async fn report(&mut self) -> Result<Report, Option<Exit>> {
         let mut connected = true;
+        let mut ended = None;
         loop {
             if let Some(end) = self.heard.iter().position(|byte| *byte == b'\n') {
                 let line: Vec<u8> = self.heard.drain(..=end).collect();
                 let report = match *String::from_utf8_lossy(&line).split_whitespace().collect::<Vec<_>>() {
-                    ["ready"] => Some(Report::Ready),
+                    ["ready"] => {
+                        self.has_reached_code = true;
+                        Some(Report::Ready)
+                    }
+                    ["plain", code, ref proof @ ..] => {
+                        self.has_reached_code = proof == ["ready"];
+                        code.parse().ok().map(Report::Exit)
+                    }
                     ["refused", index] => index.parse().ok().map(Report::Refused),
                     ["exit", code] => code.parse().ok().map(Report::Exit),
                     ["exit", code, options] => {
@@ -214,6 +241,9 @@ impl<V: Venue> Shell<V> {
                     None => continue,
                 }
             }
+            if let Some(exit) = ended {
+                return Err(exit);
+            }
             if self.heard.len() > MAX_REPORT_BYTES {
                 self.heard.clear();
             }
@@ -221,7 +251,12 @@ impl<V: Venue> Shell<V> {
             tokio::select! {
                 biased;
                 read = self.control.read_buf(&mut self.heard), if connected => connected = matches!(read, Ok(1..)),
-                exit = self.process.wait() => return Err(exit),
+                exit = self.process.wait() => ended = Some(exit),
+            }
+            if ended.is_some() {
+                // The runtime may not have noticed its last report yet.
+                self.heard.reserve(MAX_REPORT_BYTES);
+                let _ = rustix::io::read(&self.control, spare_capacity(&mut self.heard));
             }
         }
     }
@@ -232,6 +267,7 @@ impl<V: Venue> Shell<V> {
         }
         self.files.write(Text::Job, job).await?;
         (self.state, self.must_save) = (State::Working, must_save);
+        self.has_reached_code = false;
         self.give(order)
     }
 
@@ -246,7 +282,7 @@ impl<V: Venue> Shell<V> {
             self.files.write(Text::Stdin, std::mem::take(stdin)).await?;
         }
         let stderr = script.separate_stderr.then(|| self.files.fifo(Stream::Stderr)).transpose()?;
-        let output = Output::from_shared(self.files.fifo(Stream::Stdout)?, stderr);
+        let output = Output::from_readers(self.files.fifo(Stream::Stdout)?, stderr);
         self.tag = self.launcher.new_tag();
         let must_save = script.has_conditions() || self.definitions.may_change_state(&script.code);
         let (order, job) =
@@ -276,6 +312,15 @@ impl<V: Venue> Shell<V> {
     pub async fn finished(&mut self) -> Ending {
         loop {
             return match self.report().await {
+                Ok(Report::Exit(0 | NOT_RUN)) | Err(Some(Exit::Code(0 | NOT_RUN)))
+                    if !self.has_reached_code =>
+                {
+                    self.files.print(NOT_RUN_MESSAGE);
+                    // Nothing that it saves now can be trusted. It exits when its socket closes.
+                    self.state = State::Gone;
+                    self.must_save = false;
+                    Ending::Exit(NOT_RUN)
+                }
                 Ok(Report::Exit(code)) | Err(Some(Exit::Code(code))) => Ending::Exit(code),
                 Err(Some(Exit::Signal(signal))) => Ending::Signal(signal),
                 Err(None) => Ending::Terminated,
@@ -316,7 +361,10 @@ impl<V: Venue> Shell<V> {
         if !std::mem::take(&mut self.must_save) {
             return None;
         }
-        let snapshot = self.files.take_snapshot().await;
+        let snapshot = self.files.take_snapshot(self.saved.clone()).await;
+        if snapshot.is_some() {
+            self.saved.clone_from(&snapshot);
+        }
         if self.driver.dialect == Dialect::Bash {
             self.definitions = snapshot.clone().map_or(Definitions::Unknown, Definitions::Saved);
         }
@@ -332,9 +380,8 @@ impl<V: Venue> Shell<V> {
                 if self.driver.dialect == Dialect::Bash {
                     self.definitions = Definitions::at_start(Some(snapshot), &self.launcher.env);
                 }
-                self.files
-                    .write(Text::Start, [snapshot, self.driver.after_restore().as_bytes()].concat())
-                    .await?;
+                self.saved = Some(snapshot.clone());
+                self.files.write(Text::Start, snapshot.followed_by(&self.driver.after_restore())).await?;
                 self.driver.start_again(self.launcher.env.iter().flat_map(|(name, _)| name.to_str()))
             }
             None => self.driver.enter_workspace(),
@@ -349,13 +396,20 @@ impl<V: Venue> Shell<V> {
 
     /// Has a ready shell let go of its directory until `step_in`. `settle` waits for that.
     pub async fn step_out(&mut self) {
-        self.begin_errand(self.driver.step_out()).await;
+        if !std::mem::replace(&mut self.has_stepped_out, true) {
+            self.begin_errand(self.driver.step_out()).await;
+        }
     }
 
+    /// Has it enter the directory that is now at the path that it left. While there is none, it
+    /// stands in an empty one. Either way `PWD` and `OLDPWD` stay as they were.
     pub async fn step_in(&mut self) {
         self.settle().await;
-        self.begin_errand(self.driver.step_in()).await;
-        self.settle().await;
+        if std::mem::take(&mut self.has_stepped_out) {
+            self.files.make_placeholder();
+            self.begin_errand(self.driver.step_in()).await;
+            self.settle().await;
+        }
     }
 
     async fn begin_errand(&mut self, work: String) {

@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -61,8 +62,8 @@ pub enum OutputEvent {
 
 /// Dropping this before `Finished` tells the run that its reader has gone.
 pub struct Output {
-    stdout: Pipe,
-    stderr: Pipe,
+    stdout: Reader,
+    stderr: Reader,
     outcome: oneshot::Receiver<Outcome>,
     /// Set when the code has ended, with the time until which its pipes may still be written.
     lingering: Option<(Outcome, Instant)>,
@@ -72,19 +73,15 @@ pub struct Output {
 
 impl Output {
     pub fn new(stdout: pipe::Receiver, stderr: Option<pipe::Receiver>) -> (Self, oneshot::Sender<Outcome>) {
-        Self::from_shared(stdout.into(), stderr.map(Into::into))
+        Self::from_readers(Reader::new(stdout, None), stderr.map(|pipe| Reader::new(pipe, None)))
     }
 
-    /// It keeps its share of a pipe for as long as that has a writer.
-    pub(super) fn from_shared(
-        stdout: Arc<pipe::Receiver>,
-        stderr: Option<Arc<pipe::Receiver>>,
-    ) -> (Self, oneshot::Sender<Outcome>) {
+    pub(super) fn from_readers(stdout: Reader, stderr: Option<Reader>) -> (Self, oneshot::Sender<Outcome>) {
         let (finish, outcome) = oneshot::channel();
         (
             Self {
-                stdout: Pipe(Some(stdout)),
-                stderr: Pipe(stderr),
+                stdout,
+                stderr: stderr.unwrap_or_default(),
                 outcome,
                 lingering: None,
                 ending: VecDeque::new(),
@@ -121,7 +118,7 @@ impl Output {
 }
 
 /// `None` once both pipes are at their end.
-async fn read_either(stdout: &mut Pipe, stderr: &mut Pipe) -> Option<OutputEvent> {
+async fn read_either(stdout: &mut Reader, stderr: &mut Reader) -> Option<OutputEvent> {
     tokio::select! {
         Some(bytes) = stdout.read() => Some(OutputEvent::Stdout(bytes)),
         Some(bytes) = stderr.read() => Some(OutputEvent::Stderr(bytes)),
@@ -129,18 +126,38 @@ async fn read_either(stdout: &mut Pipe, stderr: &mut Pipe) -> Option<OutputEvent
     }
 }
 
-/// `None` once every writer has closed it.
-struct Pipe(Option<Arc<pipe::Receiver>>);
+/// The reading end of one of a run's pipes.
+#[derive(Default)]
+pub(super) struct Reader {
+    /// `None` once every writer has closed it.
+    pipe: Option<pipe::Receiver>,
+    /// Set once the pipe is closed at both ends, so that a FIFO can serve the next run.
+    unused: Option<Arc<AtomicBool>>,
+}
 
-impl Pipe {
+impl Reader {
+    pub(super) fn new(pipe: pipe::Receiver, unused: Option<Arc<AtomicBool>>) -> Self {
+        Self { pipe: Some(pipe), unused }
+    }
+
+    /// Closes a pipe that has no writer.
+    fn close(&mut self) {
+        self.pipe = None;
+        if let Some(unused) = self.unused.take() {
+            unused.store(true, Ordering::Release);
+        }
+    }
+
     async fn read(&mut self) -> Option<Bytes> {
-        let chunk = read_chunk(self.0.as_ref()?).await;
-        self.0.take_if(|_| chunk.is_none());
+        let chunk = read_chunk(self.pipe.as_ref()?).await;
+        if chunk.is_none() {
+            self.close();
+        }
         chunk
     }
 
     fn has_writers(&self) -> bool {
-        self.0.as_ref().is_some_and(|pipe| {
+        self.pipe.as_ref().is_some_and(|pipe| {
             let mut status = [PollFd::new(pipe, PollFlags::empty())];
             poll(&mut status, Some(&Timespec::default())) == Ok(0)
         })
@@ -148,7 +165,7 @@ impl Pipe {
 
     /// What has been written up to now.
     fn pending(&mut self) -> Option<Bytes> {
-        let pipe = self.0.as_ref()?;
+        let pipe = self.pipe.as_ref()?;
         let mut bytes = Vec::with_capacity(
             rustix::io::ioctl_fionread(pipe).ok().filter(|count| *count > 0)?.try_into().ok()?,
         );
@@ -170,14 +187,12 @@ async fn read_chunk(pipe: &pipe::Receiver) -> Option<Bytes> {
     }
 }
 
-impl Drop for Pipe {
+impl Drop for Reader {
     /// A process that outlives its run may go on writing. Closing the pipe would kill it.
     fn drop(&mut self) {
-        let Some(pipe) = self.0.take().filter(|pipe| rustix::io::read(pipe, &mut [0]) != Ok(0)) else {
-            return;
-        };
-        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn(async move { while read_chunk(&pipe).await.is_some() {} });
+        match self.pipe.take_if(|pipe| rustix::io::read(&*pipe, &mut [0]) != Ok(0)) {
+            Some(pipe) => pipe.into_nonblocking_fd().into_iter().for_each(execd_bwrap::launch::drain),
+            None => self.close(),
         }
     }
 }

@@ -3,13 +3,15 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, fchmod, mknodat, openat, unlinkat};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, chmodat, fchmod, mkdirat, mknodat, openat, unlinkat};
 use tokio::net::unix::pipe;
 
-use super::Venue;
+use super::output::Reader;
 use super::script::SNAPSHOT_END;
+use super::{Snapshot, Venue};
 use crate::blocking::in_memory;
 
 /// A larger shell state lives on in its shell, but is not saved.
@@ -19,9 +21,10 @@ const UNKNOWN_SIZE: usize = usize::MAX;
 /// By whoever the shell runs as.
 const READABLE: Mode = Mode::from_raw_mode(0o644);
 const WRITABLE: Mode = Mode::from_raw_mode(0o666);
+const SEARCHABLE: Mode = Mode::from_raw_mode(0o555);
 
-/// A script that recreates a shell's directory, variables, functions and options.
-pub type Snapshot = Arc<[u8]>;
+/// The name of the empty directory in which a shell stands while its own is missing.
+pub const PLACEHOLDER: &str = "missing-directory";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Text {
@@ -47,13 +50,13 @@ pub struct ShellFiles<V: Venue> {
     serial: u64,
     /// At least the size of each text that has been written.
     sizes: [Option<usize>; 4],
-    /// Of each FIFO that has been made. Once its reader is gone, it has no writer either.
-    readers: [Option<Weak<pipe::Receiver>>; 2],
+    /// For each FIFO that has been made, whether it has neither a reader nor a writer.
+    unused: [Option<Arc<AtomicBool>>; 2],
 }
 
 impl<V: Venue> ShellFiles<V> {
     pub fn new(sandbox: Arc<V>, serial: u64) -> Self {
-        Self { sandbox, serial, sizes: Default::default(), readers: Default::default() }
+        Self { sandbox, serial, sizes: Default::default(), unused: Default::default() }
     }
 
     fn name(&self, extension: &str) -> String {
@@ -92,7 +95,7 @@ impl<V: Venue> ShellFiles<V> {
     }
 
     /// A FIFO that nothing from an earlier run holds.
-    pub fn fifo(&mut self, stream: Stream) -> io::Result<Arc<pipe::Receiver>> {
+    pub fn fifo(&mut self, stream: Stream) -> io::Result<Reader> {
         let name = self.name(STREAM_EXTENSIONS[stream as usize]);
         let open = || {
             let fifo = openat(self.inbound(), &name, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
@@ -100,18 +103,33 @@ impl<V: Venue> ShellFiles<V> {
             fchmod(&fifo, WRITABLE)?;
             pipe::Receiver::from_owned_fd_unchecked(fifo)
         };
-        let earlier = &self.readers[stream as usize];
-        let reader = match earlier.as_ref().filter(|reader| reader.strong_count() == 0).map(|_| open()) {
-            Some(Ok(reader)) => reader,
+        let earlier = &self.unused[stream as usize];
+        let pipe = match earlier.as_ref().filter(|unused| unused.load(Ordering::Acquire)).map(|_| open()) {
+            Some(Ok(pipe)) => pipe,
             _ => {
                 self.remove(&name);
                 mknodat(self.inbound(), &name, FileType::Fifo, Mode::RUSR, 0)?;
                 open().inspect_err(|_| self.remove(&name))?
             }
         };
-        let reader = Arc::new(reader);
-        self.readers[stream as usize] = Some(Arc::downgrade(&reader));
-        Ok(reader)
+        let unused = self.unused[stream as usize].insert(Arc::default()).clone();
+        Ok(Reader::new(pipe, Some(unused)))
+    }
+
+    /// Adds a line of the daemon's own to the output of the latest run, if that is still being read.
+    pub fn print(&self, line: &str) {
+        let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let name = self.name(STREAM_EXTENSIONS[Stream::Stdout as usize]);
+        if let Ok(fifo) = openat(self.inbound(), name, flags, Mode::empty()) {
+            let _ = rustix::io::write(fifo, line.as_bytes());
+        }
+    }
+
+    /// All the shells of a session share it, so it may exist already.
+    pub fn make_placeholder(&self) {
+        if mkdirat(self.inbound(), PLACEHOLDER, SEARCHABLE).is_ok() {
+            let _ = chmodat(self.inbound(), PLACEHOLDER, SEARCHABLE, AtFlags::empty());
+        }
     }
 
     fn remove(&self, name: &str) {
@@ -119,7 +137,7 @@ impl<V: Venue> ShellFiles<V> {
     }
 
     /// The snapshot that the shell has written since the last call, if it is whole.
-    pub async fn take_snapshot(&self) -> Option<Snapshot> {
+    pub async fn take_snapshot(&self, previous: Option<Snapshot>) -> Option<Snapshot> {
         let (outbound, name) = (&self.sandbox.outbound().handle, self.serial.to_string());
         let opened =
             openat(outbound, &name, OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
@@ -129,20 +147,17 @@ impl<V: Venue> ShellFiles<V> {
             file.metadata().ok().filter(|meta| meta.is_file() && meta.len() <= MAX_SNAPSHOT_BYTES)?.len();
         let read = move || {
             let mut bytes = Vec::with_capacity(size.try_into().unwrap_or(0));
-            file.take(size).read_to_end(&mut bytes).map(|_| bytes)
+            file.take(size).read_to_end(&mut bytes)?;
+            Ok(bytes.ends_with(SNAPSHOT_END.as_bytes()).then(|| Snapshot::new(&bytes, previous.as_ref())))
         };
-        in_memory(size, read)
-            .await
-            .ok()
-            .filter(|bytes| bytes.ends_with(SNAPSHOT_END.as_bytes()))
-            .map(Into::into)
+        in_memory(size, read).await.ok()?
     }
 }
 
 impl<V: Venue> Drop for ShellFiles<V> {
     fn drop(&mut self) {
         let texts = TEXT_EXTENSIONS.iter().zip(self.sizes.map(|size| size.is_some()));
-        let streams = STREAM_EXTENSIONS.iter().zip(self.readers.iter().map(Option::is_some));
+        let streams = STREAM_EXTENSIONS.iter().zip(self.unused.iter().map(Option::is_some));
         for (extension, _) in texts.chain(streams).filter(|(_, exists)| *exists) {
             self.remove(&self.name(extension));
         }
