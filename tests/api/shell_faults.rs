@@ -229,6 +229,15 @@ fn a_shell_whose_directory_is_missing_touches_no_other_and_enters_it_when_it_ret
     }
 }
 
+#[test]
+fn a_timeout_on_the_host_ends_a_job_that_has_replaced_its_tag() {
+    let daemon = HostDaemon::start();
+    let runner = daemon.runner(Route::Session);
+    let events = runner.start(json!({ "command": "(ulimit -Sx 5; exec sleep 301) & wait", "timeout": 1000 }));
+    assert_eq!(events.finish().last()["reason"], "timeout");
+    assert_eq!(runner.sleepers(), "");
+}
+
 fn bytes_read(pid: u32) -> u64 {
     let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap();
     io.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse().ok()).unwrap()

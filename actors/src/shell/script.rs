@@ -185,9 +185,9 @@ impl Driver {
             if self.dialect == Dialect::Posix { r"\unset -f command; " } else { "" }
         ));
         // Two loops, so that a stray `break` ends only its run. They are `until` loops because
-        // under `set -n` every command succeeds, and `while` would spin for ever.
+        // under `set -n` every command keeps the last status, 0, and `while` would spin for ever.
         format!(
-            "{b} . {start}; {b} trap {on_exit} EXIT; until {b} false; do {b} true; until ! {{ {advance}; }}; do {evaluate}; done; done"
+            "{b} . {start}; {b} trap {on_exit} EXIT; until {b} false; do {b} true; until {advance}; {b} false; do {evaluate}; done; done"
         )
     }
 

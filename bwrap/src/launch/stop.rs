@@ -7,6 +7,7 @@ use procfs::process::Stat;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use crate::init::processes::{GRACE, PATIENCE, all, tag_limit, thread_states};
+use crate::init::run_processes::RunProcesses;
 use crate::{Process, Tag};
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
@@ -20,7 +21,7 @@ pub fn signal_group(leader: &Process, signal: Signal) -> bool {
 pub async fn stop_job(leader: &Process, grace: Duration) {
     let (leader, id) = (leader.clone(), leader.pid);
     let is_member = move |_: &procfs::process::Process, stat: &Stat| stat.session == id;
-    stop(grace, is_member, move |members| {
+    stop(grace, matching(is_member), move |members| {
         // A signal to a group also reaches a child that is just being forked.
         let first = if grace.is_zero() { Signal::KILL } else { Signal::TERM };
         for signal in [first, Signal::CONT] {
@@ -31,14 +32,11 @@ pub async fn stop_job(leader: &Process, grace: Duration) {
     .await;
 }
 
-/// Ends `shell` and every process with `tag`, as a sandbox's init does.
+/// Ends `shell` and all that its run with `tag` started, as a sandbox's init does.
 pub async fn stop_run(tag: Tag, shell: &Process) {
-    let (shell, id) = (shell.clone(), shell.pid);
-    let is_member = move |process: &procfs::process::Process, _: &Stat| {
-        process.pid == id && shell.is_running() || tag_limit(process) == Some(tag.limit())
-    };
+    let mut run = RunProcesses::new(tag, shell.is_running().then_some(shell.pid));
     // The shell comes first, or it would go on to its next command when a child dies.
-    stop(GRACE, is_member, move |members| members.sort_by_key(|member| member.pid != id)).await;
+    stop(GRACE, move || run.scan(None), |_| {}).await;
 }
 
 /// Ends `shells` and what is left in their sessions. An ended shell's id may have been reused, so
@@ -50,7 +48,7 @@ pub async fn stop_shells(shells: Vec<Process>, tags: RangeInclusive<Tag>) {
             shell.is_running() || tag_limit(process).is_some_and(|limit| limits.contains(&limit))
         })
     };
-    stop(GRACE, is_member, |_| {}).await;
+    stop(GRACE, matching(is_member), |_| {}).await;
 }
 
 /// Ends all that descends from the daemon.
@@ -60,20 +58,24 @@ pub async fn stop_descendants(grace: Duration) {
     let is_member = move |_: &procfs::process::Process, stat: &Stat| {
         std::iter::successors(Some(stat.ppid), parent_of).any(|ancestor| ancestor == own)
     };
-    stop(grace, is_member, |_| {}).await;
+    stop(grace, matching(is_member), |_| {}).await;
+}
+
+/// Lists the processes that `is_member` picks and that have not exited.
+fn matching(is_member: impl Fn(&procfs::process::Process, &Stat) -> bool) -> impl FnMut() -> Vec<Stat> {
+    move || {
+        let is_live_member =
+            |process, stat: &Stat| is_member(&process, stat) && thread_states(&process).next().is_some();
+        all().filter_map(|process| process.stat().ok().filter(|stat| is_live_member(process, stat))).collect()
+    }
 }
 
 /// `begin` is given the members, and leaves those that are to get SIGTERM, in order.
 async fn stop(
     grace: Duration,
-    is_member: impl Fn(&procfs::process::Process, &Stat) -> bool + Send + 'static,
+    mut remaining: impl FnMut() -> Vec<Stat> + Send + 'static,
     begin: impl FnOnce(&mut Vec<Stat>) + Send + 'static,
 ) {
-    let remaining = move || -> Vec<Stat> {
-        let is_live_member =
-            |process, stat: &Stat| is_member(&process, stat) && thread_states(&process).next().is_some();
-        all().filter_map(|process| process.stat().ok().filter(|stat| is_live_member(process, stat))).collect()
-    };
     let send = |members: &[Stat], signals: &[Signal]| {
         for pid in members.iter().filter_map(|member| Pid::from_raw(member.pid)) {
             // It fails if the process has just exited, or has become another user's.
