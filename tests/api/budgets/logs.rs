@@ -227,7 +227,8 @@ fn nothing_stays_after_a_delete_the_end_of_retention_or_a_crash() {
     session.delete("").json(200);
     assert_eq!([job.kept_bytes(), log_bytes(&daemon)], [4 * MIB; 2]);
     daemon.signal(Signal::KILL);
-    assert_eq!(host(&daemon.path("state"), "find . -type f -size +60k"), "");
+    // Status 1 says that no file has this line of the log.
+    assert_eq!(host(&daemon.path("state"), "grep -rlax 500000 . || echo $?"), "1\n");
     assert!(is_empty(&daemon.builder.clone().start()));
 }
 
