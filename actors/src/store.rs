@@ -342,9 +342,7 @@ impl Drop for SessionDirectory {
                 removed = None;
                 unawaited_bytes = tree_usage(&path);
             }
-            if let Err(error) = removals::count(unawaited_bytes, || remove_tree(&path)) {
-                tracing::warn!(%error, "a discarded layer stays until the next start");
-            }
+            removals::count(unawaited_bytes, || Shelf::remove_discarded(path));
             drop(removed);
         });
     }

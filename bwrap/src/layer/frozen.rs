@@ -8,8 +8,11 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
 
 use super::{UPPER, is_random_name, random_name, remove_tree, tree};
+
+const REMOVAL_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// The directory that holds all frozen layers.
 pub struct Shelf {
@@ -47,6 +50,21 @@ impl Shelf {
         let swept = unused.try_for_each(|name| remove_tree(&self.path.join(name)));
         drop(self.recovered().take());
         swept
+    }
+
+    /// Removes a layer that nothing uses any more. If the daemon is out of descriptors, which is when
+    /// clients are told to delete sessions, a task tries again later. Call it on a blocking thread.
+    pub fn remove_discarded(path: PathBuf) {
+        match remove_tree(&path) {
+            Ok(()) => {}
+            Err(error) if crate::is_out_of_descriptors(&error) => {
+                tokio::spawn(async move {
+                    tokio::time::sleep(REMOVAL_RETRY_DELAY).await;
+                    tokio::task::spawn_blocking(move || Self::remove_discarded(path));
+                });
+            }
+            Err(error) => tracing::warn!(%error, "a discarded layer stays until the next start"),
+        }
     }
 
     /// From now on layers stay on disk, for the next daemon to sort out.
@@ -131,9 +149,7 @@ impl Drop for Frozen {
         runtime.spawn_blocking(move || {
             // First, so that a half-removed layer is never taken for a whole one.
             let _ = fs::rename(directory.join(UPPER), directory.join("discarded"));
-            if let Err(error) = remove_tree(&directory) {
-                tracing::warn!(%error, "a discarded layer stays until the next start");
-            }
+            Shelf::remove_discarded(directory);
         });
     }
 }

@@ -5,7 +5,7 @@ use std::fs;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Daemon, Reply, Session, eventually, host};
+use crate::support::{Daemon, Fault, Reply, Session, eventually, host};
 
 const OUTGROW: &str = "head -c 3M /dev/zero >big";
 
@@ -78,6 +78,21 @@ fn retained_layers_count_towards_the_stored_total_until_they_are_purged() {
     eventually("the total is reached again", || create(&daemon) == 429);
     daemon.attach(created).delete("?purge=true").json(200);
     eventually("there is room", || create(&daemon) == 201);
+}
+
+#[test]
+fn a_layer_that_is_deleted_while_descriptors_are_short_is_removed_later() {
+    let daemon = Daemon::builder().args(["--pool-size=0"]).start();
+    let count = |name: &str| daemon.path("state").join(name).read_dir().unwrap().count();
+    eventually("the probe's layer is gone", || count("sessions") == 0);
+    let (session, _) = daemon.session("");
+    session.ok("touch a");
+    session.checkpoint();
+    let fault = Fault::inject(&daemon, "unlinkat", "error=EMFILE", 1);
+    let reply = session.delete("?purge=true");
+    assert!(fault.end());
+    reply.json(200);
+    eventually("the layers are gone", || count("sessions") + count("frozen") == 0);
 }
 
 #[test]
