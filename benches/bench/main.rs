@@ -10,6 +10,7 @@ mod confinement;
 mod crowd;
 mod daemon;
 mod files;
+mod flood;
 mod load;
 mod report;
 mod sessions;
@@ -32,6 +33,7 @@ const SECTIONS: &[(&str, fn(), bool)] = &[
     ("diff", branching::diff, OURS),
     ("command", commands::start, SHARED),
     ("stream", commands::stream, SHARED),
+    ("flood", flood::neighbour, OURS),
     ("keystroke", terminals::keystroke, OURS),
     ("proxy", terminals::proxy, OURS),
     ("transfer", files::transfer, OURS),

@@ -92,7 +92,9 @@ fn is_in_subdirectory(sandbox: &Sandbox, footing: &Footing, pid: i32) -> bool {
     let Some(link) = sandbox.view().and_then(link) else { return true };
     let Ok(directory) = link.to_str().map(Path::new) else { return true };
     let mut workspaces = footing.overlays().map(|(_, layer)| &layer.origin.workspace);
-    workspaces.any(|workspace| directory.starts_with(workspace) && directory != workspace)
+    // A shell whose directory is missing waits in the placeholder, and must look for it again.
+    directory.ends_with(crate::shell::PLACEHOLDER)
+        || workspaces.any(|workspace| directory.starts_with(workspace) && directory != workspace)
 }
 
 /// Keeps running processes up to date: refreshes the `stale` sandbox, if there is one, and tells the
