@@ -61,7 +61,7 @@ spec:
       terminationGracePeriodSeconds: 60
       containers:
         - name: execd
-          image: registry.example.com/execd:0.1.1
+          image: registry.example.com/execd:0.2.0
           env:
             - name: EXECD_ACCESS_TOKEN
               valueFrom:

@@ -31,7 +31,6 @@ pub struct Mounts<'a> {
     /// Closing it would wait for the kernel's next grace period.
     home_memory: Option<OwnedFd>,
     memory_limit: Option<u64>,
-    layers_in_memory: u64,
 }
 
 struct Attached {
@@ -51,7 +50,6 @@ impl<'a> Mounts<'a> {
             attached: Vec::new(),
             home_memory: None,
             memory_limit,
-            layers_in_memory: 0,
         })
     }
 
@@ -78,13 +76,6 @@ impl<'a> Mounts<'a> {
 
     pub fn attach(&mut self, attachment: Attachment) -> io::Result<()> {
         let Attachment { mounts, mut masks, links } = attachment;
-        let is_in_memory = |mount: &Mount| {
-            matches!(
-                &mount.source,
-                Source::Overlay { layers: Layers { upper: Upper::Memory { .. }, .. }, .. }
-            )
-        };
-        self.layers_in_memory = mounts.iter().map(|mount| u64::from(is_in_memory(mount))).sum();
         let build = |(index, mount)| Ok((index, mount, self.build(mount)?, nested_trees(mount)));
         let mut built =
             self.on_host(|| mounts.iter().enumerate().map(build).collect::<io::Result<Vec<_>>>())?;
@@ -202,9 +193,7 @@ impl<'a> Mounts<'a> {
 
     /// Call it only in the host's namespace copy.
     fn build(&self, mount: &Mount) -> io::Result<Attached> {
-        self.build_on(mount, |max_bytes| {
-            scratch::layer_memory(max_bytes, self.memory_limit, self.layers_in_memory)
-        })
+        self.build_on(mount, |max_bytes| scratch::layer_memory(max_bytes, self.memory_limit))
     }
 
     /// `memory` gives the tmpfs for a layer in memory.

@@ -1,8 +1,8 @@
 //! The memory behind a sandbox's scratch directories and in-memory layers.
 //!
 //! A file in a tmpfs counts against the memory limit, outlives its writer and cannot be reclaimed.
-//! So under a limit, scratch directories together get half of it and layers a quarter, and the
-//! rest stays free for the shell that deletes them.
+//! So under a limit, neither the scratch directories nor a layer may take the room of the shell that
+//! deletes their files.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -17,6 +17,8 @@ use crate::{Base, Context};
 const DIRECTORIES: u64 = 5;
 /// An inode takes about 1 KiB of memory that the size does not count, so this adds at most a quarter.
 const BYTES_PER_INODE: u64 = 4096;
+/// Ample memory for a shell and `rm`.
+const SHELL_BYTES: u64 = 32 << 20;
 /// Before Linux 6.15, only an attached mount can be cloned. Nothing else is mounted here yet.
 const STAGING: &str = "/dev/pts";
 
@@ -60,10 +62,10 @@ impl Scratch {
     }
 }
 
-/// The tmpfs for one of a sandbox's `count` in-memory layers.
-pub fn layer_memory(max_bytes: u64, memory_limit: Option<u64>, count: u64) -> io::Result<OwnedFd> {
+/// The tmpfs for an in-memory layer. A workspace may need most of the memory, so it gets all but a shell's.
+pub fn layer_memory(max_bytes: u64, memory_limit: Option<u64>) -> io::Result<OwnedFd> {
     match memory_limit {
-        Some(memory) => tmpfs_with_inode_limit("700", max_bytes.min(memory / 4 / count.max(1))),
+        Some(memory) => tmpfs_with_inode_limit("700", max_bytes.min(memory - SHELL_BYTES.min(memory / 4))),
         None => tmpfs("700", max_bytes),
     }
 }

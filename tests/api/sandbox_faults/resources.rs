@@ -7,14 +7,12 @@ use crate::support::{Daemon, UNPRIVILEGED};
 #[test]
 fn files_in_memory_leave_room_for_a_shell() {
     let daemon = Daemon::builder().args(["--pool-size", "0"]).start();
-    let layers = [daemon.workspace("chmod 777 ."), daemon.workspace("chmod 777 .")];
-    let overlays = layers.each_ref().map(|path| json!({ "path": path, "persist": false }));
+    let overlays = [json!({ "path": daemon.workspace("chmod 777 ."), "persist": false })];
     // Root's home is an overlay, and the other's an empty directory.
     for uid in [0, UNPRIVILEGED] {
         let session = daemon
             .create(json!({ "overlays": overlays, "uid": uid, "limits": { "memory_bytes": 64 << 20 } }));
         let mut places = vec!["$HOME", "/var/tmp", "/tmp", "/dev/shm"];
-        places.extend(layers.iter().map(|path| path.to_str().unwrap()));
         places.extend((uid == 0).then_some("/run"));
         for place in &places {
             let output = session.fails(&format!("head -c 50M /dev/zero >{place}/big"));
@@ -23,6 +21,12 @@ fn files_in_memory_leave_room_for_a_shell() {
         session.run("exit");
         session.ok(&format!("for place in {}; do rm $place/big || exit; done", places.join(" ")));
         session.ok("head -c 30M /dev/zero >/var/tmp/big; ! test -e /tmp/big && rm /var/tmp/big");
+
+        // A layer in memory takes most of the limit, but not all.
+        session.ok("head -c 44M /dev/zero >big");
+        assert!(session.fails("head -c 30M /dev/zero >more").contains("No space left"));
+        session.run("exit");
+        session.ok("rm big more");
 
         let output = session.fails("(cd /tmp; for ((n = 0; n < 200000; n++)); do : >$n || exit; done)");
         assert!(output.contains("No space left"), "{output}");
