@@ -18,7 +18,8 @@ fn assert_refused(reply: &Reply) {
 }
 
 fn outgrow_cap(session: &Session) {
-    assert_eq!(session.run(OUTGROW).last()["reason"], "quota");
+    // The run lasts until a scan stops it, since other tests' deletions can hide its growth from the estimate.
+    assert_eq!(session.run(&format!("{OUTGROW}; sleep 300")).last()["reason"], "quota");
 }
 
 #[test]
