@@ -67,11 +67,6 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// For a layer that has just been emptied.
-    pub fn as_of_now() -> Self {
-        Self::default().emptied()
-    }
-
     /// For the empty layer that takes the place of the one at `old`.
     pub fn after_reset(old: Option<&Path>) -> Self {
         // A reset needs nothing of the old layer, so it goes ahead even if that is damaged.

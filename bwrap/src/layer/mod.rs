@@ -197,14 +197,6 @@ fn make_home(home: &Path, beneath: &Directory) -> io::Result<()> {
     made.and_then(|()| make_directories(home, beneath)).step("make a layer")
 }
 
-fn open_workspace(
-    path: &Path,
-    (inode, btime): (u64, Option<Time>),
-    need: Need,
-) -> Result<Directory, LayerError> {
-    DirectoryId { device: None, inode, btime }.open(path, need)
-}
-
 impl Layer {
     pub fn create(top: Top, workspace: &Path, covered: Vec<PathBuf>) -> io::Result<Self> {
         let make = || {
