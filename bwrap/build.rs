@@ -1,21 +1,17 @@
-//! Prepares what the crate embeds: bubblewrap, if one is named, and the audit's probe.
+//! Prepares the bubblewrap that the crate embeds, if one is named.
 
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::{env, fs};
 
 fn main() -> ExitCode {
     match stage_bubblewrap() {
-        Ok(()) => compile_probe(),
+        Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("{error}");
             ExitCode::FAILURE
         }
     }
-}
-
-fn from_cargo(name: &str) -> String {
-    env::var(name).expect("cargo sets this for build scripts")
 }
 
 /// Copies the program at `EMBED_BWRAP` to where the crate includes it. An empty copy means none.
@@ -29,35 +25,6 @@ fn stage_bubblewrap() -> Result<(), String> {
             return Err(format!("EMBED_BWRAP={path} is not an ELF program"));
         }
     }
-    let copy = Path::new(&from_cargo("OUT_DIR")).join("bwrap");
+    let copy = Path::new(&env::var("OUT_DIR").expect("cargo sets this for build scripts")).join("bwrap");
     fs::write(&copy, program).map_err(|error| format!("cannot write {copy:?}: {error}"))
-}
-
-fn compile_probe() -> ExitCode {
-    println!("cargo::rerun-if-changed=src/audit/probe.c");
-    println!("cargo::rerun-if-changed=src/audit/kernel.h");
-    println!("cargo::rerun-if-env-changed=CLANG");
-    if env::var_os("CARGO_FEATURE_AUDIT").is_none() {
-        return ExitCode::SUCCESS;
-    }
-    let clang = env::var_os("CLANG").unwrap_or_else(|| "clang".into());
-    let target = if from_cargo("CARGO_CFG_TARGET_ENDIAN") == "big" { "bpfeb" } else { "bpfel" };
-    // `-g` emits the type information that fits the probe to the running kernel.
-    let compiled = Command::new(&clang)
-        .args(["-target", target, "-mcpu=v2", "-O2", "-g", "-fdebug-compilation-dir=.", "-nostdinc"])
-        .args(["-Wall", "-Wextra", "-c", "src/audit/probe.c", "-o"])
-        .arg(Path::new(&from_cargo("OUT_DIR")).join("probe.o"))
-        .output();
-    match compiled {
-        Ok(output) => {
-            for line in String::from_utf8_lossy(&output.stderr).lines() {
-                println!("cargo::warning={line}");
-            }
-            if output.status.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
-        }
-        Err(error) => {
-            eprintln!("the `audit` feature needs clang, and {clang:?} cannot be run: {error}");
-            ExitCode::FAILURE
-        }
-    }
 }

@@ -5,9 +5,9 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::Context;
-use execd_bwrap::launch::{self, HostProgram};
-use execd_bwrap::{Exit, Process};
 use execd_conf::Settings;
+use execd_sys::process::host::{self, HostProgram};
+use execd_sys::process::{Exit, Process};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -40,7 +40,7 @@ impl Entrypoint {
             let ((kind, mut listener), process) = (listener?, process.clone());
             tokio::spawn(async move {
                 while listener.recv().await.is_some() && process.is_running() {
-                    launch::signal_group(&process, kind);
+                    host::signal_group(&process, kind);
                 }
             });
         }
@@ -59,9 +59,9 @@ impl Entrypoint {
 
     /// Passes `signal` on, and kills the entrypoint if it outlasts `grace`.
     pub async fn stop(&mut self, signal: Signal, grace: Duration) -> u8 {
-        launch::signal_group(&self.0, signal);
+        host::signal_group(&self.0, signal);
         if tokio::time::timeout(grace, self.wait()).await.is_err() {
-            launch::signal_group(&self.0, Signal::KILL);
+            host::signal_group(&self.0, Signal::KILL);
         }
         self.wait().await
     }

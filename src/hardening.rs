@@ -1,10 +1,10 @@
 //! Sets up the confinement of host processes, and keeps a true account of it.
 
 use anyhow::Context;
-use execd_bwrap::launch::{
+use execd_conf::Settings;
+use execd_sys::process::host::{
     FloorReport, FloorSettings, LandlockPaths, LayerState, install_floor, withhold_variables,
 };
-use execd_conf::Settings;
 use rustix::process::{DumpableBehavior, getpid, set_child_subreaper, set_dumpable_behavior};
 use serde_json::{Value, json};
 

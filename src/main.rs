@@ -2,23 +2,12 @@
 
 mod config;
 mod entrypoint;
-mod error;
-mod event_id;
-mod events;
-mod guard;
 mod hardening;
-mod host_metrics;
-mod lines;
+mod http;
 mod logging;
-mod overload;
-mod proxy;
 mod reload;
-mod request;
-mod route_table;
 mod routes;
-mod server;
 mod telemetry;
-mod websocket;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -27,9 +16,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use execd_actors::terminal::Terminals;
-use execd_actors::{Commands, Interpreter, LiveSettings, Sessions, Supervisor};
-use execd_bwrap::{audit, launch};
-use execd_conf::Cli;
+use execd_actors::{Commands, Interpreter, Sessions, Supervisor};
+use execd_conf::{Cli, LiveSettings};
+use execd_sys::process::host;
 use futures_util::future::OptionFuture;
 use rustix::process::Signal;
 use tokio::net::TcpListener;
@@ -37,10 +26,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::entrypoint::Entrypoint;
 use crate::hardening::Hardening;
-use crate::host_metrics::HostMetrics;
-use crate::overload::Door;
-use crate::server::Server;
-use crate::telemetry::Exporter;
+use crate::http::{Door, Server};
+use crate::telemetry::{Exporter, HostMetrics};
 
 /// For the last events of ended runs to reach their clients, and for layers to be removed.
 const LAST_WORDS: Duration = Duration::from_secs(1);
@@ -60,7 +47,7 @@ pub struct App {
 }
 
 fn main() -> ExitCode {
-    if let Some(code) = execd_bwrap::init::run_if_asked().or_else(launch::run_service_if_asked) {
+    if let Some(code) = execd_bwrap::run_if_asked().or_else(host::run_service_if_asked) {
         return code;
     }
     run().unwrap_or_else(|error| {
@@ -78,19 +65,20 @@ fn run() -> anyhow::Result<ExitCode> {
     }
     if settings.clone3_compat {
         // Before any thread starts, so that all inherit it.
-        execd_bwrap::Seccomp::hide_clone3().context("cannot apply clone3_compat")?;
+        execd_sys::process::Seccomp::hide_clone3().context("cannot apply clone3_compat")?;
     }
     let (_flush_logs_on_exit, log_level) = logging::start(&settings)?;
     config::exposures(&sources).for_each(|warning| tracing::warn!("{warning}"));
-    execd_bwrap::raise_descriptor_limit();
+    execd_sys::fd::raise_descriptor_limit();
     let hardening = config::set_up_hardening(&sources, &settings)?;
-    let (_flush_audit_on_exit, audit) = audit::start(&audit::Config {
+    let (_flush_audit_on_exit, audit) = execd_audit::start(&execd_audit::Config {
         enabled: settings.audit,
         observe: &settings.audit_observe,
         file: &settings.audit_file,
         max_sessions: settings.max_sessions,
     });
     let entrypoint = Some(cli.command.clone()).filter(|argv| settings.init && !argv.is_empty());
+    execd_budget::configure(&settings);
     let live = LiveSettings::new(settings);
     reload::start(cli, sources, live.clone(), log_level);
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -142,9 +130,9 @@ async fn serve(
         hardening,
     });
     let (server, exporter) = (Server::new(app.clone()), Exporter::start(app));
-    tokio::task::spawn_blocking(execd_bwrap::release_startup_pages);
+    tokio::task::spawn_blocking(execd_sys::process::raw::release_startup_pages);
     if settings.init {
-        tokio::spawn(launch::reap_orphans());
+        tokio::spawn(host::reap_orphans());
     }
     let mut entrypoint = OptionFuture::from(entrypoint.map(Entrypoint::start)).await.transpose()?;
     // The API stays up while the entrypoint stops.
@@ -171,9 +159,9 @@ async fn serve(
     // Jupyter finishes a shutdown that it has been asked for, whether or not we wait.
     drop(tokio::time::timeout(LAST_WORDS, interpreter.delete_all(None)).await);
     if settings.init {
-        launch::stop_descendants(settings.init_grace.0).await;
+        host::stop_descendants(settings.init_grace.0).await;
     }
-    launch::dismiss_watchdog();
+    host::dismiss_watchdog();
     server.drain(LAST_WORDS).await;
     drop(tokio::time::timeout(LAST_WORDS, OptionFuture::from(exporter.map(Exporter::finish))).await);
     Ok(code.into())

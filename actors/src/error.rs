@@ -2,8 +2,10 @@
 
 use std::io;
 
+use execd_budget::Exceeded;
 use execd_bwrap::PathError;
-use execd_bwrap::layer::LayerError;
+use execd_interpreters::Fault;
+use execd_layers::LayerError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -42,5 +44,29 @@ impl Error {
 impl From<tokio::task::JoinError> for Error {
     fn from(error: tokio::task::JoinError) -> Self {
         Self::Io(error.into())
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        match fault {
+            Fault::TooMany(_) => Self::TooMany(fault.to_string()),
+            _ => Self::Io(io::Error::other(fault)),
+        }
+    }
+}
+
+impl From<Exceeded> for Error {
+    fn from(error: Exceeded) -> Self {
+        Self::TooMany(error.to_string())
+    }
+}
+
+impl From<execd_shell::Error> for Error {
+    fn from(error: execd_shell::Error) -> Self {
+        match error {
+            execd_shell::Error::Invalid(cause) => Self::Invalid(cause),
+            execd_shell::Error::Io(error) => Self::Io(error),
+        }
     }
 }

@@ -9,8 +9,6 @@ use std::sync::LazyLock;
 
 use tokio::sync::watch;
 
-use crate::workspace_locks::overlap;
-
 /// A session that is further behind than this refreshes without looking.
 const KEPT_RECORDS: usize = 256;
 
@@ -52,4 +50,8 @@ pub(crate) fn has_changed(workspace: &Path, generation: u64) -> bool {
 /// Resolves once there is a write that came after `generation`.
 pub(crate) async fn after(generation: u64) {
     let _ = RECORDS.subscribe().wait_for(|records| records.generation > generation).await;
+}
+
+pub fn overlap(a: &Path, b: &Path) -> bool {
+    a.starts_with(b) || b.starts_with(a)
 }

@@ -12,50 +12,28 @@
 //!       └─ session   one for each sandbox; admits runs, diffs, commits and checkpoints
 //! ```
 
-mod blocking;
-pub mod budget;
 mod code;
-mod disk;
-mod disk_reserve;
+mod command;
 mod error;
-mod factory;
-mod gc;
-mod host;
+#[cfg(debug_assertions)]
+mod failpoints;
 pub mod host_writes;
-mod identity;
-mod limits;
-mod live;
-mod log;
-mod meter;
+mod manager;
 pub mod metrics;
-mod persist;
 mod pool;
-mod probe;
-mod provision;
-mod quota;
-mod registry;
-mod removals;
 mod session;
-mod sessions;
-mod shell;
 mod spec;
 mod store;
 mod supervisor;
 pub mod terminal;
-pub mod tripwire;
-mod workspace_locks;
 
-pub use code::{Bundle, CodeEvent, Context, Execution, Interpreter};
-pub use error::Error;
-pub use host::{Command, CommandRequest, Commands, FollowError, Follower, Invocation, Offsets};
-pub use host::{ShellRun, ShellSession};
-pub use limits::limits;
-pub use live::LiveSettings;
-pub use log::Log;
-pub use probe::{Capabilities, Support};
-pub use session::{Admission, Checkpoint, CommitRequest, Diff, DiffFormat, Run, RunRequest};
-pub use session::{Session, Status, Summary, Watch, WatchEvent};
-pub use sessions::{LayerBytes, Sessions};
-pub use shell::{Ending, Outcome, Output, OutputEvent, Script, StopReason};
-pub use spec::{BindSpec, EnvSpec, MountSpec, SessionSpec};
-pub use supervisor::Supervisor;
+pub use self::code::{Context, Interpreter};
+pub use self::command::{
+    Command, CommandRequest, Commands, FollowError, Follower, Invocation, Offsets, ShellRun,
+};
+pub use self::error::Error;
+pub use self::manager::Sessions;
+pub use self::pool::Checkpoint;
+pub use self::session::{CommitRequest, DiffFormat, Run, RunRequest, Session, Status, WatchEvent};
+pub use self::spec::{BindSpec, EnvSpec, MountSpec, SessionSpec, limits};
+pub use self::supervisor::Supervisor;

@@ -3,11 +3,12 @@
 use std::sync::LazyLock;
 use std::time::Instant;
 
+use execd_shell::{Ending, Outcome, StopReason};
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
 use prometheus::{HistogramOpts, HistogramTimer, HistogramVec, IntCounterVec, Opts};
 
-use crate::{Ending, Error, Outcome, StopReason};
+use crate::error::Error;
 
 /// In seconds: from a warm create to a long build.
 const BUCKETS: [f64; 16] =
@@ -56,7 +57,7 @@ pub fn collect() -> Vec<MetricFamily> {
 }
 
 /// Times a piece of work. Dropped without `finish`, it records an error.
-pub(crate) struct Timer {
+pub struct Timer {
     histogram: &'static HistogramVec,
     operation: &'static str,
     began: Instant,

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use crate::Context;
+use execd_sys::Context;
 
 #[derive(Debug)]
 struct Entry {

@@ -6,19 +6,19 @@
 //! holds its socket. See sock_diag(7).
 
 use std::collections::HashSet;
-use std::fs;
-use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
+use std::{fs, io};
 
+use execd_sys::Context;
 use rustix::io::Errno;
 use rustix::net::{
     AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink, recv, send, socket_with,
 };
 
-use crate::{Cgroups, Context};
+use crate::cgroup::Cgroups;
 
 pub struct Peers {
     cgroups: Arc<Cgroups>,

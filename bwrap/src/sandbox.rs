@@ -1,50 +1,32 @@
 //! The daemon's handle on a running sandbox.
 
-use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
+use execd_sys::fs::View;
+use execd_sys::process::terminal::JobControl;
+use execd_sys::process::{Process, Seccomp, Tag};
+use execd_sys::{Context, before_any_change, is_out_of_descriptors};
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use crate::error::before_any_change;
-use crate::isolator::explain;
-use crate::link::{Answer, Link};
-use crate::protocol::{Reply, Request, Setup};
-use crate::terminal::JobControl;
-use crate::{
-    Attachment, Base, Cgroups, Context, Exit, Group, Host, Isolator, Launch, Mount, Program, Seccomp, Tag,
-    is_out_of_descriptors,
-};
+use crate::backend::Isolator;
+use crate::cgroup::{Cgroups, Group};
+use crate::config::{Attachment, Base, Mount};
+use crate::fork_server::{Launch, explain};
+use crate::layout::Host;
+use crate::protocol::{Program, Reply, Request, Setup};
+use crate::rpc::{Answer, Link};
 
 /// No event says when descriptors are free again.
 const DESCRIBE_RETRY: Duration = Duration::from_millis(20);
 /// The link closes with init, unless a child that has not reached its exec holds a copy of the socket.
 const LINK_CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
-
-/// Open handles on the filesystem as the workload sees it.
-pub struct View {
-    pub root: OwnedFd,
-    /// In the order of the attachment.
-    pub mounts: Vec<OwnedFd>,
-    /// The tmpfs of each overlay whose layer is in memory, by its place in `mounts`.
-    pub memory: HashMap<usize, OwnedFd>,
-}
-
-impl View {
-    /// From the parts of `Reply::Mounted`.
-    fn new(in_memory: Vec<usize>, mut mounts: Vec<OwnedFd>) -> io::Result<Self> {
-        let count =
-            mounts.len().checked_sub(in_memory.len()).filter(|count| *count > 0).ok_or_else(unexpected)?;
-        let memory = in_memory.into_iter().zip(mounts.split_off(count)).collect();
-        Ok(Self { root: mounts.remove(0), mounts, memory })
-    }
-}
 
 /// A directory that the daemon and the workload both reach.
 pub struct Spool {
@@ -66,24 +48,6 @@ pub struct Sandbox {
     epoch: u64,
 }
 
-/// A process that init, or the launcher on the host, started.
-#[derive(Clone)]
-pub struct Process {
-    pub pid: i32,
-    pub(crate) exit: watch::Receiver<Option<Exit>>,
-}
-
-impl Process {
-    /// How the process ended, or `None` if the sandbox went with it.
-    pub async fn wait(&mut self) -> Option<Exit> {
-        self.exit.wait_for(Option::is_some).await.ok().and_then(|exit| *exit)
-    }
-
-    pub fn is_running(&self) -> bool {
-        self.exit.borrow().is_none() && self.exit.has_changed().is_ok()
-    }
-}
-
 impl Sandbox {
     pub async fn start(
         isolator: Arc<dyn Isolator>,
@@ -100,7 +64,7 @@ impl Sandbox {
             doors.extend(freezer.into_iter().flatten());
             let (epoch, in_home) = host.mounts_inside(base.home.as_deref());
             let launch = isolator.launch(base.share_net, epoch)?;
-            let descriptor_limit = crate::raise_descriptor_limit();
+            let descriptor_limit = execd_sys::fd::raise_descriptor_limit();
             let setup = Setup { base, in_home, seccomp, descriptor_limit, has_freezer };
             io::Result::Ok((launch, setup, epoch, group.map(Arc::new), doors))
         };
@@ -201,7 +165,7 @@ impl Sandbox {
 
     /// Puts each mount in place of the one at its index. Whatever still uses an old one keeps it,
     /// unless `kill` ends every process first. `shell` is one that is idle. After an error,
-    /// ask [`crate::mounts_unchanged`].
+    /// ask [`execd_sys::mounts_unchanged`].
     pub async fn swap(&self, mounts: Vec<(usize, Mount)>, kill: bool, shell: Option<i32>) -> io::Result<()> {
         self.check_room_for_view()?;
         match self.link.exchange(Request::Swap { mounts, kill, shell }, Vec::new(), None).await? {
@@ -211,7 +175,7 @@ impl Sandbox {
     }
 
     /// Replaces the overlay `old`, so that nothing can write to its layer again. Returns false if
-    /// that cannot be done. After an error, ask [`crate::mounts_unchanged`].
+    /// that cannot be done. After an error, ask [`execd_sys::mounts_unchanged`].
     pub async fn freeze(&self, index: usize, new: Mount, old: Mount) -> io::Result<bool> {
         self.check_room_for_view()?;
         // Init holds the same mounts, so this closes nothing for good, but it lets init do so.
@@ -343,6 +307,12 @@ impl Drop for Sandbox {
     }
 }
 
-fn unexpected() -> io::Error {
+pub fn unexpected() -> io::Error {
     io::Error::other("the sandbox gave an unexpected reply")
+}
+
+impl execd_sys::fs::HasView for Sandbox {
+    fn view(&self) -> Option<Arc<View>> {
+        self.view()
+    }
 }

@@ -7,6 +7,7 @@ mod cli;
 mod files;
 mod hiding;
 mod isolation_file;
+mod live;
 mod profile;
 mod settings;
 mod sources;
@@ -14,10 +15,12 @@ mod table;
 mod values;
 mod yaml;
 
-pub use cli::Cli;
-pub use files::ConfigError;
-pub use profile::{Defaults, EnvMode, Profile, RequestForm, UidMode, WorkspaceMode};
-pub use profile::{is_daemon_variable, is_secret_variable};
-pub use settings::Settings;
-pub use sources::Sources;
-pub use values::{IsolatorChoice, LineEndings, List, LogFormat, LogLevel, Secret, Size, Span};
+pub use self::cli::Cli;
+pub use self::files::ConfigError;
+pub use self::live::LiveSettings;
+pub use self::profile::{
+    Defaults, EnvMode, Profile, RequestForm, UidMode, WorkspaceMode, is_daemon_variable, is_secret_variable,
+};
+pub use self::settings::Settings;
+pub use self::sources::Sources;
+pub use self::values::{IsolatorChoice, LineEndings, LogFormat, LogLevel, Size, Span};

@@ -2,8 +2,7 @@
 
 mod watch;
 
-use execd_actors::LiveSettings;
-use execd_conf::{Cli, Sources};
+use execd_conf::{Cli, LiveSettings, Sources};
 
 use self::watch::Watch;
 use crate::logging::LevelHandle;
@@ -74,6 +73,7 @@ impl Reloader {
         if !changed.is_empty() {
             self.log_level.set(next.log_level);
             self.live.replace(next);
+            execd_budget::configure(&self.live.get());
         }
         telemetry::count_reload(true);
         for (keys, warning) in [

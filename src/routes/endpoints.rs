@@ -7,10 +7,9 @@ use hyper::{HeaderMap, StatusCode};
 use serde_json::json;
 use warp::Filter;
 
-use super::{Answer, Routes, json_reply, route, with};
+use super::{route, with};
 use crate::App;
-use crate::error::ApiError;
-use crate::guard::TOKEN_HEADER;
+use crate::http::{Answer, ApiError, Routes, TOKEN_HEADER, json_reply};
 
 /// The port by which the SDKs ask for the daemon, wherever it really listens.
 const DAEMON_PORT: u16 = 44772;

@@ -11,11 +11,12 @@ use warp::header::headers_cloned;
 use warp::reply::with_header;
 use warp::{Filter, Reply, get, path};
 
-use super::{Answer, Routes, first_of, json_reply, route, with};
-use crate::events::{Frames, event_stream};
-use crate::host_metrics::PERIOD;
-use crate::request::{Query, query};
-use crate::{App, telemetry};
+use super::{first_of, route, with};
+use crate::App;
+use crate::http::events::{Frames, event_stream};
+use crate::http::request::{Query, query};
+use crate::http::{Answer, Routes, json_reply};
+use crate::telemetry::{self, PERIOD};
 
 pub fn routes(app: &Arc<App>) -> Routes {
     first_of([

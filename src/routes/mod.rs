@@ -11,23 +11,16 @@ mod pty;
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use hyper::StatusCode;
 use hyper::header::ALLOW;
-use serde::Serialize;
-use warp::filters::BoxedFilter;
 use warp::path::FullPath;
 use warp::reject::MethodNotAllowed;
 use warp::reply::Response;
 use warp::{Filter, Rejection, Reply};
 
 use crate::App;
-use crate::error::ApiError;
-use crate::route_table::allowed_methods;
-
-pub type Routes = BoxedFilter<(Response,)>;
-pub type Answer = Result<Response, ApiError>;
+use crate::http::{ApiError, Routes, allowed_methods};
 
 pub fn all(app: &Arc<App>) -> Routes {
     let ping = route(warp::path!("ping").and(warp::get()).map(warp::reply));
@@ -81,17 +74,4 @@ fn name_methods(path: FullPath, reply: Response) -> Response {
         }
         _ => reply,
     }
-}
-
-pub fn json_reply(status: StatusCode, body: &impl Serialize) -> Response {
-    warp::reply::with_status(warp::reply::json(body), status).into_response()
-}
-
-/// Success with no data: 200 and `Content-Length: 0`.
-fn done() -> Answer {
-    Ok(warp::reply().into_response())
-}
-
-fn rfc3339(time: SystemTime) -> String {
-    humantime::format_rfc3339_micros(time).to_string()
 }

@@ -12,7 +12,7 @@ use prometheus::HistogramVec;
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
 
-use crate::route_table;
+use crate::http;
 
 pub const REQUEST_DURATION: &str = "execd_http_request_duration_seconds";
 pub const FILE_DURATION: &str = "execd_file_operation_duration_seconds";
@@ -46,7 +46,7 @@ pub struct RequestTimer {
 
 impl RequestTimer {
     pub fn start(method: &Method, path: &str) -> Self {
-        match route_table::find(method.as_str(), path) {
+        match http::find(method.as_str(), path) {
             Some(route) => Self::new(method, &route.label, route.file_operation),
             None => Self::new(method, "unknown", None),
         }

@@ -1,19 +1,20 @@
 //! The daemon's own metrics. They are kept once, and read by a Prometheus scrape or an OTLP export.
 
+mod host_metrics;
 mod http;
 mod otlp;
 
 use std::sync::LazyLock;
 
-use execd_actors::budget::{self, Budget};
 use execd_actors::{Sessions, Status, metrics};
+use execd_budget::Budget;
 use prometheus::core::Collector as _;
 use prometheus::proto::MetricFamily;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, TextEncoder};
 
+pub use self::host_metrics::{HostMetrics, PERIOD};
 pub use self::http::RequestTimer;
 pub use self::otlp::{Collector, Exporter};
-use crate::server::descriptors;
 
 static RELOADS: LazyLock<IntCounterVec> = LazyLock::new(|| {
     let help = "Changes to the configuration files that were applied or refused.";
@@ -43,11 +44,11 @@ fn gauge(name: &str, help: &str, label: &str, values: &[(&str, u64)]) -> Vec<Met
 
 fn budgets() -> Vec<MetricFamily> {
     let each = |value: fn(&Budget) -> u64| -> Vec<_> {
-        budget::ALL.iter().map(|budget| (budget.setting, value(budget))).collect()
+        execd_budget::ALL.iter().map(|budget| (budget.setting, value(budget))).collect()
     };
     let mut used = each(Budget::used);
-    used.retain(|(setting, _)| *setting != budget::DESCRIPTORS.setting);
-    used.push((budget::DESCRIPTORS.setting, descriptors::used()));
+    used.retain(|(setting, _)| *setting != execd_budget::DESCRIPTORS.setting);
+    used.push((execd_budget::DESCRIPTORS.setting, crate::http::used()));
     let limits: Vec<_> = each(Budget::limit).into_iter().filter(|(_, limit)| *limit != u64::MAX).collect();
     let help = "Requests that were refused because a budget was used up.";
     let refusals = metrics::counter("execd_budget_refusals_total", help, "setting", &[]);

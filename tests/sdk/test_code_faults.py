@@ -187,7 +187,7 @@ def test_wrong_settings_are_named(jupyter, tmp_path):
 
 
 def test_a_panic_in_a_contexts_actor_ends_only_that_context(jupyter, tmp_path):
-    with execd_for(tmp_path, jupyter_url=jupyter.url, EXECD_TRIPWIRES=str(tmp_path)) as execd:
+    with execd_for(tmp_path, jupyter_url=jupyter.url, EXECD_FAILPOINTS=str(tmp_path)) as execd:
         doomed, bystander = (execd.codes.create_context("python").id for _ in range(2))
         (tmp_path / "Admitter").touch()
         assert execd.events("1", id=doomed)[-1]["type"] == "error"

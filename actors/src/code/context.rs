@@ -5,18 +5,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use execd_budget::{BodyCharge, Reservation};
+use execd_interpreters::{Cell, ContextSpec, Execution, Fault, Jupyter, Kernel, Link, Progress, Reporter};
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::cell::{Cell, Progress};
-use super::event::{Execution, Fault, Reporter};
-use super::jupyter::{Jupyter, Kernel};
-use super::link::Link;
-use super::{ContextSpec, Services};
-use crate::Error;
-use crate::budget::{self, BodyCharge, Reservation};
+use super::Services;
+use crate::error::Error;
 
 /// How long after its beginning a cell may still be in the kernel's own code. No message tells.
 const SETTLING: Duration = Duration::from_millis(100);
@@ -41,8 +38,10 @@ impl Context {
         is_default: bool,
     ) -> Result<Arc<Self>, Fault> {
         let jupyter = services.jupyter.clone()?;
-        let place = budget::CONTEXTS.try_reserve(1).map_err(|error| Fault::TooMany(error.to_string()))?;
-        let link = Link::start(&services, jupyter.clone(), spec.clone()).await?;
+        let place =
+            execd_budget::CONTEXTS.try_reserve(1).map_err(|error| Fault::TooMany(error.to_string()))?;
+        let max_result_bytes = services.settings.get().max_result_bytes.ceiling();
+        let link = Link::start(jupyter.clone(), spec.clone(), max_result_bytes).await?;
         let (id, kernel) = (link.kernel().session, link.kernel.subscribe());
         let (registry, failed) = (services.clone(), id.clone());
         let recover = async move || registry.delete(&failed).await.unwrap_or(());
@@ -57,7 +56,12 @@ impl Context {
 
     /// Every failure, a busy context included, arrives as an event.
     pub fn run(&self, code: String) -> Execution {
-        let (execution, reporter) = Execution::new(self.id.clone(), self.stall_timeout);
+        let timer = crate::metrics::Timer::start_on_host("run_code");
+        let on_finish = Box::new(|succeeded| {
+            crate::host_writes::record_anywhere();
+            timer.finish(succeeded);
+        });
+        let (execution, reporter) = Execution::new(self.id.clone(), self.stall_timeout, on_finish);
         drop(self.actor.cast(Message::Run((code, BodyCharge::current()), reporter)));
         execution
     }

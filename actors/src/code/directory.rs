@@ -3,10 +3,9 @@
 use std::path::PathBuf;
 
 use execd_conf::is_daemon_variable;
+use execd_shell::env::expand_directory;
 
-use super::ContextSpec;
-use crate::Error;
-use crate::host::expand_directory;
+use crate::error::Error;
 
 /// Expands `~` and variables, and creates the directory.
 pub async fn prepare(cwd: &str) -> Result<PathBuf, Error> {
@@ -22,19 +21,4 @@ pub async fn prepare(cwd: &str) -> Result<PathBuf, Error> {
             .map_err(|error| Error::Invalid(format!("cwd {cwd:?}: {error}")))
     })
     .await?
-}
-
-/// Code that enters the directory. Jupyter alone gets there only if its own root is `/`.
-pub fn change_directory(spec: &ContextSpec) -> Option<String> {
-    let path = spec.cwd.as_ref()?.to_str()?;
-    match spec.language.as_str() {
-        // A JSON string is also a Python string.
-        "python" => Some(format!("__import__('os').chdir({})", serde_json::Value::from(path))),
-        // The kernel types this at a terminal, where even a quoted tab has a meaning.
-        "bash" => Some(format!(
-            "cd -- $'{}'",
-            path.bytes().map(|byte| format!("\\x{byte:02x}")).collect::<String>()
-        )),
-        _ => None,
-    }
 }

@@ -1,39 +1,23 @@
 //! Code execution: contexts, each backed by a Jupyter kernel, and SQL.
 
-mod cell;
-mod channel;
 mod context;
 mod directory;
-mod event;
-mod jupyter;
-mod link;
-mod message;
-mod socket;
-mod sql;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use dashmap::DashMap;
+use execd_conf::LiveSettings;
+use execd_interpreters::{ContextSpec, Database, Execution, Fault, Jupyter};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, join_all};
 
 pub use self::context::Context;
-use self::event::Fault;
-pub use self::event::{Bundle, CodeEvent, Execution};
-use self::jupyter::Jupyter;
-use self::sql::Database;
-use crate::{Error, LiveSettings, Supervisor};
-
-#[derive(Clone, Debug)]
-pub struct ContextSpec {
-    pub language: String,
-    pub cwd: Option<PathBuf>,
-}
+use crate::error::Error;
+use crate::supervisor::Supervisor;
 
 type Starting = Shared<BoxFuture<'static, Result<Arc<Context>, Fault>>>;
 
-struct Services {
+pub struct Services {
     settings: LiveSettings,
     supervisor: Supervisor,
     /// An error if the settings name no usable server.
@@ -125,7 +109,8 @@ impl Interpreter {
     }
 
     pub fn run_sql(&self, statements: String) -> Result<Execution, Error> {
-        self.database.clone().run(statements)
+        let timer = crate::metrics::Timer::start_on_host("run_code");
+        Ok(self.database.clone().run(statements, Box::new(|succeeded| timer.finish(succeeded)))?)
     }
 
     /// `None` if the id is neither a context's nor that of SQL in progress.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
+use execd_shell::{Ending, Launcher, Shell, Snapshot, StopReason};
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -11,16 +12,19 @@ use uuid::Uuid;
 
 use super::admission::{Admission, Gate, Lease, Waiter, Work};
 use super::checkpoints::{self, Checkpoints};
+use super::ending::Cause;
 use super::finished::FinishedRuns;
 use super::live::{Live, Seat};
+use super::meter::Meter;
+use super::mounts::Footing;
 use super::refresh::{self, Refreshed};
+use super::run::Run;
+use super::shared::Shared;
 use super::terminal::Presence;
-use super::{Cause, Footing, Run, Status, Summary};
-use crate::meter::Meter;
-use crate::sessions::Shared;
-use crate::shell::{Launcher, Shell, Snapshot};
+use super::{Status, Summary};
+use crate::error::Error;
+use crate::host_writes;
 use crate::store::{Manifest, SessionDirectory};
-use crate::{Ending, Error, StopReason, host_writes};
 
 pub type Reply<T> = RpcReplyPort<Result<T, Error>>;
 

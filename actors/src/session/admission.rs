@@ -4,19 +4,20 @@ use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
 
+use execd_budget::check_queue;
 use execd_bwrap::Sandbox;
-use execd_bwrap::layer::Layer;
 use execd_conf::Settings;
+use execd_layers::Layer;
+use execd_shell::{Launcher, Shell, Snapshot};
 use ractor::ActorRef;
 use tokio_util::sync::CancellationToken;
 
 use super::actor::{Message, Reply};
 use super::ending::end_if_panicking;
-use super::{Footing, Run};
-use crate::budget::check_queue;
-use crate::factory::Blueprint;
+use super::mounts::Footing;
+use super::run::Run;
 use crate::host_writes;
-use crate::shell::{Launcher, Shell, Snapshot};
+use crate::pool::Blueprint;
 use crate::store::SessionDirectory;
 
 pub enum Work {
@@ -95,7 +96,7 @@ impl Gate<Waiter> {
         }
         match check_queue(self.waiting.len(), settings) {
             Err(full) if !matches!(work, Work::Urgent) || self.has_urgent_waiter() => {
-                drop(reply.send(Err(full)))
+                drop(reply.send(Err(full.into())))
             }
             _ => {
                 let is_exclusive = matches!(work, Work::Exclusive | Work::Urgent);
@@ -132,7 +133,7 @@ impl Admission {
 
     /// Lets the processes go on, and sends the shell back to its directory.
     pub(super) async fn resume(mut self) {
-        crate::tripwire::pass("resume");
+        execd_sys::failpoint::pass("resume");
         if let Some(sandbox) = &self.sandbox {
             drop(sandbox.resume().await);
         }
@@ -141,11 +142,10 @@ impl Admission {
         }
     }
 
-    pub(super) fn layer(&self, index: usize) -> Result<Layer, crate::Error> {
+    pub(super) fn layer(&self, index: usize) -> Result<Layer, crate::error::Error> {
         self.footing.layers.get(index).cloned().flatten().ok_or_else(|| {
             let cause = self.damage.as_deref().unwrap_or("they are missing");
-            execd_bwrap::layer::LayerError::Refused(format!("the session's layers may be damaged: {cause}"))
-                .into()
+            execd_layers::LayerError::Refused(format!("the session's layers may be damaged: {cause}")).into()
         })
     }
 }

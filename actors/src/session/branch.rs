@@ -6,18 +6,18 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use execd_bwrap::Sandbox;
-use execd_bwrap::layer::{Budget, Image, Layer, Surroundings};
+use execd_layers::{Budget, Image, Layer, Surroundings};
 use futures_util::future::OptionFuture;
 use tokio::task::{block_in_place, yield_now};
 use tokio::time::timeout;
 use uuid::Uuid;
 
+use super::Session;
 use super::admission::{Admission, Work};
-use super::footing::revert;
-use super::{Checkpoint, Footing, Session};
-use crate::Error;
-use crate::disk_reserve::DiskReserve;
-use crate::factory::{Blueprint, Built};
+use super::mounts::{Footing, revert};
+use crate::error::Error;
+use crate::pool::{Blueprint, Built, Checkpoint};
+use crate::store::DiskReserve;
 
 /// How long a reset waits for the old processes to go.
 const RESET_PATIENCE: Duration = Duration::from_secs(2);
@@ -212,7 +212,7 @@ impl Session {
             blueprint: Some(blueprint.clone()),
             ..admission.footing.with(&handovers)
         };
-        execd_bwrap::audit::label(&launcher.sandbox, self.id());
+        execd_audit::label(self.id(), || Ok((launcher.sandbox.init_pid()?, launcher.sandbox.gone())));
         self.refoot(&mut admission, footing, Some(launcher.clone())).await?;
 
         let old = admission.sandbox.replace(launcher.sandbox.clone()).expect("urgent work has a sandbox");

@@ -2,31 +2,15 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use execd_bwrap::layer::{Frozen, Image};
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
+use super::Session;
 use super::actor::Message;
-use super::{Footing, Session};
-use crate::Error;
-use crate::shell::Snapshot;
-
-pub struct Checkpoint {
-    pub id: Uuid,
-    pub created_at: SystemTime,
-    /// For each workspace, its image if it is an overlay.
-    pub(crate) images: Vec<Option<Image>>,
-    /// Absent if the shell had not run anything.
-    pub(crate) snapshot: Option<Snapshot>,
-}
-
-impl Checkpoint {
-    fn frozen(&self) -> impl Iterator<Item = &Arc<Frozen>> {
-        self.images.iter().flatten().flat_map(|image| &image.frozen)
-    }
-}
+use super::mounts::Footing;
+use crate::error::Error;
+use crate::pool::Checkpoint;
 
 /// Work for the actor to do on its list, which it lacks once the session is deleted.
 pub type Errand = Box<dyn FnOnce(Result<&mut Checkpoints, Error>) + Send>;

@@ -5,12 +5,13 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use execd_bwrap::Sandbox;
-use execd_bwrap::layer::{self, CommitOptions, CommitReport, Layer, Part, Strategy, Surroundings};
+use execd_layers::{CommitOptions, CommitReport, Layer, Part, Strategy, Surroundings};
 use tokio::task::spawn_blocking;
 
 use super::admission::{Admission, Work};
 use super::{Session, Status};
-use crate::{Error, host_writes};
+use crate::error::Error;
+use crate::host_writes;
 
 #[derive(Default)]
 pub struct CommitRequest {
@@ -143,7 +144,7 @@ impl Session {
                     paths: paths.clone(),
                 }
             });
-            Ok(layer::commit(&parts.collect::<Vec<_>>(), &options, &store.journals)?)
+            Ok(execd_layers::commit(&parts.collect::<Vec<_>>(), &options, &store.journals)?)
         })
         .await?
     }

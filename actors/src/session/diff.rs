@@ -5,14 +5,14 @@ use std::path::Path;
 use std::time::Duration;
 
 use bytes::Bytes;
-use execd_bwrap::layer::{Change, LayerError};
+use execd_layers::{Change, LayerError};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use super::Session;
-use crate::Error;
+use crate::error::Error;
 use crate::metrics::{Timer, to_the_end};
 
 const CHUNK_BYTES: usize = 128 << 10;

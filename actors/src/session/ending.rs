@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use execd_bwrap::layer::LayerError;
+use execd_budget::RETAINED_SESSIONS;
+use execd_layers::LayerError;
+use execd_shell::{Ending, StopReason};
 use ractor::ActorRef;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
@@ -12,8 +14,8 @@ use tokio::time::timeout;
 use super::actor::{Message, Reply, State};
 use super::checkpoints::Checkpoints;
 use super::{Session, Status};
-use crate::budget::RETAINED_SESSIONS;
-use crate::{Ending, Error, StopReason, metrics};
+use crate::error::Error;
+use crate::metrics;
 
 /// How long a delete waits for the processes and layers to go. After that they go unwatched.
 const TEARDOWN_PATIENCE: Duration = Duration::from_secs(2);

@@ -3,16 +3,19 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use execd_bwrap::layer::LostWorkspace;
-use execd_bwrap::{Access, Identity, may_mount};
+use execd_bwrap::Access;
 use execd_files::{Allowance, Area, LostArea, Medium, Quota, Sandboxed, Site};
+use execd_layers::LostWorkspace;
+use execd_sys::fs::may_mount;
+use execd_sys::process::Identity;
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
-use super::{Footing, Session};
-use crate::Error;
-use crate::meter::Meter;
+use super::Session;
+use super::meter::Meter;
+use super::mounts::Footing;
+use crate::error::Error;
 
 /// A long write claims up to this much ahead, so that it seldom has to ask.
 const MAX_ADVANCE_BYTES: u64 = 8 << 20;

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
+use execd_budget::Reservation;
+use execd_shell::{Launcher, Shell, Snapshot};
 use ractor::ActorRef;
 use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Cause;
 use super::actor::Message;
 use super::admission::Lease;
-use crate::budget::Reservation;
-use crate::factory::Blueprint;
-use crate::shell::{Launcher, Shell, Snapshot};
+use super::ending::Cause;
+use crate::pool::Blueprint;
 
 /// Where the session's own shell is.
 pub enum Seat {

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use execd_bwrap::layer::{LayerError, LostWorkspace};
+use execd_layers::{LayerError, LostWorkspace};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::{Footing, Session};
-use crate::Error;
+use super::Session;
+use super::mounts::Footing;
+use crate::error::Error;
 
 /// A description does not wait longer for a filesystem that hangs.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);

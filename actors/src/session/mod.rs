@@ -10,15 +10,20 @@ mod checkpoints;
 mod commit;
 mod diff;
 mod ending;
+mod file_watch;
+mod file_watcher;
 mod files;
 mod finished;
-mod footing;
 mod live;
 mod lost;
+mod meter;
+mod mounts;
 mod refresh;
+mod registry;
 mod run;
+mod shared;
 mod terminal;
-mod watching;
+mod workspace_locks;
 
 use std::io;
 use std::path::Path;
@@ -26,6 +31,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use execd_budget::Reservation;
 use execd_bwrap::{Group, Usage};
 use execd_conf::WorkspaceMode;
 use ractor::{ActorRef, RpcReplyPort};
@@ -34,23 +40,24 @@ use tokio::task::{block_in_place, spawn_blocking};
 use uuid::Uuid;
 
 use self::actor::{Message, SessionActor, State};
-pub use self::admission::Admission;
-use self::admission::Work;
-pub use self::checkpoints::Checkpoint;
+use self::admission::{Admission, Work};
 pub use self::commit::CommitRequest;
-pub use self::diff::{Diff, DiffFormat};
-pub(crate) use self::ending::Cause;
-pub(crate) use self::footing::Footing;
+pub use self::diff::DiffFormat;
+pub use self::ending::Cause;
+pub use self::file_watch::WatchEvent;
 use self::live::Live;
+use self::meter::Meter;
+use self::mounts::Footing;
+pub use self::registry::Registry;
 pub use self::run::{Run, RunRequest};
-pub(crate) use self::terminal::Guest;
-pub use self::watching::{Watch, WatchEvent};
-use crate::budget::Reservation;
-use crate::factory::{Blueprint, Built};
-use crate::meter::Meter;
-use crate::sessions::Shared;
+pub use self::shared::Shared;
+pub use self::terminal::Guest;
+pub use self::workspace_locks::WorkspaceLocks;
+use crate::error::Error;
+use crate::metrics;
+use crate::pool::{Blueprint, Built};
+use crate::spec::{MountSpec, SessionSpec};
 use crate::store::{Manifest, Stored};
-use crate::{Error, MountSpec, SessionSpec, metrics};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -102,7 +109,7 @@ impl Session {
         slot: Reservation,
     ) -> io::Result<Self> {
         let Built { id, launcher, shell, snapshot, directory, layers, generation } = built;
-        execd_bwrap::audit::label(&launcher.sandbox, id);
+        execd_audit::label(id, || Ok((launcher.sandbox.init_pid()?, launcher.sandbox.gone())));
         let footing = Footing::new(layers, Some((&launcher.sandbox, &blueprint)));
         let mut state = State::new(id, shared, manifest, directory, footing, blueprint.layer_max_bytes);
         if snapshot.is_some() {

@@ -8,16 +8,19 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use execd_bwrap::{Access, Sandbox, View};
+use execd_bwrap::{Access, Sandbox};
+use execd_sys::fs::View;
 use ractor::ActorRef;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::Session;
 use super::actor::Message;
 use super::admission::Lease;
 use super::ending::end_if_panicking;
-use super::{Footing, Session};
-use crate::{Error, host_writes};
+use super::mounts::Footing;
+use crate::error::Error;
+use crate::host_writes;
 
 /// A stream of host writes refreshes running processes at most this often, since each refresh costs them their cache.
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
@@ -50,7 +53,7 @@ pub(super) async fn before_work(actor: ActorRef<Message>, footing: &Footing, lea
     }
 
     let actor = EndOnPanic(actor);
-    crate::tripwire::pass("refresh");
+    execd_sys::failpoint::pass("refresh");
     let generation = host_writes::generation();
     let sandbox = lease.launcher.sandbox.clone();
     let is_complete = match refresh_around_shell(footing, lease).await {
@@ -93,7 +96,7 @@ fn is_in_subdirectory(sandbox: &Sandbox, footing: &Footing, pid: i32) -> bool {
     let Ok(directory) = link.to_str().map(Path::new) else { return true };
     let mut workspaces = footing.overlays().map(|(_, layer)| &layer.origin.workspace);
     // A shell whose directory is missing waits in the placeholder, and must look for it again.
-    directory.ends_with(crate::shell::PLACEHOLDER)
+    directory.ends_with(execd_shell::PLACEHOLDER)
         || workspaces.any(|workspace| directory.starts_with(workspace) && directory != workspace)
 }
 

@@ -3,18 +3,20 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use execd_budget::{BodyCharge, Reservation};
+use execd_shell::log::Log;
+use execd_shell::{Ending, Outcome, Output, Script, Shell, StopReason};
+use execd_sys::failpoint;
 use ractor::ActorRef;
 use tokio::sync::{oneshot, watch};
 use uuid::Uuid;
 
 use super::actor::Message;
 use super::admission::{Lease, Work};
-use super::ending::end_if_panicking;
-use super::{Cause, Session, Status};
-use crate::budget::{self, BodyCharge, Reservation};
+use super::ending::{Cause, end_if_panicking};
+use super::{Session, Status};
+use crate::error::Error;
 use crate::metrics::{self, Timer};
-use crate::shell::Shell;
-use crate::{Ending, Error, Log, Outcome, Output, Script, StopReason, tripwire};
 
 /// What a session's logs keep even when its layers fill its cap, so that a run can still say what went wrong.
 const MIN_LOG_BYTES: u64 = 128 << 10;
@@ -137,7 +139,7 @@ impl Session {
 
     async fn launch(&self, run: Arc<Run>, request: RunRequest) -> Result<Option<Output>, Error> {
         let (started, start) = oneshot::channel();
-        let (session, slot) = (self.clone(), budget::RUNS.try_reserve(1)?);
+        let (session, slot) = (self.clone(), execd_budget::RUNS.try_reserve(1)?);
         let body_charge = BodyCharge::current();
         tokio::spawn(async move {
             let run = LastResort(run);
@@ -205,7 +207,7 @@ impl Session {
                 (Some(admission), None)
             }
         };
-        tripwire::pass("run");
+        failpoint::pass("run");
         let ending = self.supervise(run, &attendance, shell, timeout, &mut finish).await;
         let out_of_memory =
             matches!(ending, Ending::Exit(1..) | Ending::Signal(_)) && memory_kills() > kills_before;

@@ -8,15 +8,16 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use execd_bwrap::terminal::JobControl;
-use execd_bwrap::{Exit, Process, Program};
+use execd_bwrap::Program;
+use execd_shell::Launcher;
+use execd_sys::process::terminal::JobControl;
+use execd_sys::process::{Exit, Process};
 use ractor::ActorRef;
 use tokio::time::timeout;
 
 use super::actor::{Message, State};
 use super::{Session, Status};
-use crate::Error;
-use crate::shell::Launcher;
+use crate::error::Error;
 use crate::terminal::{Mode, Recipe, Streams, TerminalRequest};
 
 /// The directory is entered after exec. Before it, a path through `/proc/self/fd` could name one of

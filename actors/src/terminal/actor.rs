@@ -7,11 +7,12 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::attachment::{Attachment, Feed, Refusal, Role};
-use super::life::Life;
 use super::process::Process;
 use super::record::Record;
-use super::{Mode, Recipe};
-use crate::Session;
+use super::shell_process::Life;
+use super::spec::Recipe;
+use super::streams::Mode;
+use crate::session::Session;
 
 const MAX_VIEWERS: usize = 256;
 

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::life::Life;
 use super::record::{Delivery, Record};
-use super::streams::CHUNK_BYTES;
-use super::{Channel, Mode};
+use super::shell_process::Life;
+use super::streams::{CHUNK_BYTES, Channel, Mode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {

@@ -5,10 +5,10 @@
 
 mod actor;
 mod attachment;
-mod life;
 mod process;
-mod recipe;
 mod record;
+mod shell_process;
+mod spec;
 mod streams;
 
 use std::io;
@@ -17,6 +17,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
+use execd_budget::Reservation;
+use execd_conf::LiveSettings;
 use ractor::{ActorRef, RpcReplyPort};
 use tokio::sync::{Mutex, oneshot, watch};
 use tokio::task::{JoinSet, spawn_blocking};
@@ -28,14 +30,13 @@ use uuid::Uuid;
 
 use self::actor::{Message, State, TerminalActor};
 pub use self::attachment::{Attachment, Event, Feed, Refusal, Role};
-pub use self::life::Life;
-pub(crate) use self::recipe::Recipe;
-pub use self::recipe::TerminalRequest;
 use self::record::Record;
-pub(crate) use self::streams::Streams;
-pub use self::streams::{Channel, Mode};
-use crate::budget::{self, Reservation};
-use crate::{Error, LiveSettings, Session, Supervisor, shell};
+pub use self::shell_process::Life;
+pub use self::spec::{Recipe, TerminalRequest};
+pub use self::streams::{Channel, Mode, Streams};
+use crate::error::Error;
+use crate::session::Session;
+use crate::supervisor::Supervisor;
 
 /// How long a delete waits for the shell to go, and a shutdown for clients to hear of it.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -58,7 +59,7 @@ impl Terminals {
         Ok(Self {
             supervisor,
             registry: Registry::default(),
-            host_shell: spawn_blocking(move || shell::find_program(chosen.as_deref())).await?,
+            host_shell: spawn_blocking(move || execd_shell::find_program(chosen.as_deref())).await?,
             adding: Mutex::default(),
             clients: TaskTracker::new(),
         })
@@ -103,13 +104,13 @@ impl Terminals {
 
     /// Terminals never expire, so at the limit the one whose shell exited longest ago gives way.
     async fn make_room(&self) -> Result<Reservation, Error> {
-        if let Some(slot) = budget::TERMINALS.reserve_if_room(1) {
+        if let Some(slot) = execd_budget::TERMINALS.reserve_if_room(1) {
             return Ok(slot);
         }
         let exited = self.registry.iter().filter_map(|entry| Some((entry.0.exited_at()?, entry.0.clone())));
-        let (_, oldest) = exited.min_by_key(|(at, _)| *at).ok_or_else(|| budget::TERMINALS.refuse())?;
+        let (_, oldest) = exited.min_by_key(|(at, _)| *at).ok_or_else(|| execd_budget::TERMINALS.refuse())?;
         oldest.delete().await;
-        Ok(budget::TERMINALS.charge(1))
+        Ok(execd_budget::TERMINALS.charge(1))
     }
 
     /// A connection holds this until it has closed, and a shutdown gives it a moment to.

@@ -4,18 +4,19 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use execd_bwrap::Exit;
-use execd_bwrap::launch::{HostProgram, signal_group};
-use execd_bwrap::terminal::JobControl;
+use execd_sys::process::Exit;
+use execd_sys::process::host::{HostProgram, signal_group};
+use execd_sys::process::terminal::JobControl;
 use rustix::process::Signal;
 use tokio::task::spawn_blocking;
 
-use super::{Mode, Recipe, Streams};
-use crate::session::Guest;
-use crate::{Error, Session};
+use super::spec::Recipe;
+use super::streams::{Mode, Streams};
+use crate::error::Error;
+use crate::session::{Guest, Session};
 
 pub enum Process {
-    Host(execd_bwrap::Process),
+    Host(execd_sys::process::Process),
     Isolated(Guest),
 }
 
@@ -29,7 +30,7 @@ impl Drop for Process {
     }
 }
 
-async fn start_on_host(recipe: &Recipe, streams: [OwnedFd; 3]) -> io::Result<execd_bwrap::Process> {
+async fn start_on_host(recipe: &Recipe, streams: [OwnedFd; 3]) -> io::Result<execd_sys::process::Process> {
     let program = HostProgram {
         program: recipe.argv[0].clone().into(),
         argv: recipe.argv.clone(),

@@ -4,11 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use execd_shell::log::Log;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_util::sync::CancellationToken;
 
-use super::{Channel, Event, Life};
-use crate::Log;
+use super::attachment::Event;
+use super::shell_process::Life;
+use super::streams::Channel;
 
 const REPLAY_BYTES: u64 = 1 << 20;
 

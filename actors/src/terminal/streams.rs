@@ -3,7 +3,9 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use execd_bwrap::{Context, terminal};
+use execd_sys::Context;
+use execd_sys::fd::watch;
+use execd_sys::process::terminal;
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, ioctl_fionbio, read, write};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -41,7 +43,7 @@ pub struct Streams {
 impl Streams {
     /// Also returns the shell's ends. `root` is that of the sandbox that it will run in.
     pub fn open(mode: Mode, root: Option<BorrowedFd>) -> io::Result<(Self, [OwnedFd; 3])> {
-        let watch = |fd| terminal::watch(fd, Interest::READABLE);
+        let watch = |fd| watch(fd, Interest::READABLE);
         if mode == Mode::Pty {
             let (master, slave) = terminal::open_pair(root)?;
             let theirs = [slave.try_clone()?, slave.try_clone()?, slave.try_clone()?];
@@ -70,7 +72,7 @@ impl Streams {
                 Ok(written) => bytes = &bytes[written..],
                 // Watched only when full: otherwise every key that the shell reads would wake the daemon.
                 Err(Errno::AGAIN) => {
-                    drop(terminal::watch(self.input.try_clone()?, Interest::WRITABLE)?.writable().await?);
+                    drop(watch(self.input.try_clone()?, Interest::WRITABLE)?.writable().await?);
                 }
                 Err(errno) => return Err(errno.into()),
             }

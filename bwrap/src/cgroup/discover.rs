@@ -1,14 +1,13 @@
 //! Finds the directories in which the daemon may make groups.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
+use execd_sys::Context;
 use procfs::process::Process;
 use rustix::fs::{Access, access};
 
 use super::{Controller, Place};
-use crate::Context;
 use crate::mount_table::rebase;
 
 /// Where the daemon goes to leave its v2 group free of processes.

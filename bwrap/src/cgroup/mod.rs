@@ -18,10 +18,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use execd_sys::Context;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::freezer::Freezer;
-use crate::Context;
+pub use self::freezer::Freezer;
 
 const NAME_PREFIX: &str = "execd-session-";
 const CPU_PERIOD_MICROSECONDS: u64 = 100_000;

@@ -6,17 +6,21 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use execd_layers::{Layers, Upper};
+use execd_sys::Context;
+use execd_sys::fd::descriptor_path;
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{AtFlags, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
 
+use super::entry::Entry;
 use super::mounting::{self, clone_tree, open_exact, place, place_on};
-use super::{Entry, scratch};
+use super::scratch;
+use crate::config::{Attachment, Mount, Source};
 use crate::mount_table::MountTable;
 use crate::protocol::Reply;
-use crate::{Attachment, Context, Layers, Mount, Source, Upper, descriptor_path, layer};
 
 const REMOUNT: &str = "a mount fits where its twin just was";
 
@@ -134,7 +138,7 @@ impl<'a> Mounts<'a> {
             drop(previous);
             let put_back = |_| {
                 changed = false;
-                layer::allow_remount(directory).and_then(|()| mounts.build(old))
+                execd_layers::allow_remount(directory).and_then(|()| mounts.build(old))
             };
             mounts.on_host(|| mounts.build(new).or_else(put_back)).expect(REMOUNT)
         });

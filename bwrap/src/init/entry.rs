@@ -4,8 +4,6 @@ use std::ffi::OsString;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
-use rustix::fs::{Mode, OFlags, openat};
-
 use super::COMMAND;
 
 pub struct Entry {
@@ -30,18 +28,4 @@ impl Entry {
             in_user_namespace: privilege == "userns",
         })
     }
-}
-
-/// Maps one uid and one gid, each given as inside and outside, in the caller's new user namespace.
-pub fn map_own_ids(proc: &OwnedFd, uid: (u32, u32), gid: (u32, u32)) -> io::Result<()> {
-    let line = |(inside, outside)| format!("{inside} {outside} 1");
-    for (name, text) in
-        [("self/setgroups", "deny".into()), ("self/uid_map", line(uid)), ("self/gid_map", line(gid))]
-    {
-        rustix::io::write(
-            openat(proc, name, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?,
-            text.as_bytes(),
-        )?;
-    }
-    Ok(())
 }

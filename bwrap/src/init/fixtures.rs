@@ -1,15 +1,18 @@
 //! The mounts that every sandbox has, beyond those of the template.
 
-use std::fs;
-use std::io;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use execd_sys::Context;
+use execd_sys::fd::descriptor_path;
+use execd_sys::fs::set_mount_flags;
 
 use super::attach::Mounts;
 use super::mounting::{bind, clone_tree, new_filesystem, place, set_read_only, tmpfs};
 use super::scratch::Scratch;
+use crate::config::RUNTIME_DIR;
 use crate::protocol::Setup;
-use crate::{Context, RUNTIME_DIR, descriptor_path, sys};
 
 /// Room for the shell-state snapshots that are being written.
 const OUTBOUND_BYTES: u64 = 64 << 20;
@@ -33,7 +36,7 @@ pub fn outbound_path() -> PathBuf {
 /// The new pid namespace's own, still writable.
 pub fn mount_proc() -> io::Result<OwnedFd> {
     let proc = new_filesystem("proc", &[]).step("mount a new /proc")?;
-    sys::set_mount_flags(&proc, libc::MOUNT_ATTR_NOEXEC, 0, false)?;
+    set_mount_flags(&proc, libc::MOUNT_ATTR_NOEXEC, 0, false)?;
     place(&proc, Path::new("/proc")).map(|()| proc)
 }
 
@@ -75,7 +78,7 @@ pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Res
 
     let options = [("ptmxmode", "666"), ("mode", "620"), ("max", MAX_PTYS)];
     let terminals = new_filesystem("devpts", &options).step("mount /dev/pts")?;
-    sys::set_mount_flags(&terminals, libc::MOUNT_ATTR_NOEXEC, libc::MOUNT_ATTR_NODEV, false)?;
+    set_mount_flags(&terminals, libc::MOUNT_ATTR_NOEXEC, libc::MOUNT_ATTR_NODEV, false)?;
     place(&terminals, Path::new("/dev/pts")).step("mount /dev/pts")?;
     Ok(Fixtures { home, inbound, outbound })
 }

@@ -11,20 +11,21 @@
 mod attach;
 mod entry;
 mod fixtures;
-pub(crate) mod mounting;
+pub mod mounting;
 mod pause;
-pub(crate) mod processes;
-pub(crate) mod run_processes;
+mod processes;
 mod scratch;
 mod workload;
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::OsString;
 use std::io::{self, Stdin};
 use std::os::fd::OwnedFd;
-use std::process::ExitCode;
 use std::time::Instant;
 
+use execd_sys::frames::{Incoming, Outgoing};
+use execd_sys::process::raw::detach;
+use execd_sys::process::{Exit, table};
+use execd_sys::{Context, Failure};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -33,50 +34,15 @@ use rustix::process::{
 };
 
 use self::attach::Mounts;
-pub(crate) use self::entry::{Entry, map_own_ids};
-pub(crate) use self::fixtures::{inbound_path, outbound_path};
+pub use self::entry::Entry;
+pub use self::fixtures::{inbound_path, outbound_path};
 use self::pause::Pause;
 use self::processes::Stop;
-pub use self::workload::FILE_WORK;
 use self::workload::Workload;
 use crate::cgroup::Freezer;
-use crate::isolator::server;
-use crate::protocol::{Failure, Incoming, Outgoing, Reply, Request, Setup};
-use crate::{Context, Exit, sys};
+use crate::protocol::{Reply, Request, Setup};
 
-const COMMAND: &str = "--sandbox-init";
-
-/// Does the work of a fork server, a reader or an init if the arguments ask for it. Returns `None` in
-/// every other process.
-///
-/// This must be the first thing that `main` does.
-pub fn run_if_asked() -> Option<ExitCode> {
-    let mut arguments = std::env::args_os().skip(1);
-    let stage: fn(Vec<OsString>, Vec<OwnedFd>) -> io::Result<()> = match arguments.next()?.to_str()? {
-        server::COMMAND => |arguments, inherited| {
-            drop(inherited);
-            server::serve(&arguments)
-        },
-        crate::layer::reader::COMMAND => |_, inherited| {
-            drop(inherited);
-            crate::layer::reader::serve()
-        },
-        COMMAND => |arguments, inherited| serve(&Entry::recover(&arguments, inherited)?),
-        _ => return None,
-    };
-    #[allow(unsafe_code)]
-    // SAFETY: `main` has only just begun, so nothing owns a descriptor.
-    let inherited = unsafe { sys::inherited_descriptors() };
-    // A signal with a handler would reach PID 1, and one that is ignored would stay so in the workload.
-    sys::default_signal_dispositions();
-    match inherited.and_then(|fds| stage(arguments.collect(), fds)) {
-        Ok(()) => Some(ExitCode::SUCCESS),
-        Err(error) => {
-            eprintln!("{error}");
-            Some(ExitCode::FAILURE)
-        }
-    }
-}
+pub(crate) const COMMAND: &str = "--sandbox-init";
 
 pub(crate) fn serve(entry: &Entry) -> io::Result<()> {
     // Outside a pid namespace of its own, pausing "every process" would reach the host's.
@@ -300,7 +266,7 @@ impl<'a> Init<'a> {
 
     /// Waits, for a bounded time, until no process is left.
     fn reap_all(&mut self) -> io::Result<()> {
-        let deadline = Instant::now() + processes::PATIENCE;
+        let deadline = Instant::now() + table::PATIENCE;
         while self.reap()?
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {
@@ -321,7 +287,7 @@ impl<'a> Init<'a> {
             if status.stopped() {
                 // Only a thread that a pause has traced reports this.
                 if self.pause.is_none() {
-                    sys::detach(pid.as_raw_pid());
+                    detach(pid.as_raw_pid());
                 }
             } else if let Some(id) = self.children.remove(&pid.as_raw_pid()) {
                 let by_signal = || Exit::Signal(status.terminating_signal().unwrap_or(0));

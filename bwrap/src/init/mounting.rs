@@ -1,12 +1,14 @@
 //! Building blocks over the descriptor-based mount calls. A mount is made detached, then placed.
 //! See <https://docs.kernel.org/filesystems/overlayfs.html>.
 
-use std::fs;
-use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
+use std::{fs, io};
 
+use execd_sys::Context;
+use execd_sys::fd::descriptor_path;
+use execd_sys::fs::set_mount_flags;
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, fstat, fstatvfs, openat2};
 use rustix::io::Errno;
 use rustix::mount::{
@@ -15,8 +17,6 @@ use rustix::mount::{
     move_mount, open_tree, unmount,
 };
 use rustix::process::chdir;
-
-use crate::{Context, descriptor_path, layer, sys};
 
 pub const HARMLESS: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
 
@@ -40,12 +40,12 @@ pub fn clone_tree(source: impl AsFd, recursive: bool) -> io::Result<OwnedFd> {
 /// A detached copy of `path`, without setuid programs or devices.
 pub fn bind(path: &Path, writable: bool, recursive: bool) -> io::Result<OwnedFd> {
     let tree = clone_tree(open_exact(path)?, recursive)?;
-    sys::set_mount_flags(&tree, HARMLESS | if writable { 0 } else { libc::MOUNT_ATTR_RDONLY }, 0, recursive)?;
+    set_mount_flags(&tree, HARMLESS | if writable { 0 } else { libc::MOUNT_ATTR_RDONLY }, 0, recursive)?;
     Ok(tree)
 }
 
 pub fn set_read_only(mount: impl AsFd, recursive: bool) -> io::Result<()> {
-    sys::set_mount_flags(mount, libc::MOUNT_ATTR_RDONLY, 0, recursive)
+    set_mount_flags(mount, libc::MOUNT_ATTR_RDONLY, 0, recursive)
 }
 
 pub fn new_filesystem(kind: &str, options: &[(&str, &str)]) -> io::Result<OwnedFd> {
@@ -77,7 +77,7 @@ pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd, in_user_namespace: bool) -> 
     chdir("/proc/self/fd")?;
     let lower = lowers.iter().map(|lower| lower.as_raw_fd().to_string()).collect::<Vec<_>>().join(":");
     let layer = descriptor_path(layer);
-    let (upper, work) = (layer.join(layer::UPPER), layer.join(layer::WORK));
+    let (upper, work) = (layer.join(execd_layers::UPPER), layer.join(execd_layers::WORK));
     let options = [
         ("lowerdir", &*lower),
         ("upperdir", &*upper.to_string_lossy()),
@@ -113,7 +113,7 @@ pub fn overlay_in_memory(
     memory: OwnedFd,
     in_user_namespace: bool,
 ) -> io::Result<(OwnedFd, OwnedFd)> {
-    layer::furnish(&descriptor_path(&memory), &descriptor_path(&lowers[0]))?;
+    execd_layers::furnish(&descriptor_path(&memory), &descriptor_path(&lowers[0]))?;
     if !layers_must_be_attached() {
         return Ok((overlay(lowers, &memory, in_user_namespace)?, memory));
     }

@@ -1,16 +1,17 @@
 //! Keeps every process of the sandbox from running.
 
 use std::collections::HashSet;
-use std::fs;
-use std::io;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
+use execd_sys::Context;
+use execd_sys::process::raw::{detach, seize_and_stop};
+use execd_sys::process::table::{GRACE, PATIENCE, all, thread_states};
 use nix::sys::signal::{Signal, kill};
 use procfs::process::Process;
 
-use super::processes::{EVERYONE, GRACE, PATIENCE, all, signal, thread_states};
+use super::processes::{EVERYONE, signal};
 use crate::cgroup::Freezer;
-use crate::{Context, sys};
 
 /// The processes go on when it is dropped.
 pub enum Pause {
@@ -76,8 +77,11 @@ impl Stopped {
     fn begin() -> io::Result<Self> {
         let is_stopped = |process: &Process| process.stat().is_ok_and(|stat| stat.state == 'T');
         let stopped_before = all().filter(is_stopped).map(|process| process.pid).collect();
-        let mut pause =
-            Self { stopped_before, shells: crate::terminal::job_controllers(), traced: Vec::new() };
+        let mut pause = Self {
+            stopped_before,
+            shells: execd_sys::process::terminal::job_controllers(),
+            traced: Vec::new(),
+        };
         let began = Instant::now();
         for shell in pause.shells.iter().flat_map(|pid| Process::new(*pid)) {
             signal(shell.pid, Signal::SIGSTOP);
@@ -107,7 +111,7 @@ impl Stopped {
     fn trace(&mut self, process: &Process) {
         let threads = process.tasks().into_iter().flatten().flatten().map(|task| task.tid);
         // The kernel refuses a thread that is traced already.
-        self.traced.extend(threads.filter(|thread| sys::seize_and_stop(*thread).is_ok()));
+        self.traced.extend(threads.filter(|thread| seize_and_stop(*thread).is_ok()));
     }
 }
 
@@ -120,7 +124,7 @@ fn has_sigcont_timer(process: &Process) -> bool {
 impl Drop for Stopped {
     fn drop(&mut self) {
         // One that has not stopped yet is detached when init hears that it has.
-        self.traced.iter().for_each(|thread| sys::detach(*thread));
+        self.traced.iter().for_each(|thread| detach(*thread));
         if self.stopped_before.is_empty() && self.shells.is_empty() {
             let _ = kill(EVERYONE, Signal::SIGCONT);
             return;

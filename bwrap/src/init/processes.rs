@@ -1,49 +1,23 @@
 //! Finds and stops the processes of the sandbox, through its own `/proc`.
 
 use std::collections::HashSet;
-use std::fs;
-use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
+use execd_sys::process::table::{GRACE, PATIENCE, all, thread_states};
+use execd_sys::process::{RunProcesses, Tag};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use procfs::process::{LimitValue, Process};
+use procfs::process::Process;
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use rustix::io::Errno;
 
-use super::run_processes::RunProcesses;
-use crate::Tag;
-
-/// Between SIGTERM and SIGKILL: enough to remove a lock file, too little to notice.
-pub const GRACE: Duration = Duration::from_millis(250);
-/// A process in uninterruptible sleep can outlast SIGKILL, or SIGSTOP, for any time.
-pub const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_NAMED_HOLDERS: usize = 8;
 pub const EVERYONE: Pid = Pid::from_raw(-1);
 
-/// Every process but init.
-pub fn all() -> impl Iterator<Item = Process> {
-    procfs::process::all_processes().into_iter().flatten().flatten().filter(|process| process.pid != 1)
-}
-
 pub fn count_besides(pid: Option<i32>) -> usize {
     all().filter(|process| Some(process.pid) != pid).count()
-}
-
-/// The scheduler state of each thread that has not exited.
-pub fn thread_states(process: &Process) -> impl Iterator<Item = char> {
-    let states =
-        process.tasks().into_iter().flatten().flatten().filter_map(|task| Some(task.stat().ok()?.state));
-    states.filter(|state| !matches!(state, 'Z' | 'X'))
-}
-
-/// The limit that holds a process's tag.
-pub fn tag_limit(process: &Process) -> Option<u64> {
-    match process.limits().ok()?.max_file_locks.soft_limit {
-        LimitValue::Value(value) => Some(value),
-        LimitValue::Unlimited => None,
-    }
 }
 
 pub fn signal(pid: i32, signal: Signal) {

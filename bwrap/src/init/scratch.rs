@@ -10,8 +10,10 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use execd_sys::Context;
+
 use super::mounting::{clone_tree, detach, new_filesystem, open_exact, place, tmpfs};
-use crate::{Base, Context};
+use crate::config::Base;
 
 /// `/tmp`, `/var/tmp`, `/dev/shm`, `/run` and the home directory.
 const DIRECTORIES: u64 = 5;

@@ -4,6 +4,11 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
+use execd_sys::Context;
+use execd_sys::process::raw::trim_bounding_set;
+use execd_sys::process::{
+    BORROW_MEMORY, Exec, FILE_WORK, Identity, PARKING, Seccomp, locate, map_own_ids, start_child,
+};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::SigSet;
 use nix::unistd::{Gid, Uid, setfsgid, setfsuid, setgroups, setresgid, setresuid};
@@ -17,17 +22,8 @@ use rustix::thread::{
     CapabilitySet, CapabilitySets, capabilities, clear_ambient_capability_set, set_capabilities,
 };
 
-use super::map_own_ids;
 use super::mounting::clone_tree;
-use crate::exec::{BORROW_MEMORY, Exec, PARKING, locate, start_child};
-use crate::protocol::Setup;
-use crate::{Context, Identity, Program, Seccomp, sys};
-
-/// What a root workload keeps.
-pub const FILE_WORK: CapabilitySet = CapabilitySet::CHOWN
-    .union(CapabilitySet::DAC_OVERRIDE)
-    .union(CapabilitySet::FOWNER)
-    .union(CapabilitySet::FSETID);
+use crate::protocol::{Program, Setup};
 
 /// Keeps what mounting, switching identity and signalling take. An overlay copies files up with
 /// the capabilities of whoever mounted it, hence `MKNOD` and `SETFCAP`.
@@ -110,7 +106,7 @@ impl Workload {
     }
 
     fn start(&self, name: &Path, program: &Program, fds: Vec<OwnedFd>) -> io::Result<i32> {
-        let terminal = crate::terminal::hand_over(&program.fd_numbers, &fds, self.owner().0)?;
+        let terminal = execd_sys::process::terminal::hand_over(&program.fd_numbers, &fds, self.owner().0)?;
         let env = || program.env.iter().map(|(name, value)| (name, value));
         let file = locate(name, env().find(|(name, _)| *name == "PATH").map(|(_, path)| path))?;
         let exec =
@@ -166,7 +162,7 @@ impl Workload {
         }
 
         let kept = if uid == 0 { FILE_WORK } else { CapabilitySet::empty() };
-        sys::trim_bounding_set(kept)?;
+        trim_bounding_set(kept)?;
         setresgid(gid.into(), gid.into(), gid.into())?;
         setresuid(uid.into(), uid.into(), uid.into())?;
         keep_capabilities(kept)?;

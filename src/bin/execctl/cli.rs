@@ -2,7 +2,7 @@
 
 use clap::{Args, ColorChoice, Parser, Subcommand};
 
-use crate::{attempt, branches, changes, run, sessions, shell};
+use crate::{branches, changes, run, sessions, shell, try_command};
 
 const DEFAULT_PORT: &str = "44772";
 
@@ -50,7 +50,7 @@ impl Address {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a command over this directory, see what it changed, then decide. Needs no daemon
-    Try(attempt::Options),
+    Try(try_command::Options),
     #[command(flatten)]
     Remote(Remote),
     /// Say what this host lacks, and how to fix it

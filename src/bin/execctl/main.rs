@@ -1,19 +1,19 @@
 //! execctl: execd's command-line client.
 
-mod attempt;
 mod branches;
 mod changes;
 mod cli;
 mod client;
 mod copy;
 mod doctor;
-mod keeper;
 mod private_daemon;
 mod relay;
 mod run;
 mod sessions;
 mod shell;
 mod show;
+mod try_command;
+mod watchdog;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -31,7 +31,7 @@ const OWN_FAILURE: u8 = 125;
 const READER_LEFT: u8 = 141;
 
 fn main() -> ExitCode {
-    if let Some(code) = keeper::run_if_asked() {
+    if let Some(code) = watchdog::run_if_asked() {
         return code;
     }
     let cli = Cli::parse();
@@ -49,7 +49,7 @@ fn main() -> ExitCode {
 
 fn dispatch(Cli { command, daemon, json, .. }: Cli) -> Result<u8> {
     match command {
-        Command::Try(options) => attempt::run(options, json),
+        Command::Try(options) => try_command::run(options, json),
         Command::Doctor { local } => doctor::run(&daemon, local, json),
         Command::Completions { shell } => {
             // The generator panics if a write fails.

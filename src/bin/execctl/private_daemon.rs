@@ -12,7 +12,7 @@ use rustix::fs::{Access, access, statfs};
 use uuid::Uuid;
 
 use crate::client::Client;
-use crate::keeper::{self, KEEP};
+use crate::watchdog::{self, KEEP};
 
 const DIRECTORY_PREFIX: &str = "execctl-";
 const OVERLAYFS_MAGIC: rustix::fs::FsWord = 0x794c_7630;
@@ -82,7 +82,7 @@ impl PrivateDaemon {
     pub fn start(directory: PathBuf, may_limit: bool) -> Result<Self> {
         let (token, (log, log_writer)) = (Uuid::new_v4().to_string(), io::pipe()?);
         let mut command = Command::new(env::current_exe()?);
-        command.arg(keeper::COMMAND).arg(&directory).arg(find_execd()?);
+        command.arg(watchdog::COMMAND).arg(&directory).arg(find_execd()?);
         command.arg("--upper-root").arg(directory.join("state")).arg("--allowed-writable").arg(&directory);
         command.args(["--host=127.0.0.1", "--port=0", "--pool-size=0", "--graceful-shutdown-timeout=0"]);
         // The user's disk is the limit, and a pager may hold the output for as long as it likes.

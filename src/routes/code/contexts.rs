@@ -8,9 +8,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::App;
-use crate::error::ApiError;
-use crate::request::{Body, Query};
-use crate::routes::{Answer, done, json_reply};
+use crate::http::request::{Body, Query};
+use crate::http::{Answer, ApiError, done, json_reply};
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object with `language`")]

@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use warp::{Filter, delete, get, path, post};
 
-use super::{Routes, first_of, route, with};
+use super::{first_of, route, with};
 use crate::App;
-use crate::request::{body, query};
+use crate::http::Routes;
+use crate::http::request::{body, query};
 
 pub fn routes(app: &Arc<App>) -> Routes {
     let group = first_of([

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use execd_actors::{Bundle, CodeEvent, Execution};
+use execd_interpreters::{Bundle, CodeEvent, Execution};
 use futures_util::{StreamExt, stream};
 use hyper::StatusCode;
 use serde::ser::{SerializeMap, Serializer};
@@ -11,10 +11,10 @@ use serde_json::json;
 use warp::reply::Response;
 
 use crate::App;
-use crate::error::ApiError;
-use crate::events::{Frames, event_stream};
-use crate::request::{Body, Query};
-use crate::routes::{Answer, command};
+use crate::http::events::{Frames, event_stream};
+use crate::http::request::{Body, Query};
+use crate::http::{Answer, ApiError};
+use crate::routes::command;
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object with `code`")]

@@ -1,6 +1,6 @@
 //! The reply that carries the log of a background command or run.
 
-use execd_actors::Log;
+use execd_shell::log::Log;
 use futures_util::stream;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use warp::Reply;

@@ -8,8 +8,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use execd_actors::{Command, CommandRequest, FollowError, Follower, Invocation, OutputEvent};
+use execd_actors::{Command, CommandRequest, FollowError, Follower, Invocation};
 use execd_conf::Span;
+use execd_shell::OutputEvent;
 use futures_util::stream;
 use hyper::{HeaderMap, StatusCode};
 use serde::Deserialize;
@@ -18,12 +19,11 @@ use warp::reply::Response;
 use warp::{Filter, Reply, delete, get, path, post};
 
 pub use self::log_reply::{log_reply, with_log_failure};
-use super::{Answer, Routes, done, first_of, json_reply, route, with};
+use super::{first_of, route, with};
 use crate::App;
-use crate::error::ApiError;
-use crate::event_id::EventId;
-use crate::events::{Encoding, Frames, OutputEncoder, Source, continue_output, event_stream};
-use crate::request::{Body, Query, body, query};
+use crate::http::events::{Encoding, EventId, Frames, OutputEncoder, Source, continue_output, event_stream};
+use crate::http::request::{Body, Query, body, query};
+use crate::http::{Answer, ApiError, Routes, done, json_reply};
 
 const CURSOR_HEADER: &str = "EXECD-COMMANDS-TAIL-CURSOR";
 const DEFAULT_LIST_LIMIT: usize = 1000;

@@ -2,13 +2,14 @@
 
 use std::time::SystemTime;
 
-use execd_actors::{Command, Ending, Outcome, StopReason};
+use execd_actors::Command;
+use execd_shell::{Ending, Outcome, StopReason};
 use serde::Serialize;
 use serde_json::json;
 
-use super::with_log_failure;
-use crate::events::Frames;
-use crate::routes::rfc3339;
+use super::log_reply::with_log_failure;
+use crate::http::events::Frames;
+use crate::http::rfc3339;
 
 /// The status of a command that could not be started.
 const START_FAILURE_CODE: i32 = 255;

@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use execd_actors::{Error, Script, ShellRun};
+use execd_actors::{Error, ShellRun};
+use execd_shell::Script;
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::{milliseconds, outcome, runtime_error};
 use crate::App;
-use crate::error::ApiError;
-use crate::events::{Encoding, Frames, OutputEncoder, stream_output};
-use crate::request::{Body, Query};
-use crate::routes::{Answer, done, json_reply};
+use crate::http::events::{Encoding, Frames, OutputEncoder, stream_output};
+use crate::http::request::{Body, Query};
+use crate::http::{Answer, ApiError, done, json_reply};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 

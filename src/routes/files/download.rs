@@ -5,8 +5,8 @@ use std::io::{self, Seek, SeekFrom};
 use std::num::NonZeroU64;
 use std::ops::Range;
 
-use execd_bwrap::Context;
 use execd_files::{Entry, Error, copy_lines};
+use execd_sys::Context;
 use hyper::header::{
     ACCEPT_RANGES, CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_RANGE, IF_RANGE, LAST_MODIFIED, RANGE,
 };
@@ -16,11 +16,9 @@ use warp::Reply;
 use warp::reply::with_header;
 
 use super::Target;
-use super::outlet::{CHUNK_BYTES, Outlet};
-use super::range::first_range;
-use crate::error::ApiError;
-use crate::request::Query;
-use crate::routes::Answer;
+use crate::http::request::Query;
+use crate::http::transfer::{CHUNK_BYTES, Outlet, first_range};
+use crate::http::{Answer, ApiError};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 

@@ -8,9 +8,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::{Prefix, Target};
-use crate::error::ApiError;
-use crate::request::{Body, Query};
-use crate::routes::{Answer, done, json_reply};
+use crate::http::request::{Body, Query};
+use crate::http::{Answer, ApiError, done, json_reply};
 
 /// Octal digits that are written as a decimal number: 755 is `0o755`. Zero is none.
 #[derive(Deserialize)]

@@ -9,9 +9,9 @@ use serde::Serialize;
 use serde::ser::SerializeStruct;
 
 use super::Target;
-use super::outlet::Outlet;
-use crate::request::Query;
-use crate::routes::{Answer, json_reply, rfc3339};
+use crate::http::request::Query;
+use crate::http::transfer::Outlet;
+use crate::http::{Answer, json_reply, rfc3339};
 
 struct FileInfo(Entry);
 

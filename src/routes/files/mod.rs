@@ -1,30 +1,26 @@
 //! `/files` and `/directories`: for the host, for a chosen identity, and for an isolated session.
 
-mod buffers;
 mod download;
 mod edits;
 mod listing;
-mod multipart;
-mod outlet;
-mod range;
 mod upload;
 
 use std::any::Any;
 use std::sync::Arc;
 
-use execd_actors::budget::{self, BodyCharge};
 use execd_actors::host_writes;
+use execd_budget::BodyCharge;
 use execd_files::{Site, Tree};
 use hyper::Method;
 use warp::filters::BoxedFilter;
 use warp::header::headers_cloned;
 use warp::{Filter, delete, get, path, post};
 
-use self::outlet::Outlet;
-use super::{Answer, Routes, first_of, route, with};
+use super::{first_of, route, with};
 use crate::App;
-use crate::error::ApiError;
-use crate::request::{body, query};
+use crate::http::request::{body, query};
+use crate::http::transfer::Outlet;
+use crate::http::{Answer, ApiError, Routes};
 
 pub fn routes(app: &Arc<App>) -> Routes {
     let files = || target(app).and(path("files"));
@@ -90,7 +86,7 @@ impl Target {
             Prefix::Session(id) => session.insert(self.app.sessions.get(id)?).files().await?,
         };
         let (mut outlet, answer) = Outlet::new(site.cancellation(), self.app.settings.get().stall_timeout.0);
-        let slot = budget::FILE_REQUESTS.try_reserve(1)?;
+        let slot = execd_budget::FILE_REQUESTS.try_reserve(1)?;
         // The thread keeps what was parsed from the body, even if the client leaves.
         let body = BodyCharge::current();
         site.spawn(reserve_for_listing, move |tree| {
@@ -113,7 +109,7 @@ impl Target {
 
 /// A listing holds its names for as long as its client takes to read them.
 fn reserve_for_listing(bytes: u64) -> Result<Box<dyn Any>, String> {
-    match budget::STREAMS.try_reserve(bytes) {
+    match execd_budget::STREAMS.try_reserve(bytes) {
         Ok(reservation) => Ok(Box::new(reservation)),
         Err(error) => Err(error.to_string()),
     }

@@ -7,7 +7,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use execd_actors::budget::{BODIES, Reservation};
+use execd_budget::{BODIES, Reservation};
 use execd_files::{Draft, Error, Permissions, Tree};
 use futures_util::Stream;
 use hyper::header::CONTENT_TYPE;
@@ -16,15 +16,10 @@ use serde::Deserialize;
 use tokio::sync::mpsc;
 
 use super::Target;
-use super::buffers::Buffers;
 use super::edits::PermissionFields;
-use super::multipart::{self, Multipart, malformed};
-use super::outlet::CHUNK_BYTES;
-use crate::error::ApiError;
-use crate::request::Body;
-use crate::request::receive::{BodyReader, reserve};
-use crate::routes::{Answer, done};
-use crate::server::connection::MIN_READ_BYTES;
+use crate::http::request::{Body, BodyReader, reserve};
+use crate::http::transfer::{self, Buffers, CHUNK_BYTES, Multipart, malformed};
+use crate::http::{Answer, ApiError, MIN_READ_BYTES, done};
 
 const CHUNKS_IN_FLIGHT: usize = 4;
 /// Those in flight, and one at each end.
@@ -54,7 +49,7 @@ pub(super) async fn upload(
     reserve(&mut charge, (CHUNKS_HELD * MIN_READ_BYTES) as u64).await?;
     let (sender, mut chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
     tokio::spawn(pump(body, sender, charge, target.app.settings.get().stall_timeout.0));
-    let boundary = headers.get(CONTENT_TYPE).and_then(|value| multipart::boundary(value.to_str().ok()?));
+    let boundary = headers.get(CONTENT_TYPE).and_then(|value| transfer::boundary(value.to_str().ok()?));
     let boundary = boundary
         .ok_or_else(|| malformed("the body must be multipart/form-data, with a boundary"))?
         .to_owned();

@@ -9,9 +9,8 @@ use serde_json::{Value, json};
 
 use super::state::describe;
 use crate::App;
-use crate::error::ApiError;
-use crate::request::Body;
-use crate::routes::{Answer, done, json_reply, rfc3339};
+use crate::http::request::Body;
+use crate::http::{Answer, ApiError, done, json_reply, rfc3339};
 
 pub async fn refresh(id: String, app: Arc<App>) -> Answer {
     app.sessions.get(&id)?.refresh().await?;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use warp::reply::Response;
 
 use crate::App;
-use crate::routes::json_reply;
+use crate::http::json_reply;
 
 pub fn get(app: Arc<App>) -> Response {
     let (found, settings) = (app.sessions.capabilities(), &app.settings.get());

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use execd_actors::{Error, WatchEvent};
-use execd_bwrap::layer::{Change, ChangeKind, EntryKind};
+use execd_layers::{Change, ChangeKind, EntryKind};
 use futures_util::{StreamExt, stream};
 use hyper::StatusCode;
 use serde::Serialize;
@@ -13,9 +13,9 @@ use serde_json::json;
 use tokio::task::spawn_blocking;
 
 use crate::App;
-use crate::events::{Frames, event_stream};
-use crate::request::Query;
-use crate::routes::{Answer, json_reply};
+use crate::http::events::{Frames, event_stream};
+use crate::http::request::Query;
+use crate::http::{Answer, json_reply};
 
 #[derive(Serialize)]
 struct Listed<'a> {

@@ -11,9 +11,8 @@ use serde::Deserialize;
 
 use super::state::describe;
 use crate::App;
-use crate::error::ApiError;
-use crate::request::Body;
-use crate::routes::{Answer, json_reply};
+use crate::http::request::Body;
+use crate::http::{Answer, ApiError, json_reply};
 
 const MAX_OVERLAYS: usize = 16;
 const MAX_BINDS: usize = 64;

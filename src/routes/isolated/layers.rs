@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use execd_actors::{CommitRequest, DiffFormat};
-use execd_bwrap::layer::Strategy;
+use execd_layers::Strategy;
 use futures_util::stream;
 use hyper::StatusCode;
 use hyper::header::{CONTENT_DISPOSITION, CONTENT_TYPE};
@@ -14,10 +14,8 @@ use warp::Reply;
 use warp::reply::with_header;
 
 use crate::App;
-use crate::error::ApiError;
-use crate::request::{Body, Query};
-use crate::routes::{Answer, json_reply};
-use crate::server::reply_body::holding;
+use crate::http::request::{Body, Query};
+use crate::http::{Answer, ApiError, holding, json_reply};
 
 /// What an export holds while it waits: four chunks of 128 KiB, and the compressor's state.
 const DIFF_BUFFER_BYTES: usize = 1 << 20;

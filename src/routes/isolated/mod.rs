@@ -13,9 +13,10 @@ use std::sync::Arc;
 
 use warp::{Filter, delete, get, path, post};
 
-use super::{Routes, first_of, route, with};
+use super::{first_of, route, with};
 use crate::App;
-use crate::request::{body, query};
+use crate::http::Routes;
+use crate::http::request::{body, query};
 
 pub fn routes(app: &Arc<App>) -> Routes {
     // Each path comes before its method, so that an unknown path is a 404 and not a 405.

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use execd_actors::{Outcome, Output, OutputEvent, Session};
+use execd_actors::Session;
+use execd_shell::{Outcome, Output, OutputEvent};
 use serde::Deserialize;
 use serde_json::json;
 
 use super::{create, runs};
 use crate::App;
-use crate::error::ApiError;
-use crate::events::{Frames, OutputEncoder, Source, continue_output};
-use crate::request::{Body, Query};
-use crate::routes::Answer;
+use crate::http::events::{Frames, OutputEncoder, Source, continue_output};
+use crate::http::request::{Body, Query};
+use crate::http::{Answer, ApiError};
 
 #[derive(Deserialize)]
 #[serde(expecting = "an object with `code` and `session`")]

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use execd_actors::{Ending, Outcome, Run, RunRequest, Script, Session, StopReason};
+use execd_actors::{Run, RunRequest, Session};
+use execd_shell::{Ending, Outcome, Script, StopReason};
 use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -12,11 +13,10 @@ use uuid::Uuid;
 
 use super::create::seconds;
 use crate::App;
-use crate::error::ApiError;
-use crate::events::{Encoding, Frames, OutputEncoder, stream_output};
-use crate::request::{Body, Query};
+use crate::http::events::{Encoding, Frames, OutputEncoder, stream_output};
+use crate::http::request::{Body, Query};
+use crate::http::{Answer, ApiError, done, json_reply, rfc3339};
 use crate::routes::command::{log_reply, with_log_failure};
-use crate::routes::{Answer, done, json_reply, rfc3339};
 
 const CURSOR_HEADER: &str = "EXECD-ISOLATED-TAIL-CURSOR";
 

@@ -5,17 +5,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use execd_actors::{BindSpec, Error, Session, Status};
-use execd_bwrap::layer::LostWorkspace;
 use execd_bwrap::{Limits, Usage};
 use execd_conf::{EnvMode, Profile, UidMode, WorkspaceMode};
+use execd_layers::LostWorkspace;
 use hyper::StatusCode;
 use serde::Serialize;
 use serde_json::json;
 use uuid::Uuid;
 
 use crate::App;
-use crate::request::Query;
-use crate::routes::{Answer, done, json_reply, rfc3339};
+use crate::http::request::Query;
+use crate::http::{Answer, done, json_reply, rfc3339};
 
 #[derive(Serialize)]
 struct Brief {

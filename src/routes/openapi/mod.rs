@@ -4,7 +4,8 @@ use hyper::header::CONTENT_TYPE;
 use warp::Filter;
 use warp::reply::with_header;
 
-use super::{Routes, route};
+use super::route;
+use crate::http::Routes;
 
 const DOCUMENT: &str = include_str!(concat!(env!("OUT_DIR"), "/openapi.json"));
 

@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use execd_actors::budget::{self, Reservation};
 use execd_actors::terminal::{Attachment, Event, Feed, Life, Role, Terminal};
+use execd_budget::Reservation;
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{FutureExt, SinkExt, StreamExt};
 use tokio::io::AsyncWriteExt;
@@ -17,7 +17,7 @@ use tokio_tungstenite::tungstenite::{Error, Message};
 
 use super::classify;
 use super::frames::{self, Request};
-use crate::websocket::Socket;
+use crate::http::websocket::Socket;
 
 /// A viewer is dropped at this many attempts to write.
 const MAX_VIOLATIONS: usize = 5;
@@ -72,7 +72,7 @@ pub async fn serve(
 fn replay_fragments(replay: Event) -> impl Iterator<Item = Message> {
     let mut rest = frames::event(&replay).into_data();
     let mut opcode = Data::Binary;
-    let reservation = budget::STREAMS.charge(rest.len() as u64);
+    let reservation = execd_budget::STREAMS.charge(rest.len() as u64);
     std::iter::from_fn(move || {
         let _held = &reservation;
         let fragment =

@@ -6,18 +6,17 @@ mod frames;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use execd_actors::budget;
 use execd_actors::terminal::{Mode, Refusal, Role, Terminal, TerminalRequest};
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
 use warp::{Filter, delete, get, path, post};
 
-use super::{Answer, Routes, done, first_of, json_reply, route, with};
+use super::{first_of, route, with};
 use crate::App;
-use crate::error::ApiError;
-use crate::request::{Body, Query, body, query};
-use crate::websocket::{Handshake, handshake};
+use crate::http::request::{Body, Query, body, query};
+use crate::http::websocket::{Handshake, handshake};
+use crate::http::{Answer, ApiError, Routes, done, json_reply};
 
 pub fn routes(app: &Arc<App>) -> Routes {
     let group = first_of([
@@ -113,7 +112,7 @@ async fn connect(id: String, query: Query, handshake: Handshake, app: Arc<App>) 
         let (status, code) = classify(&refusal);
         ApiError::new(status, code, refusal.to_string())
     })?;
-    let replay_room = budget::STREAMS.reserve(terminal.replay_bytes(since)).await?;
+    let replay_room = execd_budget::STREAMS.reserve(terminal.replay_bytes(since)).await?;
     let (client, patience) = (app.terminals.client(), app.settings.get().stall_timeout.0);
     handshake.accept(app.settings.get().max_body_bytes.ceiling(), async move |socket| {
         connection::serve(socket, terminal, role, since, replay_room, patience).await;

@@ -10,9 +10,9 @@ use super::proto::{
     CUMULATIVE, DELTA, ExportRequest, Histogram, HistogramPoint, KeyValue, Metric, NumberPoint, Numbers,
     Resource, ResourceMetrics, Scope, ScopeMetrics,
 };
+use crate::App;
 use crate::telemetry::http::{FILE_DURATION, REQUEST_DURATION};
-use crate::telemetry::{count_sessions, recorded};
-use crate::{App, host_metrics};
+use crate::telemetry::{count_sessions, host_metrics, recorded};
 
 /// The attributes that a series is exported with, or `None` to leave it out.
 type Relabel = fn(&[LabelPair]) -> Option<Vec<KeyValue>>;

@@ -1,3 +1,5 @@
+//! Changes, checkpoints, rollback and forks.
+
 mod changes;
 mod checkpoints;
 mod conflicts;

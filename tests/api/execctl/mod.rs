@@ -1,9 +1,9 @@
 //! The command-line client, run from a shell as its users run it.
 
-mod attempt;
 mod interactive;
 mod remote;
 mod screen;
+mod try_command;
 
 use std::fs;
 use std::path::PathBuf;

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use super::client::{END, FORM, Files, part};
-use crate::commit_faults::look;
+use crate::layers::look;
 use crate::support::{Daemon, Fault, assert_same, host};
 
 const FILL: &str = "echo old >a; setfattr -n user.k -v 1 a";

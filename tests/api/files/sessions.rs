@@ -1,6 +1,7 @@
 //! A session's files: one view with its shell, within its mounts and under its cap.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::json;
 

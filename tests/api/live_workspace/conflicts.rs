@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use crate::commit::layer_bytes;
+use crate::layers::layer_bytes;
 use crate::support::{Daemon, RENAME, Session, each_identity, eventually, host, tree};
 
 /// Plays a story of one step to a line, on a workspace that `fill` makes:

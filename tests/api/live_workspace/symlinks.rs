@@ -1,7 +1,8 @@
 //! A workspace, or a parent of it, that becomes a symlink after the allowlist check.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::process::Signal;

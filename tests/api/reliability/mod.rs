@@ -2,12 +2,13 @@
 
 mod idle;
 mod overload;
-// A release build cannot be made to panic.
 #[cfg(debug_assertions)]
 mod panics;
 mod soak;
 
 use crate::support::Daemon;
+
+// A release build cannot be made to panic.
 
 /// What each is open on, less the number of a pipe or socket. Sorted.
 fn open_descriptors(daemon: &Daemon) -> Vec<String> {

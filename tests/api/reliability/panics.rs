@@ -10,7 +10,7 @@ use crate::support::{Daemon, HostDaemon, Route, Session, Shell, eventually, host
 const SLEEP: &str = "touch made; echo started; sleep 300";
 
 fn wired(flags: &[&str]) -> HostDaemon {
-    let builder = Daemon::builder().env("EXECD_TRIPWIRES", "{dir}/wires").args(flags.iter().copied());
+    let builder = Daemon::builder().env("EXECD_FAILPOINTS", "{dir}/wires").args(flags.iter().copied());
     fs::create_dir(builder.path("wires")).unwrap();
     builder.start_with(Shell::Bash)
 }

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ChildStderr, Command, Stdio};
 
-use super::Daemon;
+use super::daemon::Daemon;
 
 pub struct Fault {
     strace: Child,

@@ -5,7 +5,8 @@ use std::io::{BufRead, BufReader, Read};
 use serde_json::Value;
 use ureq::http::{HeaderMap, Request, Response};
 
-use super::{Daemon, PATIENCE};
+use super::PATIENCE;
+use super::daemon::Daemon;
 
 #[derive(Debug)]
 pub struct Reply {

@@ -12,13 +12,13 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-pub use daemon::{Builder, Daemon, UNPRIVILEGED};
-pub use fault::Fault;
-pub use http::{Events, Reply, Transcript};
-pub use runner::{HostDaemon, Route, Runner, Shell};
-pub use session::Session;
-pub use terminal::{Client, Terminal};
-pub use trees::{RENAME, apply_layer, assert_same, seeds, tree};
+pub use self::daemon::{Builder, Daemon, UNPRIVILEGED};
+pub use self::fault::Fault;
+pub use self::http::{Events, Reply, Transcript};
+pub use self::runner::{HostDaemon, Route, Runner, Shell};
+pub use self::session::Session;
+pub use self::terminal::{Client, Terminal};
+pub use self::trees::{RENAME, apply_layer, assert_same, seeds, tree};
 
 /// Generous, because it bounds a hang and measures nothing.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::{Builder, Daemon, Events, Reply, Transcript, host};
+use super::daemon::{Builder, Daemon};
+use super::host;
+use super::http::{Events, Reply, Transcript};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Route {

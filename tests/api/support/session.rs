@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::{Daemon, Events, Reply, Transcript, host};
+use super::daemon::Daemon;
+use super::host;
+use super::http::{Events, Reply, Transcript};
 
 pub struct Session<'a> {
     pub daemon: &'a Daemon,

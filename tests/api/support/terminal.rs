@@ -8,7 +8,9 @@ use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::tungstenite::http::HeaderName;
 use tokio_tungstenite::tungstenite::{self, Error, HandshakeError, Message, WebSocket};
 
-use super::{Daemon, PATIENCE, Reply};
+use super::PATIENCE;
+use super::daemon::Daemon;
+use super::http::Reply;
 
 /// Linux never restarts an interrupted read that has a timeout, and tungstenite would take it for the end.
 #[derive(Debug)]

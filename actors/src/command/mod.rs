@@ -1,0 +1,171 @@
+//! Commands and shell sessions that run on the host, with no isolation.
+
+mod actor;
+mod feed;
+mod records;
+mod request;
+mod shell_lease;
+mod shell_session;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
+
+use dashmap::DashMap;
+use execd_conf::LiveSettings;
+use execd_shell::{Ending, HostVenue, env};
+use execd_sys::process::host::Environment;
+use tokio::task::{JoinSet, spawn_blocking};
+use uuid::Uuid;
+
+pub use self::actor::Command;
+use self::actor::{CommandActor, Running};
+use self::feed::Feed;
+pub use self::feed::{FollowError, Follower, Offsets};
+use self::records::{Expiry, Records};
+pub use self::request::{CommandRequest, Invocation};
+pub use self::shell_session::ShellRun;
+use self::shell_session::ShellSession;
+use crate::error::Error;
+use crate::supervisor::Supervisor;
+
+struct Shared {
+    settings: LiveSettings,
+    supervisor: Supervisor,
+    shell: PathBuf,
+    envs_file: PathBuf,
+    spill_directory: PathBuf,
+    records: Arc<Records>,
+    sessions: DashMap<Uuid, ShellSession>,
+}
+
+/// The entry point to commands and shell sessions.
+pub struct Commands {
+    shared: Arc<Shared>,
+}
+
+impl Commands {
+    /// Long logs go to a nameless file in `spill_directory`.
+    pub async fn start(
+        live: LiveSettings,
+        supervisor: Supervisor,
+        spill_directory: PathBuf,
+    ) -> io::Result<Self> {
+        let settings = live.get();
+        let (chosen, fallback) = (settings.shell.clone(), spill_directory.clone());
+        let shell = spawn_blocking(move || {
+            HostVenue::remove_abandoned(&fallback);
+            execd_shell::find_program(chosen.as_deref())
+        });
+        let envs_file = settings.envs_file.clone().unwrap_or_else(|| settings.upper_root.join("envs"));
+        let records = Arc::new(Records::new(settings.command_retention.0));
+        let expiring = records.clone();
+        supervisor.keep_running(Arc::new(move || (Expiry(expiring.clone()), ())), Arc::new(drop)).await;
+        let shared = Shared {
+            settings: live,
+            supervisor,
+            shell: shell.await?,
+            envs_file: std::path::absolute(envs_file)?,
+            spill_directory,
+            records,
+            sessions: DashMap::new(),
+        };
+        Ok(Self { shared: Arc::new(shared) })
+    }
+
+    /// What a host process starts with: the daemon's variables, then the `EXECD_ENVS` file's. This blocks.
+    pub fn environment(&self) -> Environment {
+        env::load(&self.shared.envs_file)
+    }
+
+    /// Starts a command. The reader has all of its output, and sets its pace until it is dropped.
+    pub async fn run(&self, request: CommandRequest) -> Result<(Arc<Command>, Follower), Error> {
+        let slot = execd_budget::COMMANDS.try_reserve(1)?;
+        let (content, background, timeout) = (request.content(), request.background, request.timeout);
+        let (started_at, shared, for_start) = (SystemTime::now(), self.shared.clone(), self.shared.clone());
+        let body_charge = execd_budget::BodyCharge::current();
+        let starting = spawn_blocking(move || {
+            let _body_charge = body_charge;
+            request.start(&for_start.shell, &for_start.envs_file)
+        });
+        // In a task, so that a client who leaves cannot leave a process without its actor.
+        let adopt = async move {
+            let started = starting.await??;
+            let command = Arc::new(Command {
+                id: Uuid::new_v4(),
+                content,
+                background,
+                started_at,
+                start_failure: started.as_ref().err().map(ToString::to_string),
+                feed: Feed::new(&shared.spill_directory),
+                actor: Mutex::default(),
+            });
+            let follower = command.follow([0; 2]).expect("a new feed has lost nothing");
+            match started {
+                Ok(started) => {
+                    let running =
+                        Running::new(command.clone(), shared.records.clone(), started, timeout, slot);
+                    shared.supervisor.spawn(CommandActor, running, async || {}).await?;
+                }
+                Err(_) => {
+                    shared.records.add(&command);
+                    shared.records.finish(&command, Ending::Terminated.into());
+                }
+            }
+            Ok((command, follower))
+        };
+        tokio::spawn(adopt).await?
+    }
+
+    pub fn command(&self, id: &str) -> Option<Arc<Command>> {
+        self.shared.records.by_id.get(&id.parse().ok()?).map(|entry| entry.clone())
+    }
+
+    /// Newest first.
+    pub fn list(&self) -> Vec<Arc<Command>> {
+        let mut commands: Vec<_> = self.shared.records.by_id.iter().map(|entry| entry.clone()).collect();
+        commands.sort_unstable_by_key(|command| std::cmp::Reverse(command.started_at));
+        commands
+    }
+
+    /// Makes `cwd` if it is missing.
+    pub async fn create_session(&self, cwd: Option<String>) -> Result<ShellSession, Error> {
+        let slot = execd_budget::SHELL_SESSIONS.try_reserve(1)?;
+        let shared = self.shared.clone();
+        let prepare = move || {
+            let env = env::load(&shared.envs_file);
+            let directory = match cwd {
+                Some(cwd) => make_directory(&env::expand_directory(&cwd, &env)?)?,
+                None => std::env::current_dir().unwrap_or_else(|_| "/".into()),
+            };
+            Ok::<_, Error>(ShellSession::start(shared, directory, env, slot))
+        };
+        tokio::spawn(spawn_blocking(prepare).await??).await?
+    }
+
+    pub fn session(&self, id: &str) -> Option<ShellSession> {
+        self.shared.sessions.get(&id.parse().ok()?).map(|entry| entry.clone())
+    }
+
+    /// Ends every running command and every session.
+    pub async fn shut_down(&self) {
+        let mut endings = JoinSet::new();
+        for command in self.list().into_iter().filter(|command| command.outcome().is_none()) {
+            endings.spawn(async move { command.end(Ending::Terminated).await });
+        }
+        for session in self.shared.sessions.iter().map(|entry| entry.clone()) {
+            endings.spawn(async move { session.delete().await });
+        }
+        endings.join_all().await;
+    }
+}
+
+fn make_directory(path: &Path) -> Result<PathBuf, Error> {
+    let path = std::path::absolute(Path::new(".").join(path))?;
+    let can_enter = || Ok(rustix::fs::access(&path, rustix::fs::Access::EXEC_OK)?);
+    match std::fs::create_dir_all(&path).and_then(|()| can_enter()) {
+        Ok(()) => Ok(path),
+        Err(error) => Err(Error::Invalid(format!("cannot make or enter cwd {path:?}: {error}"))),
+    }
+}

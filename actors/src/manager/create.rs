@@ -1,0 +1,244 @@
+//! Gives sessions their sandboxes: on create, fork and reset.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use execd_budget::Reservation;
+use execd_bwrap::{Access, Base, Bind, Policy, Workspace};
+use execd_conf::{Profile, WorkspaceMode};
+use execd_sys::process::own_ids;
+use futures_util::future::OptionFuture;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use ractor::rpc::CallResult;
+use tokio::task::block_in_place;
+
+use super::Sessions;
+use crate::error::Error;
+use crate::metrics;
+use crate::pool::{self, Blueprint, Built, Checkpoint, Claimed, Factory, Kind, Stage, base};
+use crate::session::{Cause, Session, Shared};
+use crate::spec::SessionSpec;
+use crate::store::{DiskReserve, Manifest};
+
+/// How many forks of one request are built at a time.
+const PARALLEL_FORKS: usize = 4;
+
+/// A new session that its client has not been told of. No one else could delete it, so dropping this does.
+struct Unclaimed(Option<Session>);
+
+impl Unclaimed {
+    fn claim(mut self) -> Session {
+        self.0.take().expect("only this takes the session")
+    }
+}
+
+impl Drop for Unclaimed {
+    fn drop(&mut self) {
+        if let Some(session) = self.0.take() {
+            session.end(Cause::Purged);
+        }
+    }
+}
+
+impl Sessions {
+    /// Dropping the future leaves no session, here and in `fork`.
+    pub async fn create(self: &Arc<Self>, spec: SessionSpec) -> Result<Session, Error> {
+        if spec.persists() {
+            self.probed.retry_persist().await;
+        }
+        self.capabilities().check(&spec)?;
+        let sessions = self.clone();
+        let create = async move {
+            let slot = sessions.take_slot()?;
+            sessions.check_totals(&spec)?;
+            let blueprint = sessions.blueprint(&spec)?;
+            let built = sessions.obtain(&blueprint, None).await?;
+            sessions.start_session(Manifest::new(Arc::new(spec)), blueprint, built, slot).await
+        };
+        metrics::to_the_end("create", create).await.map(Unclaimed::claim)
+    }
+
+    /// Makes `count` sessions, or none, from a checkpoint of `parent` or else from its present state.
+    pub async fn fork(
+        self: &Arc<Self>,
+        parent: Session,
+        checkpoint: Option<String>,
+        count: usize,
+    ) -> Result<Vec<Session>, Error> {
+        self.check_branching(&parent)?;
+        parent.check_workspaces().await?;
+        let sessions = self.clone();
+        let session = parent.clone();
+        let fork = async move {
+            let known = match checkpoint {
+                Some(id) => Some(parent.find_checkpoint(&id).await?),
+                None => None,
+            };
+            let slots = (0..count).map(|_| sessions.take_slot()).collect::<Result<Vec<_>, _>>()?;
+            sessions.check_totals(parent.spec())?;
+            let blueprint = sessions.blueprint(&parent.manifest().spec)?;
+            let checkpoint = match known {
+                Some(checkpoint) => checkpoint,
+                None => parent.capture(false).await?,
+            };
+            let builds = stream::iter(0..count).map(|_| sessions.obtain(&blueprint, Some(&checkpoint)));
+            let built: Vec<Built> = builds.buffered(PARALLEL_FORKS).try_collect().await?;
+            // A new session is recorded after the reply, but a fork has changes to lose from the start.
+            // All are recorded before any starts, since this can fail.
+            let record = |built: Built| {
+                let manifest = parent.manifest().for_fork();
+                built.directory.iter().try_for_each(|place| place.record(&manifest))?;
+                Ok((built, manifest))
+            };
+            let recorded = block_in_place(|| built.into_iter().map(record).collect::<io::Result<Vec<_>>>())?;
+            let mut forks = Vec::new();
+            for ((built, manifest), slot) in recorded.into_iter().zip(slots) {
+                forks.push(sessions.start_session(manifest, blueprint.clone(), built, slot).await?);
+            }
+            Ok(forks)
+        };
+        Ok(session.run_operation("fork", fork).await?.into_iter().map(Unclaimed::claim).collect())
+    }
+
+    async fn start_session(
+        &self,
+        manifest: Manifest,
+        blueprint: Arc<Blueprint>,
+        built: Built,
+        slot: Reservation,
+    ) -> Result<Unclaimed, Error> {
+        Ok(Unclaimed(Some(Session::start(self.shared.clone(), manifest, blueprint, built, slot).await?)))
+    }
+
+    /// Gives `session` a new sandbox and empty layers. Its checkpoints stay.
+    pub async fn reset(self: &Arc<Self>, session: Session) -> Result<(), Error> {
+        session.check_overlay()?;
+        let sessions = self.clone();
+        let target = session.clone();
+        let reset = async move {
+            let blueprint = sessions.blueprint(session.spec())?;
+            if !session.is_disk_full() {
+                let built = sessions.obtain(&blueprint, None).await?;
+                return session.renew(session.exclude_urgently().await?, blueprint, built).await;
+            }
+            let mut admission = session.exclude_urgently().await?;
+            let reserve = session.release_disk_reserve(&mut admission).await?;
+            // Not from the pool, whose refill would use the space up.
+            let built = sessions.factory()?.build(&blueprint, None, None).await?;
+            session.renew(admission, blueprint, built).await?;
+            OptionFuture::from(reserve.map(DiskReserve::refill)).await;
+            Ok(())
+        };
+        target.run_operation("reset", reset).await
+    }
+
+    /// Refuses a checkpoint or fork that this session or this host cannot have.
+    pub fn check_branching(&self, session: &Session) -> Result<(), Error> {
+        session.check_overlay()?;
+        let explain = |cause| Error::NotSupported(format!("checkpoints are unavailable: {cause}"));
+        self.capabilities().persist.clone().map_err(explain)?;
+        Ok(execd_budget::SHELL_STATE.check()?)
+    }
+
+    /// Refuses a session that would add to a total that has been reached. One with a stored layer
+    /// can come to be retained, by a crash if not by its request.
+    fn check_totals(&self, spec: &SessionSpec) -> Result<(), Error> {
+        if spec.persists() {
+            self.shared.check_room()?;
+            execd_budget::RETAINED_SESSIONS.check()?;
+        }
+        Ok(())
+    }
+
+    fn factory(&self) -> io::Result<&Factory> {
+        self.factory.as_deref().ok_or_else(|| io::Error::other("there is no isolator"))
+    }
+
+    /// Room for one more live session.
+    fn take_slot(&self) -> Result<Reservation, Error> {
+        if self.closing.load(Ordering::Relaxed) {
+            return Err(Error::Unavailable("the daemon is shutting down".into()));
+        }
+        Ok(execd_budget::SESSIONS.try_reserve(1)?)
+    }
+
+    fn blueprint(&self, spec: &SessionSpec) -> Result<Arc<Blueprint>, Error> {
+        let blueprint = block_in_place(|| blueprint(&self.shared, spec))?;
+        if spec.share_net {
+            let identity = blueprint.kind.base.identity;
+            self.peers().watch_uid(if identity.mapped { own_ids().0 } else { identity.uid });
+        }
+        Ok(Arc::new(blueprint))
+    }
+
+    async fn obtain(
+        &self,
+        blueprint: &Arc<Blueprint>,
+        parent: Option<&Arc<Checkpoint>>,
+    ) -> Result<Built, Error> {
+        let factory = self.factory()?;
+        let (pool, stage) =
+            (self.pool.borrow().clone(), if parent.is_some() { Stage::Bare } else { Stage::Built });
+        if let Some(pool) = pool.filter(|_| self.shared.settings.get().pool_size > 0)
+            && let Ok(CallResult::Success(claimed)) =
+                pool.call(|reply| pool::Message::Claim(blueprint.clone(), stage, reply), None).await
+        {
+            match claimed {
+                Claimed::Built(built) => return Ok(*built),
+                // If it fails, a cold start either works or gives the true cause.
+                Claimed::Bare(bare) => {
+                    if let Ok(built) = factory.build(blueprint, Some(*bare), parent).await {
+                        return Ok(built);
+                    }
+                }
+                Claimed::Nothing => {}
+            }
+        }
+        factory.build(blueprint, None, parent).await
+    }
+}
+
+/// Checks a request against the host and the allowlists. This blocks.
+fn blueprint(shared: &Shared, spec: &SessionSpec) -> Result<Blueprint, Error> {
+    let settings = &shared.settings.get();
+    let usual = base(settings, spec.uid, spec.gid, spec.uid_mode, spec.limits);
+    let base = Base { share_net: spec.share_net, share_tmp: spec.profile == Profile::Balanced, ..usual };
+    let access = |mode| match mode {
+        WorkspaceMode::Rw => Access::ReadWrite,
+        WorkspaceMode::Overlay => Access::CopyOnWrite,
+        WorkspaceMode::Ro => Access::ReadOnly,
+    };
+    let workspaces: Vec<_> = spec
+        .mounts
+        .iter()
+        .map(|mount| Workspace { path: mount.path.clone(), access: access(mount.mode) })
+        .collect();
+    let writable = spec.extra_writable.iter().flatten().map(|path| Bind {
+        source: path.clone(),
+        target: path.clone(),
+        writable: true,
+    });
+    let binds = spec.binds.iter().flatten().map(|bind| Bind {
+        source: bind.source.clone(),
+        target: bind.dest.clone().unwrap_or_else(|| bind.source.clone()),
+        writable: bind.readonly != Some(true),
+    });
+    let hidden = [&settings.tenant_roots[..], &spec.hide].concat();
+    let policy = Policy {
+        workspaces: settings.allowed_workspaces.as_deref(),
+        writable: &settings.allowed_writable,
+        hidden: &hidden,
+    };
+    Ok(Blueprint {
+        layout: shared.host.lay_out(
+            &policy,
+            &base,
+            &workspaces,
+            &writable.chain(binds).collect::<Vec<_>>(),
+        )?,
+        kind: Kind { base, env: spec.env.clone() },
+        persist: spec.mounts.iter().map(|mount| mount.persist).collect(),
+        layer_max_bytes: spec.layer_max_bytes,
+    })
+}

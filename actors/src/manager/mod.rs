@@ -1,0 +1,191 @@
+//! The entry point to isolated sessions: start-up, look-up and shutdown.
+
+mod create;
+mod gc;
+mod persist;
+mod quota;
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use execd_budget::Counter;
+use execd_bwrap::{Bubblewrap, Cgroups, Host, Isolator, Native, Peers};
+use execd_conf::{IsolatorChoice, LiveSettings, Settings};
+use execd_sys::process::Seccomp;
+use futures_util::future::OptionFuture;
+use ractor::ActorRef;
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+use uuid::Uuid;
+
+use self::gc::Gc;
+use self::persist::Probed;
+use self::quota::Quota;
+use crate::error::Error;
+use crate::pool::{self, Capabilities, Factory, Pool};
+use crate::session::{Cause, Registry, Session, Shared, WorkspaceLocks};
+use crate::store::{StoreError, StoreSlot};
+use crate::supervisor::Supervisor;
+
+pub struct Sessions {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) probed: Arc<Probed>,
+    peers: Arc<Peers>,
+    /// Absent where there is no isolator.
+    pub(crate) factory: Option<Arc<Factory>>,
+    pub(crate) pool: watch::Receiver<Option<ActorRef<pool::Message>>>,
+    pub(crate) closing: AtomicBool,
+}
+
+/// What all sessions' layers hold.
+pub struct LayerBytes {
+    /// As last measured.
+    pub on_disk: u64,
+    pub in_memory: u64,
+}
+
+/// The daemon's own files.
+fn private_paths(settings: &Settings) -> Vec<PathBuf> {
+    let sources = settings.sources.iter().cloned();
+    let audit = execd_audit::files(&settings.audit_file).into_iter().filter(|_| settings.audit);
+    sources.chain([settings.upper_root.clone()]).chain(settings.log_file.clone()).chain(audit).collect()
+}
+
+impl Sessions {
+    /// Recovers stored sessions and probes the host. Missing isolation is no error: `capabilities` says why.
+    pub async fn start(live: LiveSettings, supervisor: Supervisor) -> io::Result<Self> {
+        let settings = live.get();
+        crate::spec::limits(&settings, None, None, None).map_err(io::Error::other)?;
+        let found = settings.clone();
+        let Parts { host, peers, store_slot, factory } = spawn_blocking(move || find_parts(&found)).await?;
+        let shared = Arc::new(Shared {
+            settings: live.clone(),
+            supervisor: supervisor.clone(),
+            registry: Registry::default(),
+            host,
+            store_slot,
+            commits: WorkspaceLocks::default(),
+            stored_bytes: AtomicU64::new(0),
+            watches: Counter::default(),
+        });
+        let store = match persist::open_store(&shared).await {
+            Ok(()) => Ok(()),
+            Err(StoreError::Unusable(error)) => Err(error),
+            Err(fatal) => return Err(io::Error::other(fatal)),
+        };
+        let probe = async {
+            match &factory {
+                Ok(factory) => pool::probe(factory, &settings, store).await,
+                Err(error) => Capabilities::none(&error.to_string()),
+            }
+        };
+        let fill_reserve = OptionFuture::from(shared.store().map(|store| store.reserve.clone().fill()));
+        let (capabilities, _) = tokio::join!(probe, fill_reserve);
+
+        let (for_gc, for_quota) = (shared.clone(), shared.clone());
+        supervisor.keep_running(Arc::new(move || (Gc(for_gc.clone()), ())), Arc::new(drop)).await;
+        supervisor.keep_running(Arc::new(move || (Quota(for_quota.clone()), ())), Arc::new(drop)).await;
+        let (announce, pool) = watch::channel(None);
+        let factory = factory.ok().map(Arc::new);
+        if let Some(factory) = factory.clone().filter(|_| capabilities.setpriv.is_ok()) {
+            let config = pool::Config { factory, settings: live };
+            let announce = Arc::new(move |pool| drop(announce.send_replace(Some(pool))));
+            supervisor.keep_running(Arc::new(move || (Pool, config.clone())), announce).await;
+        }
+        let probed = Probed::start(capabilities, shared.clone(), factory.clone());
+        Ok(Self { shared, probed, peers, factory, pool, closing: false.into() })
+    }
+
+    pub fn spill_directory(&self) -> PathBuf {
+        self.shared.spill_directory()
+    }
+
+    pub fn capabilities(&self) -> Arc<Capabilities> {
+        self.probed.get()
+    }
+
+    /// Tells connections from inside sessions apart.
+    pub fn peers(&self) -> &Arc<Peers> {
+        &self.peers
+    }
+
+    pub fn get(&self, id: &str) -> Result<Session, Error> {
+        let found = id.parse().ok().and_then(|id: Uuid| self.shared.registry.get(&id));
+        found.ok_or_else(|| {
+            self.capabilities().available().err().map_or_else(|| Error::no_session(id), Error::Unavailable)
+        })
+    }
+
+    /// Oldest first, retained ones included.
+    pub fn list(&self) -> Vec<Session> {
+        let mut sessions: Vec<_> = self.shared.registry.iter().map(|entry| entry.clone()).collect();
+        sessions.sort_by_key(Session::created_at);
+        sessions
+    }
+
+    pub fn layer_bytes(&self) -> LayerBytes {
+        let registry = &self.shared.registry;
+        LayerBytes {
+            on_disk: self.shared.frozen_bytes() + registry.stored_bytes(),
+            in_memory: registry.monitored().iter().map(|session| session.meter().memory_used()).sum(),
+        }
+    }
+
+    /// Ends every session, lets commits finish, and leaves the persisted layers for the next start.
+    pub async fn shut_down(&self) {
+        self.closing.store(true, Ordering::Relaxed);
+        self.shared.store().iter().for_each(|store| store.shelf.close());
+        let pool = self.pool.borrow().clone();
+        if let Some(pool) = pool {
+            drop(pool.stop_and_wait(None, None).await);
+        }
+        let endings: Vec<_> = self.list().iter().map(|session| session.end(Cause::Shutdown)).collect();
+        for ending in endings {
+            drop(ending.await);
+        }
+        let _no_commit_in_progress = self.shared.commits.lock(vec!["/".into()]).await;
+        if let Some(store) = self.shared.store()
+            && let Ok(Err(error)) = spawn_blocking(move || store.flush()).await
+        {
+            tracing::warn!(%error, "the stored layers may not survive a reboot");
+        }
+    }
+}
+
+struct Parts {
+    host: Arc<Host>,
+    peers: Arc<Peers>,
+    store_slot: StoreSlot,
+    factory: io::Result<Factory>,
+}
+
+fn find_isolator(settings: &Settings) -> io::Result<Arc<dyn Isolator>> {
+    let found = (settings.isolator != IsolatorChoice::Native).then(|| Bubblewrap::find(&settings.bwrap_path));
+    match found {
+        Some(Ok(bubblewrap)) => return Ok(Arc::new(bubblewrap)),
+        Some(Err(error)) if settings.isolator == IsolatorChoice::Bwrap => return Err(error),
+        Some(Err(error)) => tracing::info!(%error, "using the native isolator"),
+        None => {}
+    }
+    Ok(Arc::new(Native::default()))
+}
+
+fn find_parts(settings: &Settings) -> Parts {
+    let store_slot = StoreSlot::default();
+    let host = Arc::new(Host::new(private_paths(settings)));
+    let cgroups = Arc::new(Cgroups::find(settings.cgroup_root.as_deref()));
+    let peers = Arc::new(Peers::new(cgroups.clone()));
+    let factory = find_isolator(settings).and_then(|isolator| {
+        Ok(Factory {
+            isolator,
+            seccomp: Seccomp::new(settings.seccomp_deny.as_deref(), &settings.seccomp_profile)?,
+            shell: execd_shell::find_program(settings.shell.as_deref()),
+            host: host.clone(),
+            cgroups,
+            store: store_slot.clone(),
+        })
+    });
+    Parts { host, peers, store_slot, factory }
+}

@@ -1,0 +1,253 @@
+//! Finds what this host can do, by building a real session for each question and running code in it.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use execd_bwrap::{Access, Base, Controller, Limits, Policy, Workspace};
+use execd_conf::{Settings, UidMode};
+use execd_shell::{Ending, Script};
+use execd_sys::process::own_ids;
+use rustix::fs::statfs;
+use tokio::task::spawn_blocking;
+
+use super::factory::{Blueprint, Factory, Kind};
+use crate::error::Error;
+use crate::spec::{EnvSpec, SessionSpec, identity};
+
+const OVERLAYFS_MAGIC: rustix::fs::FsWord = 0x794c_7630;
+const NOBODY: u32 = 65534;
+
+/// Whether something works, and if not, why.
+pub type Support = Result<(), String>;
+
+#[derive(Clone, Debug)]
+pub struct Capabilities {
+    /// Its name and version.
+    pub isolator: Option<(&'static str, String)>,
+    pub seccomp_profile_sha256: Option<String>,
+    pub setpriv: Support,
+    pub userns: Support,
+    /// Whether `setpriv` can take ids other than the daemon's.
+    pub identity_switch: Support,
+    /// Whether each uid mode works with a private network.
+    pub setpriv_net: Support,
+    pub userns_net: Support,
+    pub overlay: Support,
+    pub persist: Support,
+    /// Whether `persist` failed because the disk is full, and so may work later.
+    pub persist_lacks_space: bool,
+    pub memory_limit: Support,
+    pub cpu_limit: Support,
+    pub pids_limit: Support,
+}
+
+impl Capabilities {
+    pub(crate) fn none(cause: &str) -> Self {
+        let no = || Err(cause.to_owned());
+        Self {
+            isolator: None,
+            seccomp_profile_sha256: None,
+            setpriv: no(),
+            userns: no(),
+            identity_switch: no(),
+            setpriv_net: no(),
+            userns_net: no(),
+            overlay: no(),
+            persist: no(),
+            persist_lacks_space: false,
+            memory_limit: no(),
+            cpu_limit: no(),
+            pids_limit: no(),
+        }
+    }
+
+    pub fn available(&self) -> Support {
+        self.setpriv.clone().or_else(|cause| self.userns.clone().or(Err(cause)))
+    }
+
+    /// The uid mode in which layers are probed.
+    pub(crate) fn uid_mode(&self) -> UidMode {
+        working_mode(&self.setpriv)
+    }
+
+    pub(crate) fn set_persist(&mut self, probed: io::Result<()>) {
+        self.persist_lacks_space = self.overlay.is_ok() && probed.as_ref().is_err_and(is_lack_of_space);
+        self.persist = probed.map_err(|error| error.to_string());
+    }
+
+    /// What does not work, each with its cause.
+    pub fn shortcomings(&self) -> Vec<String> {
+        if let Err(cause) = self.available() {
+            return vec![cause];
+        }
+        self.features().into_iter().filter_map(|(name, support)| explain(name, support)).collect()
+    }
+
+    fn features(&self) -> [(&'static str, &Support); 10] {
+        [
+            ("uid_mode setpriv", &self.setpriv),
+            ("uid_mode userns", &self.userns),
+            ("a uid or gid other than the daemon's under setpriv", &self.identity_switch),
+            ("share_net: false under setpriv", &self.setpriv_net),
+            ("share_net: false under userns", &self.userns_net),
+            ("workspace mode overlay", &self.overlay),
+            ("persist", &self.persist),
+            ("limits.memory_bytes", &self.memory_limit),
+            ("limits.cpus", &self.cpu_limit),
+            ("limits.pids", &self.pids_limit),
+        ]
+    }
+
+    /// Refuses a session that needs what this host lacks. There is no fallback to less isolation.
+    pub(crate) fn check(&self, spec: &SessionSpec) -> Result<(), Error> {
+        self.available().map_err(Error::Unavailable)?;
+        let (setpriv, (own_uid, own_gid)) = (spec.uid_mode == UidMode::Setpriv, own_ids());
+        let switches =
+            spec.uid.is_some_and(|uid| uid != own_uid) || spec.gid.is_some_and(|gid| gid != own_gid);
+        let needed = [
+            setpriv,
+            !setpriv,
+            setpriv && switches,
+            setpriv && !spec.share_net,
+            !setpriv && !spec.share_net,
+            spec.mounts.iter().any(|mount| mount.mode == execd_conf::WorkspaceMode::Overlay),
+            spec.persists(),
+            spec.limits.memory_bytes.is_some(),
+            spec.limits.millicpus.is_some(),
+            spec.limits.pids.is_some(),
+        ];
+        let mut missing = self.features().into_iter().zip(needed).filter(|(_, needed)| *needed);
+        missing
+            .find_map(|((name, support), _)| explain(name, support))
+            .map_or(Ok(()), |cause| Err(Error::NotSupported(cause)))
+    }
+}
+
+fn explain(name: &str, support: &Support) -> Option<String> {
+    support.as_ref().err().map(|cause| format!("{name} is unavailable: {cause}"))
+}
+
+fn working_mode(setpriv: &Support) -> UidMode {
+    if setpriv.is_ok() { UidMode::Setpriv } else { UidMode::Userns }
+}
+
+fn is_lack_of_space(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+#[derive(Clone, Copy)]
+struct Question {
+    mode: UidMode,
+    uid: Option<u32>,
+    share_net: bool,
+    access: Access,
+    persist: bool,
+}
+
+/// `store` says whether there is a state directory.
+pub async fn probe(factory: &Factory, settings: &Settings, store: io::Result<()>) -> Capabilities {
+    let ask =
+        async |question| try_session(factory, settings, question).await.map_err(|error| error.to_string());
+    // A private network is the harder question, so a yes settles both.
+    let ask_mode = async |mode| {
+        let plain = Question { mode, uid: None, share_net: true, access: Access::ReadOnly, persist: false };
+        let net = ask(Question { share_net: false, ..plain }).await;
+        (if net.is_ok() { Ok(()) } else { ask(plain).await }, net)
+    };
+    let ((setpriv, setpriv_net), (userns, userns_net)) =
+        tokio::join!(ask_mode(UidMode::Setpriv), ask_mode(UidMode::Userns));
+
+    let mode = working_mode(&setpriv);
+    let overlaid = Question { mode, uid: None, share_net: true, access: Access::CopyOnWrite, persist: false };
+    let (identity_switch, overlay, persist) = tokio::join!(
+        async {
+            if !execd_sys::fs::may_mount() {
+                return Err("the daemon is not root with CAP_SYS_ADMIN; use uid_mode userns".into());
+            }
+            ask(Question { mode: UidMode::Setpriv, uid: Some(NOBODY), access: Access::ReadOnly, ..overlaid })
+                .await
+        },
+        ask(overlaid),
+        persist(factory, settings, mode, store),
+    );
+    let mut capabilities = Capabilities {
+        isolator: Some((factory.isolator.name(), factory.isolator.version().into())),
+        seccomp_profile_sha256: factory.seccomp.profile_sha256().map(Into::into),
+        setpriv,
+        userns,
+        identity_switch,
+        setpriv_net,
+        userns_net,
+        overlay,
+        persist: Ok(()),
+        persist_lacks_space: false,
+        memory_limit: factory.cgroups.support(Controller::Memory),
+        cpu_limit: factory.cgroups.support(Controller::Cpu),
+        pids_limit: factory.cgroups.support(Controller::Pids),
+    };
+    capabilities.set_persist(persist);
+    capabilities
+}
+
+/// Whether layers can be stored. `store` says whether there is a state directory.
+pub async fn persist(
+    factory: &Factory,
+    settings: &Settings,
+    mode: UidMode,
+    store: io::Result<()>,
+) -> io::Result<()> {
+    store?;
+    let root = settings.upper_root.clone();
+    if spawn_blocking(move || statfs(root)).await?.is_ok_and(|fs| fs.f_type == OVERLAYFS_MAGIC) {
+        let cause = format!("upper_root {:?} is on an overlay; mount a volume there", settings.upper_root);
+        return Err(io::Error::other(cause));
+    }
+    // Not every step reports an errno, so the disk is asked, also beforehand in case it is freed meanwhile.
+    let is_disk_full = || factory.store.get().is_some_and(|store| store.reserve.is_disk_full());
+    let was_full = is_disk_full();
+    let question = Question { mode, uid: None, share_net: true, access: Access::CopyOnWrite, persist: true };
+    match try_session(factory, settings, question).await {
+        Ok(()) => Ok(()),
+        Err(Error::Io(error)) if is_lack_of_space(&error) => Err(error),
+        Err(error) if was_full || is_disk_full() => {
+            Err(io::Error::new(io::ErrorKind::StorageFull, format!("the disk is full: {error}")))
+        }
+        Err(error) => Err(io::Error::other(error)),
+    }
+}
+
+async fn try_session(factory: &Factory, settings: &Settings, question: Question) -> Result<(), Error> {
+    // The shell's own directory always exists, and neither mode can change it.
+    let workspace = Workspace {
+        path: factory.shell.parent().unwrap_or(Path::new("/bin")).into(),
+        access: question.access,
+    };
+    let (host, scratch_bytes) = (factory.host.clone(), settings.scratch_max_bytes.0);
+    let blueprint = spawn_blocking(move || {
+        let (identity, home) = identity::resolve(question.uid, question.uid, question.mode);
+        let base = Base {
+            share_net: question.share_net,
+            share_tmp: false,
+            identity,
+            home,
+            scratch_bytes,
+            limits: Limits::default(),
+        };
+        let layout =
+            host.lay_out(&Policy { workspaces: None, writable: &[], hidden: &[] }, &base, &[workspace], &[])?;
+        let kind = Kind { base, env: EnvSpec::default() };
+        Ok::<_, Error>(Blueprint { kind, layout, persist: vec![question.persist], layer_max_bytes: 1 << 20 })
+    });
+    let mut built = factory.build(&Arc::new(blueprint.await??), None, None).await?;
+    let code = if question.access == Access::CopyOnWrite { ": >execd-probe" } else { ":" };
+    built.shell.settle().await;
+    if !built.shell.is_ready() {
+        return Err(io::Error::other(format!("the shell {:?} does not start", factory.shell)).into());
+    }
+    let _output = built.shell.begin(&mut Script { code: code.into(), ..Script::default() }).await?;
+    match built.shell.finished().await {
+        Ending::Exit(0) => Ok(()),
+        ending => Err(io::Error::other(format!("a test run ended with {ending:?}")).into()),
+    }
+}

@@ -1,0 +1,23 @@
+//! The files and shell state that a fork starts from.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use execd_layers::{Frozen, Image};
+use execd_shell::Snapshot;
+use uuid::Uuid;
+
+pub struct Checkpoint {
+    pub id: Uuid,
+    pub created_at: SystemTime,
+    /// For each workspace, its image if it is an overlay.
+    pub(crate) images: Vec<Option<Image>>,
+    /// Absent if the shell had not run anything.
+    pub(crate) snapshot: Option<Snapshot>,
+}
+
+impl Checkpoint {
+    pub(crate) fn frozen(&self) -> impl Iterator<Item = &Arc<Frozen>> {
+        self.images.iter().flatten().flat_map(|image| &image.frozen)
+    }
+}

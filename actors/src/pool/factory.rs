@@ -1,0 +1,165 @@
+//! Builds a session's sandbox in two steps, so that the pool can stop after either.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use execd_bwrap::{Access, Base, Cgroups, Host, Isolator, Layout, Mount, Sandbox};
+use execd_layers::{Layer, Top};
+use execd_shell::{Launcher, Shell, Snapshot};
+use execd_sys::process::Seccomp;
+use tokio::task::block_in_place;
+use uuid::Uuid;
+
+use super::checkpoint::Checkpoint;
+use crate::error::Error;
+use crate::spec::{EnvSpec, identity};
+use crate::store::{SessionDirectory, StoreSlot};
+
+/// A layer in memory has this much room past its cap, so that going over can be told from filling it.
+const MEMORY_SLACK_BYTES: u64 = 1 << 20;
+
+/// All that the first step fixes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Kind {
+    pub base: Base,
+    pub env: EnvSpec,
+}
+
+/// All that both steps fix.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Blueprint {
+    pub kind: Kind,
+    pub layout: Layout,
+    /// For each workspace, whether its layer is on disk.
+    pub persist: Vec<bool>,
+    pub layer_max_bytes: u64,
+}
+
+impl Blueprint {
+    /// Where shells start, and relative paths too.
+    pub fn workspace(&self) -> &Path {
+        let mut paths = self.layout.workspaces.iter().map(|workspace| workspace.path.as_path());
+        paths.find(|path| path.parent().is_some()).unwrap_or(Path::new("/"))
+    }
+
+    /// The mount at `index`, with this layer.
+    pub fn mount(&self, index: usize, layer: &Layer) -> Mount {
+        self.layout.mount(index, || layer.layers())
+    }
+}
+
+/// A sandbox and its shell, with no workspace yet.
+pub struct Bare {
+    pub launcher: Arc<Launcher>,
+    shell: Option<Shell>,
+}
+
+/// A sandbox that lacks only its session.
+pub struct Built {
+    pub id: Uuid,
+    /// The generation of `host_writes` before its overlays were mounted.
+    pub generation: u64,
+    pub launcher: Arc<Launcher>,
+    /// It may still be starting, or on its way into the workspace.
+    pub shell: Shell,
+    pub snapshot: Option<Snapshot>,
+    pub directory: Option<SessionDirectory>,
+    /// For each workspace, its layer if it is an overlay.
+    pub layers: Vec<Option<Layer>>,
+}
+
+pub struct Factory {
+    pub isolator: Arc<dyn Isolator>,
+    pub seccomp: Seccomp,
+    pub shell: PathBuf,
+    pub host: Arc<Host>,
+    pub cgroups: Arc<Cgroups>,
+    pub store: StoreSlot,
+}
+
+impl Factory {
+    async fn sandbox(&self, kind: &Kind) -> io::Result<Bare> {
+        let sandbox = Sandbox::start(
+            self.isolator.clone(),
+            kind.base.clone(),
+            self.seccomp.clone(),
+            self.cgroups.clone(),
+            self.host.clone(),
+        )
+        .await?;
+        let env =
+            identity::environment(std::env::vars_os(), &kind.env, kind.base.identity.uid, sandbox.home());
+        Ok(Bare { launcher: Arc::new(Launcher::new(sandbox, self.shell.clone(), env)), shell: None })
+    }
+
+    pub async fn bare(&self, kind: &Kind) -> io::Result<Bare> {
+        let bare = self.sandbox(kind).await?;
+        Ok(Bare { shell: Some(bare.launcher.resume(Path::new("/"), None, false).await?), ..bare })
+    }
+
+    /// Finishes `bare`, or else starts from nothing. A fork has a `parent`.
+    pub async fn build(
+        &self,
+        blueprint: &Arc<Blueprint>,
+        bare: Option<Bare>,
+        parent: Option<&Arc<Checkpoint>>,
+    ) -> Result<Built, Error> {
+        let id = Uuid::new_v4();
+        let generation = crate::host_writes::generation();
+        let bare = async {
+            match bare {
+                Some(bare) => Ok(bare),
+                None => Ok(self.sandbox(&blueprint.kind).await?),
+            }
+        };
+        let layers = async { block_in_place(|| self.layers(id, blueprint, parent)) };
+        let (Bare { launcher, shell, .. }, (directory, mut layers)) = tokio::try_join!(biased; bare, layers)?;
+        for layer in layers.iter_mut().flatten() {
+            if let Top::Memory { owner, .. } = &mut layer.top {
+                *owner = Arc::<Sandbox>::downgrade(&launcher.sandbox);
+            }
+        }
+        let layers_of = |index: usize| layers[index].as_ref().expect("each overlay has a layer").layers();
+        let attach = launcher.sandbox.attach(blueprint.layout.attachment(layers_of));
+
+        let (workspace, snapshot) =
+            (blueprint.workspace(), parent.and_then(|parent| parent.snapshot.clone()));
+        let shell = match shell {
+            Some(mut shell) => {
+                attach.await?;
+                shell.enter_workspace(workspace, snapshot.as_ref()).await.map(|()| shell)?
+            }
+            // Init takes its orders in turn, and starts nothing after a failed attachment.
+            None => tokio::try_join!(biased; attach, launcher.start(workspace, snapshot.as_ref(), false))?.1,
+        };
+        Ok(Built { id, generation, launcher, shell, snapshot, directory, layers })
+    }
+
+    fn layers(
+        &self,
+        id: Uuid,
+        blueprint: &Blueprint,
+        parent: Option<&Arc<Checkpoint>>,
+    ) -> Result<(Option<SessionDirectory>, Vec<Option<Layer>>), Error> {
+        let Blueprint { layout, persist, layer_max_bytes, .. } = blueprint;
+        let store = || self.store.get().ok_or_else(|| io::Error::other("there is no state directory"));
+        let directory =
+            persist.contains(&true).then(|| store().map(|store| store.directory(id))).transpose()?;
+        let mut layers = Vec::new();
+        for (index, workspace) in layout.workspaces.iter().enumerate() {
+            let max_bytes = layer_max_bytes.saturating_add(MEMORY_SLACK_BYTES);
+            let top = match directory.as_ref().filter(|_| persist[index]) {
+                Some(directory) => Top::Disk(directory.layer(index)),
+                None => Top::Memory { max_bytes, owner: Weak::<Sandbox>::new(), index },
+            };
+            layers.push(match parent.and_then(|parent| parent.images[index].as_ref()) {
+                _ if workspace.access != Access::CopyOnWrite => None,
+                Some(image) => Some(image.fork(top, &workspace.path, &store()?.shelf)?),
+                None => Some(Layer::create(top, &workspace.path, layout.covered(index))?),
+            });
+        }
+        directory.iter().try_for_each(SessionDirectory::prepare)?;
+        Ok((directory, layers))
+    }
+}

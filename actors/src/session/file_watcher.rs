@@ -1,0 +1,149 @@
+//! Watches the directories of one top layer. Those of the workspace need no watch, since the overlay
+//! brings a directory into the layer before anything in it changes.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use execd_layers::{ChangeKind, EntryKind, Layer, Probe};
+use notify::event::ModifyKind;
+use notify::{Config, ErrorKind, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+use tokio::sync::Notify;
+
+use super::file_watch::WatchEvent;
+
+/// How many changed paths wait for a slow client.
+const MAX_PENDING: usize = 16_384;
+
+#[derive(Default)]
+struct Pending {
+    /// Each with whether its name came or went, as opposed to only its content changing.
+    paths: BTreeMap<PathBuf, bool>,
+    missed: Option<String>,
+}
+
+#[derive(Default)]
+struct Inbox {
+    pending: Mutex<Pending>,
+    bell: Notify,
+}
+
+impl Inbox {
+    fn pending(&self) -> MutexGuard<'_, Pending> {
+        self.pending.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn note(&self, path: PathBuf, is_renamed: bool) {
+        let mut pending = self.pending();
+        if pending.paths.len() < MAX_PENDING {
+            *pending.paths.entry(path).or_default() |= is_renamed;
+        } else {
+            pending
+                .missed
+                .get_or_insert_with(|| format!("more than {MAX_PENDING} paths were waiting to be read"));
+        }
+        self.bell.notify_one();
+    }
+
+    fn miss(&self, reason: impl ToString) {
+        self.pending().missed.get_or_insert_with(|| reason.to_string());
+        self.bell.notify_one();
+    }
+}
+
+/// Its methods block, except `stirred`.
+pub struct Follower {
+    watcher: RecommendedWatcher,
+    probe: Probe,
+    inbox: Arc<Inbox>,
+}
+
+impl Follower {
+    /// If `is_new`, all that the top holds already is a change too.
+    pub fn start(layer: &Layer, is_new: bool) -> io::Result<Self> {
+        let (probe, inbox) = (layer.probe()?, Arc::new(Inbox::default()));
+        let (root, heard) = (probe.root(), inbox.clone());
+        let hear = move |event: notify::Result<notify::Event>| match event {
+            Err(error) => heard.miss(error),
+            Ok(event) if event.need_rescan() => heard.miss("the kernel's queue of events overflowed"),
+            Ok(event) => {
+                let is_renamed =
+                    !matches!(event.kind, EventKind::Modify(ModifyKind::Data(_) | ModifyKind::Metadata(_)));
+                let paths = event.paths.iter().flat_map(|path| path.strip_prefix(&root));
+                paths
+                    .filter(|path| path.file_name().is_some())
+                    .for_each(|path| heard.note(path.into(), is_renamed));
+            }
+        };
+        let config = Config::default().with_follow_symlinks(false).with_event_kinds(EventKindMask::CORE);
+        let watcher = RecommendedWatcher::new(hear, config)
+            .map_err(|error| io::Error::other(format!("cannot watch: {error}")))?;
+        let mut follower = Self { watcher, probe, inbox: inbox.clone() };
+        follower.watch_tree(Path::new(""), |path| {
+            if is_new {
+                inbox.note(path, true)
+            }
+        });
+        Ok(follower)
+    }
+
+    /// Resolves when there is something to read.
+    pub async fn stirred(&self) {
+        self.inbox.bell.notified().await;
+    }
+
+    /// Each directory is watched before it is listed, so nothing falls between the two.
+    fn watch_tree(&mut self, top: &Path, mut found: impl FnMut(PathBuf)) {
+        let mut watch = |path: &Path| match self
+            .watcher
+            .watch(&self.probe.root().join(path), RecursiveMode::NonRecursive)
+        {
+            Err(error) if !matches!(error.kind, ErrorKind::PathNotFound) => {
+                self.inbox.miss(format!("{path:?} cannot be watched: {}", notify::Error::new(error.kind)));
+            }
+            _ => {}
+        };
+        watch(top);
+        let listed = self.probe.list(top, |path, kind| {
+            if kind == EntryKind::Directory {
+                watch(&path);
+            }
+            found(path);
+        });
+        if let Err(error) = listed {
+            self.inbox.miss(format!("{top:?} cannot be listed: {error}"));
+        }
+    }
+
+    /// With `to_the_end`, also what the kernel has not handed over yet.
+    pub fn read(&mut self, to_the_end: bool) -> Vec<WatchEvent> {
+        // The watcher's thread reads all waiting events between two requests.
+        for _ in 0..if to_the_end { 2 } else { 0 } {
+            drop(self.watcher.configure(Config::default()));
+        }
+        let Pending { mut paths, missed } = std::mem::take(&mut *self.inbox.pending());
+        let (mut events, mut watched) = (Vec::new(), None::<PathBuf>);
+        while let Some((path, is_renamed)) = paths.pop_first() {
+            let kind = self.probe.find(&path);
+            let is_directory = kind == Some(EntryKind::Directory);
+            let is_new = is_renamed
+                && (!self.probe.lies_beneath(&path).unwrap_or(false)
+                    || is_directory && self.probe.replaces(&path).unwrap_or(true));
+            if is_directory && is_renamed && !watched.as_ref().is_some_and(|above| path.starts_with(above)) {
+                self.watch_tree(&path, |below| paths.extend([(below, true)]));
+                watched = Some(path.clone());
+            }
+            let change = match kind {
+                None if is_renamed => ChangeKind::Deleted,
+                Some(_) if is_new => ChangeKind::Added,
+                Some(_) if !is_directory => ChangeKind::Modified,
+                // A file with no name, or a directory that the overlay copied up or marked.
+                _ => continue,
+            };
+            events.push(WatchEvent::Change { path, change, kind });
+        }
+        events.extend(missed.map(WatchEvent::Missed));
+        events
+    }
+}

@@ -1,0 +1,107 @@
+//! All isolated sessions, indexed so that periodic work does not grow with the number that have ended.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use dashmap::DashMap;
+use execd_budget::Reservation;
+use uuid::Uuid;
+
+use super::{Session, Status};
+
+#[derive(Default)]
+pub struct Registry {
+    sessions: DashMap<Uuid, Session>,
+    /// The active sessions, and ended ones until their layers have been measured.
+    monitored: DashMap<Uuid, Session>,
+    retained: Mutex<Retained>,
+    stored_bytes: Arc<AtomicU64>,
+}
+
+/// The sessions that have ended.
+#[derive(Default)]
+struct Retained {
+    by_id: HashMap<Uuid, (Instant, Reservation)>,
+    by_expiry: BTreeSet<(Instant, Uuid)>,
+}
+
+impl Retained {
+    fn remove(&mut self, id: Uuid) -> Option<Reservation> {
+        let (expires, reservation) = self.by_id.remove(&id)?;
+        self.by_expiry.remove(&(expires, id));
+        Some(reservation)
+    }
+}
+
+impl Registry {
+    pub fn insert(&self, id: Uuid, session: Session) {
+        session.meter().add_to(self.stored_bytes.clone());
+        self.monitored.insert(id, session.clone());
+        self.sessions.insert(id, session.clone());
+        // It was found on disk, or its sandbox ended before now.
+        let summary = session.summary();
+        if summary.status != Status::Active {
+            self.retain(id, summary.expires.unwrap_or_else(Instant::now));
+        }
+    }
+
+    /// Notes that a session has ended, and is kept until `expires`.
+    pub fn retain(&self, id: Uuid, expires: Instant) {
+        let mut retained = self.retained();
+        if self.sessions.contains_key(&id) {
+            let reservation =
+                retained.remove(id).unwrap_or_else(|| execd_budget::RETAINED_SESSIONS.charge(1));
+            retained.by_id.insert(id, (expires, reservation));
+            retained.by_expiry.insert((expires, id));
+        }
+    }
+
+    pub fn remove(&self, id: &Uuid) -> Option<Session> {
+        let (_, session) = self.sessions.remove(id)?;
+        self.monitored.remove(id);
+        self.retained().remove(*id);
+        session.meter().remove_from_total();
+        Some(session)
+    }
+
+    fn retained(&self) -> MutexGuard<'_, Retained> {
+        self.retained.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn get(&self, id: &Uuid) -> Option<Session> {
+        self.sessions.get(id).map(|entry| entry.clone())
+    }
+
+    /// Holds a lock, so nothing may wait while it is in use.
+    pub fn iter(&self) -> dashmap::iter::Iter<'_, Uuid, Session> {
+        self.sessions.iter()
+    }
+
+    /// The active sessions, and those that have only just ended.
+    pub fn monitored(&self) -> Vec<Session> {
+        self.monitored.iter().map(|entry| entry.clone()).collect()
+    }
+
+    pub fn is_monitored(&self, id: &Uuid) -> bool {
+        self.monitored.contains_key(id)
+    }
+
+    /// For an ended session whose layers have been measured.
+    pub fn stop_monitoring(&self, id: &Uuid) {
+        self.monitored.remove(id);
+    }
+
+    /// The ended sessions whose retention is over.
+    pub fn expired(&self, now: Instant) -> Vec<Session> {
+        let retained = self.retained();
+        retained.by_expiry.range(..=(now, Uuid::max())).filter_map(|(_, id)| self.get(id)).collect()
+    }
+
+    /// The size of all sessions' top layers on disk, as last measured.
+    pub fn stored_bytes(&self) -> u64 {
+        self.stored_bytes.load(Relaxed)
+    }
+}

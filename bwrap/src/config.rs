@@ -1,0 +1,65 @@
+//! What a sandbox is made of.
+
+use std::path::PathBuf;
+
+use execd_layers::Layers;
+use execd_sys::process::Identity;
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::Limits;
+
+/// Where a sandbox finds the files that the daemon hands to its shells.
+pub const RUNTIME_DIR: &str = "/run/execd";
+
+/// What is fixed when a sandbox starts. Mounts come later, in an [`Attachment`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Base {
+    pub share_net: bool,
+    pub share_tmp: bool,
+    pub identity: Identity,
+    /// The host directory that shows through the session's discardable home.
+    pub home: Option<PathBuf>,
+    /// Size of each private scratch directory; 0 leaves it to the kernel. Under a memory limit it is
+    /// at most half of that, and the directories share it if they could hold more together.
+    pub scratch_bytes: u64,
+    pub limits: Limits,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    ReadWrite,
+    ReadOnly,
+    CopyOnWrite,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Source {
+    Bind {
+        writable: bool,
+    },
+    /// An overlay does not show what is mounted inside its lower directory, so `nested` lists
+    /// those mount points, to be shown read-only.
+    Overlay {
+        layers: Layers,
+        nested: Vec<PathBuf>,
+    },
+}
+
+/// One host path made visible in a sandbox. Both paths are free of symlinks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mount {
+    pub host_path: PathBuf,
+    pub target: PathBuf,
+    pub source: Source,
+}
+
+/// The part of a sandbox that is bound late.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Attachment {
+    /// In any order; shallow targets are mounted first.
+    pub mounts: Vec<Mount>,
+    /// Paths to cover with an empty directory or file. A mount may lie inside one.
+    pub masks: Vec<PathBuf>,
+    /// Symlinks, as link and target, to recreate where a private directory hides them.
+    pub links: Vec<(PathBuf, PathBuf)>,
+}

@@ -1,0 +1,120 @@
+//! The daemon's handle on its fork server, which it starts, and replaces when it is stale or dead.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use execd_sys::Context;
+use execd_sys::frames::{Incoming, Outgoing};
+use execd_sys::process::host::Claim;
+
+use super::launch::{Holder, Launch};
+use super::server::{Answer, COMMAND, Order};
+
+/// A fork takes well under a millisecond. A server that takes this long has been stopped.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub struct ForkServer(Mutex<Option<Running>>);
+
+struct Running {
+    child: Child,
+    socket: UnixStream,
+    /// Its template shows the host's mounts as they were then.
+    epoch: u64,
+    _claim: Claim,
+}
+
+/// The daemon's ends of a new sandbox's socket and error pipe, and what an order carries.
+struct Channels {
+    socket: UnixStream,
+    errors: OwnedFd,
+    sent: Vec<OwnedFd>,
+}
+
+impl Channels {
+    fn new(program: Option<&File>) -> io::Result<Self> {
+        let (socket, theirs) = UnixStream::pair()?;
+        let (errors, errors_end) = io::pipe()?;
+        let mut sent = vec![theirs.into(), errors_end.into()];
+        sent.extend(program.map(File::try_clone).transpose()?.map(OwnedFd::from));
+        Ok(Self { socket, errors: errors.into(), sent })
+    }
+}
+
+impl ForkServer {
+    /// This blocks.
+    pub fn launch(&self, order: &Order, program: Option<&File>, epoch: u64) -> io::Result<Launch> {
+        let mut running = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        running.take_if(|server| server.epoch < epoch);
+        let mut attempt = || {
+            // First, so that a lack of descriptors does not cost the server.
+            let channels = match Channels::new(program).step("connect to a new sandbox") {
+                Ok(channels) => channels,
+                Err(error) => return Ok(Err(error)),
+            };
+            let server = match running.take() {
+                Some(server) => server,
+                None => Running::start(epoch).step("start the fork server")?,
+            };
+            let launched = server.ask(order, channels).step("reach the fork server")?;
+            // One that refuses may have no template, so the next launch tries a new one.
+            *running = Some(server).filter(|_| launched.is_ok());
+            io::Result::Ok(launched)
+        };
+        attempt().or_else(|error| {
+            tracing::warn!(%error, "starting another fork server");
+            attempt()
+        })?
+    }
+}
+
+impl Running {
+    fn start(epoch: u64) -> io::Result<Self> {
+        // The smallest images lack these, and nothing can make them under a read-only root.
+        for (mount_point, mode) in [("/run", 0o755), ("/tmp", 0o1777)] {
+            let _ = fs::create_dir(mount_point)
+                .and_then(|()| fs::set_permissions(mount_point, Permissions::from_mode(mode)));
+        }
+        let (socket, theirs) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        let claim = Claim::before_start();
+        // The environment is empty from the start, or it would stay readable in /proc.
+        let child = Command::new("/proc/self/exe")
+            .arg0("execd")
+            .arg(COMMAND)
+            .env_clear()
+            .current_dir("/")
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .process_group(0)
+            .spawn()?;
+        Ok(Self { _claim: claim.on(child.id().cast_signed()), child, socket, epoch })
+    }
+
+    /// The outer error means that the server is lost.
+    fn ask(&self, order: &Order, channels: Channels) -> io::Result<io::Result<Launch>> {
+        let Channels { socket, errors, sent } = channels;
+        let (claim, mut incoming) = (Claim::before_start(), Incoming::default());
+        Outgoing::new(0, order, sent)?.send(&self.socket)?;
+        while incoming.fill(&self.socket)? {
+            if let Some((_, answer, _)) = incoming.next::<Answer>()? {
+                let launch = |pid| Launch { socket, errors, holder: Holder::new(pid, claim.on(pid)) };
+                return Ok(answer.map_err(io::Error::from).map(launch));
+            }
+        }
+        Err(io::ErrorKind::BrokenPipe.into())
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}

@@ -1,0 +1,65 @@
+//! A sandbox that has just been started, and the process that holds it up.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use execd_sys::process::host::{Claim, reap};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe;
+use tokio::time::timeout;
+
+const MAX_EXPLANATION_BYTES: u64 = 4096;
+const EXPLANATION_PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Launch {
+    /// Init is at the other end.
+    pub(crate) socket: UnixStream,
+    /// Explains a failed start.
+    pub(crate) errors: OwnedFd,
+    pub(crate) holder: Holder,
+}
+
+/// A child of the daemon that lasts as long as any process of the sandbox. Dropping it unreaped
+/// kills it, and reaps it in the background.
+pub struct Holder(Option<(Pid, Claim)>);
+
+impl Holder {
+    pub(super) fn new(pid: i32, claim: Claim) -> Self {
+        Self(Pid::from_raw(pid).map(|pid| (pid, claim)))
+    }
+
+    pub async fn wait(mut self) {
+        if let Some((pid, _claim)) = self.0.take() {
+            drop(reap(pid, pidfd_open(pid, PidfdFlags::empty()).ok()).await);
+        }
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        if let (Some((pid, claim)), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
+            // Until it is reaped, the pid is still its own.
+            let _ = kill_process(pid, Signal::KILL);
+            runtime.spawn(async move { drop((reap(pid, None).await, claim)) });
+        }
+    }
+}
+
+/// Prefers a failed launch's own account to ours.
+pub async fn explain(errors: OwnedFd, error: io::Error) -> io::Error {
+    let mut message = Vec::new();
+    if let Ok(errors) = pipe::Receiver::from_owned_fd(errors) {
+        let _ =
+            timeout(EXPLANATION_PATIENCE, errors.take(MAX_EXPLANATION_BYTES).read_to_end(&mut message)).await;
+    }
+    if message.is_empty() {
+        error
+    } else {
+        io::Error::other(String::from_utf8_lossy(&message).trim().to_owned())
+    }
+}
+
+pub const HOST_NAME: &str = "sandbox";

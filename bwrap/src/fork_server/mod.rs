@@ -1,0 +1,11 @@
+//! The fork server: a process with one thread that holds a template of the filesystem, and starts
+//! every sandbox from it.
+
+mod client;
+mod launch;
+mod server;
+mod template;
+
+pub use self::client::ForkServer;
+pub use self::launch::{HOST_NAME, Launch, explain};
+pub use self::server::{COMMAND, Order, serve};

@@ -1,0 +1,354 @@
+//! Checks the paths of a create request against the host, and lays out their mounts.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use execd_layers::{DirectoryId, Layers, LostWorkspace};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+use crate::config::{Access, Attachment, Base, Mount, RUNTIME_DIR, Source};
+use crate::mount_table::{MountTable, rebase};
+
+/// A path that a request may not use. The message names the path and the cause.
+#[derive(Debug, thiserror::Error)]
+#[error("{role} {path:?} {cause}")]
+pub struct PathError {
+    role: &'static str,
+    path: PathBuf,
+    cause: String,
+}
+
+const HIDDEN: &str = "hidden path";
+
+fn refuse<T>(role: &'static str, path: &Path, cause: impl ToString) -> Result<T, PathError> {
+    Err(PathError { role, path: path.into(), cause: cause.to_string() })
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Workspace {
+    pub path: PathBuf,
+    pub access: Access,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Bind {
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub writable: bool,
+}
+
+/// What the operator allows.
+pub struct Policy<'a> {
+    pub workspaces: Option<&'a [PathBuf]>,
+    pub writable: &'a [PathBuf],
+    /// Paths to mask, apart from the session's own mounts inside them.
+    pub hidden: &'a [PathBuf],
+}
+
+/// A request's mounts with every symlink resolved, as of one moment. A sandbox built for one
+/// layout serves any equal one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub workspaces: Vec<Workspace>,
+    pub binds: Vec<Bind>,
+    /// For each workspace, the host's mount points that its overlay would not show.
+    nested: Vec<Vec<PathBuf>>,
+    /// For each workspace, the directory that was at its path.
+    ids: Vec<DirectoryId>,
+    masks: Vec<PathBuf>,
+    links: Vec<(PathBuf, PathBuf)>,
+    /// Changes when a mounted or masked path is replaced, or an overlay's root is edited.
+    fingerprint: Vec<(u64, u64, [i64; 3])>,
+    /// Changes when the host's mounts or its resolver file do. Any sandbox from before is stale.
+    pub epoch: u64,
+}
+
+impl Layout {
+    /// `layers` is asked once for each overlay, by its index in `workspaces`.
+    pub fn attachment(&self, layers: impl Fn(usize) -> Layers) -> Attachment {
+        let workspaces = (0..self.workspaces.len()).map(|index| self.mount(index, || layers(index)));
+        let binds = self.binds.iter().map(|bind| Mount {
+            host_path: bind.source.clone(),
+            target: bind.target.clone(),
+            source: Source::Bind { writable: bind.writable },
+        });
+        Attachment {
+            mounts: workspaces.chain(binds).collect(),
+            masks: self.masks.clone(),
+            links: self.links.clone(),
+        }
+    }
+
+    pub fn mount(&self, index: usize, layers: impl FnOnce() -> Layers) -> Mount {
+        let Workspace { path, access } = &self.workspaces[index];
+        let source = match access {
+            Access::CopyOnWrite => Source::Overlay { layers: layers(), nested: self.nested[index].clone() },
+            _ => Source::Bind { writable: *access == Access::ReadWrite },
+        };
+        Mount { host_path: path.clone(), target: path.clone(), source }
+    }
+
+    /// The paths inside a workspace whose own content the session cannot see, relative to it.
+    pub fn covered(&self, index: usize) -> Vec<PathBuf> {
+        let targets =
+            self.workspaces.iter().map(|other| &other.path).chain(self.binds.iter().map(|bind| &bind.target));
+        relative_to(&self.workspaces[index].path, targets.chain(&self.masks).chain(&self.nested[index]))
+    }
+
+    /// Why the workspace at `index` is lost, if it is. This blocks.
+    pub fn lost_workspace(&self, index: usize) -> Option<LostWorkspace> {
+        self.ids[index].lost_at(&self.workspaces[index].path)
+    }
+
+    pub fn replaces_root(&self) -> bool {
+        self.workspaces.iter().any(|workspace| workspace.path == Path::new("/"))
+    }
+}
+
+fn relative_to<'a>(directory: &Path, paths: impl Iterator<Item = &'a PathBuf>) -> Vec<PathBuf> {
+    let inside = paths.filter_map(|path| path.strip_prefix(directory).ok());
+    inside.filter(|path| !path.as_os_str().is_empty()).map(Into::into).collect()
+}
+
+/// The daemon's view of the machine. Its methods block.
+pub struct Host {
+    /// The daemon's own files, which no session may see.
+    private: Vec<PathBuf>,
+    /// Polls as urgent when the mount table changes.
+    changes: Option<File>,
+    state: Mutex<State>,
+}
+
+#[derive(Clone)]
+struct State {
+    epoch: u64,
+    mounts: Arc<MountTable>,
+    resolver_inode: Option<u64>,
+}
+
+impl Host {
+    /// Without `/proc` this knows no mounts. No sandbox starts there either, and the probe says so.
+    pub fn new(private: Vec<PathBuf>) -> Self {
+        let changes = File::open(MountTable::PATH).ok();
+        let state = State {
+            epoch: 0,
+            mounts: Arc::new(MountTable::read().unwrap_or_default()),
+            resolver_inode: resolver_inode(),
+        };
+        Self { private, changes, state: Mutex::new(state) }
+    }
+
+    fn state(&self) -> State {
+        let resolver_inode = resolver_inode();
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_urgent =
+            |file| poll(&mut [PollFd::new(file, PollFlags::PRI)], Some(&Timespec::default())) != Ok(0);
+        if self.changes.as_ref().is_some_and(is_urgent) || resolver_inode != state.resolver_inode {
+            let mounts = MountTable::read().map_or_else(|_| state.mounts.clone(), Arc::new);
+            *state = State { epoch: state.epoch + 1, mounts, resolver_inode };
+        }
+        state.clone()
+    }
+
+    /// The present epoch, and the mount points that `directory` has in it.
+    pub(crate) fn mounts_inside(&self, directory: Option<&Path>) -> (u64, Vec<PathBuf>) {
+        let State { epoch, mounts, .. } = self.state();
+        (epoch, directory.map(|directory| mounts.children(directory)).unwrap_or_default())
+    }
+
+    /// The paths inside `workspace`, relative to it, that a commit must leave alone right now.
+    pub fn protected(&self, workspace: &Path) -> Vec<PathBuf> {
+        let mounts = self.state().mounts;
+        relative_to(workspace, mounts.children(workspace).iter().chain(&every_name(&mounts, &self.private)))
+    }
+
+    /// Checks every path, and only then creates the workspaces that are missing.
+    pub fn lay_out(
+        &self,
+        policy: &Policy,
+        base: &Base,
+        workspaces: &[Workspace],
+        binds: &[Bind],
+    ) -> Result<Layout, PathError> {
+        let State { epoch, mounts, .. } = self.state();
+        let private = every_name(&mounts, &self.private);
+        let hidden = policy
+            .hidden
+            .iter()
+            .map(|path| resolve(HIDDEN, path, &[], None))
+            .collect::<Result<Vec<_>, _>>()?;
+        // One that is missing may be about to be made, as a workspace's parent.
+        let missing = hidden.iter().filter(|path| !path.exists()).cloned().collect();
+        let masked = [private.clone(), every_name(&mounts, &hidden), missing].concat();
+        let mut layout = Layout {
+            workspaces: Vec::new(),
+            binds: Vec::new(),
+            nested: Vec::new(),
+            ids: Vec::new(),
+            masks: masked.clone(),
+            links: Vec::new(),
+            fingerprint: Vec::new(),
+            epoch,
+        };
+        for Workspace { path: given, access } in workspaces {
+            let path = resolve(
+                "workspace",
+                given,
+                &private,
+                policy.workspaces.map(|list| ("allowed_workspaces", list)),
+            )?;
+            check_target("workspace", &path, &layout)?;
+            if path.exists() && !path.is_dir() {
+                return refuse("workspace", given, "is not a directory");
+            }
+            if path != *given {
+                layout.links.push((given.clone(), path.clone()));
+            }
+            layout.nested.push(mounts.children(&path));
+            layout.workspaces.push(Workspace { path, access: *access });
+        }
+        for bind in binds {
+            let bind = resolve_bind(bind, policy, base, &private, &layout)?;
+            if bind.source != bind.target {
+                layout
+                    .masks
+                    .extend(masked.iter().filter_map(|path| rebase(path, &bind.source, &bind.target)));
+            }
+            layout.binds.push(bind);
+        }
+        for path in &hidden {
+            if path.parent().is_none() || layout.binds.iter().any(|bind| bind.target == *path) {
+                return refuse(HIDDEN, path, "is one of the session's mounts");
+            }
+            check_target(HIDDEN, path, &layout)?;
+        }
+        for Workspace { path, access } in &layout.workspaces {
+            let open = || {
+                let directory = File::from(execd_layers::open_or_create(path)?);
+                io::Result::Ok((directory.metadata()?, DirectoryId::of(&directory)?))
+            };
+            let (meta, id) = open().or_else(|error| match Errno::from_io_error(&error) {
+                Some(Errno::LOOP) => refuse("workspace", path, "has just been replaced through a symlink"),
+                _ => refuse("workspace", path, format!("cannot be created: {error}")),
+            })?;
+            layout.ids.push(id);
+
+            // An overlay copies its root's attributes when it is mounted.
+            let edits = [meta.ctime(), meta.ctime_nsec(), meta.mode().into()];
+            layout.fingerprint.push((
+                meta.dev(),
+                meta.ino(),
+                if *access == Access::CopyOnWrite { edits } else { [0; 3] },
+            ));
+        }
+        let others = layout.binds.iter().flat_map(|bind| [&bind.source, &bind.target]).chain(&masked);
+        layout.fingerprint.extend(others.flat_map(fs::metadata).map(|meta| (meta.dev(), meta.ino(), [0; 3])));
+        Ok(layout)
+    }
+}
+
+/// The real path of each of `paths` that exists, and every other at which it is mounted.
+fn every_name(mounts: &MountTable, paths: &[PathBuf]) -> Vec<PathBuf> {
+    let identity = |path: &Path| fs::metadata(path).map(|meta| (meta.dev(), meta.ino())).ok();
+    let mut names = Vec::new();
+    for real in paths.iter().filter_map(|path| fs::canonicalize(path).ok()) {
+        let aliases = mounts.aliases(&real).into_iter();
+        names.extend(aliases.filter(|alias| *alias != real && identity(alias) == identity(&real)));
+        names.push(real);
+    }
+    names
+}
+
+fn resolver_inode() -> Option<u64> {
+    fs::metadata("/etc/resolv.conf").map(|meta| meta.ino()).ok()
+}
+
+/// Follows the symlinks in as much of `path` as exists, and checks where it ends up.
+fn resolve(
+    role: &'static str,
+    path: &Path,
+    private: &[PathBuf],
+    allowlist: Option<(&str, &[PathBuf])>,
+) -> Result<PathBuf, PathError> {
+    if path.is_relative() || path.components().any(|part| part == Component::ParentDir) {
+        return refuse(role, path, "must be an absolute path without `..`");
+    }
+    let real = real_path(path).or_else(|error| refuse(role, path, format!("cannot be resolved: {error}")))?;
+    if private.iter().any(|own| real.starts_with(own)) {
+        return refuse(role, path, "lies in the daemon's own files");
+    }
+    if let Some((setting, allowed)) = allowlist
+        && !allowed.iter().flat_map(|prefix| real_path(prefix)).any(|prefix| real.starts_with(prefix))
+    {
+        let by_link = if real == path { String::new() } else { format!("leads to {real:?}, which ") };
+        return refuse(role, path, format!("{by_link}is outside {setting} {allowed:?}"));
+    }
+    Ok(real)
+}
+
+fn real_path(path: &Path) -> io::Result<PathBuf> {
+    for existing in path.ancestors() {
+        match fs::canonicalize(existing) {
+            Ok(real) => return Ok(rebase(path, existing, &real).expect("an ancestor is a prefix")),
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !existing.is_symlink() => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Err(io::ErrorKind::NotFound.into())
+}
+
+fn check_target(role: &'static str, target: &Path, layout: &Layout) -> Result<(), PathError> {
+    let reserved = ["/proc", "/sys", "/dev", RUNTIME_DIR].iter().any(|path| target.starts_with(path));
+    if reserved && !target.starts_with("/dev/shm") || target == Path::new("/run") {
+        return refuse(role, target, "would cover a directory that the sandbox needs");
+    }
+    if layout.workspaces.iter().any(|workspace| workspace.path == target) {
+        return refuse(role, target, "is one of the session's workspaces already");
+    }
+    Ok(())
+}
+
+fn resolve_bind(
+    bind: &Bind,
+    policy: &Policy,
+    base: &Base,
+    private: &[PathBuf],
+    layout: &Layout,
+) -> Result<Bind, PathError> {
+    const SOURCE: &str = "bind source";
+    const TARGET: &str = "bind destination";
+    let source = resolve(SOURCE, &bind.source, private, Some(("allowed_writable", policy.writable)))?;
+    let meta = fs::metadata(&source)
+        .or_else(|error| refuse(SOURCE, &bind.source, format!("cannot be used: {error}")))?;
+    let target = resolve(TARGET, &bind.target, private, None)?;
+    check_target(TARGET, &target, layout)?;
+    if target != source && (target.starts_with("/run") || target.starts_with("/dev")) {
+        return refuse(TARGET, &target, "must lie outside /run, /dev and /proc");
+    }
+    let covers_workspace = layout.workspaces.iter().any(|workspace| workspace.path.starts_with(&target));
+    if covers_workspace
+        || layout
+            .binds
+            .iter()
+            .any(|other| other.target.starts_with(&target) || target.starts_with(&other.target))
+    {
+        return refuse(TARGET, &target, "overlaps another mount");
+    }
+    let in_workspace = layout
+        .workspaces
+        .iter()
+        .any(|workspace| target.starts_with(&workspace.path) && workspace.path != Path::new("/"));
+    match fs::metadata(&target) {
+        _ if target.starts_with("/tmp") && !base.share_tmp && !in_workspace => {}
+        Ok(existing) if existing.is_dir() == meta.is_dir() => {}
+        Ok(_) => return refuse(TARGET, &target, "and its source must both be directories or both be files"),
+        Err(error) => {
+            return refuse(TARGET, &target, format!("must exist, or lie in a private /tmp: {error}"));
+        }
+    }
+    Ok(Bind { source, target, writable: bind.writable })
+}

@@ -1,0 +1,44 @@
+//! Runs this binary as a fork server, a sandbox's init or the layer reader.
+
+use std::ffi::OsString;
+use std::io::{self};
+use std::os::fd::OwnedFd;
+use std::process::ExitCode;
+
+use execd_sys::fd::inherited_descriptors;
+use execd_sys::process::raw::default_signal_dispositions;
+
+use crate::fork_server;
+use crate::init::{COMMAND, Entry, serve};
+
+/// Does the work of a fork server, a reader or an init if the arguments ask for it. Returns `None` in
+/// every other process.
+///
+/// This must be the first thing that `main` does.
+pub fn run_if_asked() -> Option<ExitCode> {
+    let mut arguments = std::env::args_os().skip(1);
+    let stage: fn(Vec<OsString>, Vec<OwnedFd>) -> io::Result<()> = match arguments.next()?.to_str()? {
+        fork_server::COMMAND => |arguments, inherited| {
+            drop(inherited);
+            fork_server::serve(&arguments)
+        },
+        execd_layers::reader::COMMAND => |_, inherited| {
+            drop(inherited);
+            execd_layers::reader::serve()
+        },
+        COMMAND => |arguments, inherited| serve(&Entry::recover(&arguments, inherited)?),
+        _ => return None,
+    };
+    #[allow(unsafe_code)]
+    // SAFETY: `main` has only just begun, so nothing owns a descriptor.
+    let inherited = unsafe { inherited_descriptors() };
+    // A signal with a handler would reach PID 1, and one that is ignored would stay so in the workload.
+    default_signal_dispositions();
+    match inherited.and_then(|fds| stage(arguments.collect(), fds)) {
+        Ok(()) => Some(ExitCode::SUCCESS),
+        Err(error) => {
+            eprintln!("{error}");
+            Some(ExitCode::FAILURE)
+        }
+    }
+}

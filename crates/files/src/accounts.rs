@@ -1,0 +1,77 @@
+//! Names of users and groups, looked up once for each request.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use nix::unistd::{Group, User};
+
+use crate::error::{Error, Result};
+
+/// What a user namespace shows for an id that it does not map.
+const OVERFLOW_ID: u32 = 65534;
+
+/// The one uid and gid of a user namespace, and what they are on the host.
+#[derive(Clone, Copy)]
+pub struct Mapping {
+    pub inside: (u32, u32),
+    pub outside: (u32, u32),
+}
+
+pub struct Accounts {
+    pub users: Register,
+    pub groups: Register,
+}
+
+impl Accounts {
+    pub fn new(mapping: Option<Mapping>) -> Self {
+        Self {
+            users: Register {
+                role: "user",
+                name_of: |id| Some(User::from_uid(id.into()).ok()??.name),
+                id_of: |name| Some(User::from_name(name).ok()??.uid.as_raw()),
+                mapped: mapping.map(|mapping| (mapping.inside.0, mapping.outside.0)),
+                known: RefCell::default(),
+            },
+            groups: Register {
+                role: "group",
+                name_of: |id| Some(Group::from_gid(id.into()).ok()??.name),
+                id_of: |name| Some(Group::from_name(name).ok()??.gid.as_raw()),
+                mapped: mapping.map(|mapping| (mapping.inside.1, mapping.outside.1)),
+                known: RefCell::default(),
+            },
+        }
+    }
+}
+
+pub struct Register {
+    role: &'static str,
+    name_of: fn(u32) -> Option<String>,
+    id_of: fn(&str) -> Option<u32>,
+    /// Inside and outside.
+    mapped: Option<(u32, u32)>,
+    known: RefCell<BTreeMap<u32, Rc<str>>>,
+}
+
+impl Register {
+    /// The name for an id on the host, or else its number.
+    pub fn name(&self, id: u32) -> Rc<str> {
+        let id = self.mapped.map_or(id, |(inside, outside)| if id == outside { inside } else { OVERFLOW_ID });
+        let look_up = || (self.name_of)(id).unwrap_or_else(|| id.to_string()).into();
+        self.known.borrow_mut().entry(id).or_insert_with(look_up).clone()
+    }
+
+    /// The id on the host for a name or a number. An empty name is none.
+    pub fn id(&self, name: Option<&str>) -> Result<Option<u32>> {
+        let Some(name) = name.filter(|name| !name.is_empty()) else { return Ok(None) };
+        let id = (self.id_of)(name).or_else(|| name.parse().ok().filter(|id| *id != u32::MAX));
+        match (id, self.mapped) {
+            (Some(id), None) => Ok(Some(id)),
+            (Some(id), Some((inside, outside))) if id == inside => Ok(Some(outside)),
+            (Some(_), _) => {
+                Err(Error::other(format!("the session's user namespace has no {} {name:?}", self.role)))
+            }
+            (None, _) => Err(Error::other(format!("there is no {} {name:?}", self.role))),
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! The file operations, written once for the host, for a chosen identity and for a session.
+//!
+//! A [`Site`] says whose view of the files a request gets. It starts a thread with that identity
+//! and hands it a [`Tree`], whose methods are the operations. They block, and they work through
+//! open directories, so that what was checked is what is used.
+
+mod accounts;
+mod confinement;
+mod credentials;
+mod draft;
+mod entry;
+mod error;
+mod glob;
+mod lookup;
+mod lost;
+mod memory;
+mod node;
+mod paths;
+mod permissions;
+mod read;
+mod remove;
+mod rename;
+mod replace;
+mod site;
+mod walk;
+
+pub use self::confinement::{Allowance, Area, Medium, Quota, Sandboxed};
+pub use self::draft::Draft;
+pub use self::entry::{Entry, Kind};
+pub use self::error::{Error, Result};
+pub use self::lost::LostArea;
+pub use self::permissions::Permissions;
+pub use self::read::copy_lines;
+pub use self::site::{Site, Tree};

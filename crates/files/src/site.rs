@@ -1,0 +1,90 @@
+//! Whose view of the files a request gets, and the thread that it gets it on.
+
+use std::path::PathBuf;
+
+use nix::unistd::User;
+use tokio_util::sync::CancellationToken;
+
+use crate::accounts::Accounts;
+use crate::confinement::{Confinement, Sandboxed};
+use crate::credentials::Credentials;
+use crate::error::Result;
+use crate::lost::LostArea;
+use crate::memory::Reserve;
+
+/// Room for a walk to recurse to its depth limit. Only what is used takes memory.
+const STACK_BYTES: usize = 16 << 20;
+
+pub enum Site {
+    /// The daemon's own view and rights.
+    Host,
+    /// The daemon's view, with another's rights.
+    Identity {
+        uid: u32,
+        gid: u32,
+    },
+    Session(Sandboxed),
+}
+
+/// The files of one [`Site`].
+pub struct Tree {
+    pub(crate) scope: Scope,
+    pub(crate) accounts: Accounts,
+    pub(crate) lost: Vec<LostArea>,
+    pub(crate) reserve: Reserve,
+}
+
+pub(crate) enum Scope {
+    Host,
+    Identity { home: PathBuf },
+    Session(Confinement),
+}
+
+impl Site {
+    /// Cancelled when work on this site should give up.
+    pub fn cancellation(&self) -> CancellationToken {
+        if let Self::Session(sandboxed) = self { sandboxed.deleted.clone() } else { CancellationToken::new() }
+    }
+
+    /// Runs `work` on a thread that ends with it. So no other work can inherit its identity, and
+    /// slow clients cannot use up a pool that sessions need.
+    ///
+    /// `work` must start no thread that outlives it, which rules out tokio's `spawn_blocking`.
+    pub fn spawn(self, reserve: Reserve, work: impl FnOnce(Result<Tree>) + Send + 'static) -> Result<()> {
+        std::thread::Builder::new().name("files".into()).stack_size(STACK_BYTES).spawn(move || {
+            work(self.enter(reserve));
+        })?;
+        Ok(())
+    }
+
+    fn enter(self, reserve: Reserve) -> Result<Tree> {
+        let mut lost = Vec::new();
+        let (scope, mapping) = match self {
+            Self::Host => (Scope::Host, None),
+            Self::Identity { uid, gid } => {
+                let account = User::from_uid(uid.into()).ok().flatten();
+                Credentials::of_account(uid, gid, account.as_ref()).assume()?;
+                let home = account.map(|account| account.dir).filter(|home| home.is_absolute());
+                (Scope::Identity { home: home.unwrap_or("/".into()) }, None)
+            }
+            Self::Session(sandboxed) => {
+                lost = (sandboxed.find_lost)();
+                sandboxed.credentials()?.assume()?;
+                let mapping = sandboxed.mapping();
+                (Scope::Session(Confinement::new(sandboxed)?), mapping)
+            }
+        };
+        Ok(Tree { scope, accounts: Accounts::new(mapping), lost, reserve })
+    }
+}
+
+impl Tree {
+    pub(crate) fn confinement(&self) -> Option<&Confinement> {
+        if let Scope::Session(confinement) = &self.scope { Some(confinement) } else { None }
+    }
+
+    /// Fails once the session is gone. Long work asks as it goes.
+    pub(crate) fn proceed(&self) -> Result<()> {
+        self.confinement().map_or(Ok(()), Confinement::ensure_alive)
+    }
+}

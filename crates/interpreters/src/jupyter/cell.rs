@@ -1,0 +1,138 @@
+//! Turns the messages that answer one cell into its events.
+
+use std::time::Instant;
+
+use execd_budget::BodyCharge;
+use tokio::sync::watch;
+
+use super::message::{Body, Reply, Rich};
+use crate::event::{CodeEvent, Exception, Reporter};
+
+/// What a cell and whoever interrupts it know of each other.
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub began: Option<Instant>,
+    pub is_interrupted: bool,
+}
+
+pub struct Cell {
+    /// Taken when it is sent to the kernel.
+    pub code: (String, BodyCharge),
+    pub reporter: Reporter,
+    pub progress: watch::Sender<Progress>,
+}
+
+pub struct Transcriber<'a> {
+    cell: &'a mut Cell,
+    /// Displays wait for the cell's value, which callers expect as the first result.
+    held: Vec<Rich>,
+    held_bytes: u64,
+    max_held_bytes: u64,
+    has_value: bool,
+    has_raised: bool,
+    reply: Option<Reply>,
+}
+
+impl<'a> Transcriber<'a> {
+    pub fn new(cell: &'a mut Cell, max_held_bytes: u64) -> Self {
+        Self {
+            cell,
+            held: Vec::new(),
+            held_bytes: 0,
+            max_held_bytes,
+            has_value: false,
+            has_raised: false,
+            reply: None,
+        }
+    }
+
+    pub async fn take(&mut self, body: Body) {
+        if self.cell.progress.borrow().began.is_none() {
+            self.cell.progress.send_modify(|progress| progress.began = Some(Instant::now()));
+        }
+        match body {
+            Body::Printed(printed) if printed.text.is_empty() => {}
+            Body::Printed(printed) if printed.name == "stderr" => {
+                self.send(CodeEvent::Stderr(printed.text)).await
+            }
+            Body::Printed(printed) => self.send(CodeEvent::Stdout(printed.text)).await,
+            Body::Value(value) => {
+                if let Some(count) = value.execution_count {
+                    self.send(CodeEvent::Count(count)).await;
+                }
+                self.send(CodeEvent::Result(value.data)).await;
+                self.has_value = true;
+                self.release().await;
+            }
+            Body::Display(display) => self.hold(display).await,
+            Body::Update(update) => {
+                match self.held.iter_mut().rfind(|held| held.transient == update.transient) {
+                    Some(held) => {
+                        self.held_bytes = self.held_bytes - size(held) + size(&update);
+                        *held = update;
+                        self.release_if_due().await;
+                    }
+                    None => self.hold(update).await,
+                }
+            }
+            Body::Raised(exception) => self.raise(exception).await,
+            Body::Dropped(fault) => self.raise(fault.into()).await,
+            Body::Reply(mut reply) => {
+                for page in std::mem::take(&mut reply.payload) {
+                    self.hold(page).await;
+                }
+                self.reply = Some(reply);
+            }
+            Body::Idle | Body::Ended | Body::Other => {}
+        }
+    }
+
+    async fn send(&mut self, event: CodeEvent) {
+        self.cell.reporter.send(event).await;
+    }
+
+    async fn raise(&mut self, exception: Exception) {
+        self.has_raised = true;
+        self.send(CodeEvent::Raised(exception)).await;
+    }
+
+    async fn hold(&mut self, display: Rich) {
+        self.held_bytes += size(&display);
+        self.held.push(display);
+        self.release_if_due().await;
+    }
+
+    async fn release_if_due(&mut self) {
+        if self.has_value || self.held_bytes > self.max_held_bytes {
+            self.release().await;
+        }
+    }
+
+    pub async fn release(&mut self) {
+        self.held_bytes = 0;
+        for display in std::mem::take(&mut self.held).into_iter().filter(|held| !held.data.is_empty()) {
+            self.send(CodeEvent::Result(display.data)).await;
+        }
+    }
+
+    /// Reports a failure that the kernel has only hinted at.
+    pub async fn conclude(mut self) {
+        let is_interrupted = self.cell.progress.borrow().is_interrupted;
+        let exception = match self.reply.take() {
+            _ if self.has_raised => return,
+            Some(reply) if reply.status == "error" => reply.exception,
+            Some(reply) if !reply.status.starts_with("abort") => return,
+            // ipykernel sends no reply if the signal lands just outside the cell's own code.
+            _ if is_interrupted => Exception::new("KeyboardInterrupt", ""),
+            Some(_) => Exception::new("ExecutionAborted", "the kernel aborted the cell"),
+            None => return,
+        };
+        self.raise(exception).await;
+    }
+}
+
+fn size(display: &Rich) -> u64 {
+    /// About what the smallest map takes.
+    const OVERHEAD: usize = 512;
+    (OVERHEAD + display.data.iter().map(|(kind, data)| kind.len() + data.get().len()).sum::<usize>()) as u64
+}

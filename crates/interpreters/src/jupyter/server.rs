@@ -1,0 +1,203 @@
+//! The Jupyter server's REST API.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use execd_conf::LiveSettings;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::header::{AUTHORIZATION, CONNECTION, HOST, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
+use hyper::{Method, Request, Response, StatusCode, Uri};
+use hyper_util::rt::TokioIo;
+use serde_json::{Value, json};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout};
+use uuid::Uuid;
+
+use super::socket::Socket;
+use crate::event::Fault;
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_REPLY_BYTES: usize = 4 << 20;
+/// No event says that a server has begun to listen, or that a kernel has been installed.
+pub const RETRY: Duration = Duration::from_millis(100);
+/// OpenSandbox's image may still be installing the kernels of these when Jupyter first answers.
+const EXPECTED_LANGUAGES: [&str; 6] = ["python", "bash", "java", "javascript", "typescript", "go"];
+
+type AnyError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A session of Jupyter's, and its kernel.
+#[derive(Clone)]
+pub struct Kernel {
+    pub session: String,
+    id: String,
+}
+
+pub struct Jupyter {
+    /// Host and port.
+    address: String,
+    prefix: String,
+    authorization: String,
+    settings: LiveSettings,
+    has_answered: AtomicBool,
+}
+
+impl Jupyter {
+    pub fn new(live: LiveSettings) -> Result<Self, Fault> {
+        let settings = live.get();
+        let unset = |name| Fault::Jupyter(format!("no Jupyter server is configured: {name} is not set"));
+        let host = settings.jupyter_host.as_deref().map(str::trim).filter(|host| !host.is_empty());
+        let host = host.ok_or_else(|| unset("jupyter_host"))?;
+        let token = settings.jupyter_token.expose().ok_or_else(|| unset("jupyter_token"))?;
+        let invalid = || Fault::Jupyter("jupyter_host is not a URL such as http://127.0.0.1:8888".into());
+        let url = if host.contains("://") { host.into() } else { format!("http://{host}") };
+        let url: Uri =
+            url.parse().ok().filter(|url: &Uri| url.scheme_str() == Some("http")).ok_or_else(invalid)?;
+        Ok(Self {
+            address: format!("{}:{}", url.host().ok_or_else(invalid)?, url.port_u16().unwrap_or(80)),
+            prefix: url.path().trim_end_matches('/').into(),
+            authorization: format!("Token {}", token.trim()),
+            has_answered: AtomicBool::new(false),
+            settings: live,
+        })
+    }
+
+    fn fault(&self, what: impl std::fmt::Display) -> Fault {
+        Fault::Jupyter(format!("Jupyter at http://{}{} {what}", self.address, self.prefix))
+    }
+
+    fn request(&self, method: Method, path: &str) -> hyper::http::request::Builder {
+        Request::builder()
+            .method(method)
+            .uri(format!("{}/api/{path}", self.prefix))
+            .header(HOST, &self.address)
+            .header(AUTHORIZATION, &self.authorization)
+    }
+
+    async fn send(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, AnyError> {
+        let stream = TcpStream::connect(&self.address).await?;
+        stream.set_nodelay(true)?;
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        tokio::spawn(connection.with_upgrades());
+        Ok(sender.send_request(request).await?)
+    }
+
+    async fn exchange(&self, method: Method, path: &str, body: String) -> Result<(StatusCode, Value), Fault> {
+        let exchange = async {
+            let (head, body) = self.send(self.request(method, path).body(body.into())?).await?.into_parts();
+            let bytes = Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes();
+            Ok::<_, AnyError>((head.status, serde_json::from_slice(&bytes).unwrap_or_default()))
+        };
+        match timeout(REQUEST_TIMEOUT, exchange).await {
+            Ok(answer) => answer.map_err(|error| self.fault(format_args!("cannot be reached: {error}"))),
+            Err(_) => Err(self.fault(format_args!("gave no answer in {REQUEST_TIMEOUT:?}"))),
+        }
+    }
+
+    fn refusal(&self, status: StatusCode, body: &Value) -> Fault {
+        let detail = match status {
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => "check jupyter_token",
+            StatusCode::NOT_FOUND => "check the path in jupyter_host",
+            _ => body["message"].as_str().unwrap_or("it gave no reason"),
+        };
+        self.fault(format_args!("answered {status}: {detail}"))
+    }
+
+    /// `None` means that there is no such kernel or session.
+    async fn call(&self, method: Method, path: &str) -> Result<Option<Value>, Fault> {
+        match self.exchange(method, path, String::new()).await? {
+            (status, body) if status.is_success() => Ok(Some(body)),
+            (StatusCode::NOT_FOUND, _) => Ok(None),
+            (status, body) => Err(self.refusal(status, &body)),
+        }
+    }
+
+    /// Waits up to `jupyter_wait` for a server that has never answered, or for an expected kernel.
+    async fn spec_for(&self, language: &str) -> Result<String, Fault> {
+        let deadline = Instant::now() + self.settings.get().jupyter_wait.0;
+        loop {
+            let (fault, may_pass) = match self.exchange(Method::GET, "kernelspecs", String::new()).await {
+                Ok((StatusCode::OK, specs)) => {
+                    self.has_answered.store(true, Ordering::Relaxed);
+                    match choose_spec(&specs, language) {
+                        Ok(name) => return Ok(name),
+                        Err(fault) => (fault, EXPECTED_LANGUAGES.contains(&language)),
+                    }
+                }
+                // A proxy answers so for a server that is not up yet.
+                Ok((status, body)) => (self.refusal(status, &body), status.is_server_error()),
+                Err(fault) => (fault, !self.has_answered.load(Ordering::Relaxed)),
+            };
+            if !may_pass || Instant::now() >= deadline {
+                return Err(fault);
+            }
+            sleep(RETRY).await;
+        }
+    }
+
+    pub async fn start_kernel(&self, language: &str, cwd: Option<&Path>) -> Result<Kernel, Fault> {
+        let (spec, name) = (self.spec_for(language).await?, Uuid::new_v4().simple().to_string());
+        // Jupyter starts the kernel in the notebook's directory. The notebook is never written.
+        let path = cwd.unwrap_or(Path::new("")).join(format!("{name}.ipynb"));
+        let session = json!({
+            "name": name, "path": path.to_string_lossy(), "type": "notebook", "kernel": { "name": spec },
+        });
+        let (status, body) = self.exchange(Method::POST, "sessions", session.to_string()).await?;
+        match (body["id"].as_str(), body["kernel"]["id"].as_str()) {
+            (Some(session), Some(id)) => Ok(Kernel { session: session.into(), id: id.into() }),
+            _ => Err(self.refusal(status, &body)),
+        }
+    }
+
+    /// Such as `busy`, or `None` for a kernel that is gone for good.
+    pub async fn state(&self, kernel: &Kernel) -> Result<Option<String>, Fault> {
+        let model = self.call(Method::GET, &format!("kernels/{}", kernel.id)).await?;
+        let state = model.map(|model| model["execution_state"].as_str().unwrap_or_default().to_owned());
+        Ok(state.filter(|state| state != "dead"))
+    }
+
+    pub async fn interrupt(&self, kernel: &Kernel) -> Result<(), Fault> {
+        self.call(Method::POST, &format!("kernels/{}/interrupt", kernel.id)).await.map(drop)
+    }
+
+    pub async fn delete(&self, kernel: &Kernel) {
+        if let Err(fault) = self.call(Method::DELETE, &format!("sessions/{}", kernel.session)).await {
+            tracing::warn!(cause = ?fault.to_string(), "a kernel could not be shut down");
+        }
+    }
+
+    /// Jupyter answers once the kernel has started, so the caller sets the deadline.
+    pub async fn connect(&self, kernel: &Kernel, client: &str) -> Result<Socket, Fault> {
+        let upgrade = async {
+            let request = self
+                .request(Method::GET, &format!("kernels/{}/channels?session_id={client}", kernel.id))
+                .header(CONNECTION, "Upgrade")
+                .header(UPGRADE, "websocket")
+                .header(SEC_WEBSOCKET_VERSION, "13")
+                .header(SEC_WEBSOCKET_KEY, tungstenite::handshake::client::generate_key());
+            let response = self.send(request.body(Full::default())?).await?;
+            if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+                return Err(format!("it answered {}", response.status()).into());
+            }
+            let upgraded = hyper::upgrade::on(response).await?.downcast::<TokioIo<TcpStream>>();
+            let parts = upgraded.expect("the connection was made from a TcpStream");
+            Ok::<_, AnyError>(Socket::new(parts.io.into_inner(), &parts.read_buf))
+        };
+        upgrade.await.map_err(|error| self.fault(format_args!("gives no connection to the kernel: {error}")))
+    }
+}
+
+/// `python3` is the last choice: OpenSandbox's image registers the user's interpreter beside it.
+fn choose_spec(specs: &Value, language: &str) -> Result<String, Fault> {
+    let languages: BTreeMap<&str, &str> = (specs["kernelspecs"].as_object().into_iter().flatten())
+        .filter_map(|(name, entry)| Some((name.as_str(), entry["spec"]["language"].as_str()?)))
+        .collect();
+    let names = languages.iter().filter(|(_, spoken)| **spoken == language).map(|(name, _)| *name);
+    names.min_by_key(|name| (*name == "python3", *name != language)).map(Into::into).ok_or_else(|| {
+        let known: BTreeSet<_> = languages.values().collect();
+        Fault::Jupyter(format!("unsupported language {language:?}: Jupyter has kernels for {known:?}"))
+    })
+}

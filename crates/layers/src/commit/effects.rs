@@ -1,0 +1,98 @@
+//! What a commit does to the workspace's file times, kept so that later commits do not misread them.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::baseline::Baselines;
+use super::git::Repositories;
+use super::history::History;
+use super::recent::{Recent, hash};
+use super::step::Step;
+use crate::ledger::Ledger;
+use crate::meta::Time;
+
+/// When a commit last removed the file at each path. Nothing in the workspace says that there was one.
+static REMOVALS: Recent<Time> = Recent::new();
+
+/// For an absolute `path`.
+pub fn last_removal(path: &Path) -> Option<Time> {
+    REMOVALS.get(hash(path))
+}
+
+/// Each time in it is that of the last change by someone else.
+#[derive(Default)]
+pub struct Effects {
+    /// One for each `Put`, in their order, with the file's digest.
+    pub puts: Vec<(PathBuf, Time, u128)>,
+    pub directories: Vec<ChangedDirectory>,
+    /// The inodes of removed files that have other names.
+    pub unlinked: Vec<(u64, Time)>,
+    /// The files that it removes, by the hash of the absolute path.
+    pub removed: Vec<u128>,
+    pub repositories: Repositories,
+}
+
+pub struct ChangedDirectory {
+    pub path: PathBuf,
+    /// Absent if the commit makes it.
+    pub before: Option<History>,
+    pub gets_attributes: bool,
+    pub loses_entries: bool,
+    /// Whether the commit removes it, should it be empty by then.
+    pub is_taken: bool,
+}
+
+impl Effects {
+    /// Moves the baselines of the paths that `steps` wrote.
+    pub fn note_in(&self, baselines: &mut Baselines, steps: &[Step], now: Time) {
+        if !self.removed.is_empty() {
+            baselines.note_removals(now);
+        }
+        let staged = steps.iter().filter_map(|step| match step {
+            Step::Put { new, .. } => Some(*new),
+            _ => None,
+        });
+        for ((path, foreign, digest), new) in self.puts.iter().zip(staged) {
+            baselines.note_write(path, now, *foreign, new.map(|new| (new, *digest)));
+        }
+        for ChangedDirectory { path, before, gets_attributes, .. } in
+            self.directories.iter().filter(|directory| !directory.is_taken)
+        {
+            let foreign = before
+                .map_or(Time::ALWAYS, |before| baselines.foreign_directory_change(path, before.changed));
+            baselines.note_directory_change(path, now, foreign);
+            if *gets_attributes || before.is_none() {
+                baselines.note_write(path, now, Time::ALWAYS, None);
+            }
+        }
+    }
+
+    /// Call it once the staging directory is gone, as its removal changes ctimes too.
+    /// `committed_at` is absent if the commit was undone.
+    pub fn record(&self, workspace: &Path, committed_at: Option<Time>, until: Time) {
+        if let Some(now) = committed_at {
+            self.removed.iter().for_each(|key| REMOVALS.update(*key, |_| now));
+        }
+        for ChangedDirectory { path, before, gets_attributes, loses_entries, .. } in &self.directories {
+            let Some(mut history) = before.or(committed_at.map(History::made)) else { continue };
+            if let Some(now) = committed_at {
+                history.changed = now;
+                history.lost_entry = if *loses_entries { now } else { history.lost_entry };
+                history.changed_itself = if *gets_attributes { now } else { history.changed_itself };
+            }
+            history.record(&workspace.join(path), until);
+        }
+    }
+
+    /// The same goes for this. It writes the ledger of `layer` again, by way of `draft`.
+    pub fn record_unlinks(&self, layer: &Path, draft: &Path, until: Time) -> io::Result<()> {
+        if self.unlinked.is_empty() {
+            return Ok(());
+        }
+        Ledger::update(layer, draft, |ledger| {
+            for (inode, foreign) in &self.unlinked {
+                ledger.baselines.note_unlink(*inode, until, *foreign);
+            }
+        })
+    }
+}

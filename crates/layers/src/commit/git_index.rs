@@ -1,0 +1,199 @@
+//! Compares git's index files by what they stage. See gitformat-index(5).
+//!
+//! An index also caches each file's times, inode and size, so even `git status` rewrites it.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek};
+use std::path::Path;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use sha1::{Digest as _, Sha1};
+use sha2::{Digest as _, Sha256};
+use xxhash_rust::xxh3::Xxh3Default;
+
+use crate::copy::same_content;
+use crate::directory::{Directory, Need};
+use crate::frame::{Frame, Leaf};
+use crate::meta::{Meta, Time};
+
+/// The index of a repository at the workspace's root.
+pub const ROOT_INDEX: &str = ".git/index";
+/// Room for about two million entries. A larger index is just a file.
+const MAX_BYTES: u64 = 256 << 20;
+const MAX_NAME_BYTES: u64 = 64 << 10;
+const MAX_CACHED_DIGESTS: usize = 1024;
+/// The untracked cache, the file system monitor's state, and two tables of offsets.
+const CACHE_EXTENSIONS: [&[u8; 4]; 4] = [b"UNTR", b"FSMN", b"EOIE", b"IEOT"];
+
+/// XXH3 of an index without its caches, in two halves because JSON has no 128-bit numbers.
+pub type IndexDigest = [u64; 2];
+
+/// Whether git keeps an index at `path`: that of a repository, a submodule or a linked worktree.
+pub fn is_index_path(path: &Path) -> bool {
+    if path.file_name() != Some("index".as_ref()) {
+        return false;
+    }
+    let is_in_worktrees = path.iter().nth_back(2) == Some("worktrees".as_ref());
+    is_in_worktrees || path.iter().any(|name| name == ".git")
+}
+
+/// Absent for anything but a well-formed index that can be read.
+pub fn digest(parent: &Directory, name: &OsStr, meta: &Meta) -> Option<IndexDigest> {
+    if !meta.kind.is_file() || meta.size > MAX_BYTES {
+        return None;
+    }
+    let (file, ..) = parent.open_file(name).ok()?;
+    // Only the repository's configuration names its hash, but only one of them fits the checksum.
+    let hashes = [(Checksum::Sha1(Sha1::new()), 20), (Checksum::Sha256(Sha256::new()), 32)];
+    hashes.into_iter().find_map(|(checksum, id_bytes)| parse(&file, meta.size, checksum, id_bytes).ok())
+}
+
+/// That of `ROOT_INDEX`. Every create asks, so each version is read only once.
+pub fn root_digest(workspace: &Directory) -> Option<IndexDigest> {
+    type Version = (u64, Time, u64);
+    static CACHE: LazyLock<Mutex<HashMap<Version, Option<IndexDigest>>>> = LazyLock::new(Mutex::default);
+    let cache = || CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+
+    let (git, name) = (workspace.child(".git", Need::Read).ok()??, OsStr::new("index"));
+    let meta = git.stat(name).ok()??;
+    let version = (meta.inode, meta.changed, meta.size);
+    if let Some(known) = cache().get(&version) {
+        return *known;
+    }
+    let found = digest(&git, name, &meta);
+    if !meta.has_coarse_times() {
+        let mut cache = cache();
+        if cache.len() >= MAX_CACHED_DIGESTS {
+            cache.clear();
+        }
+        cache.insert(version, found);
+    }
+    found
+}
+
+/// Whether `leaf`, at `path`, is the workspace's index with other cached times.
+pub fn is_refreshed(frame: &Frame, path: &Path, leaf: &Leaf) -> bool {
+    let compare = || {
+        let (target, old) = (frame.target.as_deref()?, frame.existing(&leaf.name).ok()??);
+        let is_same =
+            digest(&leaf.source.directory, &leaf.name, &leaf.meta)? == digest(target, &leaf.name, &old)?;
+        // Git's own rewrite may change the owner and mode. Without one, someone has changed them on purpose.
+        Some(is_same && (old.has_access_of(&leaf.meta) || !same_content(leaf, target, &old).ok()?))
+    };
+    is_index_path(path) && compare() == Some(true)
+}
+
+/// The two crates implement different versions of `Digest`.
+enum Checksum {
+    Sha1(Sha1),
+    Sha256(Sha256),
+}
+
+impl Checksum {
+    fn finish(self) -> Vec<u8> {
+        match self {
+            Self::Sha1(hash) => hash.finalize().to_vec(),
+            Self::Sha256(hash) => hash.finalize().to_vec(),
+        }
+    }
+}
+
+/// Hashes all that is read through it.
+struct Checksummed<R>(R, Checksum);
+
+impl<R: Read> Read for Checksummed<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.0.read(buffer)?;
+        match &mut self.1 {
+            Checksum::Sha1(hash) => hash.update(&buffer[..length]),
+            Checksum::Sha256(hash) => hash.update(&buffer[..length]),
+        }
+        Ok(length)
+    }
+}
+
+fn require(holds: bool) -> io::Result<()> {
+    if holds { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
+}
+
+fn bytes<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    input.read_exact(&mut bytes).map(|()| bytes)
+}
+
+fn parse(mut file: &File, size: u64, checksum: Checksum, id_bytes: usize) -> io::Result<IndexDigest> {
+    file.rewind()?;
+    let mut input = BufReader::new(Checksummed(file.take(size.saturating_sub(id_bytes as u64)), checksum));
+    let mut staged = Xxh3Default::new();
+    require(bytes(&mut input)? == *b"DIRC")?;
+    let version = u32::from_be_bytes(bytes(&mut input)?);
+    let count = u32::from_be_bytes(bytes(&mut input)?);
+    require((2..=4).contains(&version))?;
+    staged.update(&count.to_be_bytes());
+
+    let mut id = vec![0; id_bytes];
+    let mut name = Vec::new();
+    for _ in 0..count {
+        // Ten numbers from `stat`, of which only the mode is staged.
+        let status: [u8; 40] = bytes(&mut input)?;
+        input.read_exact(&mut id)?;
+        let flags = u16::from_be_bytes(bytes(&mut input)?);
+        let is_extended = flags & 0x4000 != 0;
+        let extended_flags = if is_extended { bytes(&mut input)? } else { [0; 2] };
+        let kept = if version == 4 { name.len().checked_sub(read_offset(&mut input)?) } else { Some(0) };
+        name.truncate(kept.ok_or(io::ErrorKind::InvalidData)?);
+        let room = MAX_NAME_BYTES.saturating_sub(name.len() as u64);
+        input.by_ref().take(room).read_until(0, &mut name)?;
+        require(name.pop() == Some(0) && name.len().min(0xfff) == usize::from(flags & 0xfff))?;
+        if version < 4 {
+            let length = status.len() + id_bytes + if is_extended { 4 } else { 2 } + name.len() + 1;
+            input.read_exact(&mut [0; 8][..length.next_multiple_of(8) - length])?;
+        }
+        for part in [&status[24..28], &id, &flags.to_be_bytes(), &extended_flags, &name, &[0]] {
+            staged.update(part);
+        }
+    }
+    while !input.fill_buf()?.is_empty() {
+        read_extension(&mut input, &mut staged)?;
+    }
+
+    // With `index.skipHash`, git writes zeros.
+    file.read_exact(&mut id)?;
+    require(id.iter().all(|byte| *byte == 0) || input.into_inner().1.finish() == id)?;
+    let digest = staged.digest128().to_le_bytes();
+    Ok([0, 1].map(|half| u64::from_le_bytes(digest.as_chunks().0[half])))
+}
+
+/// How many bytes to drop from the previous name, in the encoding of gitformat-pack(5).
+fn read_offset(input: &mut impl Read) -> io::Result<usize> {
+    let mut offset = 0;
+    for _ in 0..4 {
+        let [byte] = bytes(input)?;
+        offset = offset << 7 | usize::from(byte & 0x7f);
+        if byte & 0x80 == 0 {
+            return Ok(offset);
+        }
+        offset += 1;
+    }
+    Err(io::ErrorKind::InvalidData.into())
+}
+
+fn read_extension(input: &mut impl BufRead, staged: &mut Xxh3Default) -> io::Result<()> {
+    let signature = bytes(input)?;
+    let length = u32::from_be_bytes(bytes(input)?);
+    require(signature.iter().all(u8::is_ascii_alphabetic))?;
+    let mut content = Xxh3Default::new();
+    let mut data = input.take(length.into());
+    while let chunk @ [_, ..] = data.fill_buf()? {
+        let length = chunk.len();
+        content.update(chunk);
+        data.consume(length);
+    }
+    if !CACHE_EXTENSIONS.contains(&&signature) {
+        staged.update(&signature);
+        staged.update(&content.digest128().to_le_bytes());
+    }
+    require(data.limit() == 0)
+}

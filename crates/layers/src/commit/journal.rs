@@ -1,0 +1,251 @@
+//! A commit's record of what it is about to do, from which it is undone or cleared up.
+//!
+//! The file grows by three records, each flushed before anything relies on it: the sites, the
+//! steps, and an empty one that means done. A record is its length and its XXH3, as little-endian
+//! 64-bit numbers, and then its postcard encoding. A torn record counts as absent.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use execd_sys::Context;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::flush::flush;
+use super::step::Step;
+use super::undo::undo;
+use crate::directory::{Directory, Need};
+use crate::layer::{Layer, LayerError, is_random_name, random_name};
+use crate::ledger::{self, Ledger};
+use crate::meta::{self, Time, Times};
+use crate::tree;
+use crate::workspace::DirectoryId;
+
+/// Where one layer is being committed. This is part of the state directory's format.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Site {
+    workspace: PathBuf,
+    identity: (u64, Option<Time>),
+    /// Those of the workspace's root, before the commit.
+    times: Times,
+    layer: PathBuf,
+    /// Names its staging directory and its ledger's draft.
+    token: String,
+    pub has_steps: bool,
+    /// The workspace's device. It is not stored, since a reboot may change it.
+    #[serde(skip)]
+    device: Option<u64>,
+}
+
+impl Site {
+    pub fn new(layer: &Layer, directory: &Path, has_steps: bool) -> Result<Self, LayerError> {
+        Ok(Self {
+            workspace: layer.origin.workspace.clone(),
+            identity: (layer.origin.inode, layer.origin.born),
+            times: layer.open_workspace(Need::Read)?.meta()?.times(),
+            layer: directory.into(),
+            token: random_name(),
+            has_steps,
+            device: layer.origin.device,
+        })
+    }
+
+    pub fn open(&self) -> Result<Directory, LayerError> {
+        let (inode, btime) = self.identity;
+        DirectoryId { device: self.device, inode, btime }.open(&self.workspace, Need::Write)
+    }
+
+    pub fn stage_name(&self) -> OsString {
+        format!(".execd-commit-{}", self.token).into()
+    }
+
+    pub fn ledger_draft(&self) -> PathBuf {
+        self.layer.join(ledger::FILE_NAME).with_extension(&self.token)
+    }
+
+    /// Repeating this does no harm.
+    fn conclude(&self, steps: &[Step], is_done: bool) -> Result<(), LayerError> {
+        let draft = self.ledger_draft();
+        let settled = match is_done {
+            true => fs::rename(draft, self.layer.join(ledger::FILE_NAME))
+                .and_then(|()| flush(File::open(&self.layer)?)),
+            false => fs::remove_file(draft),
+        };
+        match settled {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            outcome => outcome.step("settle the ledger")?,
+        }
+        if !self.has_steps {
+            return Ok(());
+        }
+        let name = self.stage_name();
+        let stage = self.open()?.child(&name, Need::Write)?;
+        if let Some(stage) = stage.as_ref().filter(|_| !is_done) {
+            let began = Time::clean_mark();
+            undo(self.open()?, stage, steps).step("undo the commit")?;
+            if !steps.is_empty() {
+                // Without this, the next commit only errs on the side of keeping files.
+                let _ = Ledger::note_undo(&self.layer, &self.ledger_draft(), began);
+            }
+        }
+        let (root, discarded) = (self.open()?, OsString::from_iter([name.clone(), ".old".into()]));
+        let times = if is_done { root.meta()?.times() } else { self.times };
+        if stage.is_some() {
+            // Or a second undo, from a stage half removed, would take its empty slots for steps done.
+            rustix::fs::renameat(&root, &name, &root, &discarded).step("remove the staging directory")?;
+        }
+        tree::remove(&root, &discarded).step("remove the staging directory")?;
+        let _ = meta::set_times(&root, times);
+        Ok(flush(&root)?)
+    }
+}
+
+pub struct Journal {
+    path: PathBuf,
+    file: File,
+    sites: Vec<Site>,
+    /// For each site. Empty until all is staged.
+    steps: Vec<Vec<Step>>,
+    is_done: bool,
+}
+
+impl Journal {
+    pub fn sites(&self) -> &[Site] {
+        &self.sites
+    }
+
+    pub fn steps(&self) -> &[Vec<Step>] {
+        &self.steps
+    }
+
+    pub fn record_steps(&mut self, steps: Vec<Vec<Step>>) -> io::Result<()> {
+        append(&mut self.file, &steps).map(|()| self.steps = steps)
+    }
+
+    /// After this, the commit stands.
+    pub fn record_done(&mut self) -> io::Result<()> {
+        append(&mut self.file, &()).map(|()| self.is_done = true)
+    }
+
+    /// Undoes the commit unless it is done, and removes all trace of it.
+    pub fn conclude(self) -> Result<(), LayerError> {
+        for (index, site) in self.sites.iter().enumerate().rev() {
+            site.conclude(self.steps.get(index).map_or(&[], Vec::as_slice), self.is_done)?;
+        }
+        Ok(fs::remove_file(&self.path).step("remove the journal")?)
+    }
+}
+
+fn append(file: &mut File, record: &impl Serialize) -> io::Result<()> {
+    let (start, body) = (file.stream_position()?, postcard::to_stdvec(record).map_err(io::Error::other)?);
+    let header = [body.len() as u64, xxh3_64(&body)].map(u64::to_le_bytes).concat();
+    let written = file.write_all(&[header, body].concat()).and_then(|()| file.sync_data());
+    // A record that could not be flushed may still be readable, and must not be believed.
+    written.inspect_err(|_| drop(file.set_len(start))).step("write the commit's journal")
+}
+
+/// `None` at the end, or at a torn record.
+fn next_record<T: DeserializeOwned>(mut source: impl Read) -> io::Result<Option<T>> {
+    let (mut header, mut body) = (Vec::new(), Vec::new());
+    source.by_ref().take(16).read_to_end(&mut header)?;
+    let (&[length, hash], _) = header.as_chunks() else { return Ok(None) };
+    let [length, hash] = [length, hash].map(u64::from_le_bytes);
+    source.take(length).read_to_end(&mut body)?;
+    let is_whole = body.len() as u64 == length && xxh3_64(&body) == hash;
+    is_whole.then(|| postcard::from_bytes(&body).map_err(io::Error::other)).transpose()
+}
+
+/// The directory of journals. It is empty while no commit is in progress.
+pub struct Journals(PathBuf);
+
+impl Journals {
+    pub fn open(path: PathBuf) -> io::Result<Self> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&path).map(|()| Self(path))
+    }
+
+    /// Reads a journal's records as recovery does, and acts on none. This is for the fuzzer.
+    #[doc(hidden)]
+    pub fn says_done(mut journal: &[u8]) -> io::Result<bool> {
+        Ok(next_record::<Vec<Site>>(&mut journal)?.is_some()
+            && next_record::<Vec<Vec<Step>>>(&mut journal)?.is_some()
+            && next_record::<()>(&mut journal)?.is_some())
+    }
+
+    pub(super) fn begin(&self, sites: Vec<Site>) -> io::Result<Journal> {
+        let path = self.0.join(random_name());
+        let mut file = File::create_new(&path).step("write the commit's journal")?;
+        append(&mut file, &sites)
+            .and_then(|()| File::open(&self.0).and_then(flush).step("write the commit's journal"))
+            .inspect_err(|_| drop(fs::remove_file(&path)))?;
+        Ok(Journal { path, file, sites, steps: Vec::new(), is_done: false })
+    }
+
+    /// Concludes every commit that an earlier daemon left unfinished.
+    pub fn recover_all(&self) -> io::Result<()> {
+        let mut outcome = Ok(());
+        for entry in fs::read_dir(&self.0)? {
+            let path = entry?.path();
+            outcome = outcome.and(recover(&path, |_| true));
+        }
+        outcome
+    }
+
+    /// The same for the commits to workspaces that `is_ours` picks. None of them may be in progress.
+    pub(super) fn recover(&self, is_ours: impl Fn(&Path) -> bool) -> io::Result<()> {
+        let pick =
+            |sites: Option<&[Site]>| sites.unwrap_or_default().iter().any(|site| is_ours(&site.workspace));
+        fs::read_dir(&self.0)?.try_for_each(|entry| recover(&entry?.path(), pick))
+    }
+}
+
+/// `pick` gets the journal's sites, if it got as far as naming them.
+fn recover(path: &Path, pick: impl Fn(Option<&[Site]>) -> bool) -> io::Result<()> {
+    if !path.file_name().is_some_and(is_random_name) {
+        return Ok(());
+    }
+    let file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        opened => opened?,
+    };
+    let sites: Option<Vec<Site>> = next_record(&file)?;
+    if !pick(sites.as_deref()) {
+        return Ok(());
+    }
+    let steps: Option<_> = next_record(&file)?;
+    let is_done = steps.is_some() && next_record::<()>(&file)?.is_some();
+    let (sites, steps) = (sites.unwrap_or_default(), steps.unwrap_or_default());
+    let workspaces: Vec<_> = sites.iter().map(|site| &site.workspace).collect();
+    tracing::warn!(?workspaces, "{} an interrupted commit", if is_done { "finishing" } else { "undoing" });
+    match (Journal { path: path.into(), file, sites, steps, is_done }).conclude() {
+        // Its volume may not be mounted yet, so the journal stays.
+        Err(LayerError::Refused(cause)) => {
+            tracing::warn!(cause, "the interrupted commit must wait");
+            Ok(())
+        }
+        outcome => outcome.map_err(io::Error::other),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_cut_or_changed_anywhere_counts_as_absent() {
+        let mut file = tempfile::tempfile().unwrap();
+        append(&mut file, &"steps").unwrap();
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).unwrap();
+        assert_eq!(next_record::<String>(&bytes[..]).unwrap().unwrap(), "steps");
+        for index in 0..bytes.len() {
+            assert_eq!(next_record::<String>(&bytes[..index]).unwrap(), None);
+            let mut changed = bytes.clone();
+            changed[index] ^= 0x80;
+            assert_eq!(next_record::<String>(&changed[..]).unwrap(), None);
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Applies layers to their workspaces, all or nothing, at a cost that follows the layers' size.
+//!
+//! 1. `detach` makes each layer independent of the workspace's directories that are about to move.
+//! 2. `plan` compares it with the ledger and the workspace, and may refuse.
+//! 3. `stage` copies the new files into a hidden directory in the workspace.
+//! 4. `apply` trades them for the old ones. Only this changes what the workspace shows.
+//!
+//! The `journal` records all of it ahead of time. Until it says that the commit is done, a failure
+//! or a crash leads to `undo`. Nothing may write to the layers meanwhile.
+
+mod apply;
+mod baseline;
+mod conflict;
+mod directories;
+mod effects;
+mod flush;
+mod foreign;
+mod git;
+mod git_index;
+mod history;
+mod journal;
+mod plan;
+mod recent;
+mod removal;
+mod selection;
+mod stage;
+mod step;
+mod undo;
+mod visibility;
+
+use std::path::{Path, PathBuf};
+
+use execd_sys::Context;
+
+pub use self::baseline::Baselines;
+pub use self::git_index::{IndexDigest, is_refreshed, root_digest};
+pub use self::journal::Journals;
+use self::journal::{Journal, Site};
+use self::plan::Plan;
+use crate::layer::{Layer, LayerError};
+use crate::ledger::Ledger;
+use crate::meta::Time;
+use crate::rename::{Surroundings, detach};
+
+/// For dropped things and for conflicts.
+const MAX_LISTED: usize = 1000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Strategy {
+    #[default]
+    Overwrite,
+    /// Only adds paths that the workspace lacks.
+    SkipExisting,
+    /// Refuses if the workspace has changed at a path that the commit would change.
+    FailOnConflict,
+}
+
+/// One layer's share of a commit.
+pub struct Part<'a> {
+    pub layer: &'a Layer,
+    pub surroundings: Surroundings<'a>,
+    /// Commits only these paths from the workspace, and what lies below them.
+    pub paths: Option<Vec<PathBuf>>,
+}
+
+pub struct CommitOptions {
+    pub strategy: Strategy,
+    /// Whether to keep setuid bits, security attributes and device nodes.
+    pub privileged: bool,
+    /// When the session began, or the one that it was forked from.
+    pub began: Time,
+    /// Whether it has processes, paused now, that may go on writing.
+    pub has_writers: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct CommitReport {
+    pub added: u64,
+    pub modified: u64,
+    pub deleted: u64,
+    /// Sockets, device nodes, deletions that would have hit a file the session never saw, and what
+    /// `SkipExisting` left out.
+    pub skipped: u64,
+    /// The first thousand.
+    pub dropped: Vec<Dropped>,
+}
+
+/// Something in the layer that the workspace did not get.
+#[derive(Debug)]
+pub struct Dropped {
+    pub path: PathBuf,
+    pub what: String,
+}
+
+impl CommitReport {
+    pub(super) fn note_drop(&mut self, path: &Path, what: impl Into<String>) {
+        if self.dropped.len() < MAX_LISTED {
+            self.dropped.push(Dropped { path: path.into(), what: what.into() });
+        }
+    }
+}
+
+/// No other commit may be in progress on these workspaces, or on any inside or around them.
+pub fn commit(
+    parts: &[Part],
+    options: &CommitOptions,
+    journals: &Journals,
+) -> Result<CommitReport, LayerError> {
+    let overlaps = |other: &Path| {
+        let mut workspaces = parts.iter().map(|part| &part.layer.origin.workspace);
+        workspaces.any(|workspace| workspace.starts_with(other) || other.starts_with(workspace))
+    };
+    journals.recover(overlaps).step("clear up after an earlier commit")?;
+
+    let (mut report, mut plans, mut sites) = (CommitReport::default(), Vec::new(), Vec::new());
+    for part in parts {
+        let directory =
+            part.layer.directory().ok_or_else(|| LayerError::Refused("it is not stored".into()))?;
+        let renames = detach(part.layer, part.surroundings, None)?;
+        let plan = plan::plan(part, options, &Ledger::load(directory)?, &renames, &mut report)?;
+        sites.push(Site::new(part.layer, directory, !plan.steps.is_empty())?);
+        plans.push(plan);
+    }
+    let count = plans.iter().map(|plan| plan.conflicts.len()).sum();
+    if count > 0 {
+        let paths = plans.into_iter().flat_map(|plan| plan.conflicts).take(MAX_LISTED).collect();
+        return Err(LayerError::Conflict { count, paths });
+    }
+
+    let drafts: Vec<_> = sites.iter().map(Site::ledger_draft).collect();
+    let mut journal = journals.begin(sites)?;
+    let outcome = carry_out(&mut journal, parts, &mut plans, options, &mut report);
+    let concluded = journal.conclude();
+    let (committed_at, until) = (outcome.as_ref().ok().copied(), Time::clean_mark());
+    for ((Part { layer, .. }, plan), draft) in parts.iter().zip(&plans).zip(drafts) {
+        plan.effects.record(&layer.origin.workspace, committed_at, until);
+        if let (Some(directory), Ok(_), Ok(())) = (layer.directory(), &outcome, &concluded) {
+            // Without this, a later commit only errs on the side of a conflict.
+            let _ = plan.effects.record_unlinks(directory, &draft, until);
+        }
+    }
+    match (outcome.map(drop), concluded) {
+        (Ok(()), Ok(())) => Ok(report),
+        (Ok(()), Err(error)) => {
+            tracing::warn!(%error, "a commit's staging directory stays until the next commit or start");
+            Ok(report)
+        }
+        (Err(error), Ok(())) => Err(error),
+        (Err(error), Err(second)) => Err(std::io::Error::other(format!(
+            "{error}; then {second}; the next commit or start will undo the rest"
+        ))
+        .into()),
+    }
+}
+
+/// Returns the time of the commit.
+fn carry_out(
+    journal: &mut Journal,
+    parts: &[Part],
+    plans: &mut [Plan],
+    options: &CommitOptions,
+    report: &mut CommitReport,
+) -> Result<Time, LayerError> {
+    for ((part, plan), site) in parts.iter().zip(&mut *plans).zip(journal.sites()) {
+        stage::fill(site, part, plan, options.privileged, report)?;
+    }
+    journal.record_steps(plans.iter_mut().map(|plan| std::mem::take(&mut plan.steps)).collect())?;
+    for (site, steps) in journal.sites().iter().zip(journal.steps()) {
+        apply::apply(site, steps, options.strategy != Strategy::Overwrite, report)?;
+    }
+    // A write that shared its time with this commit's would look like no change to the next.
+    let now = Time::clean_mark();
+    for ((plan, site), steps) in plans.iter_mut().zip(journal.sites()).zip(journal.steps()) {
+        let Plan { ledger, effects, is_whole, .. } = plan;
+        effects.note_in(&mut ledger.baselines, steps, now);
+        if *is_whole {
+            effects.repositories.note_whole_commit(&mut ledger.baselines, now);
+        }
+        ledger.date(now);
+        ledger.had_writers |= options.has_writers;
+        ledger.settled_at = if *is_whole { Some(now) } else { ledger.settled_at };
+        ledger.write(&site.ledger_draft())?.sync_data().step("write the ledger")?;
+    }
+    journal.record_done()?;
+    Ok(now)
+}

@@ -1,0 +1,68 @@
+//! Copies a commit's files into a hidden directory in the workspace. A full disk shows here, while
+//! the workspace is still whole.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io;
+
+use execd_sys::Context;
+use rustix::fs::{AtFlags, Mode, linkat, mkdirat};
+
+use super::flush::Flush;
+use super::journal::Site;
+use super::plan::Plan;
+use super::step::Step;
+use super::{CommitReport, Part};
+use crate::copy::{Filter, copy};
+use crate::directory::Need;
+use crate::layer::LayerError;
+use crate::meta;
+use crate::walk::{Visit, Walk};
+
+/// Fills the slot of each `Put` and `PutDirectory`, and notes in each `Put` what it holds.
+pub fn fill(
+    site: &Site,
+    part: &Part,
+    plan: &mut Plan,
+    privileged: bool,
+    report: &mut CommitReport,
+) -> Result<(), LayerError> {
+    if !site.has_steps {
+        return Ok(());
+    }
+    let (workspace, mut flush) = (site.open()?, Flush::default());
+    mkdirat(&workspace, site.stage_name(), Mode::RWXU).step("write to the workspace")?;
+    let stage = workspace.existing_child(&site.stage_name(), Need::Write)?;
+
+    let mut walk = Walk::new(part.layer, part.surroundings.protected)?;
+    let mut wanted = std::mem::take(&mut plan.files).into_iter().peekable();
+    let mut first_names: HashMap<(usize, u64), OsString> = HashMap::new();
+    while wanted.peek().is_some() {
+        let visit = walk.next()?.ok_or_else(|| io::Error::other("the layer changed during the commit"))?;
+        let Visit::Leaf(leaf) = visit else { continue };
+        let path = walk.path().join(&leaf.name);
+        let Some((_, slot)) = wanted.next_if(|(wanted, _)| *wanted == path) else { continue };
+        if let Some(first) = leaf.link_key().and_then(|key| first_names.get(&key)) {
+            linkat(&stage, first, &stage, slot.name(), AtFlags::empty())
+                .step(format_args!("link {path:?}"))?;
+            continue;
+        }
+        let filter = Filter { privileged, path: &path, report };
+        let file = copy(&leaf, &stage, &slot.name(), Some(filter)).step(format_args!("copy {path:?}"))?;
+        file.map_or(Ok(()), |file| flush.add(file))?;
+        first_names.extend(leaf.link_key().map(|key| (key, slot.name())));
+    }
+    for step in &mut plan.steps {
+        match step {
+            Step::Put { slot, new, .. } => *new = Some((&meta::stat(&stage, slot.name())?).into()),
+            Step::PutDirectory { slot, .. } => {
+                mkdirat(&stage, slot.name(), Mode::RWXU).step("make a directory")?
+            }
+            _ => {}
+        }
+    }
+    // Or a power cut could leave an empty file where the old one was.
+    flush.add(&stage)?;
+    flush.add(&workspace)?;
+    Ok(flush.finish().step("flush the new files")?)
+}

@@ -1,0 +1,7 @@
+//! A layer's changes as a list, an OCI layer or a git patch.
+
+mod changes;
+mod oci_tar;
+mod patch;
+
+pub use self::changes::{Change, ChangeKind, EntryKind, MAX_CHANGES};

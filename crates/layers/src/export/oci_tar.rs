@@ -1,0 +1,276 @@
+//! Exports a layer as a gzipped tar that is a valid OCI image layer.
+//! See <https://github.com/opencontainers/image-spec/blob/main/layer.md>.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use execd_sys::Context;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use rustix::fs::FileType;
+use tar::{Builder, EntryType, Header};
+
+use crate::commit;
+use crate::frame::Leaf;
+use crate::layer::{Layer, LayerError};
+use crate::ledger::{Ledger, Stamp};
+use crate::meta::{Meta, Time};
+use crate::walk::{Visit, Walk};
+
+const WHITEOUT_PREFIX: &str = ".wh.";
+const OPAQUE_MARKER: &str = ".wh..wh..opq";
+const BLOCK_BYTES: u64 = 512;
+
+/// A layer that was found fit to export.
+pub struct Export {
+    layer: Layer,
+    protected: Vec<PathBuf>,
+    max_bytes: u64,
+}
+
+impl Layer {
+    /// Finds what would make an export fail, while there is still time to say so.
+    pub fn export(&self, protected: Vec<PathBuf>, max_bytes: u64) -> Result<Export, LayerError> {
+        let mut walk = Walk::new(self, &protected)?;
+        let (mut budget, mut links) = (Budget::new(max_bytes), HardLinks::default());
+        while let Some(visit) = walk.next()? {
+            match visit {
+                Visit::Enter => budget.admit(walk.path(), 0)?,
+                Visit::Deleted(name, _) => budget.admit(&walk.path().join(name), 0)?,
+                Visit::Leaf(leaf) => {
+                    let path = walk.path().join(&leaf.name);
+                    budget.admit(
+                        &path,
+                        if links.earlier_name(&leaf, &path).is_some() { 0 } else { leaf.meta.size },
+                    )?;
+                }
+                Visit::Leave => {}
+            }
+        }
+        Ok(Export { layer: self.clone(), protected, max_bytes })
+    }
+}
+
+struct Budget {
+    limit: u64,
+    spent: u64,
+}
+
+impl Budget {
+    fn new(limit: u64) -> Self {
+        Self { limit, spent: 0 }
+    }
+
+    fn admit(&mut self, path: &Path, bytes: u64) -> Result<(), LayerError> {
+        if path.file_name().is_some_and(|name| name.as_bytes().starts_with(WHITEOUT_PREFIX.as_bytes())) {
+            return Err(LayerError::Refused(format!(
+                "an OCI layer cannot hold {path:?}: its name marks a deletion"
+            )));
+        }
+        self.spent = self.spent.saturating_add(bytes).saturating_add(BLOCK_BYTES);
+        if self.spent > self.limit { Err(LayerError::TooLarge { limit: self.limit }) } else { Ok(()) }
+    }
+}
+
+#[derive(Default)]
+struct HardLinks(HashMap<(usize, u64), PathBuf>);
+
+impl HardLinks {
+    fn earlier_name(&mut self, leaf: &Leaf, path: &Path) -> Option<&Path> {
+        Some(self.0.entry(leaf.link_key()?).or_insert_with(|| path.into()).as_path())
+            .filter(|first| *first != path)
+    }
+}
+
+/// The encoder and the tar builder both write their trailers when dropped. Shutting this first
+/// keeps a failed export from looking complete.
+struct Valve<W>(Option<W>);
+
+impl<W: Write> Write for Valve<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.flush()
+    }
+}
+
+impl Export {
+    /// After an error, `sink` holds a gzip stream without its end.
+    pub fn write_to(self, sink: impl Write) -> Result<(), LayerError> {
+        let mut archive = Archive(Builder::new(GzEncoder::new(Valve(Some(sink)), Compression::new(4))));
+        if let Err(error) = self.append_all(&mut archive) {
+            archive.0.get_mut().get_mut().0 = None;
+            return Err(error);
+        }
+        Ok(archive.0.into_inner()?.finish()?.flush()?)
+    }
+
+    fn append_all(&self, archive: &mut Archive<impl Write>) -> Result<(), LayerError> {
+        let (mut walk, ledger) = (
+            Walk::new(&self.layer, &self.protected)?,
+            self.layer.directory().map(Ledger::load).transpose()?.unwrap_or_default(),
+        );
+        // The session may be running, so the first pass proves nothing about this one.
+        let (mut budget, mut links) = (Budget::new(self.max_bytes), HardLinks::default());
+        // Without the workspace, nothing shows that a whiteout or an opaque directory hides nothing.
+        let is_lost = self.layer.origin.is_lost;
+        while let Some(visit) = walk.next()? {
+            let (frame, directory) = (walk.frame(), walk.path());
+            match visit {
+                Visit::Enter => {
+                    budget.admit(directory, 0)?;
+                    let attributes = frame.attributes()?;
+                    if !walk.is_at_root() || attributes != self.layer.origin.root {
+                        let name =
+                            if walk.is_at_root() { Path::new("./").into() } else { directory.join("") };
+                        archive.append(
+                            &name,
+                            EntryType::Directory,
+                            &frame.meta,
+                            b"",
+                            &attributes.xattrs,
+                            io::empty(),
+                        )?;
+                    }
+                    let hid_before = ledger.directory(directory).is_some_and(|stamp| stamp.hid_entries);
+                    if frame.hidden_since.is_some()
+                        && (is_lost || hid_before || !frame.hidden_names()?.is_empty())
+                    {
+                        archive.append_marker(&directory.join(OPAQUE_MARKER))?;
+                    }
+                }
+                // It came and went within the layers.
+                Visit::Deleted(name, covered_since)
+                    if !is_lost
+                        && covered_since != Time::NEVER
+                        && frame.existing(&name)?.is_none()
+                        && ledger.get(&directory.join(&name)) != Some(&Stamp::Deleted(true)) => {}
+                // Tar has no sockets, but what one replaced is gone all the same.
+                Visit::Deleted(name, _)
+                | Visit::Leaf(Leaf { name, meta: Meta { kind: FileType::Socket, .. }, .. }) => {
+                    budget.admit(&directory.join(&name), 0)?;
+                    archive.append_marker(
+                        &directory.join([WHITEOUT_PREFIX.as_ref(), &*name].join(OsStr::new(""))),
+                    )?;
+                }
+                Visit::Leaf(leaf) => {
+                    let path = directory.join(&leaf.name);
+                    // One that was committed stays in the diff, as every file does.
+                    if commit::is_refreshed(frame, &path, &leaf) && ledger.leaf(&path).is_none() {
+                        continue;
+                    }
+                    let earlier = links.earlier_name(&leaf, &path);
+                    budget.admit(&path, if earlier.is_some() { 0 } else { leaf.meta.size })?;
+                    archive.append_leaf(&leaf, &path, earlier).step(format_args!("export {path:?}"))?;
+                }
+                Visit::Leave => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+struct Archive<W: Write>(Builder<W>);
+
+impl<W: Write> Archive<W> {
+    fn append_leaf(&mut self, leaf: &Leaf, path: &Path, earlier: Option<&Path>) -> io::Result<()> {
+        let source = &leaf.source.directory;
+        let (kind, link) = match (earlier, leaf.meta.kind) {
+            (Some(first), _) => (EntryType::Link, first.as_os_str().as_bytes().to_vec()),
+            (None, FileType::Symlink) => (EntryType::Symlink, source.read_link(&leaf.name)?),
+            (None, FileType::Fifo) => (EntryType::Fifo, Vec::new()),
+            (None, FileType::CharacterDevice) => (EntryType::Char, Vec::new()),
+            (None, FileType::BlockDevice) => (EntryType::Block, Vec::new()),
+            (None, _) => {
+                let (file, _, attributes) = source.open_file(&leaf.name)?;
+                // A file that grows is cut where its header says. One that shrinks fails the export.
+                let mut content = file.take(leaf.meta.size);
+                self.append(path, EntryType::Regular, &leaf.meta, b"", &attributes.xattrs, &mut content)?;
+                return if content.limit() == 0 {
+                    Ok(())
+                } else {
+                    Err(io::Error::other("it shrank while being read"))
+                };
+            }
+        };
+        self.append(path, kind, &leaf.meta, &link, &[], io::empty())
+    }
+
+    fn append(
+        &mut self,
+        path: &Path,
+        kind: EntryType,
+        meta: &Meta,
+        link: &[u8],
+        xattrs: &[(OsString, Vec<u8>)],
+        content: impl Read,
+    ) -> io::Result<()> {
+        let mut header = blank_header(kind);
+        header.set_mode(meta.mode);
+        header.set_uid(meta.uid.into());
+        header.set_gid(meta.gid.into());
+        header.set_mtime(meta.modified.0.try_into().unwrap_or(0));
+        header.set_size(if kind.is_file() { meta.size } else { 0 });
+        header.set_device_major(meta.device.0)?;
+        header.set_device_minor(meta.device.1)?;
+
+        let mut records = Vec::new();
+        match meta.modified {
+            Time(0.., 0) => {}
+            Time(seconds @ 0.., nanoseconds) => {
+                records.push(("mtime".into(), format!("{seconds}.{nanoseconds:09}").into()))
+            }
+            Time(seconds, _) => records.push(("mtime".into(), seconds.to_string().into())),
+        }
+        for (name, value) in xattrs {
+            // GNU tar's escapes for the two characters that a record's key cannot hold.
+            let name = name.to_string_lossy().replace('%', "%25").replace('=', "%3D");
+            records.push((format!("SCHILY.xattr.{name}"), value.clone()));
+        }
+        self.append_named(header, path, link, records, content)
+    }
+
+    fn append_marker(&mut self, path: &Path) -> io::Result<()> {
+        self.append_named(blank_header(EntryType::Regular), path, b"", Vec::new(), io::empty())
+    }
+
+    /// Names go in as raw bytes, since the crate's setters would tidy a link's target.
+    fn append_named(
+        &mut self,
+        mut header: Header,
+        path: &Path,
+        link: &[u8],
+        mut records: Vec<(String, Vec<u8>)>,
+        content: impl Read,
+    ) -> io::Result<()> {
+        let fields = header.as_old_mut();
+        for (key, field, value) in [
+            ("path", &mut fields.name, path.as_os_str().as_bytes()),
+            ("linkpath", &mut fields.linkname, link),
+        ] {
+            let fits = value.len().min(field.len());
+            field[..fits].copy_from_slice(&value[..fits]);
+            if fits < value.len() {
+                records.push((key.into(), value.to_vec()));
+            }
+        }
+        header.set_cksum();
+        self.0.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), value.as_slice())))?;
+        self.0.append(&header, content)
+    }
+}
+
+fn blank_header(kind: EntryType) -> Header {
+    let mut header = Header::new_ustar();
+    header.set_entry_type(kind);
+    header.set_mode(0o644);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_size(0);
+    header
+}

@@ -1,0 +1,23 @@
+//! The directories that an overlay is mounted from.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// Where an overlay keeps its changes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Upper {
+    Memory {
+        max_bytes: u64,
+    },
+    /// A host directory that holds `upper` and `work`.
+    Disk(PathBuf),
+}
+
+/// What an overlay has above its workspace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layers {
+    pub upper: Upper,
+    /// Newest first.
+    pub frozen: Vec<PathBuf>,
+}

@@ -1,0 +1,118 @@
+//! Copies what several layers change into one. Nothing is linked, since a session would see the link count.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::path::Path;
+
+use execd_sys::Context;
+use rustix::fs::{AtFlags, FileType, Mode, linkat, mkdirat, mknodat};
+
+use crate::copy::copy;
+use crate::directory::{Directory, Need};
+use crate::frame::{Frame, Leaf};
+use crate::layer::{LayerError, UPPER};
+use crate::meta::{self, Markers, Time};
+use crate::tree;
+use crate::walk::{Visit, Walk};
+
+/// Holds a name for each file with several, until the copy is done.
+const LINKS: &str = "links";
+
+/// Fills the empty `upper` in `home` with all that `walk` reports, which may take up `room` bytes.
+pub fn squash(mut walk: Walk, markers: Markers, home: &Path, room: u64) -> Result<(), LayerError> {
+    let home = Directory::open(home, Need::Write)?;
+    mkdirat(&home, LINKS, Mode::RWXU).map_err(io::Error::from)?;
+    let links = home.existing_child(LINKS.as_ref(), Need::Write)?;
+    let mut copier = Copier { markers, links, linked: HashMap::new(), bytes: 0, stack: vec![home] };
+    while let Some(visit) = walk.next()? {
+        copier.bytes += match &visit {
+            Visit::Leaf(leaf) if leaf.link_key().is_none_or(|key| !copier.linked.contains_key(&key)) => {
+                tree::weight(leaf.meta.allocated)
+            }
+            Visit::Enter => tree::weight(walk.frame().meta.allocated),
+            Visit::Leaf(_) | Visit::Deleted(..) => tree::weight(0),
+            Visit::Leave => 0,
+        };
+        if copier.bytes > room {
+            return Err(LayerError::OverQuota);
+        }
+        copier.take(&walk, visit).step(format_args!("copy {:?}", Path::new(".").join(walk.path())))?;
+    }
+    Ok(tree::remove(&copier.stack[0], LINKS.as_ref())?)
+}
+
+struct Copier {
+    markers: Markers,
+    links: Directory,
+    linked: HashMap<(usize, u64), OsString>,
+    bytes: u64,
+    stack: Vec<Directory>,
+}
+
+impl Copier {
+    fn take(&mut self, walk: &Walk, visit: Visit) -> io::Result<()> {
+        let (frame, here) = (walk.frame(), self.stack.last().expect("the home is never left"));
+        match visit {
+            Visit::Enter if walk.is_at_root() => {
+                self.stack.push(here.existing_child(UPPER.as_ref(), Need::Write)?)
+            }
+            Visit::Enter => {
+                mkdirat(here, &frame.name, Mode::RWXU)?;
+                let directory = here.existing_child(&frame.name, Need::Write)?;
+                if frame.hidden_since.is_some() || frame.is_new(self.markers)? {
+                    self.markers.make_opaque(&directory)?;
+                } else {
+                    // Or the overlay would list its deletions as files, once the workspace's is gone.
+                    self.markers.mark_as_copy(&directory)?;
+                }
+                if let (_, Some(born)) = frame.identity {
+                    self.markers.set_born(&directory, born)?;
+                }
+                self.stack.push(directory);
+            }
+            Visit::Leaf(leaf) => self.leaf(frame, &leaf)?,
+            Visit::Deleted(name, covered_since) => {
+                if covered_since == Time::NEVER || hides_something(frame, &name)? {
+                    mknodat(here, &name, FileType::CharacterDevice, Mode::empty(), 0)?;
+                }
+            }
+            Visit::Leave => {
+                let mut directory = self.stack.pop().expect("each leave follows an enter");
+                directory.set_attributes(&frame.attributes()?)?;
+                meta::set_times(&directory, frame.meta.times())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn leaf(&mut self, frame: &Frame, leaf: &Leaf) -> io::Result<()> {
+        let here = self.stack.last().expect("the home is never left");
+        let Some(key) = leaf.link_key() else {
+            if let Some(file) = copy(leaf, here, &leaf.name, None)?
+                && frame.hidden_since.is_none()
+                && frame.began_as_copy(&leaf.name, self.markers)?
+            {
+                // A commit's check for conflicts reads this. Without root, a read-only file refuses it.
+                let _ = self.markers.mark_as_copy(file);
+            }
+            return Ok(());
+        };
+        if !self.linked.contains_key(&key) {
+            let name = OsString::from(self.linked.len().to_string());
+            copy(leaf, &self.links, &name, None)?;
+            self.linked.insert(key, name);
+        }
+        Ok(linkat(&self.links, &self.linked[&key], here, &leaf.name, AtFlags::empty())?)
+    }
+}
+
+/// Whether anything under the layers that are being copied has this name.
+fn hides_something(frame: &Frame, name: &OsStr) -> io::Result<bool> {
+    for source in frame.beneath() {
+        if source.directory.stat(name)?.is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}

@@ -1,0 +1,85 @@
+//! The variables of a host process: the daemon's, the `EXECD_ENVS` file's, and `$NAME` in a path.
+
+mod file;
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::Error;
+use execd_sys::process::host::{Environment, inherited_environment};
+use nix::unistd::{Uid, User};
+use rustix::fs::{Mode, OFlags};
+
+pub use self::file::MAX_STRING_BYTES;
+use self::file::{expand, flaw, parse};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// The daemon's variables, then those that `file` has now. This blocks.
+///
+/// A bad file only logs a warning: it takes a command to repair it.
+pub fn load(file: &Path) -> Environment {
+    let mut variables = inherited_environment();
+    variables.insert("EXECD_ENVS".into(), file.into());
+    match read(file) {
+        Ok(text) => variables.extend(parse(&text, &variables)),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        Err(error) => tracing::warn!(%error, ?file, "the EXECD_ENVS file is ignored"),
+    }
+    variables
+}
+
+fn read(file: &Path) -> io::Result<Vec<u8>> {
+    // Opening a FIFO would otherwise wait for a writer.
+    let file = File::from(rustix::fs::open(file, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?);
+    let mut text = Vec::new();
+    if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut text)? as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other(format!("it exceeds {MAX_FILE_BYTES} bytes")));
+    }
+    Ok(text)
+}
+
+/// Puts a request's `envs` on top of `variables`.
+pub fn overlay(variables: &mut Environment, envs: &BTreeMap<String, String>) -> Result<(), Error> {
+    for (name, value) in envs {
+        if let Some(flaw) = flaw(name.as_bytes(), value.as_bytes()) {
+            return Err(Error::Invalid(format!("envs: {name:?} {flaw}")));
+        }
+        variables.insert(name.into(), value.into());
+    }
+    Ok(())
+}
+
+/// Expands a leading `~`, `$NAME` and `${NAME}` in a request's `cwd`. All else stays text. This blocks.
+pub fn expand_directory(cwd: &str, known: &Environment) -> Result<PathBuf, Error> {
+    if cwd.contains('\0') {
+        return Err(Error::Invalid("cwd holds a NUL character".into()));
+    }
+    let undefined = |name: &[u8]| {
+        Error::Invalid(format!("cwd {cwd:?} uses the undefined variable ${}", String::from_utf8_lossy(name)))
+    };
+    let (mut path, rest) = match cwd.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/'))
+    {
+        Some(rest) => {
+            let of_account = || Some(User::from_uid(Uid::effective()).ok()??.dir.into());
+            (
+                known
+                    .get(OsStr::new("HOME"))
+                    .cloned()
+                    .or_else(of_account)
+                    .ok_or_else(|| undefined(b"HOME"))?,
+                rest,
+            )
+        }
+        None => (OsString::new(), cwd),
+    };
+    match expand(rest.as_bytes(), known, false) {
+        (_, Some(name)) => return Err(undefined(name)),
+        (rest, None) => path.push(OsStr::from_bytes(&rest)),
+    }
+    Ok(path.into())
+}

@@ -1,0 +1,418 @@
+//! Drives a shell in a sandbox or on the host. Code, control and output each have their own channel.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use crate::Error;
+use execd_bwrap::{Program, Sandbox};
+use execd_sys::process::{Exit, Process, Tag};
+use rustix::buffer::spare_capacity;
+use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair};
+use tokio::io::AsyncReadExt;
+use tokio::net::unix::pipe::Receiver;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use crate::effects::Definitions;
+use crate::executor::Venue;
+use crate::output::{Ending, Outcome, Output};
+use crate::script::{Dialect, Driver, Order, Script};
+use crate::snapshot::Snapshot;
+use crate::spool::{PLACEHOLDER, ShellFiles, Stream, Text};
+
+/// For a step of our own, such as saving the state. A shell that takes longer is replaced.
+const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_REPORT_BYTES: usize = 64;
+/// The status of a run whose code the shell never reached, as of a program that cannot be executed.
+const NOT_RUN: i32 = 126;
+const NOT_RUN_MESSAGE: &str =
+    "execd: the code was not run, because the shell failed before it; the next run gets a new shell\n";
+/// The letters of `$-` that neither trace nor export what the driver does.
+const PLAIN_OPTIONS: &str = "BCEHPTbcefhu";
+
+/// The shell that sessions run: `chosen`, else bash, else sh. This blocks.
+pub fn find_program(chosen: Option<&Path>) -> PathBuf {
+    let on_path = std::env::var_os("PATH").unwrap_or_default();
+    let places = ["/bin", "/usr/bin"].map(PathBuf::from).into_iter().chain(std::env::split_paths(&on_path));
+    let bash = || places.map(|place| place.join("bash")).find(|path| path.is_absolute() && path.is_file());
+    chosen.map(Into::into).or_else(bash).unwrap_or_else(|| "/bin/sh".into())
+}
+
+/// Starts the shells of one session.
+pub struct Launcher<V: Venue = Sandbox> {
+    pub sandbox: Arc<V>,
+    pub program: PathBuf,
+    pub env: Vec<(OsString, OsString)>,
+    serials: AtomicU64,
+}
+
+impl<V: Venue> Launcher<V> {
+    pub fn new(sandbox: V, program: PathBuf, env: Vec<(OsString, OsString)>) -> Self {
+        Self { sandbox: Arc::new(sandbox), program, env, serials: AtomicU64::new(0) }
+    }
+
+    fn serial(&self) -> u64 {
+        self.serials.fetch_add(1, Ordering::Relaxed)
+    }
+
+    fn new_tag(&self) -> Tag {
+        self.sandbox.tag(self.serial())
+    }
+
+    /// A shell that is ready for a run, with the state of `snapshot` unless that breaks it.
+    /// A `single_use` shell exits when its run does.
+    pub async fn resume(
+        self: &Arc<Self>,
+        workspace: &Path,
+        snapshot: Option<&Snapshot>,
+        single_use: bool,
+    ) -> io::Result<Shell<V>> {
+        for snapshot in snapshot.map(Some).into_iter().chain([None]) {
+            let mut shell = self.start(workspace, snapshot, single_use).await?;
+            shell.settle().await;
+            if shell.is_ready() {
+                return Ok(shell);
+            }
+            if snapshot.is_some() {
+                tracing::warn!("a shell does not start with its saved state, so it starts without");
+            }
+        }
+        Err(io::Error::other(format!("the shell {:?} does not start", self.program)))
+    }
+
+    /// As `resume`, without waiting for it. `settle` must follow.
+    pub async fn start(
+        self: &Arc<Self>,
+        workspace: &Path,
+        snapshot: Option<&Snapshot>,
+        single_use: bool,
+    ) -> io::Result<Shell<V>> {
+        let (sandbox, serial) = (&self.sandbox, self.serial());
+        let is_bash = self.program.file_name().is_some_and(|name| name == "bash");
+        let driver = Driver {
+            dialect: if is_bash { Dialect::Bash } else { Dialect::Posix },
+            files: sandbox.inbound().path.join(serial.to_string()),
+            state_file: sandbox.outbound().path.join(serial.to_string()),
+            workspace: workspace.into(),
+            placeholder: sandbox.inbound().path.join(PLACEHOLDER),
+        };
+        let mut files = ShellFiles::new(sandbox.clone(), serial);
+        // A snapshot holds the whole environment, and leaves out what was unset.
+        let (start, env) = match snapshot {
+            Some(snapshot) => (snapshot.followed_by(&driver.after_restore()), Vec::new()),
+            None => (driver.enter_workspace().into(), self.env.clone()),
+        };
+        files.write(Text::Start, start).await?;
+
+        let (control, theirs) =
+            socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        rustix::io::ioctl_fionbio(&control, true)?;
+        let name = if is_bash { "bash" } else { "sh" };
+        let argv =
+            vec![self.program.clone().into(), "-c".into(), driver.command(single_use).into(), name.into()];
+        let program = Program { argv, env, fd_numbers: vec![driver.control_fd()] };
+        let process = sandbox.spawn(program, vec![theirs]).await?;
+        let control = Receiver::from_owned_fd_unchecked(control)?;
+        let tag = sandbox.tag(serial);
+        Ok(Shell {
+            launcher: self.clone(),
+            driver,
+            files,
+            process,
+            control,
+            heard: Vec::new(),
+            tag,
+            state: State::Working,
+            must_save: false,
+            has_reached_code: false,
+            has_stepped_out: false,
+            saved: snapshot.cloned(),
+            single_use,
+            has_plain_options: false,
+            definitions: if is_bash {
+                Definitions::at_start(snapshot, &self.env)
+            } else {
+                Definitions::Unknown
+            },
+        })
+    }
+}
+
+/// A line from the shell's control socket.
+enum Report {
+    Ready,
+    Refused(usize),
+    Exit(i32),
+    Saved,
+}
+
+#[derive(PartialEq)]
+enum State {
+    /// It has a job.
+    Working,
+    /// Its job is done, and it waits for leave to save its state.
+    Done,
+    Saving,
+    Ready,
+    Gone,
+}
+
+pub struct Shell<V: Venue = Sandbox> {
+    launcher: Arc<Launcher<V>>,
+    driver: Driver,
+    files: ShellFiles<V>,
+    process: Process,
+    /// A socket. Watching it for room too would wake the daemon at every byte that the shell reads.
+    control: Receiver,
+    heard: Vec<u8>,
+    /// That of its latest job.
+    tag: Tag,
+    state: State,
+    /// Whether its latest job may have changed the state that is saved.
+    must_save: bool,
+    /// Whether it has said so of its latest job.
+    has_reached_code: bool,
+    has_stepped_out: bool,
+    /// The state that it last saved or started from, with which the next shares what is unchanged.
+    saved: Option<Snapshot>,
+    single_use: bool,
+    has_plain_options: bool,
+    definitions: Definitions,
+}
+
+impl<V: Venue> Shell<V> {
+    pub fn pid(&self) -> i32 {
+        self.process.pid
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.state == State::Ready && self.process.is_running()
+    }
+
+    /// Whether `settle` would have it save its state.
+    pub fn must_save(&self) -> bool {
+        self.must_save
+    }
+
+    /// The next report, or else how the shell ended. This is cancel safe.
+    async fn report(&mut self) -> Result<Report, Option<Exit>> {
+        let mut connected = true;
+        let mut ended = None;
+        loop {
+            if let Some(end) = self.heard.iter().position(|byte| *byte == b'\n') {
+                let line: Vec<u8> = self.heard.drain(..=end).collect();
+                let report = match *String::from_utf8_lossy(&line).split_whitespace().collect::<Vec<_>>() {
+                    ["ready"] => {
+                        self.has_reached_code = true;
+                        Some(Report::Ready)
+                    }
+                    ["plain", code, ref proof @ ..] => {
+                        self.has_reached_code = proof == ["ready"];
+                        code.parse().ok().map(Report::Exit)
+                    }
+                    ["refused", index] => index.parse().ok().map(Report::Refused),
+                    ["exit", code] => code.parse().ok().map(Report::Exit),
+                    ["exit", code, options] => {
+                        self.has_plain_options = options.chars().all(|option| PLAIN_OPTIONS.contains(option));
+                        code.parse().ok().map(Report::Exit)
+                    }
+                    ["saved"] => Some(Report::Saved),
+                    _ => None,
+                };
+                match report {
+                    Some(report) => {
+                        if matches!(report, Report::Exit(_)) && self.state == State::Working {
+                            self.state = if self.must_save { State::Done } else { State::Ready };
+                        }
+                        return Ok(report);
+                    }
+                    None => continue,
+                }
+            }
+            if let Some(exit) = ended {
+                return Err(exit);
+            }
+            if self.heard.len() > MAX_REPORT_BYTES {
+                self.heard.clear();
+            }
+            // Subshells hold the socket too, so its end says nothing about the shell's.
+            tokio::select! {
+                biased;
+                read = self.control.read_buf(&mut self.heard), if connected => connected = matches!(read, Ok(1..)),
+                exit = self.process.wait() => ended = Some(exit),
+            }
+            if ended.is_some() {
+                // The runtime may not have noticed its last report yet.
+                self.heard.reserve(MAX_REPORT_BYTES);
+                let _ = rustix::io::read(&self.control, spare_capacity(&mut self.heard));
+            }
+        }
+    }
+
+    async fn send(&mut self, order: Order, job: String, must_save: bool) -> io::Result<()> {
+        if must_save && !self.files.has_written(Text::Save) {
+            self.files.write(Text::Save, self.driver.save()).await?;
+        }
+        self.files.write(Text::Job, job).await?;
+        (self.state, self.must_save) = (State::Working, must_save);
+        self.has_reached_code = false;
+        self.give(order)
+    }
+
+    /// There is always room, since the shell answers each order before it gets another.
+    fn give(&self, order: Order) -> io::Result<()> {
+        Ok(rustix::net::send(&self.control, order.line(), SendFlags::NOSIGNAL).map(drop)?)
+    }
+
+    /// Starts a run on a ready shell. Whatever this returns, `settle` must follow.
+    pub async fn begin(&mut self, script: &mut Script) -> Result<(Output, oneshot::Sender<Outcome>), Error> {
+        if let Some(stdin) = &mut script.stdin {
+            self.files.write(Text::Stdin, std::mem::take(stdin)).await?;
+        }
+        let stderr = script.separate_stderr.then(|| self.files.fifo(Stream::Stderr)).transpose()?;
+        let output = Output::from_readers(self.files.fifo(Stream::Stdout)?, stderr);
+        self.tag = self.launcher.new_tag();
+        let must_save = script.has_conditions() || self.definitions.may_change_state(&script.code);
+        let (order, job) =
+            if must_save || script.stdin.is_some() || self.single_use || !self.has_plain_options {
+                (Order::Job, self.driver.job(script, self.tag))
+            } else {
+                (
+                    Order::Plain { separate_stderr: script.separate_stderr },
+                    self.driver.plain_job(&script.code, self.tag),
+                )
+            };
+        self.send(order, job, must_save).await?;
+        if script.has_conditions() {
+            match timeout(ERRAND_TIMEOUT, self.report()).await {
+                Ok(Ok(Report::Ready)) => {}
+                Ok(Ok(Report::Refused(index))) => return Err(Error::Invalid(script.refusal(index))),
+                _ => {
+                    self.stop().await;
+                    return Err(io::Error::other("the shell failed to take `cwd` and `envs`").into());
+                }
+            }
+        }
+        Ok(output)
+    }
+
+    /// Waits for the run's code to end. This is cancel safe.
+    pub async fn finished(&mut self) -> Ending {
+        loop {
+            return match self.report().await {
+                Ok(Report::Exit(0 | NOT_RUN)) | Err(Some(Exit::Code(0 | NOT_RUN)))
+                    if !self.has_reached_code =>
+                {
+                    self.files.print(NOT_RUN_MESSAGE);
+                    // Nothing that it saves now can be trusted. It exits when its socket closes.
+                    self.state = State::Gone;
+                    self.must_save = false;
+                    Ending::Exit(NOT_RUN)
+                }
+                Ok(Report::Exit(code)) | Err(Some(Exit::Code(code))) => Ending::Exit(code),
+                Err(Some(Exit::Signal(signal))) => Ending::Signal(signal),
+                Err(None) => Ending::Terminated,
+                Ok(_) => continue,
+            };
+        }
+    }
+
+    /// Ends the shell and all that its latest run started. Jobs from earlier runs go on.
+    pub async fn stop(&mut self) {
+        self.state = State::Gone;
+        self.launcher.sandbox.stop(self.tag, &self.process).await;
+    }
+
+    /// Waits until the shell is ready or gone. Returns the state that it saved on the way, if that changed.
+    pub async fn settle(&mut self) -> Option<Snapshot> {
+        if matches!(self.state, State::Working | State::Done) {
+            let saved = async {
+                loop {
+                    if self.state == State::Done {
+                        self.state = State::Saving;
+                        // If this fails the shell has ended, which the next report says.
+                        drop(self.give(Order::Save));
+                    }
+                    match self.report().await {
+                        Ok(Report::Saved) => return State::Ready,
+                        Ok(_) if self.state == State::Ready => return State::Ready,
+                        Ok(_) => {}
+                        Err(_) => return State::Gone,
+                    }
+                }
+            };
+            match timeout(ERRAND_TIMEOUT, saved).await {
+                Ok(state) => self.state = state,
+                Err(_) => self.abandon().await,
+            }
+        }
+        if !std::mem::take(&mut self.must_save) {
+            return None;
+        }
+        let snapshot = self.files.take_snapshot(self.saved.clone()).await;
+        if snapshot.is_some() {
+            self.saved.clone_from(&snapshot);
+        }
+        if self.driver.dialect == Dialect::Bash {
+            self.definitions = snapshot.clone().map_or(Definitions::Unknown, Definitions::Saved);
+        }
+        snapshot
+    }
+
+    /// Sends an unused shell into `workspace`, or into the state of `snapshot`, without waiting
+    /// for it. `settle` must follow.
+    pub async fn enter_workspace(&mut self, workspace: &Path, snapshot: Option<&Snapshot>) -> io::Result<()> {
+        self.driver.workspace = workspace.into();
+        let work = match snapshot {
+            Some(snapshot) => {
+                if self.driver.dialect == Dialect::Bash {
+                    self.definitions = Definitions::at_start(Some(snapshot), &self.launcher.env);
+                }
+                self.saved = Some(snapshot.clone());
+                self.files.write(Text::Start, snapshot.followed_by(&self.driver.after_restore())).await?;
+                self.driver.start_again(self.launcher.env.iter().flat_map(|(name, _)| name.to_str()))
+            }
+            None => self.driver.enter_workspace(),
+        };
+        self.send(Order::Job, self.driver.errand(&work), false).await
+    }
+
+    /// Whether an errand is sure to run no code of the user's.
+    pub fn has_no_traps(&self) -> bool {
+        !self.definitions.may_change_state("true")
+    }
+
+    /// Has a ready shell let go of its directory until `step_in`. `settle` waits for that.
+    pub async fn step_out(&mut self) {
+        if !std::mem::replace(&mut self.has_stepped_out, true) {
+            self.begin_errand(self.driver.step_out()).await;
+        }
+    }
+
+    /// Has it enter the directory that is now at the path that it left. While there is none, it
+    /// stands in an empty one. Either way `PWD` and `OLDPWD` stay as they were.
+    pub async fn step_in(&mut self) {
+        self.settle().await;
+        if std::mem::take(&mut self.has_stepped_out) {
+            self.files.make_placeholder();
+            self.begin_errand(self.driver.step_in()).await;
+            self.settle().await;
+        }
+    }
+
+    async fn begin_errand(&mut self, work: String) {
+        if !self.is_ready() || self.send(Order::Job, self.driver.errand(&work), false).await.is_err() {
+            self.abandon().await;
+        }
+    }
+
+    /// Ends the shell alone. What its last run left in the background is not to blame.
+    async fn abandon(&mut self) {
+        self.tag = self.launcher.new_tag();
+        self.stop().await;
+    }
+}

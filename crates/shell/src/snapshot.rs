@@ -1,0 +1,77 @@
+//! A shell's saved state, kept in chunks that successive snapshots share.
+//!
+//! A run usually changes a few lines of it, so each checkpoint holds little of its own.
+
+use std::collections::HashMap;
+use std::hash::{DefaultHasher, Hasher};
+use std::sync::Arc;
+
+use execd_budget::Reservation;
+
+/// A snapshot up to this size is one chunk, and so is a line that is longer.
+const SMALL_BYTES: usize = 16 << 10;
+/// The mean number of lines in a chunk.
+const LINES_PER_CHUNK: u64 = 256;
+/// The least size of a chunk that ends by its hash, so that bookkeeping stays a small part of it.
+const MIN_CHUNK_BYTES: usize = 1 << 10;
+
+/// A script that recreates a shell's directory, variables, functions and options.
+#[derive(Clone)]
+pub struct Snapshot(Arc<[Arc<Chunk>]>);
+
+struct Chunk {
+    bytes: Box<[u8]>,
+    _charge: Reservation,
+}
+
+impl Snapshot {
+    /// What `previous` has too takes no more memory. The rest is charged even past the budget, since
+    /// the run that made it is over; checkpoints and forks are refused until there is room again.
+    pub(super) fn new(script: &[u8], previous: Option<&Self>) -> Self {
+        let old = previous.into_iter().flat_map(|previous| previous.0.iter());
+        let known: HashMap<&[u8], &Arc<Chunk>> = old.map(|chunk| (&*chunk.bytes, chunk)).collect();
+        let chunk = |bytes: &[u8]| match known.get(bytes) {
+            Some(chunk) => Arc::clone(chunk),
+            None => Arc::new(Chunk {
+                bytes: bytes.into(),
+                _charge: execd_budget::SHELL_STATE.charge(bytes.len() as u64),
+            }),
+        };
+        Self(split(script).into_iter().map(chunk).collect())
+    }
+
+    /// Each but the first begins with a newline, so no line is parted from the newline before it.
+    pub(super) fn chunks(&self) -> impl Iterator<Item = &[u8]> {
+        self.0.iter().map(|chunk| &*chunk.bytes)
+    }
+
+    /// The whole script, and then `code`.
+    pub(super) fn followed_by(&self, code: &str) -> Vec<u8> {
+        self.chunks().chain([code.as_bytes()]).collect::<Vec<_>>().concat()
+    }
+}
+
+/// The lines themselves decide where a chunk ends, so a change to one leaves the other chunks alone.
+fn split(script: &[u8]) -> Vec<&[u8]> {
+    if script.len() <= SMALL_BYTES {
+        return vec![script];
+    }
+    let mut cuts = vec![0];
+    let mut line_start = 0;
+    for line_end in memchr::memchr_iter(b'\n', script) {
+        let line = &script[line_start..line_end];
+        if line.len() > SMALL_BYTES {
+            cuts.extend([line_start, line_end]);
+        } else if line_end - cuts[cuts.len() - 1] >= MIN_CHUNK_BYTES {
+            let mut hasher = DefaultHasher::new();
+            hasher.write(line);
+            if hasher.finish().is_multiple_of(LINES_PER_CHUNK) {
+                cuts.push(line_end);
+            }
+        }
+        line_start = line_end;
+    }
+    cuts.push(script.len());
+    cuts.dedup();
+    cuts.windows(2).map(|cut| &script[cut[0]..cut[1]]).collect()
+}

@@ -1,0 +1,187 @@
+//! Starting a program: the steps that the daemon and a sandbox's init share.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_void};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::ptr::{null, null_mut};
+use std::sync::atomic::AtomicI32;
+
+use nix::sched::CloneFlags;
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::process::Pid;
+
+use super::raw::last_errno;
+
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const STACK_BYTES: usize = 64 << 10;
+/// A multiple of every page size.
+const GUARD_BYTES: usize = 64 << 10;
+/// Above every target, so that placing one descriptor cannot overwrite another.
+pub const PARKING: RawFd = 64;
+
+/// Looks for a bare name on `path`.
+pub fn locate(program: &Path, path: Option<&OsString>) -> io::Result<PathBuf> {
+    if program.as_os_str().as_bytes().contains(&b'/') {
+        return Ok(program.into());
+    }
+    let is_program = |file: &PathBuf| {
+        file.is_absolute()
+            && file.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
+    };
+    let places = std::env::split_paths(path.map_or(OsStr::new(DEFAULT_PATH), OsString::as_os_str));
+    places.map(|place| place.join(program)).find(is_program).ok_or_else(|| {
+        io::Error::new(io::ErrorKind::NotFound, format!("cannot start {program:?}: not found on PATH"))
+    })
+}
+
+/// Strings as `execve` takes them.
+struct Strings {
+    _owned: Vec<CString>,
+    pointers: Vec<*const c_char>,
+}
+
+impl Strings {
+    fn new(texts: impl Iterator<Item = Vec<u8>>) -> io::Result<Self> {
+        let owned = texts.map(CString::new).collect::<Result<Vec<_>, _>>()?;
+        let pointers = owned.iter().map(|text| text.as_ptr()).chain([null()]).collect();
+        Ok(Self { _owned: owned, pointers })
+    }
+}
+
+/// A program made ready by the parent, so that the child needs only system calls.
+pub struct Exec {
+    file: CString,
+    argv: Strings,
+    env: Strings,
+    fds: Vec<(RawFd, OwnedFd)>,
+}
+
+impl Exec {
+    /// Standard streams that are not among `fds` are `/dev/null`.
+    pub fn new<'a>(
+        file: &Path,
+        argv: &[OsString],
+        env: impl Iterator<Item = (&'a OsString, &'a OsString)>,
+        given: Vec<(RawFd, OwnedFd)>,
+    ) -> io::Result<Self> {
+        let mut fds = Vec::new();
+        let nothing = File::options().read(true).write(true).open("/dev/null");
+        for stream in (0..=2).filter(|stream| given.iter().all(|(number, _)| number != stream)) {
+            let nothing =
+                nothing.as_ref().map_err(|error| io::Error::new(error.kind(), error.to_string()))?;
+            fds.push((stream, fcntl_dupfd_cloexec(nothing, PARKING)?));
+        }
+        for (number, fd) in given {
+            fds.push((number, fcntl_dupfd_cloexec(fd, PARKING)?));
+        }
+        Ok(Self {
+            file: CString::new(file.as_os_str().as_bytes())?,
+            argv: Strings::new(argv.iter().map(|word| word.as_bytes().into()))?,
+            env: Strings::new(env.map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat()))?,
+            fds,
+        })
+    }
+
+    pub fn standard_input(&self) -> &OwnedFd {
+        &self.fds.iter().find(|(number, _)| *number == 0).expect("every standard stream is filled in").1
+    }
+
+    /// # Safety
+    ///
+    /// The caller must be a new child that uses no descriptor below `PARKING` afterwards.
+    pub unsafe fn place_descriptors(&self) -> Result<(), Errno> {
+        // SAFETY: by the caller's promise, nothing will use a descriptor that this replaces.
+        let placed = self.fds.iter().all(|(number, fd)| unsafe { libc::dup2(fd.as_raw_fd(), *number) } >= 0);
+        if placed { Ok(()) } else { Err(last_errno()) }
+    }
+
+    /// Returns only on failure.
+    pub fn become_program(&self) -> Errno {
+        // SAFETY: both lists end in a null pointer, and their strings live as long as `self`.
+        unsafe { libc::execve(self.file.as_ptr(), self.argv.pointers.as_ptr(), self.env.pointers.as_ptr()) };
+        last_errno()
+    }
+
+    /// Both steps at once.
+    ///
+    /// # Safety
+    ///
+    /// As for `place_descriptors`.
+    pub unsafe fn run(&self) -> Errno {
+        // SAFETY: the caller makes the same promise.
+        unsafe { self.place_descriptors() }.err().unwrap_or_else(|| self.become_program())
+    }
+}
+
+/// The child has its parent's own memory until exec, as in `posix_spawn`, so that nothing is copied.
+pub const BORROW_MEMORY: CloneFlags = CloneFlags::CLONE_VM;
+
+/// A child's stack. An overflow hits the guard below it, and so cannot write to the parent's memory.
+struct Stack(*mut c_void);
+
+impl Stack {
+    fn new() -> Result<Self, Errno> {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_STACK;
+        // SAFETY: the kernel picks the address, so the mapping replaces nothing.
+        let base =
+            unsafe { libc::mmap(null_mut(), GUARD_BYTES + STACK_BYTES, libc::PROT_NONE, flags, -1, 0) };
+        if base == libc::MAP_FAILED {
+            return Err(last_errno());
+        }
+        let stack = Self(base);
+        let usable = base.wrapping_byte_add(GUARD_BYTES);
+        // SAFETY: the range lies inside the mapping, which nothing uses yet.
+        let result = unsafe { libc::mprotect(usable, STACK_BYTES, libc::PROT_READ | libc::PROT_WRITE) };
+        if result == 0 { Ok(stack) } else { Err(last_errno()) }
+    }
+
+    fn top(&self) -> *mut c_void {
+        self.0.wrapping_byte_add(GUARD_BYTES + STACK_BYTES)
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        // SAFETY: this owns the mapping, and the child that ran on it has called exec or ended.
+        unsafe { libc::munmap(self.0, GUARD_BYTES + STACK_BYTES) };
+    }
+}
+
+/// Runs `child` in a new process, and waits until that has called exec or ended.
+///
+/// # Safety
+///
+/// `child` must stay within a few small frames. Unless this process has one thread, it may make
+/// only plain system calls. No signal handler may run in it.
+pub unsafe fn start_child(flags: CloneFlags, child: &mut dyn FnMut()) -> Result<Pid, Errno> {
+    // SAFETY: the caller makes the same promise.
+    unsafe { start_child_noting_pid(flags, &AtomicI32::new(0), child) }
+}
+
+/// The kernel stores the pid in `noted` before the child runs, so other threads know it during the wait.
+///
+/// # Safety
+///
+/// As for `start_child`.
+pub unsafe fn start_child_noting_pid(
+    flags: CloneFlags,
+    noted: &AtomicI32,
+    mut child: &mut dyn FnMut(),
+) -> Result<Pid, Errno> {
+    extern "C" fn enter(child: *mut c_void) -> c_int {
+        // SAFETY: it points to the argument below, whose owner sleeps for as long as this runs.
+        unsafe { (*child.cast::<&mut dyn FnMut()>())() };
+        127
+    }
+    let stack = Stack::new()?;
+    let flags = flags.bits() | libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID | libc::SIGCHLD;
+    // SAFETY: this thread sleeps until the child execs or exits, so the child alone uses `stack`
+    // and `child`. The caller answers for what that does. The kernel writes one aligned word to `noted`.
+    let pid = unsafe { libc::clone(enter, stack.top(), flags, (&raw mut child).cast(), noted.as_ptr()) };
+    Pid::from_raw(pid.max(0)).ok_or_else(last_errno)
+}

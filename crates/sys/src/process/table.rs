@@ -1,0 +1,31 @@
+//! Reads the processes that `/proc` lists.
+
+use std::time::Duration;
+
+use procfs::process::{LimitValue, Process};
+
+/// Between SIGTERM and SIGKILL: enough to remove a lock file, too little to notice.
+pub const GRACE: Duration = Duration::from_millis(250);
+
+/// A process in uninterruptible sleep can outlast SIGKILL, or SIGSTOP, for any time.
+pub const PATIENCE: Duration = Duration::from_secs(2);
+
+/// Every process but init.
+pub fn all() -> impl Iterator<Item = Process> {
+    procfs::process::all_processes().into_iter().flatten().flatten().filter(|process| process.pid != 1)
+}
+
+/// The scheduler state of each thread that has not exited.
+pub fn thread_states(process: &Process) -> impl Iterator<Item = char> {
+    let states =
+        process.tasks().into_iter().flatten().flatten().filter_map(|task| Some(task.stat().ok()?.state));
+    states.filter(|state| !matches!(state, 'Z' | 'X'))
+}
+
+/// The limit that holds a process's tag.
+pub fn tag_limit(process: &Process) -> Option<u64> {
+    match process.limits().ok()?.max_file_locks.soft_limit {
+        LimitValue::Value(value) => Some(value),
+        LimitValue::Unlimited => None,
+    }
+}

@@ -1,0 +1,94 @@
+//! The host's CPU and memory use. CPU use is a difference between two readings, so a task takes one
+//! every second and no request waits for it.
+
+use std::io;
+use std::time::Duration;
+
+use execd_sys::Context;
+use procfs::{Current, CurrentSI, KernelStats, Meminfo};
+use serde::Serialize;
+use tokio::sync::watch;
+
+pub const PERIOD: Duration = Duration::from_secs(1);
+const MIB: f64 = (1 << 20) as f64;
+
+#[derive(Serialize)]
+pub struct Snapshot {
+    cpu_count: usize,
+    pub cpu_used_pct: f64,
+    mem_total_mib: f64,
+    mem_used_mib: f64,
+    timestamp: u128,
+}
+
+/// Clock ticks since boot, over all CPUs.
+#[derive(Clone, Copy, Default)]
+struct Ticks {
+    cpus: usize,
+    busy: u64,
+    idle: u64,
+}
+
+impl Ticks {
+    fn read() -> Result<Self, String> {
+        let KernelStats { total, cpu_time, .. } =
+            KernelStats::current().map_err(|error| error.to_string())?;
+        // Guest time is part of user time already.
+        let optional: u64 = [total.irq, total.softirq, total.steal].into_iter().flatten().sum();
+        let busy = total.user + total.nice + total.system + optional;
+        Ok(Self { cpus: cpu_time.len(), busy, idle: total.idle + total.iowait.unwrap_or(0) })
+    }
+
+    fn percent_since(self, earlier: Self) -> f64 {
+        // The iowait count can go backwards.
+        let (busy, idle) = (self.busy.saturating_sub(earlier.busy), self.idle.saturating_sub(earlier.idle));
+        (busy as f64 * 1e4 / (busy + idle).max(1) as f64).round() / 100.0
+    }
+}
+
+/// The number of CPUs and their use over the last period, or why those are unknown.
+pub struct HostMetrics(watch::Receiver<Result<(usize, f64), String>>);
+
+impl HostMetrics {
+    /// During the first period, CPU use is the average since boot.
+    pub fn start() -> Self {
+        let mut earlier = Ticks::default();
+        // The kernel makes these files up from counters, so reading them waits for no device.
+        let mut sample = move || {
+            Ticks::read().map(|now| (now.cpus, now.percent_since(std::mem::replace(&mut earlier, now))))
+        };
+        let (publish, latest) = watch::channel(sample());
+        tokio::spawn(async move {
+            while !publish.is_closed() {
+                tokio::time::sleep(PERIOD).await;
+                drop(publish.send(sample()));
+            }
+        });
+        Self(latest)
+    }
+
+    pub fn snapshot(&self) -> io::Result<Snapshot> {
+        let (cpu_count, cpu_used_pct) =
+            self.0.borrow().clone().map_err(io::Error::other).step("read /proc/stat")?;
+        let (total, available) = memory_bytes();
+        Ok(Snapshot {
+            cpu_count,
+            cpu_used_pct,
+            mem_total_mib: total as f64 / MIB,
+            mem_used_mib: total.saturating_sub(available) as f64 / MIB,
+            timestamp: crate::http::events::unix_milliseconds(),
+        })
+    }
+}
+
+/// The total, and how much of it programs could still get.
+pub fn memory_bytes() -> (u64, u64) {
+    if let Ok(memory) = Meminfo::current() {
+        return (memory.mem_total, memory.mem_available.unwrap_or(memory.mem_free));
+    }
+    // An emulated kernel may leave out lines that the parser requires.
+    let system = rustix::system::sysinfo();
+    #[allow(clippy::useless_conversion, reason = "these counts are 32 bits wide on some targets")]
+    let bytes = |count| u64::from(count) * u64::from(system.mem_unit);
+    (bytes(system.totalram), bytes(system.freeram + system.bufferram))
+}

@@ -1,0 +1,4 @@
+//! Commands on the host.
+
+mod runs;
+mod streams;

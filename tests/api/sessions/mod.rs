@@ -1,0 +1,7 @@
+//! Isolated sessions: their creation, runs and end.
+
+mod background;
+mod faults;
+mod lifecycle;
+mod output;
+mod pool;

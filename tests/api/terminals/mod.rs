@@ -1,0 +1,5 @@
+//! Terminals.
+
+mod clients;
+mod in_session;
+mod on_host;
