@@ -4,7 +4,7 @@ use std::io::Write;
 
 use execd_conf::{Cli, ConfigError, Settings, Sources};
 
-use crate::hardening::Hardening;
+use crate::hardening::Protections;
 use crate::telemetry::Collector;
 
 /// With fewer, the daemon could not start a session beside the descriptors that it holds back.
@@ -31,8 +31,8 @@ pub fn checked(sources: &Sources) -> Result<Settings, ConfigError> {
 }
 
 /// The floor checks its own settings, and begins a complaint with the key.
-pub fn set_up_hardening(sources: &Sources, settings: &Settings) -> anyhow::Result<Hardening> {
-    Hardening::set_up(settings).map_err(|error| match error.to_string().split_once(": ") {
+pub fn set_up_hardening(sources: &Sources, settings: &Settings) -> anyhow::Result<Protections> {
+    Protections::set_up(settings).map_err(|error| match error.to_string().split_once(": ") {
         Some((key, cause)) if Settings::KEYS.contains(&key) => sources.blame(key, cause).into(),
         _ => error,
     })

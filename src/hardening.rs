@@ -3,17 +3,17 @@
 use anyhow::Context;
 use execd_conf::Settings;
 use execd_sys::process::host::{
-    FloorReport, FloorSettings, LandlockPaths, LayerState, install_floor, withhold_variables,
+    HardeningReport, HardeningSettings, LandlockPaths, ProtectionState, install_hardening, withhold_variables,
 };
 use rustix::process::{DumpableBehavior, getpid, set_child_subreaper, set_dumpable_behavior};
 use serde_json::{Value, json};
 
-pub struct Hardening {
+pub struct Protections {
     init_mode: &'static str,
-    layers: Vec<(&'static str, LayerState)>,
+    layers: Vec<(&'static str, ProtectionState)>,
 }
 
-impl Hardening {
+impl Protections {
     /// Call this before the daemon starts any child. It blocks.
     pub fn set_up(settings: &Settings) -> anyhow::Result<Self> {
         let init_mode = match settings.init {
@@ -32,7 +32,7 @@ impl Hardening {
             true => Settings::secret_variables().collect(),
             false => Vec::from_iter(Settings::variable("access_token")),
         });
-        let FloorReport { cap_drop, seccomp, landlock } = install_floor(FloorSettings {
+        let HardeningReport { cap_drop, seccomp, landlock } = install_hardening(HardeningSettings {
             keep_capabilities: settings.hardening.then_some(&settings.keep_capabilities),
             seccomp_deny: settings.seccomp_deny.as_deref(),
             landlock: settings.landlock.then(|| LandlockPaths {
@@ -45,22 +45,26 @@ impl Hardening {
         let layers =
             [("cap_drop", cap_drop), ("seccomp", seccomp), ("landlock", landlock)].map(|(name, state)| {
                 match state {
-                    LayerState::Active if !settings.init => (name, LayerState::Degraded(partial.into())),
+                    ProtectionState::Active if !settings.init => {
+                        (name, ProtectionState::Degraded(partial.into()))
+                    }
                     state => (name, state),
                 }
             });
         Ok(Self { init_mode, layers: layers.into() })
     }
 
-    pub fn with_audit(mut self, state: LayerState) -> Self {
+    pub fn with_audit(mut self, state: ProtectionState) -> Self {
         self.layers.push(("ebpf", state));
         self
     }
 
     pub fn shortcomings(&self) -> impl Iterator<Item = String> {
         self.layers.iter().filter_map(|(name, state)| match state {
-            LayerState::Degraded(cause) | LayerState::Unsupported(cause) => Some(format!("{name}: {cause}")),
-            LayerState::Active | LayerState::Disabled => None,
+            ProtectionState::Degraded(cause) | ProtectionState::Unsupported(cause) => {
+                Some(format!("{name}: {cause}"))
+            }
+            ProtectionState::Active | ProtectionState::Disabled => None,
         })
     }
 
@@ -69,10 +73,10 @@ impl Hardening {
         let mut report = json!({ "init_mode": self.init_mode, "signal_shield": self.init_mode == "pid1" });
         for (name, state) in &self.layers {
             report[name] = match state {
-                LayerState::Active => json!({ "state": "active" }),
-                LayerState::Degraded(cause) => json!({ "state": "degraded", "message": cause }),
-                LayerState::Unsupported(cause) => json!({ "state": "unsupported", "message": cause }),
-                LayerState::Disabled => json!({ "state": "disabled", "message": "it is not enabled" }),
+                ProtectionState::Active => json!({ "state": "active" }),
+                ProtectionState::Degraded(cause) => json!({ "state": "degraded", "message": cause }),
+                ProtectionState::Unsupported(cause) => json!({ "state": "unsupported", "message": cause }),
+                ProtectionState::Disabled => json!({ "state": "disabled", "message": "it is not enabled" }),
             };
         }
         report

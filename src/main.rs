@@ -25,12 +25,12 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::entrypoint::Entrypoint;
-use crate::hardening::Hardening;
-use crate::http::{Door, Server};
+use crate::hardening::Protections;
+use crate::http::{Acceptor, Server};
 use crate::telemetry::{Exporter, HostMetrics};
 
 /// For the last events of ended runs to reach their clients, and for layers to be removed.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const EXIT_GRACE: Duration = Duration::from_secs(1);
 /// They start on demand, and the limits on connections and sessions bound the demand. With tokio's
 /// 512, that many slow diffs would make a ping, a stop and a delete wait in line.
 const MAX_BLOCKING_THREADS: usize = 1 << 15;
@@ -42,7 +42,7 @@ pub struct App {
     pub commands: Arc<Commands>,
     pub terminals: Arc<Terminals>,
     pub host_metrics: HostMetrics,
-    pub hardening: Hardening,
+    pub hardening: Protections,
     pub interpreter: Arc<Interpreter>,
 }
 
@@ -69,7 +69,7 @@ fn run() -> anyhow::Result<ExitCode> {
     }
     let (_flush_logs_on_exit, log_level) = logging::start(&settings)?;
     config::exposures(&sources).for_each(|warning| tracing::warn!("{warning}"));
-    execd_sys::fd::raise_descriptor_limit();
+    execd_sys::fd::raise_fd_limit();
     let hardening = config::set_up_hardening(&sources, &settings)?;
     let (_flush_audit_on_exit, audit) = execd_audit::start(&execd_audit::Config {
         enabled: settings.audit,
@@ -87,13 +87,13 @@ fn run() -> anyhow::Result<ExitCode> {
         .build()
         .context("cannot start the runtime")?;
     let served = runtime.block_on(serve(live, hardening.with_audit(audit), entrypoint));
-    runtime.shutdown_timeout(LAST_WORDS);
+    runtime.shutdown_timeout(EXIT_GRACE);
     served
 }
 
 async fn serve(
     live: LiveSettings,
-    hardening: Hardening,
+    hardening: Protections,
     entrypoint: Option<Vec<OsString>>,
 ) -> anyhow::Result<ExitCode> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -118,7 +118,7 @@ async fn serve(
     let listener = TcpListener::bind(address)
         .await
         .with_context(|| format!("cannot listen on {}:{}", address.0, address.1))?;
-    let (address, door) = (listener.local_addr()?, Door::new(listener, live.clone()));
+    let (address, acceptor) = (listener.local_addr()?, Acceptor::new(listener, live.clone()));
     tracing::info!(%address, version = env!("CARGO_PKG_VERSION"), "listening");
     let app = Arc::new(App {
         settings: live.clone(),
@@ -146,7 +146,7 @@ async fn serve(
         OptionFuture::from(stopping).await.unwrap_or(0)
     };
     let code = tokio::select! {
-        never = server.accept(door) => match never {},
+        never = server.accept(acceptor) => match never {},
         code = until_the_end => code,
     };
 
@@ -157,12 +157,12 @@ async fn serve(
     }
     tokio::join!(terminals.shut_down(), sessions.shut_down(), commands.shut_down());
     // Jupyter finishes a shutdown that it has been asked for, whether or not we wait.
-    drop(tokio::time::timeout(LAST_WORDS, interpreter.delete_all(None)).await);
+    drop(tokio::time::timeout(EXIT_GRACE, interpreter.delete_all(None)).await);
     if settings.init {
         host::stop_descendants(settings.init_grace.0).await;
     }
     host::dismiss_watchdog();
-    server.drain(LAST_WORDS).await;
-    drop(tokio::time::timeout(LAST_WORDS, OptionFuture::from(exporter.map(Exporter::finish))).await);
+    server.drain(EXIT_GRACE).await;
+    drop(tokio::time::timeout(EXIT_GRACE, OptionFuture::from(exporter.map(Exporter::finish))).await);
     Ok(code.into())
 }

@@ -4,11 +4,11 @@ use execd_sys::failpoint;
 use ractor::{Actor, ActorProcessingErr, ActorRef, SupervisionEvent};
 
 /// Hits a failpoint that is named after the actor's type before each message.
-pub struct Wired<A>(pub A);
+pub struct WithFailpoint<A>(pub A);
 
 type Outcome<T = ()> = Result<T, ActorProcessingErr>;
 
-impl<A: Actor> Actor for Wired<A> {
+impl<A: Actor> Actor for WithFailpoint<A> {
     type Msg = A::Msg;
     type State = A::State;
     type Arguments = A::Arguments;
@@ -26,7 +26,7 @@ impl<A: Actor> Actor for Wired<A> {
     }
 
     async fn handle(&self, myself: ActorRef<A::Msg>, message: A::Msg, state: &mut A::State) -> Outcome {
-        failpoint::pass(std::any::type_name::<A>().rsplit("::").next().unwrap_or_default());
+        failpoint::hit(std::any::type_name::<A>().rsplit("::").next().unwrap_or_default());
         self.0.handle(myself, message, state).await
     }
 

@@ -88,7 +88,7 @@ impl Drop for Timer {
 }
 
 /// Times `work` on an isolated session. It runs in a task, so that a client who leaves cannot stop it half way.
-pub(crate) async fn to_the_end<T: Send + 'static>(
+pub(crate) async fn spawn_timed<T: Send + 'static>(
     operation: &'static str,
     work: impl Future<Output = Result<T, Error>> + Send + 'static,
 ) -> Result<T, Error> {

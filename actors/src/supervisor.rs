@@ -33,7 +33,7 @@ impl Supervisor {
         recover: impl FnOnce() -> F + Send + 'static,
     ) -> io::Result<ActorRef<A::Msg>> {
         #[cfg(debug_assertions)]
-        let actor = crate::failpoints::Wired(actor);
+        let actor = crate::failpoints::WithFailpoint(actor);
         let (child, _) =
             Actor::spawn_linked(None, actor, arguments, self.0.get_cell()).await.map_err(io::Error::other)?;
         drop(self.0.cast((child.get_id(), Box::new(move || Box::pin(recover())))));

@@ -11,9 +11,9 @@ use crate::cgroup::Limits;
 /// Where a sandbox finds the files that the daemon hands to its shells.
 pub const RUNTIME_DIR: &str = "/run/execd";
 
-/// What is fixed when a sandbox starts. Mounts come later, in an [`Attachment`].
+/// What is fixed when a sandbox starts. Mounts come later, in an [`MountPlan`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Base {
+pub struct SandboxConfig {
     pub share_net: bool,
     pub share_tmp: bool,
     pub identity: Identity,
@@ -55,7 +55,7 @@ pub struct Mount {
 
 /// The part of a sandbox that is bound late.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Attachment {
+pub struct MountPlan {
     /// In any order; shallow targets are mounted first.
     pub mounts: Vec<Mount>,
     /// Paths to cover with an empty directory or file. A mount may lie inside one.

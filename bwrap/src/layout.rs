@@ -10,7 +10,7 @@ use execd_layers::{DirectoryId, Layers, LostWorkspace};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use crate::config::{Access, Attachment, Base, Mount, RUNTIME_DIR, Source};
+use crate::config::{Access, Mount, MountPlan, RUNTIME_DIR, SandboxConfig, Source};
 use crate::mount_table::{MountTable, rebase};
 
 /// A path that a request may not use. The message names the path and the cause.
@@ -69,14 +69,14 @@ pub struct Layout {
 
 impl Layout {
     /// `layers` is asked once for each overlay, by its index in `workspaces`.
-    pub fn attachment(&self, layers: impl Fn(usize) -> Layers) -> Attachment {
+    pub fn attachment(&self, layers: impl Fn(usize) -> Layers) -> MountPlan {
         let workspaces = (0..self.workspaces.len()).map(|index| self.mount(index, || layers(index)));
         let binds = self.binds.iter().map(|bind| Mount {
             host_path: bind.source.clone(),
             target: bind.target.clone(),
             source: Source::Bind { writable: bind.writable },
         });
-        Attachment {
+        MountPlan {
             mounts: workspaces.chain(binds).collect(),
             masks: self.masks.clone(),
             links: self.links.clone(),
@@ -170,7 +170,7 @@ impl Host {
     pub fn lay_out(
         &self,
         policy: &Policy,
-        base: &Base,
+        base: &SandboxConfig,
         workspaces: &[Workspace],
         binds: &[Bind],
     ) -> Result<Layout, PathError> {
@@ -315,7 +315,7 @@ fn check_target(role: &'static str, target: &Path, layout: &Layout) -> Result<()
 fn resolve_bind(
     bind: &Bind,
     policy: &Policy,
-    base: &Base,
+    base: &SandboxConfig,
     private: &[PathBuf],
     layout: &Layout,
 ) -> Result<Bind, PathError> {

@@ -16,7 +16,7 @@ mod subcommand;
 
 pub use self::backend::{Bubblewrap, Isolator, Native};
 pub use self::cgroup::{Cgroups, Controller, Group, Limits, Usage};
-pub use self::config::{Access, Base, Mount};
+pub use self::config::{Access, Mount, SandboxConfig};
 pub use self::layout::{Bind, Host, Layout, PathError, Policy, Workspace};
 pub use self::peers::Peers;
 pub use self::protocol::Program;

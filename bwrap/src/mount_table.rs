@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 
 #[derive(Debug)]
 struct Entry {
@@ -22,7 +22,7 @@ impl MountTable {
     pub const PATH: &str = "/proc/self/mountinfo";
 
     pub fn read() -> io::Result<Self> {
-        Ok(Self::parse(&std::fs::read(Self::PATH).step("read the mount table")?))
+        Ok(Self::parse(&std::fs::read(Self::PATH).context("read the mount table")?))
     }
 
     // The procfs crate would leave escapes in place and fail on names that are not UTF-8.

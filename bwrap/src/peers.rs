@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::{fs, io};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::io::Errno;
 use rustix::net::{
     AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink, recv, send, socket_with,
@@ -39,7 +39,7 @@ impl Peers {
     /// This blocks.
     pub fn new(cgroups: Arc<Cgroups>) -> Self {
         let support =
-            probe().step("tell a session's connections from others").map_err(|error| error.to_string());
+            probe().context("tell a session's connections from others").map_err(|error| error.to_string());
         Self {
             cgroups,
             uids: RwLock::default(),

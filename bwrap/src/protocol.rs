@@ -9,7 +9,7 @@ use execd_sys::process::terminal::JobControl;
 use execd_sys::process::{Exit, Seccomp, Tag};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Attachment, Base, Mount};
+use crate::config::{Mount, MountPlan, SandboxConfig};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -18,7 +18,7 @@ pub enum Request {
     /// a private network's namespace.
     Prepare(Setup),
     /// The reply is `Mounted`.
-    Attach(Attachment),
+    Attach(MountPlan),
     /// Replaces the mounts at these indices of the attachment, all or none. The reply is `Mounted`,
     /// or `Failed` if nothing has changed.
     Swap {
@@ -51,7 +51,7 @@ pub enum Request {
     Pause,
     Resume,
     /// The reply is `Count`, of every process but init.
-    Census {
+    ProcessCount {
         besides: Option<i32>,
     },
     /// The reply is `Names`, of the processes that use these mounts. `shell` may have one as its root.
@@ -60,7 +60,7 @@ pub enum Request {
         shell: Option<i32>,
     },
     /// As `Pause` and `Holders`, but does neither if `shell` is the only process.
-    Quieten {
+    PauseAndListUsers {
         mounts: Vec<usize>,
         shell: Option<i32>,
     },
@@ -68,11 +68,11 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Setup {
-    pub base: Base,
+    pub base: SandboxConfig,
     /// The host's mount points in the home directory.
     pub in_home: Vec<PathBuf>,
     pub seccomp: Seccomp,
-    pub descriptor_limit: Option<u64>,
+    pub fd_limit: Option<u64>,
     pub has_freezer: bool,
 }
 

@@ -34,7 +34,7 @@ struct Call {
 }
 
 /// Matches init's replies to their callers. Dropping it closes the socket, which ends init.
-pub struct Link {
+pub struct Rpc {
     calls: mpsc::UnboundedSender<Call>,
     fatal: Arc<OnceLock<Failure>>,
 }
@@ -66,7 +66,7 @@ impl Replies {
     }
 }
 
-impl Link {
+impl Rpc {
     /// The task ends when the link closes.
     pub fn new(socket: UnixStream) -> io::Result<(Self, JoinHandle<io::Result<()>>)> {
         socket.set_nonblocking(true)?;

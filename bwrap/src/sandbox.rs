@@ -9,7 +9,7 @@ use std::time::Duration;
 use execd_sys::fs::View;
 use execd_sys::process::terminal::JobControl;
 use execd_sys::process::{Process, Seccomp, Tag};
-use execd_sys::{Context, before_any_change, is_out_of_descriptors};
+use execd_sys::{IoContext, before_any_change, is_out_of_fds};
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -17,11 +17,11 @@ use tokio::time::{sleep, timeout};
 
 use crate::backend::Isolator;
 use crate::cgroup::{Cgroups, Group};
-use crate::config::{Attachment, Base, Mount};
+use crate::config::{Mount, MountPlan, SandboxConfig};
 use crate::fork_server::{Launch, explain};
 use crate::layout::Host;
 use crate::protocol::{Program, Reply, Request, Setup};
-use crate::rpc::{Answer, Link};
+use crate::rpc::{Answer, Rpc};
 
 /// No event says when descriptors are free again.
 const DESCRIBE_RETRY: Duration = Duration::from_millis(20);
@@ -37,7 +37,7 @@ pub struct Spool {
 
 /// A sandbox. Dropping it kills every process inside.
 pub struct Sandbox {
-    link: Link,
+    link: Rpc,
     init: OwnedFd,
     home: PathBuf,
     inbound: Spool,
@@ -51,31 +51,31 @@ pub struct Sandbox {
 impl Sandbox {
     pub async fn start(
         isolator: Arc<dyn Isolator>,
-        base: Base,
+        base: SandboxConfig,
         seccomp: Seccomp,
         cgroups: Arc<Cgroups>,
         host: Arc<Host>,
     ) -> io::Result<Self> {
         let launch = move || {
             let group = (!base.limits.is_empty()).then(|| cgroups.create(base.limits)).transpose()?;
-            let mut doors = group.as_ref().map(Group::doors).transpose()?.unwrap_or_default();
+            let mut procs_files = group.as_ref().map(Group::procs_files).transpose()?.unwrap_or_default();
             let freezer = group.as_ref().and_then(Group::open_freezer).transpose()?;
             let has_freezer = freezer.is_some();
-            doors.extend(freezer.into_iter().flatten());
+            procs_files.extend(freezer.into_iter().flatten());
             let (epoch, in_home) = host.mounts_inside(base.home.as_deref());
             let launch = isolator.launch(base.share_net, epoch)?;
-            let descriptor_limit = execd_sys::fd::raise_descriptor_limit();
-            let setup = Setup { base, in_home, seccomp, descriptor_limit, has_freezer };
-            io::Result::Ok((launch, setup, epoch, group.map(Arc::new), doors))
+            let fd_limit = execd_sys::fd::raise_fd_limit();
+            let setup = Setup { base, in_home, seccomp, fd_limit, has_freezer };
+            io::Result::Ok((launch, setup, epoch, group.map(Arc::new), procs_files))
         };
-        let (Launch { socket, errors, holder }, setup, epoch, group, doors) =
+        let (Launch { socket, errors, holder }, setup, epoch, group, procs_files) =
             spawn_blocking(launch).await??;
-        let (link, relay) = Link::new(socket)?;
+        let (link, relay) = Rpc::new(socket)?;
 
-        let prepared = link.call(Request::Prepare(setup), doors, None).await;
+        let prepared = link.call(Request::Prepare(setup), procs_files, None).await;
         let (home, mut fds) = match prepared {
             Ok((Reply::Home(home), fds)) => {
-                (home, fds.step("receive the sandbox's descriptors")?.into_iter())
+                (home, fds.context("receive the sandbox's descriptors")?.into_iter())
             }
             Ok(_) => return Err(unexpected()),
             Err(error) if link.fatal().is_some() => return Err(error),
@@ -159,7 +159,7 @@ impl Sandbox {
         self.link.call(request, Vec::new(), None).await
     }
 
-    pub async fn attach(&self, attachment: Attachment) -> io::Result<()> {
+    pub async fn attach(&self, attachment: MountPlan) -> io::Result<()> {
         self.fetch_view(Request::Attach(attachment)).await
     }
 
@@ -187,7 +187,7 @@ impl Sandbox {
     fn check_room_for_view(&self) -> io::Result<()> {
         let count = self.view().map_or(0, |view| 1 + view.mounts.len() + view.memory.len());
         let spares: io::Result<Vec<_>> = (0..count).map(|_| self.init.try_clone()).collect();
-        spares.map(drop).step("open the sandbox's mounts").map_err(|error| before_any_change(&error))
+        spares.map(drop).context("open the sandbox's mounts").map_err(|error| before_any_change(&error))
     }
 
     /// Takes the reply to a swap or a freeze, and returns whether the mounts changed.
@@ -202,7 +202,7 @@ impl Sandbox {
         self.set_view(None);
         loop {
             match self.fetch_view(Request::Describe).await {
-                Err(error) if is_out_of_descriptors(&error) => sleep(DESCRIBE_RETRY).await,
+                Err(error) if is_out_of_fds(&error) => sleep(DESCRIBE_RETRY).await,
                 fetched => return fetched.map(|()| changed),
             }
         }
@@ -212,7 +212,7 @@ impl Sandbox {
         let (Reply::Mounted { in_memory, .. }, fds) = self.call(request).await? else {
             return Err(unexpected());
         };
-        self.set_view(Some(View::new(in_memory, fds.step("receive the sandbox's mounts")?)?));
+        self.set_view(Some(View::new(in_memory, fds.context("receive the sandbox's mounts")?)?));
         Ok(())
     }
 
@@ -248,8 +248,8 @@ impl Sandbox {
     }
 
     /// How many processes there are, not counting init and `besides`.
-    pub async fn census(&self, besides: Option<i32>) -> io::Result<usize> {
-        match self.call(Request::Census { besides }).await? {
+    pub async fn process_count(&self, besides: Option<i32>) -> io::Result<usize> {
+        match self.call(Request::ProcessCount { besides }).await? {
             (Reply::Count(count), _) => Ok(count),
             _ => Err(unexpected()),
         }
@@ -261,8 +261,12 @@ impl Sandbox {
     }
 
     /// Pauses whatever runs beside the idle `shell`, and names those of them that use `mounts`.
-    pub async fn quieten(&self, mounts: Vec<usize>, shell: Option<i32>) -> io::Result<Vec<String>> {
-        self.names(Request::Quieten { mounts, shell }).await
+    pub async fn pause_and_list_users(
+        &self,
+        mounts: Vec<usize>,
+        shell: Option<i32>,
+    ) -> io::Result<Vec<String>> {
+        self.names(Request::PauseAndListUsers { mounts, shell }).await
     }
 
     async fn names(&self, request: Request) -> io::Result<Vec<String>> {

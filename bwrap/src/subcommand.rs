@@ -5,7 +5,7 @@ use std::io::{self};
 use std::os::fd::OwnedFd;
 use std::process::ExitCode;
 
-use execd_sys::fd::inherited_descriptors;
+use execd_sys::fd::inherited_fds;
 use execd_sys::process::raw::default_signal_dispositions;
 
 use crate::fork_server;
@@ -31,7 +31,7 @@ pub fn run_if_asked() -> Option<ExitCode> {
     };
     #[allow(unsafe_code)]
     // SAFETY: `main` has only just begun, so nothing owns a descriptor.
-    let inherited = unsafe { inherited_descriptors() };
+    let inherited = unsafe { inherited_fds() };
     // A signal with a handler would reach PID 1, and one that is ignored would stay so in the workload.
     default_signal_dispositions();
     match inherited.and_then(|fds| stage(arguments.collect(), fds)) {

@@ -85,7 +85,7 @@ fn hint(name: &str) -> String {
     let name = name.trim().to_ascii_lowercase();
     let scored = Settings::KEYS.iter().map(|key| (strsim::jaro(key, &name), key));
     match scored.max_by(|one, other| one.0.total_cmp(&other.0)) {
-        Some((likeness, key)) if likeness > 0.8 => format!("did you mean `{key}`?"),
+        Some((fingerprint, key)) if fingerprint > 0.8 => format!("did you mean `{key}`?"),
         _ => "`execd --print-config` lists them all".into(),
     }
 }

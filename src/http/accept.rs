@@ -46,13 +46,13 @@ impl Shortage {
     }
 }
 
-pub struct Surplus {
+pub struct OverLimit {
     pub shortage: Shortage,
     /// Cancelled when newer connections need its place.
     pub displaced: CancellationToken,
 }
 
-pub struct Door {
+pub struct Acceptor {
     listener: TcpListener,
     settings: LiveSettings,
     /// Empty while descriptors are short.
@@ -61,15 +61,15 @@ pub struct Door {
     surplus: VecDeque<DropGuard>,
 }
 
-impl Door {
+impl Acceptor {
     pub fn new(listener: TcpListener, settings: LiveSettings) -> Self {
-        let mut door = Self { listener, settings, reserve: Vec::new(), surplus: VecDeque::new() };
-        door.restock();
-        door
+        let mut acceptor = Self { listener, settings, reserve: Vec::new(), surplus: VecDeque::new() };
+        acceptor.reserve_fds();
+        acceptor
     }
 
     /// Whether the reserve is whole. It takes all or nothing.
-    fn restock(&mut self) -> bool {
+    fn reserve_fds(&mut self) -> bool {
         if self.reserve.is_empty() {
             let copies = (0..RESERVED_DESCRIPTORS).map(|_| self.listener.as_fd().try_clone_to_owned());
             self.reserve = copies.collect::<io::Result<_>>().unwrap_or_default();
@@ -77,9 +77,9 @@ impl Door {
         !self.reserve.is_empty()
     }
 
-    pub async fn next(&mut self) -> (Connection, Option<Surplus>) {
+    pub async fn next(&mut self) -> (Connection, Option<OverLimit>) {
         let stream = self.accept().await;
-        let slot = match self.restock() {
+        let slot = match self.reserve_fds() {
             true => CONNECTIONS.reserve_if_room(1).ok_or(Shortage::Connections),
             false => Err(Shortage::Descriptors),
         };
@@ -89,7 +89,7 @@ impl Door {
                 self.surplus.pop_front();
             }
             self.surplus.push_back(displaced.clone().drop_guard());
-            Surplus { shortage, displaced }
+            OverLimit { shortage, displaced }
         });
         (Connection::new(stream, slot.ok(), self.settings.clone()), surplus)
     }

@@ -15,7 +15,7 @@ mod server;
 pub mod transfer;
 pub mod websocket;
 
-pub use self::accept::Door;
+pub use self::accept::Acceptor;
 pub use self::auth::TOKEN_HEADER;
 pub use self::connection::MIN_READ_BYTES;
 pub use self::descriptors::used;

@@ -24,7 +24,7 @@ use tokio_util::task::TaskTracker;
 use warp::Reply;
 use warp::reply::Response;
 
-use super::accept::{Door, Surplus};
+use super::accept::{Acceptor, OverLimit};
 use super::auth;
 use super::connection::{Connection, MIN_READ_BYTES};
 use super::error::ApiError;
@@ -57,14 +57,14 @@ impl Server {
     }
 
     /// Serves until it is dropped.
-    pub async fn accept(&self, mut door: Door) -> Infallible {
+    pub async fn accept(&self, mut acceptor: Acceptor) -> Infallible {
         loop {
-            let (connection, surplus) = door.next().await;
+            let (connection, surplus) = acceptor.next().await;
             self.serve(connection, surplus);
         }
     }
 
-    fn serve(&self, connection: Connection, surplus: Option<Surplus>) {
+    fn serve(&self, connection: Connection, surplus: Option<OverLimit>) {
         let stream = &connection.stream;
         // Events are small, and each should leave at once.
         let _ = stream.set_nodelay(true);
@@ -101,7 +101,7 @@ impl Server {
                     (Some(refusal), _) => refusal.map(Either::Left),
                     (None, Ok(None)) => {
                         let routing = AssertUnwindSafe(async {
-                            failpoint::pass("route");
+                            failpoint::hit("route");
                             BodyCharge::scope(routes.call(request)).await
                         });
                         let reply = routing.catch_unwind().await.unwrap_or_else(|_| Ok(panicked()))?;

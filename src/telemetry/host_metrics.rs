@@ -4,7 +4,7 @@
 use std::io;
 use std::time::Duration;
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use procfs::{Current, CurrentSI, KernelStats, Meminfo};
 use serde::Serialize;
 use tokio::sync::watch;
@@ -33,7 +33,7 @@ impl Ticks {
     fn read() -> Result<Self, String> {
         let KernelStats { total, cpu_time, .. } =
             KernelStats::current().map_err(|error| error.to_string())?;
-        // Guest time is part of user time already.
+        // SandboxChild time is part of user time already.
         let optional: u64 = [total.irq, total.softirq, total.steal].into_iter().flatten().sum();
         let busy = total.user + total.nice + total.system + optional;
         Ok(Self { cpus: cpu_time.len(), busy, idle: total.idle + total.iowait.unwrap_or(0) })
@@ -69,7 +69,7 @@ impl HostMetrics {
 
     pub fn snapshot(&self) -> io::Result<Snapshot> {
         let (cpu_count, cpu_used_pct) =
-            self.0.borrow().clone().map_err(io::Error::other).step("read /proc/stat")?;
+            self.0.borrow().clone().map_err(io::Error::other).context("read /proc/stat")?;
         let (total, available) = memory_bytes();
         Ok(Snapshot {
             cpu_count,

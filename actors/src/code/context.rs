@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use execd_budget::{BodyCharge, Reservation};
-use execd_interpreters::{Cell, ContextSpec, Execution, Fault, Jupyter, Kernel, Link, Progress, Reporter};
+use execd_interpreters::{
+    Cell, ContextSpec, Execution, Fault, Jupyter, Kernel, KernelConnection, Progress, Reporter,
+};
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use tokio::sync::{mpsc, watch};
 use tokio::time::timeout;
@@ -41,7 +43,7 @@ impl Context {
         let place =
             execd_budget::CONTEXTS.try_reserve(1).map_err(|error| Fault::TooMany(error.to_string()))?;
         let max_result_bytes = services.settings.get().max_result_bytes.ceiling();
-        let link = Link::start(jupyter.clone(), spec.clone(), max_result_bytes).await?;
+        let link = KernelConnection::start(jupyter.clone(), spec.clone(), max_result_bytes).await?;
         let (id, kernel) = (link.kernel().session, link.kernel.subscribe());
         let (registry, failed) = (services.clone(), id.clone());
         let recover = async move || registry.delete(&failed).await.unwrap_or(());
@@ -116,7 +118,7 @@ enum Message {
     Finished,
     /// Answered with the progress of the running cell, if there is one.
     Interrupt(RpcReplyPort<Option<watch::Receiver<Progress>>>),
-    LinkFailed,
+    ConnectionFailed,
 }
 
 struct State {
@@ -131,7 +133,7 @@ struct Admitter;
 impl Actor for Admitter {
     type Msg = Message;
     type State = State;
-    type Arguments = (Link, Reservation);
+    type Arguments = (KernelConnection, Reservation);
 
     async fn pre_start(
         &self,
@@ -143,7 +145,7 @@ impl Actor for Admitter {
         let serving = AbortOnDropHandle::new(serving);
         let watching = tokio::spawn(async move {
             if serving.await.is_err() {
-                drop(myself.cast(Message::LinkFailed));
+                drop(myself.cast(Message::ConnectionFailed));
             }
         });
         Ok(State { cells, running: None, holdings: Some((AbortOnDropHandle::new(watching), place)) })
@@ -175,7 +177,7 @@ impl Actor for Admitter {
                 }
                 drop(reply.send(state.running.as_ref().map(watch::Sender::subscribe)));
             }
-            Message::LinkFailed => return Err("the task that talks to a kernel panicked".into()),
+            Message::ConnectionFailed => return Err("the task that talks to a kernel panicked".into()),
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use std::time::SystemTime;
 
 use dashmap::DashMap;
 use execd_conf::LiveSettings;
-use execd_shell::{Ending, HostVenue, env};
+use execd_shell::{Ending, HostExecutor, env};
 use execd_sys::process::host::Environment;
 use tokio::task::{JoinSet, spawn_blocking};
 use uuid::Uuid;
@@ -55,7 +55,7 @@ impl Commands {
         let settings = live.get();
         let (chosen, fallback) = (settings.shell.clone(), spill_directory.clone());
         let shell = spawn_blocking(move || {
-            HostVenue::remove_abandoned(&fallback);
+            HostExecutor::remove_abandoned(&fallback);
             execd_shell::find_program(chosen.as_deref())
         });
         let envs_file = settings.envs_file.clone().unwrap_or_else(|| settings.upper_root.join("envs"));

@@ -18,7 +18,7 @@ const TEXT_BYTES: u64 = 32 << 20;
 const RESUMABLE_OUTPUT_BYTES: u64 = 256 << 20;
 
 /// Finished commands, oldest first, within a count, a size and an age.
-struct Shelf {
+struct RetentionQueue {
     entries: VecDeque<(Arc<Command>, u64, Instant)>,
     bytes: u64,
     max_count: usize,
@@ -26,7 +26,7 @@ struct Shelf {
     max_age: Duration,
 }
 
-impl Shelf {
+impl RetentionQueue {
     fn new(max_count: usize, max_bytes: u64, max_age: Duration) -> Self {
         Self { entries: VecDeque::new(), bytes: 0, max_count, max_bytes, max_age }
     }
@@ -47,9 +47,9 @@ impl Shelf {
 
 /// They are separate so that many quick commands cannot push out a background command's log.
 struct Shelves {
-    foreground: Shelf,
-    foreground_output: Shelf,
-    background: Shelf,
+    foreground: RetentionQueue,
+    foreground_output: RetentionQueue,
+    background: RetentionQueue,
 }
 
 pub struct Records {
@@ -61,9 +61,13 @@ pub struct Records {
 impl Records {
     pub fn new(retention: Duration) -> Self {
         let shelves = Shelves {
-            foreground: Shelf::new(10_000, TEXT_BYTES, retention),
-            foreground_output: Shelf::new(1024, RESUMABLE_OUTPUT_BYTES, retention.min(RESUME_WINDOW)),
-            background: Shelf::new(4096, TEXT_BYTES, retention),
+            foreground: RetentionQueue::new(10_000, TEXT_BYTES, retention),
+            foreground_output: RetentionQueue::new(
+                1024,
+                RESUMABLE_OUTPUT_BYTES,
+                retention.min(RESUME_WINDOW),
+            ),
+            background: RetentionQueue::new(4096, TEXT_BYTES, retention),
         };
         Self { by_id: DashMap::new(), shelves: Mutex::new(shelves), retention }
     }

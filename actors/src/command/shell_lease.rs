@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use execd_budget::Reservation;
-use execd_shell::{Ending, HostVenue, Launcher, Output, Script, Shell, Snapshot, StopReason};
+use execd_shell::{Ending, HostExecutor, Launcher, Output, Script, Shell, Snapshot, StopReason};
 use execd_sys::failpoint;
 use ractor::ActorRef;
 use tokio::sync::oneshot;
@@ -17,15 +17,15 @@ pub(super) struct Loan {
     pub origin: Arc<Origin>,
     pub actor: ActorRef<Message>,
     pub is_own: bool,
-    pub launcher: Arc<Launcher<HostVenue>>,
-    pub shell: Option<Shell<HostVenue>>,
+    pub launcher: Arc<Launcher<HostExecutor>>,
+    pub shell: Option<Shell<HostExecutor>>,
     pub snapshot: Option<Snapshot>,
     /// Among the session's runs, and among all.
     pub slots: Option<[Reservation; 2]>,
 }
 
 impl Loan {
-    pub async fn conduct(mut self, mut run: ShellRun, started: Started) {
+    pub async fn run_to_end(mut self, mut run: ShellRun, started: Started) {
         if started.is_closed() {
             return;
         }
@@ -35,7 +35,7 @@ impl Loan {
         match self.begin(&mut run.script).await {
             Ok((shell, (output, mut finish))) => {
                 drop((started.send(Ok(output)), run.script));
-                failpoint::pass("shell-run");
+                failpoint::hit("shell-run");
                 let ending = tokio::select! {
                     biased;
                     ending = shell.finished() => ending,
@@ -67,7 +67,7 @@ impl Loan {
     async fn begin(
         &mut self,
         script: &mut Script,
-    ) -> Result<(&mut Shell<HostVenue>, (Output, oneshot::Sender<execd_shell::Outcome>)), Error> {
+    ) -> Result<(&mut Shell<HostExecutor>, (Output, oneshot::Sender<execd_shell::Outcome>)), Error> {
         let shell = match self.shell.take().filter(Shell::is_ready) {
             Some(shell) => shell,
             None => {

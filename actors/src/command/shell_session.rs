@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use execd_budget::{Counter, Reservation, check_queue};
-use execd_shell::{HostVenue, Launcher, Output, Script, Shell, Snapshot, env};
+use execd_shell::{HostExecutor, Launcher, Output, Script, Shell, Snapshot, env};
 use execd_sys::process::host::Environment;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio::sync::oneshot;
@@ -33,7 +33,7 @@ pub(super) enum Message {
     Run(Box<ShellRun>, Started),
     /// The session's own shell has finished its run, and is saving its state.
     Saving,
-    ShellBack(Option<Box<Shell<HostVenue>>>, Option<Snapshot>),
+    ShellBack(Option<Box<Shell<HostExecutor>>>, Option<Snapshot>),
     Delete,
 }
 
@@ -49,9 +49,9 @@ pub(super) struct Origin {
 }
 
 impl Origin {
-    async fn launcher(self: &Arc<Self>) -> Result<Arc<Launcher<HostVenue>>, Error> {
+    async fn launcher(self: &Arc<Self>) -> Result<Arc<Launcher<HostExecutor>>, Error> {
         let origin = self.clone();
-        let venue = spawn_blocking(move || HostVenue::create(&origin.shared.spill_directory)).await??;
+        let venue = spawn_blocking(move || HostExecutor::create(&origin.shared.spill_directory)).await??;
         Ok(Arc::new(Launcher::new(venue, self.shared.shell.clone(), self.env.clone().into_iter().collect())))
     }
 }
@@ -115,7 +115,7 @@ impl ShellSession {
 /// Where the session's own shell is.
 enum Seat {
     /// `None` if it has ended. The next run starts another.
-    Free(Option<Box<Shell<HostVenue>>>),
+    Free(Option<Box<Shell<HostExecutor>>>),
     Lent,
     /// Runs wait now, so that they see the state that the last one left.
     Saving,
@@ -124,7 +124,7 @@ enum Seat {
 struct State {
     origin: Arc<Origin>,
     /// The last is in use. There are more if a directory was removed from under the session.
-    launchers: Vec<Arc<Launcher<HostVenue>>>,
+    launchers: Vec<Arc<Launcher<HostExecutor>>>,
     seat: Seat,
     snapshot: Option<Snapshot>,
     waiting: VecDeque<(Box<ShellRun>, Started)>,
@@ -221,7 +221,7 @@ impl Actor for ShellActor {
         }
         while let Some((run, started)) = state.waiting.pop_front_if(|_| !matches!(state.seat, Seat::Saving)) {
             match state.lend(&myself).await {
-                Ok(loan) => drop(state.runs.spawn(loan.conduct(*run, started))),
+                Ok(loan) => drop(state.runs.spawn(loan.run_to_end(*run, started))),
                 Err(error) => drop(started.send(Err(error))),
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use execd_budget::Reservation;
-use execd_bwrap::{Access, Base, Bind, Policy, Workspace};
+use execd_bwrap::{Access, Bind, Policy, SandboxConfig, Workspace};
 use execd_conf::{Profile, WorkspaceMode};
 use execd_sys::process::own_ids;
 use futures_util::future::OptionFuture;
@@ -16,7 +16,7 @@ use tokio::task::block_in_place;
 use super::Sessions;
 use crate::error::Error;
 use crate::metrics;
-use crate::pool::{self, Blueprint, Built, Checkpoint, Claimed, Factory, Kind, Stage, base};
+use crate::pool::{self, Checkpoint, Claimed, Factory, ReadySandbox, SandboxKey, SessionPlan, Stage, base};
 use crate::session::{Cause, Session, Shared};
 use crate::spec::SessionSpec;
 use crate::store::{DiskReserve, Manifest};
@@ -52,11 +52,11 @@ impl Sessions {
         let create = async move {
             let slot = sessions.take_slot()?;
             sessions.check_totals(&spec)?;
-            let blueprint = sessions.blueprint(&spec)?;
-            let built = sessions.obtain(&blueprint, None).await?;
-            sessions.start_session(Manifest::new(Arc::new(spec)), blueprint, built, slot).await
+            let plan = sessions.plan(&spec)?;
+            let built = sessions.obtain(&plan, None).await?;
+            sessions.start_session(Manifest::new(Arc::new(spec)), plan, built, slot).await
         };
-        metrics::to_the_end("create", create).await.map(Unclaimed::claim)
+        metrics::spawn_timed("create", create).await.map(Unclaimed::claim)
     }
 
     /// Makes `count` sessions, or none, from a checkpoint of `parent` or else from its present state.
@@ -77,16 +77,16 @@ impl Sessions {
             };
             let slots = (0..count).map(|_| sessions.take_slot()).collect::<Result<Vec<_>, _>>()?;
             sessions.check_totals(parent.spec())?;
-            let blueprint = sessions.blueprint(&parent.manifest().spec)?;
+            let plan = sessions.plan(&parent.manifest().spec)?;
             let checkpoint = match known {
                 Some(checkpoint) => checkpoint,
                 None => parent.capture(false).await?,
             };
-            let builds = stream::iter(0..count).map(|_| sessions.obtain(&blueprint, Some(&checkpoint)));
-            let built: Vec<Built> = builds.buffered(PARALLEL_FORKS).try_collect().await?;
+            let builds = stream::iter(0..count).map(|_| sessions.obtain(&plan, Some(&checkpoint)));
+            let built: Vec<ReadySandbox> = builds.buffered(PARALLEL_FORKS).try_collect().await?;
             // A new session is recorded after the reply, but a fork has changes to lose from the start.
             // All are recorded before any starts, since this can fail.
-            let record = |built: Built| {
+            let record = |built: ReadySandbox| {
                 let manifest = parent.manifest().for_fork();
                 built.directory.iter().try_for_each(|place| place.record(&manifest))?;
                 Ok((built, manifest))
@@ -94,7 +94,7 @@ impl Sessions {
             let recorded = block_in_place(|| built.into_iter().map(record).collect::<io::Result<Vec<_>>>())?;
             let mut forks = Vec::new();
             for ((built, manifest), slot) in recorded.into_iter().zip(slots) {
-                forks.push(sessions.start_session(manifest, blueprint.clone(), built, slot).await?);
+                forks.push(sessions.start_session(manifest, plan.clone(), built, slot).await?);
             }
             Ok(forks)
         };
@@ -104,11 +104,11 @@ impl Sessions {
     async fn start_session(
         &self,
         manifest: Manifest,
-        blueprint: Arc<Blueprint>,
-        built: Built,
+        plan: Arc<SessionPlan>,
+        built: ReadySandbox,
         slot: Reservation,
     ) -> Result<Unclaimed, Error> {
-        Ok(Unclaimed(Some(Session::start(self.shared.clone(), manifest, blueprint, built, slot).await?)))
+        Ok(Unclaimed(Some(Session::start(self.shared.clone(), manifest, plan, built, slot).await?)))
     }
 
     /// Gives `session` a new sandbox and empty layers. Its checkpoints stay.
@@ -117,16 +117,16 @@ impl Sessions {
         let sessions = self.clone();
         let target = session.clone();
         let reset = async move {
-            let blueprint = sessions.blueprint(session.spec())?;
+            let plan = sessions.plan(session.spec())?;
             if !session.is_disk_full() {
-                let built = sessions.obtain(&blueprint, None).await?;
-                return session.renew(session.exclude_urgently().await?, blueprint, built).await;
+                let built = sessions.obtain(&plan, None).await?;
+                return session.renew(session.exclude_urgently().await?, plan, built).await;
             }
             let mut admission = session.exclude_urgently().await?;
             let reserve = session.release_disk_reserve(&mut admission).await?;
             // Not from the pool, whose refill would use the space up.
-            let built = sessions.factory()?.build(&blueprint, None, None).await?;
-            session.renew(admission, blueprint, built).await?;
+            let built = sessions.factory()?.build(&plan, None, None).await?;
+            session.renew(admission, plan, built).await?;
             OptionFuture::from(reserve.map(DiskReserve::refill)).await;
             Ok(())
         };
@@ -163,47 +163,50 @@ impl Sessions {
         Ok(execd_budget::SESSIONS.try_reserve(1)?)
     }
 
-    fn blueprint(&self, spec: &SessionSpec) -> Result<Arc<Blueprint>, Error> {
-        let blueprint = block_in_place(|| blueprint(&self.shared, spec))?;
+    fn plan(&self, spec: &SessionSpec) -> Result<Arc<SessionPlan>, Error> {
+        let plan = block_in_place(|| plan(&self.shared, spec))?;
         if spec.share_net {
-            let identity = blueprint.kind.base.identity;
+            let identity = plan.kind.base.identity;
             self.peers().watch_uid(if identity.mapped { own_ids().0 } else { identity.uid });
         }
-        Ok(Arc::new(blueprint))
+        Ok(Arc::new(plan))
     }
 
     async fn obtain(
         &self,
-        blueprint: &Arc<Blueprint>,
+        plan: &Arc<SessionPlan>,
         parent: Option<&Arc<Checkpoint>>,
-    ) -> Result<Built, Error> {
+    ) -> Result<ReadySandbox, Error> {
         let factory = self.factory()?;
-        let (pool, stage) =
-            (self.pool.borrow().clone(), if parent.is_some() { Stage::Bare } else { Stage::Built });
+        let (pool, stage) = (
+            self.pool.borrow().clone(),
+            if parent.is_some() { Stage::WarmSandbox } else { Stage::ReadySandbox },
+        );
         if let Some(pool) = pool.filter(|_| self.shared.settings.get().pool_size > 0)
             && let Ok(CallResult::Success(claimed)) =
-                pool.call(|reply| pool::Message::Claim(blueprint.clone(), stage, reply), None).await
+                pool.call(|reply| pool::Message::Claim(plan.clone(), stage, reply), None).await
         {
             match claimed {
-                Claimed::Built(built) => return Ok(*built),
+                Claimed::ReadySandbox(built) => return Ok(*built),
                 // If it fails, a cold start either works or gives the true cause.
-                Claimed::Bare(bare) => {
-                    if let Ok(built) = factory.build(blueprint, Some(*bare), parent).await {
+                Claimed::WarmSandbox(bare) => {
+                    if let Ok(built) = factory.build(plan, Some(*bare), parent).await {
                         return Ok(built);
                     }
                 }
                 Claimed::Nothing => {}
             }
         }
-        factory.build(blueprint, None, parent).await
+        factory.build(plan, None, parent).await
     }
 }
 
 /// Checks a request against the host and the allowlists. This blocks.
-fn blueprint(shared: &Shared, spec: &SessionSpec) -> Result<Blueprint, Error> {
+fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
     let settings = &shared.settings.get();
     let usual = base(settings, spec.uid, spec.gid, spec.uid_mode, spec.limits);
-    let base = Base { share_net: spec.share_net, share_tmp: spec.profile == Profile::Balanced, ..usual };
+    let base =
+        SandboxConfig { share_net: spec.share_net, share_tmp: spec.profile == Profile::Balanced, ..usual };
     let access = |mode| match mode {
         WorkspaceMode::Rw => Access::ReadWrite,
         WorkspaceMode::Overlay => Access::CopyOnWrite,
@@ -230,14 +233,14 @@ fn blueprint(shared: &Shared, spec: &SessionSpec) -> Result<Blueprint, Error> {
         writable: &settings.allowed_writable,
         hidden: &hidden,
     };
-    Ok(Blueprint {
+    Ok(SessionPlan {
         layout: shared.host.lay_out(
             &policy,
             &base,
             &workspaces,
             &writable.chain(binds).collect::<Vec<_>>(),
         )?,
-        kind: Kind { base, env: spec.env.clone() },
+        kind: SandboxKey { base, env: spec.env.clone() },
         persist: spec.mounts.iter().map(|mount| mount.persist).collect(),
         layer_max_bytes: spec.layer_max_bytes,
     })

@@ -88,7 +88,7 @@ async fn scan_and_report(session: Session, quota: ActorRef<Message>) {
 }
 
 async fn scan(session: &Session) -> Option<Watch> {
-    failpoint::pass("scan");
+    failpoint::hit("scan");
     let (summary, meter) = (session.summary(), session.meter());
     let at_rest = !summary.working && !meter.has_writers().await;
     let began = Instant::now();

@@ -4,14 +4,14 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use execd_bwrap::{Access, Base, Controller, Limits, Policy, Workspace};
+use execd_bwrap::{Access, Controller, Limits, Policy, SandboxConfig, Workspace};
 use execd_conf::{Settings, UidMode};
 use execd_shell::{Ending, Script};
 use execd_sys::process::own_ids;
 use rustix::fs::statfs;
 use tokio::task::spawn_blocking;
 
-use super::factory::{Blueprint, Factory, Kind};
+use super::factory::{Factory, SandboxKey, SessionPlan};
 use crate::error::Error;
 use crate::spec::{EnvSpec, SessionSpec, identity};
 
@@ -224,9 +224,9 @@ async fn try_session(factory: &Factory, settings: &Settings, question: Question)
         access: question.access,
     };
     let (host, scratch_bytes) = (factory.host.clone(), settings.scratch_max_bytes.0);
-    let blueprint = spawn_blocking(move || {
+    let plan = spawn_blocking(move || {
         let (identity, home) = identity::resolve(question.uid, question.uid, question.mode);
-        let base = Base {
+        let base = SandboxConfig {
             share_net: question.share_net,
             share_tmp: false,
             identity,
@@ -236,10 +236,15 @@ async fn try_session(factory: &Factory, settings: &Settings, question: Question)
         };
         let layout =
             host.lay_out(&Policy { workspaces: None, writable: &[], hidden: &[] }, &base, &[workspace], &[])?;
-        let kind = Kind { base, env: EnvSpec::default() };
-        Ok::<_, Error>(Blueprint { kind, layout, persist: vec![question.persist], layer_max_bytes: 1 << 20 })
+        let kind = SandboxKey { base, env: EnvSpec::default() };
+        Ok::<_, Error>(SessionPlan {
+            kind,
+            layout,
+            persist: vec![question.persist],
+            layer_max_bytes: 1 << 20,
+        })
     });
-    let mut built = factory.build(&Arc::new(blueprint.await??), None, None).await?;
+    let mut built = factory.build(&Arc::new(plan.await??), None, None).await?;
     let code = if question.access == Access::CopyOnWrite { ": >execd-probe" } else { ":" };
     built.shell.settle().await;
     if !built.shell.is_ready() {

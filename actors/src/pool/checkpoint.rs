@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use execd_layers::{Frozen, Image};
+use execd_layers::{LayerSnapshot, LowerLayer};
 use execd_shell::Snapshot;
 use uuid::Uuid;
 
@@ -11,13 +11,13 @@ pub struct Checkpoint {
     pub id: Uuid,
     pub created_at: SystemTime,
     /// For each workspace, its image if it is an overlay.
-    pub(crate) images: Vec<Option<Image>>,
+    pub(crate) images: Vec<Option<LayerSnapshot>>,
     /// Absent if the shell had not run anything.
     pub(crate) snapshot: Option<Snapshot>,
 }
 
 impl Checkpoint {
-    pub(crate) fn frozen(&self) -> impl Iterator<Item = &Arc<Frozen>> {
+    pub(crate) fn frozen(&self) -> impl Iterator<Item = &Arc<LowerLayer>> {
         self.images.iter().flatten().flat_map(|image| &image.frozen)
     }
 }

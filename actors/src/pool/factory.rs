@@ -4,8 +4,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use execd_bwrap::{Access, Base, Cgroups, Host, Isolator, Layout, Mount, Sandbox};
-use execd_layers::{Layer, Top};
+use execd_bwrap::{Access, Cgroups, Host, Isolator, Layout, Mount, Sandbox, SandboxConfig};
+use execd_layers::{Layer, UpperLocation};
 use execd_shell::{Launcher, Shell, Snapshot};
 use execd_sys::process::Seccomp;
 use tokio::task::block_in_place;
@@ -21,22 +21,22 @@ const MEMORY_SLACK_BYTES: u64 = 1 << 20;
 
 /// All that the first step fixes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Kind {
-    pub base: Base,
+pub struct SandboxKey {
+    pub base: SandboxConfig,
     pub env: EnvSpec,
 }
 
 /// All that both steps fix.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Blueprint {
-    pub kind: Kind,
+pub struct SessionPlan {
+    pub kind: SandboxKey,
     pub layout: Layout,
     /// For each workspace, whether its layer is on disk.
     pub persist: Vec<bool>,
     pub layer_max_bytes: u64,
 }
 
-impl Blueprint {
+impl SessionPlan {
     /// Where shells start, and relative paths too.
     pub fn workspace(&self) -> &Path {
         let mut paths = self.layout.workspaces.iter().map(|workspace| workspace.path.as_path());
@@ -50,13 +50,13 @@ impl Blueprint {
 }
 
 /// A sandbox and its shell, with no workspace yet.
-pub struct Bare {
+pub struct WarmSandbox {
     pub launcher: Arc<Launcher>,
     shell: Option<Shell>,
 }
 
 /// A sandbox that lacks only its session.
-pub struct Built {
+pub struct ReadySandbox {
     pub id: Uuid,
     /// The generation of `host_writes` before its overlays were mounted.
     pub generation: u64,
@@ -79,7 +79,7 @@ pub struct Factory {
 }
 
 impl Factory {
-    async fn sandbox(&self, kind: &Kind) -> io::Result<Bare> {
+    async fn sandbox(&self, kind: &SandboxKey) -> io::Result<WarmSandbox> {
         let sandbox = Sandbox::start(
             self.isolator.clone(),
             kind.base.clone(),
@@ -90,41 +90,41 @@ impl Factory {
         .await?;
         let env =
             identity::environment(std::env::vars_os(), &kind.env, kind.base.identity.uid, sandbox.home());
-        Ok(Bare { launcher: Arc::new(Launcher::new(sandbox, self.shell.clone(), env)), shell: None })
+        Ok(WarmSandbox { launcher: Arc::new(Launcher::new(sandbox, self.shell.clone(), env)), shell: None })
     }
 
-    pub async fn bare(&self, kind: &Kind) -> io::Result<Bare> {
+    pub async fn bare(&self, kind: &SandboxKey) -> io::Result<WarmSandbox> {
         let bare = self.sandbox(kind).await?;
-        Ok(Bare { shell: Some(bare.launcher.resume(Path::new("/"), None, false).await?), ..bare })
+        Ok(WarmSandbox { shell: Some(bare.launcher.resume(Path::new("/"), None, false).await?), ..bare })
     }
 
     /// Finishes `bare`, or else starts from nothing. A fork has a `parent`.
     pub async fn build(
         &self,
-        blueprint: &Arc<Blueprint>,
-        bare: Option<Bare>,
+        plan: &Arc<SessionPlan>,
+        bare: Option<WarmSandbox>,
         parent: Option<&Arc<Checkpoint>>,
-    ) -> Result<Built, Error> {
+    ) -> Result<ReadySandbox, Error> {
         let id = Uuid::new_v4();
         let generation = crate::host_writes::generation();
         let bare = async {
             match bare {
                 Some(bare) => Ok(bare),
-                None => Ok(self.sandbox(&blueprint.kind).await?),
+                None => Ok(self.sandbox(&plan.kind).await?),
             }
         };
-        let layers = async { block_in_place(|| self.layers(id, blueprint, parent)) };
-        let (Bare { launcher, shell, .. }, (directory, mut layers)) = tokio::try_join!(biased; bare, layers)?;
+        let layers = async { block_in_place(|| self.layers(id, plan, parent)) };
+        let (WarmSandbox { launcher, shell, .. }, (directory, mut layers)) =
+            tokio::try_join!(biased; bare, layers)?;
         for layer in layers.iter_mut().flatten() {
-            if let Top::Memory { owner, .. } = &mut layer.top {
+            if let UpperLocation::Memory { owner, .. } = &mut layer.top {
                 *owner = Arc::<Sandbox>::downgrade(&launcher.sandbox);
             }
         }
         let layers_of = |index: usize| layers[index].as_ref().expect("each overlay has a layer").layers();
-        let attach = launcher.sandbox.attach(blueprint.layout.attachment(layers_of));
+        let attach = launcher.sandbox.attach(plan.layout.attachment(layers_of));
 
-        let (workspace, snapshot) =
-            (blueprint.workspace(), parent.and_then(|parent| parent.snapshot.clone()));
+        let (workspace, snapshot) = (plan.workspace(), parent.and_then(|parent| parent.snapshot.clone()));
         let shell = match shell {
             Some(mut shell) => {
                 attach.await?;
@@ -133,16 +133,16 @@ impl Factory {
             // Init takes its orders in turn, and starts nothing after a failed attachment.
             None => tokio::try_join!(biased; attach, launcher.start(workspace, snapshot.as_ref(), false))?.1,
         };
-        Ok(Built { id, generation, launcher, shell, snapshot, directory, layers })
+        Ok(ReadySandbox { id, generation, launcher, shell, snapshot, directory, layers })
     }
 
     fn layers(
         &self,
         id: Uuid,
-        blueprint: &Blueprint,
+        plan: &SessionPlan,
         parent: Option<&Arc<Checkpoint>>,
     ) -> Result<(Option<SessionDirectory>, Vec<Option<Layer>>), Error> {
-        let Blueprint { layout, persist, layer_max_bytes, .. } = blueprint;
+        let SessionPlan { layout, persist, layer_max_bytes, .. } = plan;
         let store = || self.store.get().ok_or_else(|| io::Error::other("there is no state directory"));
         let directory =
             persist.contains(&true).then(|| store().map(|store| store.directory(id))).transpose()?;
@@ -150,8 +150,8 @@ impl Factory {
         for (index, workspace) in layout.workspaces.iter().enumerate() {
             let max_bytes = layer_max_bytes.saturating_add(MEMORY_SLACK_BYTES);
             let top = match directory.as_ref().filter(|_| persist[index]) {
-                Some(directory) => Top::Disk(directory.layer(index)),
-                None => Top::Memory { max_bytes, owner: Weak::<Sandbox>::new(), index },
+                Some(directory) => UpperLocation::Disk(directory.layer(index)),
+                None => UpperLocation::Memory { max_bytes, owner: Weak::<Sandbox>::new(), index },
             };
             layers.push(match parent.and_then(|parent| parent.images[index].as_ref()) {
                 _ if workspace.access != Access::CopyOnWrite => None,

@@ -1,23 +1,29 @@
 //! The sandbox configuration that a create gets by default.
 
-use execd_bwrap::{Base, Limits};
+use execd_bwrap::{Limits, SandboxConfig};
 use execd_conf::{Settings, UidMode};
 
-use super::factory::Kind;
+use super::factory::SandboxKey;
 use crate::spec::{EnvSpec, identity};
 
 /// The kind of session that a create with no options makes. This blocks.
-pub fn default_kind(settings: &Settings) -> Kind {
+pub fn default_key(settings: &Settings) -> SandboxKey {
     let limits = crate::spec::limits(settings, None, None, None).unwrap_or_default();
-    Kind { base: base(settings, None, None, UidMode::Setpriv, limits), env: EnvSpec::default() }
+    SandboxKey { base: base(settings, None, None, UidMode::Setpriv, limits), env: EnvSpec::default() }
 }
 
 /// The default kind of sandbox, for this identity and these limits. This blocks.
-pub fn base(settings: &Settings, uid: Option<u32>, gid: Option<u32>, mode: UidMode, limits: Limits) -> Base {
+pub fn base(
+    settings: &Settings,
+    uid: Option<u32>,
+    gid: Option<u32>,
+    mode: UidMode,
+    limits: Limits,
+) -> SandboxConfig {
     let (identity, home) = identity::resolve(uid, gid, mode);
     // Scratch files count as memory and outlive their writer. They must leave room for a shell.
     let scratch_bytes = limits
         .memory_bytes
         .map_or(settings.scratch_max_bytes.0, |memory| settings.scratch_max_bytes.ceiling().min(memory / 2));
-    Base { share_net: true, share_tmp: false, identity, home, scratch_bytes, limits }
+    SandboxConfig { share_net: true, share_tmp: false, identity, home, scratch_bytes, limits }
 }

@@ -1,10 +1,10 @@
 //! Keeps sandboxes warm. Each is used once.
 //!
-//! For each recent kind of session there is a shelf of bare sandboxes. A blueprint that comes a
-//! second time also gets a shelf of finished ones, whose overlays are mounted but unread: they
+//! For each recent kind of session there is a bucket of bare sandboxes. A plan that comes a
+//! second time also gets a bucket of finished ones, whose overlays are mounted but unread: they
 //! have cached nothing, so they show the workspace as it is when they are claimed.
 //!
-//! A shelf that runs empty grows, and shrinks again when it is left alone. A reload of the settings empties every shelf.
+//! A bucket that runs empty grows, and shrinks again when it is left alone. A reload of the settings empties every bucket.
 
 mod capabilities;
 mod checkpoint;
@@ -26,17 +26,17 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::capabilities::{Capabilities, persist, probe};
 pub use self::checkpoint::Checkpoint;
-use self::factory::Bare;
-pub use self::factory::{Blueprint, Built, Factory, Kind};
+use self::factory::WarmSandbox;
+pub use self::factory::{Factory, ReadySandbox, SandboxKey, SessionPlan};
 pub use self::key::base;
-use self::key::default_kind;
+use self::key::default_key;
 use crate::metrics;
 
 const MAX_KINDS: usize = 4;
 const MAX_BLUEPRINTS: usize = 8;
-/// A finished sandbox keeps its workspace's filesystem busy, so an unused shelf is cleared.
-const SHELF_LIFE: Duration = Duration::from_secs(300);
-/// A shelf that runs empty may grow to this many times `pool_size`.
+/// A finished sandbox keeps its workspace's filesystem busy, so an unused bucket is cleared.
+const BUCKET_LIFE: Duration = Duration::from_secs(300);
+/// A bucket that runs empty may grow to this many times `pool_size`.
 const GROWTH: usize = 4;
 /// It goes back to `pool_size` once it has been left alone for this long.
 const PEAK_LIFE: Duration = Duration::from_secs(20);
@@ -45,22 +45,22 @@ const PEAK_LIFE: Duration = Duration::from_secs(20);
 const REFILL_DELAY: Duration = Duration::from_millis(3);
 
 pub enum Claimed {
-    Built(Box<Built>),
-    Bare(Box<Bare>),
+    ReadySandbox(Box<ReadySandbox>),
+    WarmSandbox(Box<WarmSandbox>),
     Nothing,
 }
 
 /// How far along a sandbox may be.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
-    Bare,
-    Built,
+    WarmSandbox,
+    ReadySandbox,
 }
 
 pub enum Message {
-    Claim(Arc<Blueprint>, Stage, RpcReplyPort<Claimed>),
-    MadeBare(Kind, io::Result<Box<Bare>>),
-    MadeBuilt(Arc<Blueprint>, io::Result<Box<Built>>),
+    Claim(Arc<SessionPlan>, Stage, RpcReplyPort<Claimed>),
+    MadeWarm(SandboxKey, io::Result<Box<WarmSandbox>>),
+    MadeReady(Arc<SessionPlan>, io::Result<Box<ReadySandbox>>),
     Expire,
     Reloaded,
 }
@@ -71,7 +71,7 @@ pub struct Config {
     pub settings: LiveSettings,
 }
 
-struct Shelf<K, T> {
+struct Bucket<K, T> {
     key: K,
     stock: VecDeque<T>,
     wanted: usize,
@@ -80,8 +80,8 @@ struct Shelf<K, T> {
     last_used: Instant,
 }
 
-impl<K, T> Shelf<K, T> {
-    /// Finding a shelf empty that was once full means that demand has outrun it.
+impl<K, T> Bucket<K, T> {
+    /// Finding a bucket empty that was once full means that demand has outrun it.
     fn take(&mut self, size: usize) -> Option<T> {
         self.was_full |= self.stock.len() >= size;
         if self.stock.is_empty() && self.was_full && self.wanted < size.saturating_mul(GROWTH) {
@@ -92,52 +92,52 @@ impl<K, T> Shelf<K, T> {
 }
 
 /// Most recently used first.
-struct Shelves<K, T>(Vec<Shelf<K, T>>);
+struct Buckets<K, T>(Vec<Bucket<K, T>>);
 
-impl<K: PartialEq + Clone, T> Shelves<K, T> {
-    /// Moves a shelf to the front. One that was there already may then hold one more, up to `size`.
-    fn touch(&mut self, key: &K, first_wanted: usize, size: usize, limit: usize) -> &mut Shelf<K, T> {
-        let shelf = match self.0.iter().position(|shelf| shelf.key == *key).map(|index| self.0.remove(index))
-        {
-            Some(shelf) => Shelf {
-                wanted: size.min(shelf.wanted + 1).max(shelf.wanted),
-                last_used: Instant::now(),
-                ..shelf
-            },
-            None => Shelf {
-                key: key.clone(),
-                stock: VecDeque::new(),
-                wanted: size.min(first_wanted),
-                was_full: false,
-                last_used: Instant::now(),
-            },
-        };
+impl<K: PartialEq + Clone, T> Buckets<K, T> {
+    /// Moves a bucket to the front. One that was there already may then hold one more, up to `size`.
+    fn touch(&mut self, key: &K, first_wanted: usize, size: usize, limit: usize) -> &mut Bucket<K, T> {
+        let bucket =
+            match self.0.iter().position(|bucket| bucket.key == *key).map(|index| self.0.remove(index)) {
+                Some(bucket) => Bucket {
+                    wanted: size.min(bucket.wanted + 1).max(bucket.wanted),
+                    last_used: Instant::now(),
+                    ..bucket
+                },
+                None => Bucket {
+                    key: key.clone(),
+                    stock: VecDeque::new(),
+                    wanted: size.min(first_wanted),
+                    was_full: false,
+                    last_used: Instant::now(),
+                },
+            };
         self.0.truncate(limit - 1);
-        self.0.insert(0, shelf);
+        self.0.insert(0, bucket);
         &mut self.0[0]
     }
 
-    /// Gives up what was stocked for a peak, and clears the shelves that have gone unused, but for `kept`.
+    /// Gives up what was stocked for a peak, and clears the buckets that have gone unused, but for `kept`.
     fn expire(&mut self, size: usize, kept: Option<&K>) {
-        self.0.retain(|shelf| shelf.last_used.elapsed() < SHELF_LIFE || Some(&shelf.key) == kept);
-        for shelf in self.0.iter_mut().filter(|shelf| shelf.last_used.elapsed() > PEAK_LIFE) {
-            shelf.wanted = shelf.wanted.min(size);
-            shelf.stock.truncate(size);
+        self.0.retain(|bucket| bucket.last_used.elapsed() < BUCKET_LIFE || Some(&bucket.key) == kept);
+        for bucket in self.0.iter_mut().filter(|bucket| bucket.last_used.elapsed() > PEAK_LIFE) {
+            bucket.wanted = bucket.wanted.min(size);
+            bucket.stock.truncate(size);
         }
     }
 
     fn short(&self) -> Option<K> {
-        self.0.iter().find(|shelf| shelf.stock.len() < shelf.wanted).map(|shelf| shelf.key.clone())
+        self.0.iter().find(|bucket| bucket.stock.len() < bucket.wanted).map(|bucket| bucket.key.clone())
     }
 
     fn deliver(&mut self, key: &K, made: io::Result<T>) {
-        let Some(shelf) = self.0.iter_mut().find(|shelf| shelf.key == *key) else { return };
+        let Some(bucket) = self.0.iter_mut().find(|bucket| bucket.key == *key) else { return };
         match made {
-            Ok(item) => shelf.stock.push_back(item),
+            Ok(item) => bucket.stock.push_back(item),
             Err(error) => {
                 // The next claim tries again, and a create reports the cause.
                 tracing::warn!(%error, "cannot warm a sandbox");
-                shelf.wanted = 0;
+                bucket.wanted = 0;
             }
         }
     }
@@ -157,19 +157,19 @@ pub struct State {
     /// The settings under which all the stock was built.
     settings: Arc<Settings>,
     /// Always kept warm.
-    default_kind: Kind,
-    bare: Shelves<Kind, Box<Bare>>,
-    built: Shelves<Arc<Blueprint>, Box<Built>>,
+    default_key: SandboxKey,
+    bare: Buckets<SandboxKey, Box<WarmSandbox>>,
+    built: Buckets<Arc<SessionPlan>, Box<ReadySandbox>>,
     refill: Refill,
     _reloads: AbortOnDropHandle<()>,
 }
 
 impl State {
-    fn clear_shelves(&mut self) {
+    fn clear_buckets(&mut self) {
         let size = self.settings.pool_size;
         self.built.0.clear();
         self.bare.0.clear();
-        self.bare.touch(&self.default_kind, size, size, MAX_KINDS);
+        self.bare.touch(&self.default_key, size, size, MAX_KINDS);
         if self.refill == Refill::Busy {
             self.refill = Refill::Stale;
         }
@@ -180,37 +180,38 @@ impl State {
         std::mem::replace(&mut self.refill, Refill::Idle) == Refill::Busy
     }
 
-    fn claim(&mut self, blueprint: &Arc<Blueprint>, stage: Stage) -> Claimed {
-        let (size, layout) = (self.settings.pool_size, &blueprint.layout);
+    fn claim(&mut self, plan: &Arc<SessionPlan>, stage: Stage) -> Claimed {
+        let (size, layout) = (self.settings.pool_size, &plan.layout);
         // These can never match again: the host has changed under them.
-        self.built.0.retain(|shelf| {
-            let old = &shelf.key.layout;
+        self.built.0.retain(|bucket| {
+            let old = &bucket.key.layout;
             old.epoch >= layout.epoch
                 && (old == layout || (&old.workspaces, &old.binds) != (&layout.workspaces, &layout.binds))
         });
-        for shelf in &mut self.bare.0 {
-            shelf.stock.retain(|bare| {
+        for bucket in &mut self.bare.0 {
+            bucket.stock.retain(|bare| {
                 bare.launcher.sandbox.epoch() >= layout.epoch && bare.launcher.sandbox.is_alive()
             });
         }
-        let bare = self.bare.touch(&blueprint.kind, 1, size, MAX_KINDS);
-        let finished = (stage == Stage::Built).then(|| self.built.touch(blueprint, 0, size, MAX_BLUEPRINTS));
-        let mut finished = finished.filter(|shelf| shelf.wanted > 0);
-        finished.iter_mut().for_each(|shelf| shelf.stock.retain(|built| built.shell.is_ready()));
-        let bare = match finished.map(|shelf| shelf.take(size)) {
-            Some(Some(built)) => return Claimed::Built(built),
+        let bare = self.bare.touch(&plan.kind, 1, size, MAX_KINDS);
+        let finished =
+            (stage == Stage::ReadySandbox).then(|| self.built.touch(plan, 0, size, MAX_BLUEPRINTS));
+        let mut finished = finished.filter(|bucket| bucket.wanted > 0);
+        finished.iter_mut().for_each(|bucket| bucket.stock.retain(|built| built.shell.is_ready()));
+        let bare = match finished.map(|bucket| bucket.take(size)) {
+            Some(Some(built)) => return Claimed::ReadySandbox(built),
             // A shell must start inside the root that it will use.
             _ if layout.replaces_root() => None,
-            // The finished shelf grows in its place.
+            // The finished bucket grows in its place.
             Some(None) => bare.stock.pop_front(),
             None => bare.take(size),
         };
-        bare.map_or(Claimed::Nothing, Claimed::Bare)
+        bare.map_or(Claimed::Nothing, Claimed::WarmSandbox)
     }
 
     fn refill(&mut self, pool: ActorRef<Message>, delay: Duration) {
-        let (blueprint, kind, factory) = (self.built.short(), self.bare.short(), self.config.factory.clone());
-        if self.refill != Refill::Idle || blueprint.is_none() && kind.is_none() {
+        let (plan, kind, factory) = (self.built.short(), self.bare.short(), self.config.factory.clone());
+        if self.refill != Refill::Idle || plan.is_none() && kind.is_none() {
             return;
         }
         self.refill = Refill::Busy;
@@ -218,17 +219,17 @@ impl State {
             if !delay.is_zero() {
                 tokio::time::sleep(delay).await;
             }
-            if let Some(blueprint) = blueprint {
+            if let Some(plan) = plan {
                 let build = async {
-                    let mut built = factory.build(&blueprint, None, None).await.map_err(io::Error::other)?;
+                    let mut built = factory.build(&plan, None, None).await.map_err(io::Error::other)?;
                     built.shell.settle().await;
                     Ok(built)
                 };
                 let made = catch_panic(build).await;
-                let _ = pool.cast(Message::MadeBuilt(blueprint, made));
+                let _ = pool.cast(Message::MadeReady(plan, made));
             } else if let Some(kind) = kind {
                 let made = catch_panic(factory.bare(&kind)).await;
-                let _ = pool.cast(Message::MadeBare(kind, made));
+                let _ = pool.cast(Message::MadeWarm(kind, made));
             }
         });
     }
@@ -237,7 +238,7 @@ impl State {
 /// The pool starts no refill until it has heard how the last one ended, so a panic must become an error.
 async fn catch_panic<T>(make: impl Future<Output = io::Result<T>>) -> io::Result<Box<T>> {
     let make = async {
-        failpoint::pass("refill");
+        failpoint::hit("refill");
         make.await.map(Box::new)
     };
     AssertUnwindSafe(make).catch_unwind().await.unwrap_or_else(|_| Err(io::Error::other("internal error")))
@@ -266,13 +267,13 @@ impl Actor for Pool {
         let mut state = State {
             config,
             settings: settings.clone(),
-            default_kind: spawn_blocking(move || default_kind(&settings)).await?,
-            bare: Shelves(Vec::new()),
-            built: Shelves(Vec::new()),
+            default_key: spawn_blocking(move || default_key(&settings)).await?,
+            bare: Buckets(Vec::new()),
+            built: Buckets(Vec::new()),
             refill: Refill::Idle,
             _reloads: AbortOnDropHandle::new(reloads),
         };
-        state.clear_shelves();
+        state.clear_buckets();
         state.refill(myself, Duration::ZERO);
         Ok(state)
     }
@@ -287,31 +288,31 @@ impl Actor for Pool {
         let settings = state.config.settings.get();
         if !Arc::ptr_eq(&settings, &state.settings) {
             state.settings = settings.clone();
-            state.default_kind = spawn_blocking(move || default_kind(&settings)).await?;
-            state.clear_shelves();
+            state.default_key = spawn_blocking(move || default_key(&settings)).await?;
+            state.clear_buckets();
         }
         let mut delay = Duration::ZERO;
         match message {
-            Message::Claim(blueprint, stage, reply) => {
-                let claimed = state.claim(&blueprint, stage);
+            Message::Claim(plan, stage, reply) => {
+                let claimed = state.claim(&plan, stage);
                 metrics::count_pool_claim(!matches!(claimed, Claimed::Nothing));
                 drop(reply.send(claimed));
                 delay = REFILL_DELAY;
             }
-            Message::MadeBare(kind, made) => {
+            Message::MadeWarm(kind, made) => {
                 if state.end_refill() {
                     state.bare.deliver(&kind, made);
                 }
             }
-            Message::MadeBuilt(blueprint, made) => {
+            Message::MadeReady(plan, made) => {
                 if state.end_refill() {
-                    state.built.deliver(&blueprint, made);
+                    state.built.deliver(&plan, made);
                 }
             }
             Message::Reloaded => {}
             Message::Expire => {
                 state.built.expire(state.settings.pool_size, None);
-                state.bare.expire(state.settings.pool_size, Some(&state.default_kind));
+                state.bare.expire(state.settings.pool_size, Some(&state.default_key));
             }
         }
         state.refill(myself, delay);

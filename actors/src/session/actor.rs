@@ -16,11 +16,11 @@ use super::ending::Cause;
 use super::finished::FinishedRuns;
 use super::live::{Live, Seat};
 use super::meter::Meter;
-use super::mounts::Footing;
+use super::mounts::SessionMounts;
 use super::refresh::{self, Refreshed};
 use super::run::Run;
 use super::shared::Shared;
-use super::terminal::Presence;
+use super::terminal::ActivityGuard;
 use super::{Status, Summary};
 use crate::error::Error;
 use crate::host_writes;
@@ -45,10 +45,10 @@ pub enum Message {
     ShellBack(Option<Box<Shell>>, Option<Snapshot>),
     FindRun(Uuid, Reply<Arc<Run>>),
     /// Exclusive work has changed the layers and, with a launcher, the sandbox.
-    Refoot(Footing, Option<Arc<Launcher>>, Reply<()>),
-    UseCheckpoints(checkpoints::Errand),
-    SeatTerminal(Reply<Presence>),
-    /// A `Presence` was dropped.
+    SetMounts(SessionMounts, Option<Arc<Launcher>>, Reply<()>),
+    UseCheckpoints(checkpoints::CheckpointOp),
+    SeatTerminal(Reply<ActivityGuard>),
+    /// A `ActivityGuard` was dropped.
     TerminalLeft,
     End(Cause, Reply<()>),
 }
@@ -84,7 +84,7 @@ impl State {
         shared: Arc<Shared>,
         manifest: Manifest,
         directory: Option<SessionDirectory>,
-        footing: Footing,
+        footing: SessionMounts,
         max_bytes: u64,
     ) -> Self {
         let summary = Summary {
@@ -145,11 +145,16 @@ impl State {
         self.summary.frozen_bytes = self.checkpoints.bytes_with(&self.summary.footing);
     }
 
-    fn refoot(&mut self, footing: Footing, launcher: Option<Arc<Launcher>>, myself: &ActorRef<Message>) {
+    fn set_mounts(
+        &mut self,
+        footing: SessionMounts,
+        launcher: Option<Arc<Launcher>>,
+        myself: &ActorRef<Message>,
+    ) {
         if let Some((live, launcher)) = self.live.as_mut().zip(launcher) {
             let old = std::mem::replace(&mut live.launcher, launcher);
-            live.blueprint = footing.blueprint.clone().expect("a new sandbox has its blueprint");
-            live.post_lookout(myself.clone());
+            live.plan = footing.plan.clone().expect("a new sandbox has its plan");
+            live.watch_for_death(myself.clone());
             old.sandbox.kill();
         }
         self.summary.footing = Arc::new(footing);
@@ -311,7 +316,7 @@ impl Actor for SessionActor {
                     let _ = myself.cast(Message::Recorded(written));
                 });
             }
-            live.post_lookout(myself);
+            live.watch_for_death(myself);
         }
         state.publish();
         Ok(state)
@@ -363,8 +368,8 @@ impl Actor for SessionActor {
                     state.running.iter().find(|run| run.id == id).cloned().or_else(|| state.finished.get(id));
                 drop(reply.send(run.ok_or_else(|| Error::NotFound(format!("the session has no run {id}")))));
             }
-            Message::Refoot(footing, launcher, reply) => {
-                state.refoot(footing, launcher, &myself);
+            Message::SetMounts(footing, launcher, reply) => {
+                state.set_mounts(footing, launcher, &myself);
                 drop(reply.send(Ok(())));
             }
             Message::UseCheckpoints(work) => {

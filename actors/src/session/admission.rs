@@ -14,10 +14,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::actor::{Message, Reply};
 use super::ending::end_if_panicking;
-use super::mounts::Footing;
+use super::mounts::SessionMounts;
 use super::run::Run;
 use crate::host_writes;
-use crate::pool::Blueprint;
+use crate::pool::SessionPlan;
 use crate::store::SessionDirectory;
 
 pub enum Work {
@@ -115,7 +115,7 @@ impl Gate<Waiter> {
 /// A turn in a session. Dropping it lets the next in.
 pub struct Admission {
     pub(super) actor: ActorRef<Message>,
-    pub(super) footing: Arc<Footing>,
+    pub(super) footing: Arc<SessionMounts>,
     /// Keeps the layers on disk until the work is done, even if the session is deleted.
     pub(super) _directory: Option<Arc<SessionDirectory>>,
     pub(super) damage: Option<String>,
@@ -133,7 +133,7 @@ impl Admission {
 
     /// Lets the processes go on, and sends the shell back to its directory.
     pub(super) async fn resume(mut self) {
-        execd_sys::failpoint::pass("resume");
+        execd_sys::failpoint::hit("resume");
         if let Some(sandbox) = &self.sandbox {
             drop(sandbox.resume().await);
         }
@@ -166,14 +166,14 @@ pub struct Lease {
     /// Set for the session's own shell.
     pub owner: Option<ActorRef<Message>>,
     pub launcher: Arc<Launcher>,
-    pub blueprint: Arc<Blueprint>,
+    pub plan: Arc<SessionPlan>,
     pub shell: Option<Shell>,
     pub snapshot: Option<Snapshot>,
 }
 
 impl Lease {
     fn workspace(&self) -> &Path {
-        self.blueprint.workspace()
+        self.plan.workspace()
     }
 
     /// The shell, started from the last snapshot if it has ended or never began.

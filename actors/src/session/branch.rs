@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use execd_bwrap::Sandbox;
-use execd_layers::{Budget, Image, Layer, Surroundings};
+use execd_layers::{Budget, Layer, LayerSnapshot, MountContext};
 use futures_util::future::OptionFuture;
 use tokio::task::{block_in_place, yield_now};
 use tokio::time::timeout;
@@ -14,9 +14,9 @@ use uuid::Uuid;
 
 use super::Session;
 use super::admission::{Admission, Work};
-use super::mounts::{Footing, revert};
+use super::mounts::{SessionMounts, revert};
 use crate::error::Error;
-use crate::pool::{Blueprint, Built, Checkpoint};
+use crate::pool::{Checkpoint, ReadySandbox, SessionPlan};
 use crate::store::DiskReserve;
 
 /// How long a reset waits for the old processes to go.
@@ -64,7 +64,7 @@ impl Session {
     }
 
     /// An image of each overlay whose top is empty.
-    fn ready_images(&self, admission: &Admission) -> std::io::Result<Vec<Option<Image>>> {
+    fn ready_images(&self, admission: &Admission) -> std::io::Result<Vec<Option<LayerSnapshot>>> {
         let store = self.store()?;
         let image =
             |layer: &Option<Layer>| layer.as_ref().map_or(Ok(None), |layer| layer.ready_image(&store.shelf));
@@ -75,10 +75,10 @@ impl Session {
         &self,
         admission: &mut Admission,
         sandbox: &Arc<Sandbox>,
-        mut images: Vec<Option<Image>>,
-    ) -> Result<Vec<Option<Image>>, Error> {
+        mut images: Vec<Option<LayerSnapshot>>,
+    ) -> Result<Vec<Option<LayerSnapshot>>, Error> {
         let indices = self.overlays(None)?;
-        let is_held = quieten(admission, sandbox, &indices).await?;
+        let is_held = pause_and_list_users(admission, sandbox, &indices).await?;
         if images.iter().any(Option::is_some) {
             // All must be of one moment, and processes ran until now.
             images = self.ready_images(admission)?;
@@ -100,11 +100,11 @@ impl Session {
         admission: &mut Admission,
         sandbox: &Arc<Sandbox>,
         index: usize,
-    ) -> Result<Option<Image>, Error> {
+    ) -> Result<Option<LayerSnapshot>, Error> {
         let (layer, store, view) = (admission.layer(index)?, self.store()?, sandbox.view());
         let (host, meter) = (&self.0.shared.host, self.meter());
         let freeze = move || {
-            let surroundings = Surroundings {
+            let surroundings = MountContext {
                 merged: view.as_ref().map(|view| view.mounts[index].as_fd()),
                 protected: &host.protected(&layer.origin.workspace),
                 // Forks share these bytes, and a rename can be repeated, so they count.
@@ -114,25 +114,25 @@ impl Session {
                 Budget { shelf: &store.shelf, room: meter.max_bytes().saturating_sub(meter.frozen_bytes()) };
             layer.can_stack(&store.shelf).then(|| layer.freeze(surroundings, budget)).transpose()
         };
-        let Some((image, handover)) = block_in_place(freeze)? else { return Ok(None) };
+        let Some((image, swap)) = block_in_place(freeze)? else { return Ok(None) };
         if let Some(shell) = admission.shell() {
             shell.settle().await;
         }
-        let blueprint = admission.footing.blueprint.as_ref().expect("a live session has a blueprint");
-        let (new, old) = (blueprint.mount(index, &handover.new), blueprint.mount(index, &handover.old));
-        let (frozen, handovers) = (sandbox.freeze(index, new, old).await, vec![(index, handover)]);
+        let plan = admission.footing.plan.as_ref().expect("a live session has a plan");
+        let (new, old) = (plan.mount(index, &swap.new), plan.mount(index, &swap.old));
+        let (frozen, swaps) = (sandbox.freeze(index, new, old).await, vec![(index, swap)]);
         if let Ok(true) = frozen {
-            self.refoot(admission, admission.footing.with(&handovers), None).await?;
+            self.set_mounts(admission, admission.footing.with(&swaps), None).await?;
             return Ok(Some(image));
         }
         if let Err(error) = &frozen {
             self.end_unless_unchanged(sandbox, error).await;
         }
-        block_in_place(|| revert(handovers, Some(sandbox)));
+        block_in_place(|| revert(swaps, Some(sandbox)));
         Ok(frozen.map(|_| None)?)
     }
 
-    async fn copy(&self, layer: Layer) -> Result<Image, Error> {
+    async fn copy(&self, layer: Layer) -> Result<LayerSnapshot, Error> {
         let room = self.meter().max_bytes().saturating_sub(self.meter().scan().await);
         let (host, budget) = (&self.0.shared.host, Budget { shelf: &self.store()?.shelf, room });
         Ok(block_in_place(|| layer.copy_image(&host.protected(&layer.origin.workspace), budget))?)
@@ -144,7 +144,7 @@ impl Session {
         self.run_operation("rollback", async move {
             let (checkpoint, store) = (session.find_checkpoint(&checkpoint_id).await?, session.store()?);
             // First, so that a refusal stops nothing.
-            block_in_place(|| checkpoint.images.iter().flatten().try_for_each(Image::check))?;
+            block_in_place(|| checkpoint.images.iter().flatten().try_for_each(LayerSnapshot::check))?;
             let mut admission = session.exclude_urgently().await?;
             let reserve = if session.is_disk_full() {
                 session.release_disk_reserve(&mut admission).await?
@@ -156,8 +156,8 @@ impl Session {
                 let image = checkpoint.images[index].as_ref().expect("each overlay has an image");
                 Ok(layer.roll_back(image, &store.shelf)?)
             };
-            let handovers = session.hand_over(&admission, session.overlays(None)?, succeed)?;
-            session.mount(&mut admission, handovers, true).await?;
+            let swaps = session.hand_over(&admission, session.overlays(None)?, succeed)?;
+            session.mount(&mut admission, swaps, true).await?;
             tokio::spawn(async move {
                 // Lets the reply go out first.
                 yield_now().await;
@@ -198,27 +198,26 @@ impl Session {
     pub(crate) async fn renew(
         &self,
         mut admission: Admission,
-        blueprint: Arc<Blueprint>,
-        built: Built,
+        plan: Arc<SessionPlan>,
+        built: ReadySandbox,
     ) -> Result<(), Error> {
-        let Built { launcher, shell, snapshot, directory, mut layers, .. } = built;
+        let ReadySandbox { launcher, shell, snapshot, directory, mut layers, .. } = built;
         let succeed = move |index: usize, layer: &Layer| {
-            Ok(layer.yield_to(layers[index].take().expect("each overlay has a layer"))?)
+            Ok(layer.replace_with(layers[index].take().expect("each overlay has a layer"))?)
         };
-        let handovers = self.hand_over(&admission, self.overlays(None)?, succeed)?;
-        let footing = Footing {
+        let swaps = self.hand_over(&admission, self.overlays(None)?, succeed)?;
+        let footing = SessionMounts {
             rewinds: admission.footing.rewinds + 1,
             sandbox: Arc::downgrade(&launcher.sandbox),
-            blueprint: Some(blueprint.clone()),
-            ..admission.footing.with(&handovers)
+            plan: Some(plan.clone()),
+            ..admission.footing.with(&swaps)
         };
         execd_audit::label(self.id(), || Ok((launcher.sandbox.init_pid()?, launcher.sandbox.gone())));
-        self.refoot(&mut admission, footing, Some(launcher.clone())).await?;
+        self.set_mounts(&mut admission, footing, Some(launcher.clone())).await?;
 
         let old = admission.sandbox.replace(launcher.sandbox.clone()).expect("urgent work has a sandbox");
         let mut lease = admission.lease.take().expect("urgent work has the shell");
-        (lease.launcher, lease.blueprint, lease.shell, lease.snapshot) =
-            (launcher, blueprint, Some(shell), snapshot);
+        (lease.launcher, lease.plan, lease.shell, lease.snapshot) = (launcher, plan, Some(shell), snapshot);
         drop(tokio::join!(timeout(RESET_PATIENCE, old.gone()), lease.settle()));
         // It holds the old layers now.
         drop(directory);
@@ -227,14 +226,18 @@ impl Session {
 }
 
 /// Makes sure that no code of the user's runs. Returns whether a paused process uses one of these mounts.
-async fn quieten(admission: &mut Admission, sandbox: &Sandbox, mounts: &[usize]) -> Result<bool, Error> {
+async fn pause_and_list_users(
+    admission: &mut Admission,
+    sandbox: &Sandbox,
+    mounts: &[usize],
+) -> Result<bool, Error> {
     if let Some(shell) = admission.shell() {
         // Then it can go on stepping out while the layers are prepared.
-        if shell.has_no_traps() && sandbox.census(Some(shell.pid())).await? == 0 {
+        if shell.has_no_traps() && sandbox.process_count(Some(shell.pid())).await? == 0 {
             return Ok(false);
         }
         shell.settle().await;
     }
     let shell = admission.shell().map(|shell| shell.pid());
-    Ok(!sandbox.quieten(mounts.into(), shell).await?.is_empty())
+    Ok(!sandbox.pause_and_list_users(mounts.into(), shell).await?.is_empty())
 }

@@ -8,12 +8,12 @@ use uuid::Uuid;
 
 use super::Session;
 use super::actor::Message;
-use super::mounts::Footing;
+use super::mounts::SessionMounts;
 use crate::error::Error;
 use crate::pool::Checkpoint;
 
 /// Work for the actor to do on its list, which it lacks once the session is deleted.
-pub type Errand = Box<dyn FnOnce(Result<&mut Checkpoints, Error>) + Send>;
+pub type CheckpointOp = Box<dyn FnOnce(Result<&mut Checkpoints, Error>) + Send>;
 
 #[derive(Default)]
 pub struct Checkpoints {
@@ -56,7 +56,7 @@ impl Checkpoints {
     }
 
     /// The size of their layers and of those under `footing`, each counted once.
-    pub fn bytes_with(&self, footing: &Footing) -> u64 {
+    pub fn bytes_with(&self, footing: &SessionMounts) -> u64 {
         let mounted = footing.overlays().flat_map(|(_, layer)| &layer.frozen);
         let others = mounted.filter(|frozen| !self.users.contains_key(frozen.name()));
         self.bytes + others.map(|frozen| frozen.bytes()).sum::<u64>()

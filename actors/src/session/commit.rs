@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use execd_bwrap::Sandbox;
-use execd_layers::{CommitOptions, CommitReport, Layer, Part, Strategy, Surroundings};
+use execd_layers::{CommitOptions, CommitReport, Layer, MountContext, Part, Strategy};
 use tokio::task::spawn_blocking;
 
 use super::admission::{Admission, Work};
@@ -140,7 +140,7 @@ impl Session {
                 let merged = view.as_ref().map(|view| view.mounts[*index].as_fd());
                 Part {
                     layer,
-                    surroundings: Surroundings { merged, protected, grew: &grew },
+                    surroundings: MountContext { merged, protected, grew: &grew },
                     paths: paths.clone(),
                 }
             });
@@ -152,8 +152,8 @@ impl Session {
     /// Emptying a mounted layer would lose later writes, so a new one is mounted in its place.
     async fn empty(&self, admission: &mut Admission, indices: Vec<usize>) -> Result<(), Error> {
         let store = self.store()?;
-        let handovers = self.hand_over(admission, indices, move |_, layer| Ok(layer.empty(&store.shelf)?))?;
-        self.mount(admission, handovers, false).await?;
+        let swaps = self.hand_over(admission, indices, move |_, layer| Ok(layer.empty(&store.shelf)?))?;
+        self.mount(admission, swaps, false).await?;
         self.meter().scan().await;
         Ok(())
     }

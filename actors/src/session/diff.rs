@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Session;
 use crate::error::Error;
-use crate::metrics::{Timer, to_the_end};
+use crate::metrics::{Timer, spawn_timed};
 
 const CHUNK_BYTES: usize = 128 << 10;
 const CHUNKS_IN_FLIGHT: usize = 2;
@@ -122,7 +122,7 @@ impl Session {
     /// How the overlay at `path`, or else the first, differs from its workspace.
     pub async fn changes(&self, path: Option<&Path>) -> Result<Vec<Change>, Error> {
         let (index, session) = (self.overlays(path)?[0], self.clone());
-        to_the_end("changes", async move {
+        spawn_timed("changes", async move {
             let admission = session.share().await?;
             if admission.sandbox.is_none() && !session.spec().mounts[index].persist {
                 return Err(session.has_ended());

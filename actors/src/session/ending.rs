@@ -56,7 +56,7 @@ pub fn end_if_panicking(actor: &ActorRef<Message>) {
 }
 
 impl Session {
-    /// Runs `work` as `metrics::to_the_end` does. Work loses its sandbox when the session ends, so
+    /// Runs `work` as `metrics::spawn_timed` does. Work loses its sandbox when the session ends, so
     /// an I/O error after that is reported as the session's end.
     pub(crate) async fn run_operation<T: Send + 'static>(
         &self,
@@ -65,7 +65,7 @@ impl Session {
     ) -> Result<T, Error> {
         let is_active = || self.0.summary.borrow().status == Status::Active;
         let was_active = is_active();
-        let result = metrics::to_the_end(operation, work).await;
+        let result = metrics::spawn_timed(operation, work).await;
         if was_active && matches!(result, Err(Error::Io(_) | Error::Layer(LayerError::Io(_)))) {
             // The actor kills the sandbox before it publishes the end. Its next answer comes after both.
             let _ = self.use_checkpoints(|_| Ok(())).await;

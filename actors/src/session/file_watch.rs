@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::file_watcher::Follower;
-use super::mounts::Footing;
+use super::mounts::SessionMounts;
 use super::{Session, Status};
 use crate::error::Error;
 
@@ -56,7 +56,7 @@ impl Session {
     }
 
     /// If `is_new`, all that the top holds already is a change too.
-    async fn follow(&self, index: usize, is_new: bool) -> Result<(Follower, Arc<Footing>), Error> {
+    async fn follow(&self, index: usize, is_new: bool) -> Result<(Follower, Arc<SessionMounts>), Error> {
         let admission = self.share().await?;
         let layer = admission.sandbox.as_ref().ok_or_else(|| self.has_ended()).and(admission.layer(index))?;
         let follower = spawn_blocking(move || Follower::start(&layer, is_new)).await??;
@@ -66,13 +66,13 @@ impl Session {
     async fn relay(
         &self,
         index: usize,
-        (mut follower, mut footing): (Follower, Arc<Footing>),
+        (mut follower, mut footing): (Follower, Arc<SessionMounts>),
         sender: &mpsc::Sender<Result<Vec<WatchEvent>, Error>>,
     ) -> Result<std::convert::Infallible, Error> {
         let mut summary = self.0.summary.clone();
         loop {
             let (top, rewinds) = (footing.tops[index], footing.rewinds);
-            let has_moved = |now: &Footing| now.tops.get(index) != Some(&top);
+            let has_moved = |now: &SessionMounts| now.tops.get(index) != Some(&top);
             let is_over = tokio::select! {
                 () = follower.stirred() => false,
                 _ = summary.wait_for(|now| now.status != Status::Active || has_moved(&now.footing)) => true,

@@ -116,10 +116,10 @@ impl Follower {
         }
     }
 
-    /// With `to_the_end`, also what the kernel has not handed over yet.
-    pub fn read(&mut self, to_the_end: bool) -> Vec<WatchEvent> {
+    /// With `spawn_timed`, also what the kernel has not handed over yet.
+    pub fn read(&mut self, spawn_timed: bool) -> Vec<WatchEvent> {
         // The watcher's thread reads all waiting events between two requests.
-        for _ in 0..if to_the_end { 2 } else { 0 } {
+        for _ in 0..if spawn_timed { 2 } else { 0 } {
             drop(self.watcher.configure(Config::default()));
         }
         let Pending { mut paths, missed } = std::mem::take(&mut *self.inbox.pending());

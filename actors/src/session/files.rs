@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use execd_bwrap::Access;
-use execd_files::{Allowance, Area, LostArea, Medium, Quota, Sandboxed, Site};
+use execd_files::{Allowance, Area, FsTarget, LostArea, Quota, Sandboxed, TempLocation};
 use execd_layers::LostWorkspace;
 use execd_sys::fs::may_mount;
 use execd_sys::process::Identity;
@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Session;
 use super::meter::Meter;
-use super::mounts::Footing;
+use super::mounts::SessionMounts;
 use crate::error::Error;
 
 /// A long write claims up to this much ahead, so that it seldom has to ask.
@@ -24,14 +24,14 @@ const OVERHEAD_BYTES: u64 = 32 << 10;
 
 impl Session {
     /// Waits for a turn beside runs and diffs. The turn lasts until the site is dropped.
-    pub async fn files(&self) -> Result<Site, Error> {
+    pub async fn files(&self) -> Result<FsTarget, Error> {
         let admission = self.share().await?;
         let view = admission.sandbox.as_ref().and_then(|sandbox| sandbox.view());
-        let (Some(view), Some(blueprint)) = (view, admission.footing.blueprint.clone()) else {
+        let (Some(view), Some(plan)) = (view, admission.footing.plan.clone()) else {
             return Err(self.has_ended());
         };
-        let (layout, base) = (&blueprint.layout, &blueprint.kind.base);
-        let workspaces = layout.workspaces.iter().zip(&blueprint.persist).map(|(workspace, on_disk)| {
+        let (layout, base) = (&plan.layout, &plan.kind.base);
+        let workspaces = layout.workspaces.iter().zip(&plan.persist).map(|(workspace, on_disk)| {
             let cap = Cap { meter: self.meter().clone(), on_disk: *on_disk, runtime: Handle::current() };
             (
                 &workspace.path,
@@ -50,7 +50,7 @@ impl Session {
             areas: areas.collect(),
             view,
             private_tmp: !base.share_tmp,
-            workspace: blueprint.workspace().into(),
+            workspace: plan.workspace().into(),
             identity: Identity { mapped: base.identity.mapped || !may_mount(), ..base.identity },
             find_lost: Box::new(self.lost_areas(admission.footing.clone())),
             deleted: admission.deleted.clone(),
@@ -61,11 +61,11 @@ impl Session {
             over.cancelled().await;
             drop(admission);
         });
-        Ok(Site::Session(sandboxed))
+        Ok(FsTarget::Session(sandboxed))
     }
 
     /// The request's own thread looks for them, which saves a hop to another.
-    fn lost_areas(&self, footing: Arc<Footing>) -> impl Fn() -> Vec<LostArea> + Send + use<> {
+    fn lost_areas(&self, footing: Arc<SessionMounts>) -> impl Fn() -> Vec<LostArea> + Send + use<> {
         let session = self.clone();
         let runtime = Handle::current();
         move || {
@@ -99,9 +99,9 @@ struct Cap {
 }
 
 impl Quota for Cap {
-    fn allowance(&self, medium: Medium) -> Box<dyn Allowance> {
+    fn allowance(&self, medium: TempLocation) -> Box<dyn Allowance> {
         // A layer on disk is measured by its names, one in memory by its filesystem.
-        let is_metered = medium == Medium::Named || medium == Medium::Unnamed && !self.on_disk;
+        let is_metered = medium == TempLocation::Named || medium == TempLocation::Unnamed && !self.on_disk;
         Box::new(Claim { cap: self.clone(), is_metered, held: 0, unspent: 0, spent: 0 })
     }
 }

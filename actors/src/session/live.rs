@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::actor::Message;
 use super::admission::Lease;
 use super::ending::Cause;
-use crate::pool::Blueprint;
+use crate::pool::SessionPlan;
 
 /// Where the session's own shell is.
 pub enum Seat {
@@ -25,35 +25,35 @@ pub enum Seat {
 /// What only a session with a sandbox has.
 pub struct Live {
     pub launcher: Arc<Launcher>,
-    pub blueprint: Arc<Blueprint>,
+    pub plan: Arc<SessionPlan>,
     pub seat: Seat,
     pub snapshot: Option<Snapshot>,
     /// Tells the actor if the sandbox ends by itself.
-    lookout: Option<AbortOnDropHandle<()>>,
+    death_watch: Option<AbortOnDropHandle<()>>,
     _slot: Reservation,
 }
 
 impl Live {
     pub fn new(
         launcher: Arc<Launcher>,
-        blueprint: Arc<Blueprint>,
+        plan: Arc<SessionPlan>,
         shell: Shell,
         snapshot: Option<Snapshot>,
         slot: Reservation,
     ) -> Self {
         Self {
             launcher,
-            blueprint,
+            plan,
             seat: Seat::Free(Some(Box::new(shell))),
             snapshot,
-            lookout: None,
+            death_watch: None,
             _slot: slot,
         }
     }
 
-    pub fn post_lookout(&mut self, actor: ActorRef<Message>) {
+    pub fn watch_for_death(&mut self, actor: ActorRef<Message>) {
         let gone = self.launcher.sandbox.gone();
-        self.lookout = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+        self.death_watch = Some(AbortOnDropHandle::new(tokio::spawn(async move {
             gone.await;
             drop(actor.cast(Message::End(Cause::Crashed, oneshot::channel().0.into())));
         })));
@@ -71,7 +71,7 @@ impl Live {
         Lease {
             owner,
             launcher: self.launcher.clone(),
-            blueprint: self.blueprint.clone(),
+            plan: self.plan.clone(),
             shell,
             snapshot: self.snapshot.clone(),
         }

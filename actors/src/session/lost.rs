@@ -9,7 +9,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use super::Session;
-use super::mounts::Footing;
+use super::mounts::SessionMounts;
 use crate::error::Error;
 
 /// A description does not wait longer for a filesystem that hangs.
@@ -17,11 +17,11 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// Bounds the threads that a hung filesystem can hold, however often clients poll.
 static LOOKUPS: Semaphore = Semaphore::const_new(64);
 
-impl Footing {
+impl SessionMounts {
     /// Each lost workspace, with its index. This blocks.
     pub(super) fn lost_workspaces(&self) -> impl Iterator<Item = (usize, LostWorkspace)> {
         // Only a mount ties a session to a workspace without a layer.
-        let mounted = self.blueprint.as_ref().filter(|_| self.sandbox.strong_count() > 0);
+        let mounted = self.plan.as_ref().filter(|_| self.sandbox.strong_count() > 0);
         self.layers.iter().enumerate().filter_map(move |(index, layer)| {
             let lost = match layer {
                 Some(layer) => layer.lost_workspace(),
@@ -48,7 +48,7 @@ impl Session {
 
     /// For each session, its first lost workspace. If a filesystem does not answer in time, none is named.
     pub async fn lost_workspaces(sessions: &[Self]) -> Vec<Option<LostWorkspace>> {
-        let footings: Vec<Arc<Footing>> = sessions.iter().map(Self::footing).collect();
+        let footings: Vec<Arc<SessionMounts>> = sessions.iter().map(Self::footing).collect();
         let look = async {
             let permit = LOOKUPS.acquire().await.ok()?;
             let look = move || {

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::task::{JoinError, spawn_blocking};
 
 use super::Summary;
-use super::mounts::Footing;
+use super::mounts::SessionMounts;
 use crate::store::disk;
 
 pub struct Meter {
@@ -67,7 +67,7 @@ impl Meter {
         meter
     }
 
-    fn footing(&self) -> Arc<Footing> {
+    fn footing(&self) -> Arc<SessionMounts> {
         self.summary.borrow().footing.clone()
     }
 
@@ -161,7 +161,7 @@ impl Meter {
             let meter = self.clone();
             let footing = self.footing();
             let walk = spawn_blocking(move || {
-                failpoint::pass("walk");
+                failpoint::hit("walk");
                 footing.layers.iter().flatten().for_each(Layer::note_directories);
                 let disk_mark = meter.disk_mark();
                 let bytes = footing.layers.iter().flatten().map(Layer::usage).sum();
@@ -216,7 +216,7 @@ impl Meter {
     /// Whether any process but the idle shell could be writing.
     pub async fn has_writers(&self) -> bool {
         match self.footing().sandbox.upgrade() {
-            Some(sandbox) => sandbox.census(None).await.is_ok_and(|count| count > 1),
+            Some(sandbox) => sandbox.process_count(None).await.is_ok_and(|count| count > 1),
             None => false,
         }
     }

@@ -47,15 +47,15 @@ pub use self::ending::Cause;
 pub use self::file_watch::WatchEvent;
 use self::live::Live;
 use self::meter::Meter;
-use self::mounts::Footing;
+use self::mounts::SessionMounts;
 pub use self::registry::Registry;
 pub use self::run::{Run, RunRequest};
 pub use self::shared::Shared;
-pub use self::terminal::Guest;
+pub use self::terminal::SandboxChild;
 pub use self::workspace_locks::WorkspaceLocks;
 use crate::error::Error;
 use crate::metrics;
-use crate::pool::{Blueprint, Built};
+use crate::pool::{ReadySandbox, SessionPlan};
 use crate::spec::{MountSpec, SessionSpec};
 use crate::store::{Manifest, Stored};
 
@@ -83,7 +83,7 @@ pub struct Summary {
     pub(crate) activity: u64,
     /// Its overlays show all host writes up to this generation.
     pub(crate) fresh_generation: u64,
-    pub(crate) footing: Arc<Footing>,
+    pub(crate) footing: Arc<SessionMounts>,
     /// The size of all frozen layers that it or its checkpoints use.
     pub(crate) frozen_bytes: u64,
 }
@@ -104,20 +104,20 @@ impl Session {
     pub(crate) async fn start(
         shared: Arc<Shared>,
         manifest: Manifest,
-        blueprint: Arc<Blueprint>,
-        built: Built,
+        plan: Arc<SessionPlan>,
+        built: ReadySandbox,
         slot: Reservation,
     ) -> io::Result<Self> {
-        let Built { id, launcher, shell, snapshot, directory, layers, generation } = built;
+        let ReadySandbox { id, launcher, shell, snapshot, directory, layers, generation } = built;
         execd_audit::label(id, || Ok((launcher.sandbox.init_pid()?, launcher.sandbox.gone())));
-        let footing = Footing::new(layers, Some((&launcher.sandbox, &blueprint)));
-        let mut state = State::new(id, shared, manifest, directory, footing, blueprint.layer_max_bytes);
+        let footing = SessionMounts::new(layers, Some((&launcher.sandbox, &plan)));
+        let mut state = State::new(id, shared, manifest, directory, footing, plan.layer_max_bytes);
         if snapshot.is_some() {
             // A fork's shell has looked its directory up. Other overlays have read nothing yet.
             state.summary.fresh_generation = generation;
         }
-        state.live = Some(Live::new(launcher, blueprint.clone(), shell, snapshot, slot));
-        tracing::debug!(%id, workspace = ?blueprint.workspace(), "session created");
+        state.live = Some(Live::new(launcher, plan.clone(), shell, snapshot, slot));
+        tracing::debug!(%id, workspace = ?plan.workspace(), "session created");
         Self::spawn(state).await
     }
 
@@ -126,7 +126,7 @@ impl Session {
         let Stored { id, manifest, directory, layers, damage } = stored;
         let left = manifest.retained_until.and_then(|until| until.duration_since(SystemTime::now()).ok());
         let mut state =
-            State::new(id, shared, manifest, Some(directory), Footing::new(layers, None), u64::MAX);
+            State::new(id, shared, manifest, Some(directory), SessionMounts::new(layers, None), u64::MAX);
         state.damage = damage;
         state.mark_ended(Status::Destroyed, cause, left.unwrap_or_default());
         Self::spawn(state).await
@@ -184,7 +184,7 @@ impl Session {
         self.footing().sandbox.upgrade()?.group()
     }
 
-    fn footing(&self) -> Arc<Footing> {
+    fn footing(&self) -> Arc<SessionMounts> {
         self.0.summary.borrow().footing.clone()
     }
 

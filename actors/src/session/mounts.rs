@@ -4,7 +4,7 @@ use std::io;
 use std::sync::{Arc, Weak};
 
 use execd_bwrap::Sandbox;
-use execd_layers::{Handover, Layer};
+use execd_layers::{Layer, LayerSwap};
 use execd_shell::Launcher;
 use tokio::task::block_in_place;
 
@@ -13,11 +13,11 @@ use super::actor::Message;
 use super::admission::Admission;
 use super::ending::Cause;
 use crate::error::Error;
-use crate::pool::Blueprint;
+use crate::pool::SessionPlan;
 use crate::store::Store;
 
 #[derive(Clone, Default)]
-pub struct Footing {
+pub struct SessionMounts {
     /// For each workspace, its layer if it is an overlay.
     pub layers: Vec<Option<Layer>>,
     /// For each workspace, how often its top layer has been replaced.
@@ -26,33 +26,26 @@ pub struct Footing {
     pub rewinds: u64,
     pub sandbox: Weak<Sandbox>,
     /// Absent for a session that was found on disk.
-    pub blueprint: Option<Arc<Blueprint>>,
+    pub plan: Option<Arc<SessionPlan>>,
 }
 
 /// New layers, each with the index of its mount.
-pub type Handovers = Vec<(usize, Handover)>;
+pub type LayerSwaps = Vec<(usize, LayerSwap)>;
 
-impl Footing {
-    pub fn new(layers: Vec<Option<Layer>>, live: Option<(&Arc<Sandbox>, &Arc<Blueprint>)>) -> Self {
-        let (sandbox, blueprint) =
-            live.map(|(sandbox, blueprint)| (Arc::downgrade(sandbox), blueprint.clone())).unzip();
-        Self {
-            tops: vec![0; layers.len()],
-            layers,
-            rewinds: 0,
-            sandbox: sandbox.unwrap_or_default(),
-            blueprint,
-        }
+impl SessionMounts {
+    pub fn new(layers: Vec<Option<Layer>>, live: Option<(&Arc<Sandbox>, &Arc<SessionPlan>)>) -> Self {
+        let (sandbox, plan) = live.map(|(sandbox, plan)| (Arc::downgrade(sandbox), plan.clone())).unzip();
+        Self { tops: vec![0; layers.len()], layers, rewinds: 0, sandbox: sandbox.unwrap_or_default(), plan }
     }
 
     pub fn overlays(&self) -> impl Iterator<Item = (usize, &Layer)> {
         self.layers.iter().enumerate().filter_map(|(index, layer)| Some((index, layer.as_ref()?)))
     }
 
-    pub fn with(&self, handovers: &[(usize, Handover)]) -> Self {
+    pub fn with(&self, swaps: &[(usize, LayerSwap)]) -> Self {
         let mut footing = self.clone();
-        for (index, handover) in handovers {
-            footing.layers[*index] = Some(handover.new.clone());
+        for (index, swap) in swaps {
+            footing.layers[*index] = Some(swap.new.clone());
             footing.tops[*index] += 1;
         }
         footing
@@ -61,9 +54,9 @@ impl Footing {
 
 /// Puts the old layers back. If that fails, the session writes where no diff or commit would look,
 /// so it must not go on. This blocks.
-pub fn revert(handovers: Handovers, sandbox: Option<&Sandbox>) {
-    for (_, handover) in handovers {
-        if let Err(error) = handover.revert() {
+pub fn revert(swaps: LayerSwaps, sandbox: Option<&Sandbox>) {
+    for (_, swap) in swaps {
+        if let Err(error) = swap.revert() {
             tracing::error!(%error, "a session's layer cannot be put back");
             sandbox.inspect(|sandbox| sandbox.kill());
         }
@@ -80,21 +73,21 @@ impl Session {
         &self,
         admission: &Admission,
         indices: Vec<usize>,
-        mut succeed: impl FnMut(usize, &Layer) -> Result<Handover, Error>,
-    ) -> Result<Handovers, Error> {
+        mut succeed: impl FnMut(usize, &Layer) -> Result<LayerSwap, Error>,
+    ) -> Result<LayerSwaps, Error> {
         let layers = indices.iter().map(|index| admission.layer(*index)).collect::<Result<Vec<_>, _>>()?;
         block_in_place(|| {
-            let mut handovers = Vec::new();
+            let mut swaps = Vec::new();
             for (index, layer) in indices.into_iter().zip(layers) {
                 match succeed(index, &layer) {
-                    Ok(handover) => handovers.push((index, handover)),
+                    Ok(swap) => swaps.push((index, swap)),
                     Err(error) => {
-                        revert(handovers, admission.sandbox.as_deref());
+                        revert(swaps, admission.sandbox.as_deref());
                         return Err(error);
                     }
                 }
             }
-            Ok(handovers)
+            Ok(swaps)
         })
     }
 
@@ -102,22 +95,21 @@ impl Session {
     pub(super) async fn mount(
         &self,
         admission: &mut Admission,
-        handovers: Handovers,
+        swaps: LayerSwaps,
         kill: bool,
     ) -> Result<(), Error> {
         let shell = admission.shell().map(|shell| shell.pid());
-        if let (Some(sandbox), Some(blueprint)) = (admission.sandbox.clone(), &admission.footing.blueprint) {
-            let mounts =
-                handovers.iter().map(|(index, handover)| (*index, blueprint.mount(*index, &handover.new)));
+        if let (Some(sandbox), Some(plan)) = (admission.sandbox.clone(), &admission.footing.plan) {
+            let mounts = swaps.iter().map(|(index, swap)| (*index, plan.mount(*index, &swap.new)));
             if let Err(error) = sandbox.swap(mounts.collect(), kill, shell).await {
                 self.end_unless_unchanged(&sandbox, &error).await;
-                block_in_place(|| revert(handovers, Some(&sandbox)));
+                block_in_place(|| revert(swaps, Some(&sandbox)));
                 return Err(error.into());
             }
         }
         let footing =
-            Footing { rewinds: admission.footing.rewinds + 1, ..admission.footing.with(&handovers) };
-        self.refoot(admission, footing, None).await
+            SessionMounts { rewinds: admission.footing.rewinds + 1, ..admission.footing.with(&swaps) };
+        self.set_mounts(admission, footing, None).await
     }
 
     /// Ends the session, unless the remount that failed is known to have changed nothing. Call it
@@ -138,13 +130,13 @@ impl Session {
     }
 
     /// Tells the actor, and with it the meter and all later work.
-    pub(super) async fn refoot(
+    pub(super) async fn set_mounts(
         &self,
         admission: &mut Admission,
-        footing: Footing,
+        footing: SessionMounts,
         launcher: Option<Arc<Launcher>>,
     ) -> Result<(), Error> {
         admission.footing = Arc::new(footing.clone());
-        self.ask(|reply| Message::Refoot(footing, launcher, reply)).await
+        self.ask(|reply| Message::SetMounts(footing, launcher, reply)).await
     }
 }

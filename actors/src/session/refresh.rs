@@ -18,7 +18,7 @@ use super::Session;
 use super::actor::Message;
 use super::admission::Lease;
 use super::ending::end_if_panicking;
-use super::mounts::Footing;
+use super::mounts::SessionMounts;
 use crate::error::Error;
 use crate::host_writes;
 
@@ -35,7 +35,7 @@ pub struct Refreshed {
     pub is_complete: io::Result<bool>,
 }
 
-impl Footing {
+impl SessionMounts {
     /// Whether the daemon may have written to a workspace of its overlays since `generation`.
     pub(super) fn is_stale(&self, generation: u64) -> bool {
         self.overlays().any(|(_, layer)| host_writes::has_changed(&layer.origin.workspace, generation))
@@ -44,7 +44,12 @@ impl Footing {
 
 /// Refreshes the overlays and tells the actor, which admits nothing meanwhile. `is_alone` says that
 /// no work is admitted already, since a file request holds names that init cannot see.
-pub(super) async fn before_work(actor: ActorRef<Message>, footing: &Footing, lease: Lease, is_alone: bool) {
+pub(super) async fn before_work(
+    actor: ActorRef<Message>,
+    footing: &SessionMounts,
+    lease: Lease,
+    is_alone: bool,
+) {
     struct EndOnPanic(ActorRef<Message>);
     impl Drop for EndOnPanic {
         fn drop(&mut self) {
@@ -53,7 +58,7 @@ pub(super) async fn before_work(actor: ActorRef<Message>, footing: &Footing, lea
     }
 
     let actor = EndOnPanic(actor);
-    execd_sys::failpoint::pass("refresh");
+    execd_sys::failpoint::hit("refresh");
     let generation = host_writes::generation();
     let sandbox = lease.launcher.sandbox.clone();
     let is_complete = match refresh_around_shell(footing, lease).await {
@@ -66,7 +71,7 @@ pub(super) async fn before_work(actor: ActorRef<Message>, footing: &Footing, lea
 }
 
 /// Returns whether no process had anything of the overlays in use. The shell goes back to the actor.
-async fn refresh_around_shell(footing: &Footing, mut lease: Lease) -> io::Result<bool> {
+async fn refresh_around_shell(footing: &SessionMounts, mut lease: Lease) -> io::Result<bool> {
     let sandbox = lease.launcher.sandbox.clone();
     let pid = lease.shell.as_ref().map(|shell| shell.pid());
     let mut inside = lease.shell.as_mut().filter(|shell| is_in_subdirectory(&sandbox, footing, shell.pid()));
@@ -76,7 +81,7 @@ async fn refresh_around_shell(footing: &Footing, mut lease: Lease) -> io::Result
     }
     let refreshed = async {
         // Any other process could open a stale name just before the refresh, and close it just after.
-        let is_unused = sandbox.census(pid).await? == 0
+        let is_unused = sandbox.process_count(pid).await? == 0
             && sandbox.holders(footing.overlays().map(|(index, _)| index).collect(), pid).await?.is_empty();
         sandbox.refresh().await.map(|()| is_unused)
     };
@@ -88,7 +93,7 @@ async fn refresh_around_shell(footing: &Footing, mut lease: Lease) -> io::Result
 }
 
 /// Whether the current directory of `pid` may be a name that an overlay caches. An overlay's root is none.
-fn is_in_subdirectory(sandbox: &Sandbox, footing: &Footing, pid: i32) -> bool {
+fn is_in_subdirectory(sandbox: &Sandbox, footing: &SessionMounts, pid: i32) -> bool {
     // The kernel answers this from memory, so it does not block.
     let link =
         |view: Arc<View>| rustix::fs::readlinkat(&view.root, format!("proc/{pid}/cwd"), Vec::new()).ok();
@@ -144,14 +149,14 @@ impl Session {
     /// Records that work in this session may have written to the host paths that it can change directly.
     pub fn record_host_writes(&self) {
         let footing = self.footing();
-        let Some(blueprint) = &footing.blueprint else { return };
-        for workspace in blueprint.layout.workspaces.iter().filter(|one| one.access == Access::ReadWrite) {
+        let Some(plan) = &footing.plan else { return };
+        for workspace in plan.layout.workspaces.iter().filter(|one| one.access == Access::ReadWrite) {
             host_writes::record(&workspace.path);
         }
-        for bind in blueprint.layout.binds.iter().filter(|bind| bind.writable) {
+        for bind in plan.layout.binds.iter().filter(|bind| bind.writable) {
             host_writes::record(&bind.source);
         }
-        if blueprint.kind.base.share_tmp {
+        if plan.kind.base.share_tmp {
             host_writes::record(Path::new("/tmp"));
         }
     }

@@ -69,9 +69,9 @@ impl Run {
 }
 
 /// Gives an outcome to a run that never started or whose task panicked. Someone may be waiting to stop it.
-struct LastResort(Arc<Run>);
+struct OutcomeGuard(Arc<Run>);
 
-impl Drop for LastResort {
+impl Drop for OutcomeGuard {
     fn drop(&mut self) {
         if self.0.outcome().is_none() {
             self.0.outcome.send_replace(Some(Ending::Terminated.into()));
@@ -80,14 +80,14 @@ impl Drop for LastResort {
 }
 
 /// Tells the actor that a run is over, however its task ends.
-struct Attendance {
+struct RunGuard {
     actor: ActorRef<Message>,
     id: Uuid,
     own_shell: bool,
     _slot: Reservation,
 }
 
-impl Attendance {
+impl RunGuard {
     /// From now on, a new run waits for the session's shell instead of overlapping this one.
     fn announce_end(&self) {
         if self.own_shell {
@@ -96,7 +96,7 @@ impl Attendance {
     }
 }
 
-impl Drop for Attendance {
+impl Drop for RunGuard {
     fn drop(&mut self) {
         end_if_panicking(&self.actor);
         self.announce_end();
@@ -142,8 +142,8 @@ impl Session {
         let (session, slot) = (self.clone(), execd_budget::RUNS.try_reserve(1)?);
         let body_charge = BodyCharge::current();
         tokio::spawn(async move {
-            let run = LastResort(run);
-            session.conduct(&run.0, request, body_charge, slot, started).await;
+            let run = OutcomeGuard(run);
+            session.run_to_end(&run.0, request, body_charge, slot, started).await;
         });
         match (start.await.unwrap_or_else(|_| Err(Error::no_session(self.id()))), self.summary()) {
             (Err(Error::Io(_)), summary) if summary.status != Status::Active => Err(self.has_ended()),
@@ -151,7 +151,7 @@ impl Session {
         }
     }
 
-    async fn conduct(
+    async fn run_to_end(
         &self,
         run: &Arc<Run>,
         mut request: RunRequest,
@@ -168,7 +168,7 @@ impl Session {
             }
         };
         let mut lease: Lease = admission.lease.take().expect("a run is admitted with a lease");
-        let attendance = Attendance {
+        let guard = RunGuard {
             actor: self.0.actor.clone(),
             id: run.id,
             own_shell: lease.owner.is_some(),
@@ -176,7 +176,7 @@ impl Session {
         };
         if started.is_closed() {
             // The client left while the run waited for its turn.
-            return drop(attendance);
+            return drop(guard);
         }
         // This reads a counter in the kernel's memory, so it cannot block.
         let memory_kills = || self.group().map_or(0, |group| group.memory_kills());
@@ -189,7 +189,7 @@ impl Session {
         let (shell, output, mut finish) = match begun.await {
             Ok(begun) => begun,
             Err(error) => {
-                drop((attendance, admission, started.send(Err(error))));
+                drop((guard, admission, started.send(Err(error))));
                 return lease.settle().await;
             }
         };
@@ -207,8 +207,8 @@ impl Session {
                 (Some(admission), None)
             }
         };
-        failpoint::pass("run");
-        let ending = self.supervise(run, &attendance, shell, timeout, &mut finish).await;
+        failpoint::hit("run");
+        let ending = self.supervise(run, &guard, shell, timeout, &mut finish).await;
         let out_of_memory =
             matches!(ending, Ending::Exit(1..) | Ending::Signal(_)) && memory_kills() > kills_before;
         let outcome = Outcome { out_of_memory, ..ending.into() };
@@ -216,7 +216,7 @@ impl Session {
         self.record_host_writes();
         // The actor must hear of the end before the client does, or the client's next run would
         // count as overlapping this one, and its changes to the shell's state would be dropped.
-        drop((attendance, admission));
+        drop((guard, admission));
         drop(finish.send(outcome.clone()));
         if let Some(recorder) = recorder {
             drop(recorder.await);
@@ -232,7 +232,7 @@ impl Session {
     async fn supervise(
         &self,
         run: &Run,
-        attendance: &Attendance,
+        guard: &RunGuard,
         shell: &mut Shell,
         timeout: Duration,
         reader: &mut oneshot::Sender<Outcome>,
@@ -251,7 +251,7 @@ impl Session {
             Some(Ending::Terminated) => run.demanded.borrow().clone().unwrap_or(Ending::Terminated),
             Some(ending) => ending,
             None => {
-                attendance.announce_end();
+                guard.announce_end();
                 shell.stop().await;
                 run.demanded.borrow().clone().unwrap_or(Ending::Stopped(StopReason::Interrupted))
             }

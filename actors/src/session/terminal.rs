@@ -18,7 +18,7 @@ use tokio::time::timeout;
 use super::actor::{Message, State};
 use super::{Session, Status};
 use crate::error::Error;
-use crate::terminal::{Mode, Recipe, Streams, TerminalRequest};
+use crate::terminal::{Mode, Streams, TerminalRequest, TerminalSpec};
 
 /// The directory is entered after exec. Before it, a path through `/proc/self/fd` could name one of
 /// init's own descriptors.
@@ -27,33 +27,33 @@ const MAKE_DIRECTORY: &str = r#"{ [ -d "$1" ] || command -p mkdir -p "$1"; } && 
 const MAKE_DIRECTORY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Keeps the session from idling out, and its layers watched, until it is dropped.
-pub struct Presence {
+pub struct ActivityGuard {
     actor: ActorRef<Message>,
     launcher: Arc<Launcher>,
 }
 
-impl Drop for Presence {
+impl Drop for ActivityGuard {
     fn drop(&mut self) {
         drop(self.actor.cast(Message::TerminalLeft));
     }
 }
 
 impl State {
-    pub(super) fn seat_terminal(&mut self, myself: &ActorRef<Message>) -> Result<Presence, Error> {
+    pub(super) fn seat_terminal(&mut self, myself: &ActorRef<Message>) -> Result<ActivityGuard, Error> {
         let launcher = self.live.as_ref().ok_or_else(|| self.ended())?.launcher.clone();
         self.terminals += 1;
-        Ok(Presence { actor: myself.clone(), launcher })
+        Ok(ActivityGuard { actor: myself.clone(), launcher })
     }
 }
 
 /// A process that a terminal has in a session.
-pub struct Guest {
+pub struct SandboxChild {
     process: Process,
-    presence: Presence,
+    presence: ActivityGuard,
     pub session: Session,
 }
 
-impl Guest {
+impl SandboxChild {
     /// How it ended, or `None` if the session did. This is cancel safe.
     pub async fn wait(&mut self) -> Option<Exit> {
         let exit = self.process.wait().await;
@@ -69,41 +69,41 @@ impl Guest {
 
 impl Session {
     /// Fills in `request` from this session's shell, environment and workspace, and makes its directory.
-    pub(crate) async fn prepare_terminal(&self, request: TerminalRequest) -> Result<Recipe, Error> {
+    pub(crate) async fn prepare_terminal(&self, request: TerminalRequest) -> Result<TerminalSpec, Error> {
         let launcher = self.ask(Message::SeatTerminal).await?.launcher.clone();
-        let blueprint = self.footing().blueprint.clone();
-        let workspace = blueprint.as_ref().map_or(Path::new("/"), |blueprint| blueprint.workspace());
-        let recipe = Recipe::new(request, &launcher.program, launcher.env.clone(), workspace)?;
-        if recipe.cwd == workspace {
-            return Ok(recipe);
+        let plan = self.footing().plan.clone();
+        let workspace = plan.as_ref().map_or(Path::new("/"), |plan| plan.workspace());
+        let spec = TerminalSpec::new(request, &launcher.program, launcher.env.clone(), workspace)?;
+        if spec.cwd == workspace {
+            return Ok(spec);
         }
-        let (streams, mut guest) = self.start_script(MAKE_DIRECTORY, &recipe, Mode::Pipe).await?;
+        let (streams, mut guest) = self.start_script(MAKE_DIRECTORY, &spec, Mode::Pipe).await?;
         let cause = match timeout(MAKE_DIRECTORY_TIMEOUT, guest.wait()).await {
-            Ok(Some(Exit::Code(0))) => return Ok(recipe),
+            Ok(Some(Exit::Code(0))) => return Ok(spec),
             Ok(_) => streams.leftovers().into_iter().flat_map(|(_, bytes)| bytes).collect(),
             Err(_) => {
                 guest.control(JobControl::HangUp).await;
                 b"its filesystem does not answer".to_vec()
             }
         };
-        Err(recipe.unusable_directory(String::from_utf8_lossy(&cause).trim()))
+        Err(spec.unusable_directory(String::from_utf8_lossy(&cause).trim()))
     }
 
     pub(crate) async fn start_terminal(
         &self,
-        recipe: &Recipe,
+        spec: &TerminalSpec,
         mode: Mode,
-    ) -> Result<(Streams, Guest), Error> {
-        self.start_script(ENTER_DIRECTORY, recipe, mode).await
+    ) -> Result<(Streams, SandboxChild), Error> {
+        self.start_script(ENTER_DIRECTORY, spec, mode).await
     }
 
-    /// `script` gets the recipe's directory and then its command line as arguments.
+    /// `script` gets the spec's directory and then its command line as arguments.
     async fn start_script(
         &self,
         script: &str,
-        recipe: &Recipe,
+        spec: &TerminalSpec,
         mode: Mode,
-    ) -> Result<(Streams, Guest), Error> {
+    ) -> Result<(Streams, SandboxChild), Error> {
         // Held while starting only, so that no process appears in the middle of a commit.
         let _admission = self.share().await?;
         let presence = self.ask(Message::SeatTerminal).await?;
@@ -111,11 +111,11 @@ impl Session {
         let view = sandbox.view().ok_or_else(|| io::Error::other("the sandbox has no filesystem"))?;
         let (streams, theirs) = Streams::open(mode, Some(view.root.as_fd()))?;
         let wrapper: [OsString; 5] =
-            [recipe.argv[0].clone(), "-c".into(), script.into(), "sh".into(), recipe.cwd.clone().into()];
-        let argv = [&wrapper, &recipe.argv[..]].concat();
-        let program = Program { argv, env: recipe.env.clone(), fd_numbers: vec![0, 1, 2] };
+            [spec.argv[0].clone(), "-c".into(), script.into(), "sh".into(), spec.cwd.clone().into()];
+        let argv = [&wrapper, &spec.argv[..]].concat();
+        let program = Program { argv, env: spec.env.clone(), fd_numbers: vec![0, 1, 2] };
         let process = sandbox.spawn(program, theirs.into()).await?;
-        Ok((streams, Guest { process, presence, session: self.clone() }))
+        Ok((streams, SandboxChild { process, presence, session: self.clone() }))
     }
 
     /// Resolves once the session has no sandbox.

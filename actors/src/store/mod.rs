@@ -12,9 +12,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use execd_layers::{Journals, Layer, Shelf, Time, remove_tree, usage as tree_usage};
+use execd_layers::{Journals, Layer, LayerStore, Time, remove_tree, usage as tree_usage};
 use execd_sys::fs::removals;
-use execd_sys::{Context, failpoint};
+use execd_sys::{IoContext, failpoint};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -94,7 +94,7 @@ pub type StoreSlot = Arc<OnceLock<Arc<Store>>>;
 
 pub struct Store {
     sessions: PathBuf,
-    pub shelf: Arc<Shelf>,
+    pub shelf: Arc<LayerStore>,
     pub journals: Journals,
     pub reserve: Arc<DiskReserve>,
     /// Its file is locked for as long as the daemon runs.
@@ -104,8 +104,8 @@ pub struct Store {
 impl Store {
     pub fn open(root: &Path) -> Result<Self, StoreError> {
         let step = format_args!("use upper_root {root:?}");
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(root).step(step)?;
-        let lock = File::options().create(true).append(true).open(root.join("lock")).step(step)?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(root).context(step)?;
+        let lock = File::options().create(true).append(true).open(root.join("lock")).context(step)?;
         if let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
             return Err(StoreError::Foreign(format!(
                 "another execd uses upper_root {root:?}; give this one its own"
@@ -113,11 +113,11 @@ impl Store {
         }
         let format = match fs::read(root.join("format")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
-            read => read.step(step)?,
+            read => read.context(step)?,
         };
         match String::from_utf8_lossy(&format).trim() {
             FORMAT_VERSION => {}
-            "" => fs::write(root.join("format"), format!("{FORMAT_VERSION}\n")).step(step)?,
+            "" => fs::write(root.join("format"), format!("{FORMAT_VERSION}\n")).context(step)?,
             other => {
                 let message = format!(
                     "upper_root {root:?} has format {other:?}; this execd reads format {FORMAT_VERSION}"
@@ -125,14 +125,14 @@ impl Store {
                 return Err(StoreError::Foreign(message));
             }
         }
-        let root = fs::canonicalize(root).step(step)?;
+        let root = fs::canonicalize(root).context(step)?;
         let (shelf, journals) = (
-            Shelf::open(root.join("frozen"), spawn_removal).step(step)?,
-            Journals::open(root.join("journals")).step(step)?,
+            LayerStore::open(root.join("frozen"), spawn_removal).context(step)?,
+            Journals::open(root.join("journals")).context(step)?,
         );
         let sessions = root.join("sessions");
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(&sessions).step(step)?;
-        let disk = Disk::open_state_disk(lock).step(step)?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(&sessions).context(step)?;
+        let disk = Disk::open_state_disk(lock).context(step)?;
         let reserve = DiskReserve::open(root.join("reserve"), disk.clone());
         Ok(Self { sessions, shelf, journals, reserve, disk })
     }
@@ -264,7 +264,7 @@ impl SessionDirectory {
 
     /// Makes the manifest's file ahead of time, which is most of the cost of writing it.
     pub fn prepare(&self) -> io::Result<()> {
-        File::create(self.path.join(MANIFEST)).map(drop).step("record the session")
+        File::create(self.path.join(MANIFEST)).map(drop).context("record the session")
     }
 
     /// Makes the directory a session's, to be kept.
@@ -296,7 +296,7 @@ impl SessionDirectory {
         let directory = Arc::downgrade(&self);
         let attempt = move || {
             let write = || {
-                failpoint::pass("manifest");
+                failpoint::hit("manifest");
                 directory.upgrade().map_or(Ok(()), |directory| directory.record(&manifest))
             };
             catch_unwind(AssertUnwindSafe(write)).unwrap_or_else(|_| Err(io::Error::other("internal error")))
@@ -321,7 +321,7 @@ impl SessionDirectory {
         let draft = self.path.join(MANIFEST).with_extension("new");
         fs::write(&draft, serde_json::to_vec(manifest)?)
             .and_then(|()| fs::rename(&draft, self.path.join(MANIFEST)))
-            .step("record the session")
+            .context("record the session")
     }
 
     /// Has the directory removed once its last user drops it. The future resolves when it is gone
@@ -355,7 +355,7 @@ impl Drop for SessionDirectory {
                 removed = None;
                 unawaited_bytes = tree_usage(&path);
             }
-            removals::count(unawaited_bytes, || Shelf::remove_discarded(path));
+            removals::count(unawaited_bytes, || LayerStore::remove_discarded(path));
             drop(removed);
         });
     }

@@ -9,8 +9,8 @@ use tokio_util::sync::CancellationToken;
 use super::attachment::{Attachment, Feed, Refusal, Role};
 use super::process::Process;
 use super::record::Record;
-use super::shell_process::Life;
-use super::spec::Recipe;
+use super::shell_process::ShellProcess;
+use super::spec::TerminalSpec;
 use super::streams::Mode;
 use crate::session::Session;
 
@@ -23,7 +23,7 @@ pub enum Message {
 }
 
 pub struct State {
-    recipe: Arc<Recipe>,
+    spec: Arc<TerminalSpec>,
     session: Option<Session>,
     record: watch::Sender<Record>,
     deleted: CancellationToken,
@@ -37,12 +37,12 @@ impl Drop for State {
 
 impl State {
     pub fn new(
-        recipe: Recipe,
+        spec: TerminalSpec,
         session: Option<Session>,
         record: watch::Sender<Record>,
         deleted: CancellationToken,
     ) -> Self {
-        Self { recipe: Arc::new(recipe), session, record, deleted }
+        Self { spec: Arc::new(spec), session, record, deleted }
     }
 
     fn check(&self, record: &Record, role: Role) -> Result<(), Refusal> {
@@ -74,9 +74,9 @@ impl State {
         Ok(Attachment { replay, life, feed, evicted })
     }
 
-    fn begin_life(&self, mode: Mode) -> Arc<Life> {
-        let start = Process::start(self.recipe.clone(), self.session.clone(), mode);
-        Life::begin(mode, start, self.record.clone(), self.deleted.clone())
+    fn begin_life(&self, mode: Mode) -> Arc<ShellProcess> {
+        let start = Process::start(self.spec.clone(), self.session.clone(), mode);
+        ShellProcess::begin(mode, start, self.record.clone(), self.deleted.clone())
     }
 }
 

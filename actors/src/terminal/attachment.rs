@@ -6,7 +6,7 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::record::{Delivery, Record};
-use super::shell_process::Life;
+use super::shell_process::ShellProcess;
 use super::streams::{CHUNK_BYTES, Channel, Mode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +49,7 @@ pub enum Event {
 
 pub struct Attachment {
     pub replay: Option<Event>,
-    pub life: Arc<Life>,
+    pub life: Arc<ShellProcess>,
     /// Dropping a holder's feed frees its place.
     pub feed: Feed,
     /// Cancelled when another holder takes over.
@@ -63,7 +63,7 @@ enum Source {
     /// The shell waits for the holder, so the holder misses nothing.
     Queue(mpsc::UnboundedReceiver<Delivery>),
     /// A viewer reads the record at its own pace, and skips what has been overwritten.
-    Record { record: watch::Receiver<Record>, life: Arc<Life>, cursor: u64 },
+    Record { record: watch::Receiver<Record>, life: Arc<ShellProcess>, cursor: u64 },
 }
 
 impl Feed {
@@ -71,7 +71,7 @@ impl Feed {
         Self(Source::Queue(events))
     }
 
-    pub(super) fn viewer(record: watch::Receiver<Record>, life: Arc<Life>, cursor: u64) -> Self {
+    pub(super) fn viewer(record: watch::Receiver<Record>, life: Arc<ShellProcess>, cursor: u64) -> Self {
         Self(Source::Record { record, life, cursor })
     }
 

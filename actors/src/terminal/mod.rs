@@ -31,8 +31,8 @@ use uuid::Uuid;
 use self::actor::{Message, State, TerminalActor};
 pub use self::attachment::{Attachment, Event, Feed, Refusal, Role};
 use self::record::Record;
-pub use self::shell_process::Life;
-pub use self::spec::{Recipe, TerminalRequest};
+pub use self::shell_process::ShellProcess;
+pub use self::spec::{TerminalRequest, TerminalSpec};
 pub use self::streams::{Channel, Mode, Streams};
 use crate::error::Error;
 use crate::session::Session;
@@ -78,20 +78,20 @@ impl Terminals {
         let terminals = self.clone();
         // In a task, so that a client who leaves cannot stop it half way.
         tokio::spawn(async move {
-            let recipe = match &session {
+            let spec = match &session {
                 Some(session) => session.prepare_terminal(request).await?,
-                None => Recipe::for_host(request, terminals.host_shell.clone()).await?,
+                None => TerminalSpec::for_host(request, terminals.host_shell.clone()).await?,
             };
-            terminals.add(recipe, session).await
+            terminals.add(spec, session).await
         })
         .await?
     }
 
-    async fn add(&self, recipe: Recipe, session: Option<Session>) -> Result<Terminal, Error> {
+    async fn add(&self, spec: TerminalSpec, session: Option<Session>) -> Result<Terminal, Error> {
         let _adding = self.adding.lock().await;
         let slot = self.make_room().await?;
         let (id, record, deleted) = (Uuid::new_v4(), watch::Sender::default(), CancellationToken::new());
-        let state = State::new(recipe, session.clone(), record.clone(), deleted.clone());
+        let state = State::new(spec, session.clone(), record.clone(), deleted.clone());
         // Dropping a failed actor's state cancels `deleted`, which is all the recovery it needs.
         let actor = self.supervisor.spawn(TerminalActor, state, async || {}).await?;
         let session_id = session.as_ref().map(Session::id);

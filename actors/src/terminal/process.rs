@@ -10,14 +10,14 @@ use execd_sys::process::terminal::JobControl;
 use rustix::process::Signal;
 use tokio::task::spawn_blocking;
 
-use super::spec::Recipe;
+use super::spec::TerminalSpec;
 use super::streams::{Mode, Streams};
 use crate::error::Error;
-use crate::session::{Guest, Session};
+use crate::session::{SandboxChild, Session};
 
 pub enum Process {
     Host(execd_sys::process::Process),
-    Isolated(Guest),
+    Isolated(SandboxChild),
 }
 
 impl Drop for Process {
@@ -30,12 +30,15 @@ impl Drop for Process {
     }
 }
 
-async fn start_on_host(recipe: &Recipe, streams: [OwnedFd; 3]) -> io::Result<execd_sys::process::Process> {
+async fn start_on_host(
+    spec: &TerminalSpec,
+    streams: [OwnedFd; 3],
+) -> io::Result<execd_sys::process::Process> {
     let program = HostProgram {
-        program: recipe.argv[0].clone().into(),
-        argv: recipe.argv.clone(),
-        env: recipe.env.iter().cloned().collect(),
-        cwd: Some(recipe.cwd.clone()),
+        program: spec.argv[0].clone().into(),
+        argv: spec.argv.clone(),
+        env: spec.env.iter().cloned().collect(),
+        cwd: Some(spec.cwd.clone()),
         controlling_terminal: rustix::termios::isatty(&streams[0]),
         fds: (0..).zip(streams).collect(),
         ..HostProgram::default()
@@ -45,16 +48,16 @@ async fn start_on_host(recipe: &Recipe, streams: [OwnedFd; 3]) -> io::Result<exe
 
 impl Process {
     pub async fn start(
-        recipe: Arc<Recipe>,
+        spec: Arc<TerminalSpec>,
         session: Option<Session>,
         mode: Mode,
     ) -> Result<(Streams, Self), Error> {
         if let Some(session) = session {
-            let (streams, guest) = session.start_terminal(&recipe, mode).await?;
+            let (streams, guest) = session.start_terminal(&spec, mode).await?;
             return Ok((streams, Self::Isolated(guest)));
         }
         let (streams, theirs) = Streams::open(mode, None)?;
-        Ok((streams, Self::Host(start_on_host(&recipe, theirs).await?)))
+        Ok((streams, Self::Host(start_on_host(&spec, theirs).await?)))
     }
 
     /// The exit code, or -1 if it was killed. This is cancel safe.

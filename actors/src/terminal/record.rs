@@ -9,7 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_util::sync::CancellationToken;
 
 use super::attachment::Event;
-use super::shell_process::Life;
+use super::shell_process::ShellProcess;
 use super::streams::Channel;
 
 const REPLAY_BYTES: u64 = 1 << 20;
@@ -22,7 +22,7 @@ pub struct Record {
     end: u64,
     holder: Option<(mpsc::UnboundedSender<Delivery>, CancellationToken)>,
     /// The shell that is starting or running.
-    pub life: Option<Arc<Life>>,
+    pub life: Option<Arc<ShellProcess>>,
     pub exited_at: Option<Instant>,
 }
 

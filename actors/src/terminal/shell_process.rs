@@ -39,7 +39,7 @@ pub(super) struct Exit {
 }
 
 /// After the shell's exit, whatever is sent to it is ignored.
-pub struct Life {
+pub struct ShellProcess {
     pub mode: Mode,
     started: watch::Receiver<Option<Result<(), String>>>,
     exit: OnceLock<Exit>,
@@ -49,7 +49,7 @@ pub struct Life {
     controls: mpsc::Sender<(Control, oneshot::Sender<()>)>,
 }
 
-impl Life {
+impl ShellProcess {
     pub(super) fn begin(
         mode: Mode,
         start: impl Future<Output = Result<(Streams, Process), Error>> + Send + 'static,
@@ -60,12 +60,12 @@ impl Life {
         let ((input, typed), (controls, asked)) = (mpsc::unbounded_channel(), mpsc::channel(1));
         let input_room = Arc::new(Semaphore::new(UNREAD_INPUT_BYTES as usize));
         let life = Arc::new(Self { mode, started, exit: OnceLock::new(), input, input_room, controls });
-        let obituary = Obituary { life: life.clone(), record: record.clone(), code: -1 };
+        let exit_guard = ExitGuard { life: life.clone(), record: record.clone(), code: -1 };
         tokio::spawn(async move {
             let (streams, process) = match start.await {
                 Ok(started) => started,
                 Err(error) => {
-                    drop(obituary);
+                    drop(exit_guard);
                     return drop(announce.send(Some(Err(error.to_string()))));
                 }
             };
@@ -83,7 +83,7 @@ impl Life {
             for (channel, bytes) in streams.leftovers() {
                 record.send_modify(|record| record.append(channel, bytes, None));
             }
-            obituary.conclude(code);
+            exit_guard.conclude(code);
         });
         life
     }
@@ -126,19 +126,19 @@ impl Life {
 }
 
 /// Tells the clients that the shell is gone, however its task ends.
-struct Obituary {
-    life: Arc<Life>,
+struct ExitGuard {
+    life: Arc<ShellProcess>,
     record: watch::Sender<Record>,
     code: i32,
 }
 
-impl Obituary {
+impl ExitGuard {
     fn conclude(mut self, code: i32) {
         self.code = code;
     }
 }
 
-impl Drop for Obituary {
+impl Drop for ExitGuard {
     fn drop(&mut self) {
         self.record.send_modify(|record| {
             self.life.exit.get_or_init(|| Exit { code: self.code, offset: record.end() });

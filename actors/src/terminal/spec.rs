@@ -39,14 +39,14 @@ impl TerminalRequest {
     }
 }
 
-pub struct Recipe {
+pub struct TerminalSpec {
     pub argv: Vec<OsString>,
     pub env: Vec<(OsString, OsString)>,
     /// Absolute.
     pub cwd: PathBuf,
 }
 
-impl Recipe {
+impl TerminalSpec {
     /// `env` is what the request's `envs` are added to, and `base` is the default directory.
     pub fn new(
         request: TerminalRequest,
@@ -72,9 +72,9 @@ impl Recipe {
         spawn_blocking(move || {
             let env = execd_sys::process::host::inherited_environment().into_iter();
             let base = std::env::current_dir().unwrap_or_else(|_| "/".into());
-            let recipe = Self::new(request, &shell, env, &base)?;
-            std::fs::create_dir_all(&recipe.cwd).map_err(|error| recipe.unusable_directory(error))?;
-            Ok(recipe)
+            let spec = Self::new(request, &shell, env, &base)?;
+            std::fs::create_dir_all(&spec.cwd).map_err(|error| spec.unusable_directory(error))?;
+            Ok(spec)
         })
         .await?
     }

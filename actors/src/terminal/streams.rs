@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use execd_sys::fd::watch;
 use execd_sys::process::terminal;
 use rustix::buffer::spare_capacity;
@@ -51,7 +51,7 @@ impl Streams {
                 Self { input: master.try_clone()?, stdout: watch(master)?, stderr: None, slave: Some(slave) };
             return Ok((ours, theirs));
         }
-        let pipe = || pipe_with(PipeFlags::CLOEXEC).step("make a pipe");
+        let pipe = || pipe_with(PipeFlags::CLOEXEC).context("make a pipe");
         let ((their_input, input), (stdout, their_stdout), (stderr, their_stderr)) =
             (pipe()?, pipe()?, pipe()?);
         [&input, &stdout, &stderr].into_iter().try_for_each(|fd| ioctl_fionbio(fd, true))?;

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
-use execd_sys::fd::descriptor_path;
+use execd_sys::IoContext;
+use execd_sys::fd::fd_path;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use super::Isolator;
@@ -63,17 +63,17 @@ impl Bubblewrap {
         // Kernels before 6.3 refuse EXEC, and later ones may need it.
         let made =
             memfd_create(USUAL_NAME, flags | MemfdFlags::EXEC).or_else(|_| memfd_create(USUAL_NAME, flags));
-        let mut file = File::from(made.step("create a file in memory")?);
+        let mut file = File::from(made.context("create a file in memory")?);
         file.write_all(bytes)?;
         fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
-        let version = checked_version(&descriptor_path(&file))?;
+        let version = checked_version(&fd_path(&file))?;
         Ok(Self { program: None, in_memory: Some(file), version, server: ForkServer::default() })
     }
 }
 
 fn checked_version(program: &Path) -> io::Result<String> {
     let output = std::process::Command::new(program).arg("--version").output();
-    let text = String::from_utf8_lossy(&output.step(format_args!("run {program:?}"))?.stdout).into_owned();
+    let text = String::from_utf8_lossy(&output.context(format_args!("run {program:?}"))?.stdout).into_owned();
     let version = text.trim().trim_start_matches("bubblewrap ").to_owned();
     let numbers: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
     if numbers.as_slice() < OLDEST_VERSION.as_slice() {

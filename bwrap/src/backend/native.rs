@@ -2,7 +2,7 @@
 
 use std::io;
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with};
 
 use super::Isolator;
@@ -27,9 +27,9 @@ impl Isolator for Native {
 
 /// Does in new namespaces what bubblewrap would have done.
 pub fn furnish_namespaces(share_net: bool) -> io::Result<()> {
-    rustix::system::sethostname(HOST_NAME.as_bytes()).step("set the host name")?;
+    rustix::system::sethostname(HOST_NAME.as_bytes()).context("set the host name")?;
     rustix::thread::set_no_new_privs(true)?;
-    if share_net { Ok(()) } else { raise_loopback().step("bring up the private network") }
+    if share_net { Ok(()) } else { raise_loopback().context("bring up the private network") }
 }
 
 /// See rtnetlink(7). The kernel then gives the interface its addresses.

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use procfs::process::Process;
 use rustix::fs::{Access, access};
 
@@ -65,12 +65,12 @@ fn own_directory(controller: Option<&str>) -> Option<PathBuf> {
 }
 
 fn writable(path: &Path) -> io::Result<()> {
-    access(path, Access::WRITE_OK).step(format_args!("write to the cgroup {path:?}"))
+    access(path, Access::WRITE_OK).context(format_args!("write to the cgroup {path:?}"))
 }
 
 /// Lets the children of a v2 group use those of `wanted` that it has, and returns them.
 fn delegate(path: &Path, wanted: &[Controller], is_own: bool) -> io::Result<Vec<Controller>> {
-    let list = |name| fs::read_to_string(path.join(name)).step(format_args!("read the cgroup {path:?}"));
+    let list = |name| fs::read_to_string(path.join(name)).context(format_args!("read the cgroup {path:?}"));
     let has =
         |list: &str, controller: &Controller| list.split_whitespace().any(|name| name == controller.name());
     let (offered, enabled) = (list("cgroup.controllers")?, list("cgroup.subtree_control")?);
@@ -95,9 +95,9 @@ fn delegate(path: &Path, wanted: &[Controller], is_own: bool) -> io::Result<Vec<
         let leaf = path.join(OWN_LEAF);
         fs::create_dir_all(&leaf)
             .and_then(|()| fs::write(leaf.join("cgroup.procs"), "0"))
-            .step(format_args!("move into {leaf:?}"))?;
+            .context(format_args!("move into {leaf:?}"))?;
     }
     fs::write(path.join("cgroup.subtree_control"), missing.join(" "))
-        .step(format_args!("enable controllers in {path:?}"))?;
+        .context(format_args!("enable controllers in {path:?}"))?;
     Ok(usable)
 }

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use serde::{Deserialize, Serialize};
 
 pub use self::freezer::Freezer;
@@ -123,7 +123,7 @@ impl Cgroups {
         for place in places.into_iter().flatten().chain(self.freezer_parent.as_ref().map(place)) {
             if !group.held.iter().any(|(held, ..)| held.path == place.path) {
                 let directory =
-                    make_locked(&place.path).step(format_args!("create the cgroup {:?}", place.path))?;
+                    make_locked(&place.path).context(format_args!("create the cgroup {:?}", place.path))?;
                 let id = directory.metadata()?.ino();
                 lock(&self.ids).extend(place.unified.then_some(id));
                 group.held.push((place, directory, id));
@@ -188,7 +188,7 @@ impl Group {
         let value = value.to_string();
         path.map_err(Into::into)
             .and_then(|path| fs::write(path, &value))
-            .step(format_args!("set the {} limit to {value}", controller.name()))
+            .context(format_args!("set the {} limit to {value}", controller.name()))
     }
 
     fn is_unified(&self, controller: Controller) -> bool {
@@ -211,7 +211,7 @@ impl Group {
     }
 
     /// A process with one thread joins by writing "0" to each of these.
-    pub(crate) fn doors(&self) -> io::Result<Vec<OwnedFd>> {
+    pub(crate) fn procs_files(&self) -> io::Result<Vec<OwnedFd>> {
         // Moving only the calling thread spares v1 a lock that takes milliseconds.
         let door = |place: &Place| place.path.join(if place.unified { "cgroup.procs" } else { "tasks" });
         self.held
@@ -223,7 +223,7 @@ impl Group {
     /// The files for a `Freezer`, if there is a v2 group.
     pub(crate) fn open_freezer(&self) -> Option<io::Result<[OwnedFd; 2]>> {
         let (place, ..) = self.held.iter().find(|(place, ..)| place.unified)?;
-        Some(Freezer::open(&place.path).step("open the cgroup's freezer"))
+        Some(Freezer::open(&place.path).context("open the cgroup's freezer"))
     }
 
     /// The number after `key` in a controller's file, or the file's one number if `key` is empty.

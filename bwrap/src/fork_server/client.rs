@@ -10,11 +10,11 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::process::host::Claim;
 
-use super::launch::{Holder, Launch};
+use super::launch::{Launch, SandboxProcess};
 use super::server::{Answer, COMMAND, Order};
 
 /// A fork takes well under a millisecond. A server that takes this long has been stopped.
@@ -55,15 +55,15 @@ impl ForkServer {
         running.take_if(|server| server.epoch < epoch);
         let mut attempt = || {
             // First, so that a lack of descriptors does not cost the server.
-            let channels = match Channels::new(program).step("connect to a new sandbox") {
+            let channels = match Channels::new(program).context("connect to a new sandbox") {
                 Ok(channels) => channels,
                 Err(error) => return Ok(Err(error)),
             };
             let server = match running.take() {
                 Some(server) => server,
-                None => Running::start(epoch).step("start the fork server")?,
+                None => Running::start(epoch).context("start the fork server")?,
             };
-            let launched = server.ask(order, channels).step("reach the fork server")?;
+            let launched = server.ask(order, channels).context("reach the fork server")?;
             // One that refuses may have no template, so the next launch tries a new one.
             *running = Some(server).filter(|_| launched.is_ok());
             io::Result::Ok(launched)
@@ -105,7 +105,7 @@ impl Running {
         Outgoing::new(0, order, sent)?.send(&self.socket)?;
         while incoming.fill(&self.socket)? {
             if let Some((_, answer, _)) = incoming.next::<Answer>()? {
-                let launch = |pid| Launch { socket, errors, holder: Holder::new(pid, claim.on(pid)) };
+                let launch = |pid| Launch { socket, errors, holder: SandboxProcess::new(pid, claim.on(pid)) };
                 return Ok(answer.map_err(io::Error::from).map(launch));
             }
         }

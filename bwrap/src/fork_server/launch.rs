@@ -19,14 +19,14 @@ pub struct Launch {
     pub(crate) socket: UnixStream,
     /// Explains a failed start.
     pub(crate) errors: OwnedFd,
-    pub(crate) holder: Holder,
+    pub(crate) holder: SandboxProcess,
 }
 
 /// A child of the daemon that lasts as long as any process of the sandbox. Dropping it unreaped
 /// kills it, and reaps it in the background.
-pub struct Holder(Option<(Pid, Claim)>);
+pub struct SandboxProcess(Option<(Pid, Claim)>);
 
-impl Holder {
+impl SandboxProcess {
     pub(super) fn new(pid: i32, claim: Claim) -> Self {
         Self(Pid::from_raw(pid).map(|pid| (pid, claim)))
     }
@@ -38,7 +38,7 @@ impl Holder {
     }
 }
 
-impl Drop for Holder {
+impl Drop for SandboxProcess {
     fn drop(&mut self) {
         if let (Some((pid, claim)), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
             // Until it is reaped, the pid is still its own.

@@ -13,11 +13,11 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Once;
 
-use execd_sys::fd::{descriptor_path, raise_descriptor_limit};
+use execd_sys::fd::{fd_path, raise_fd_limit};
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::process::raw::{fork_sibling, trim_bounding_set};
 use execd_sys::process::{BORROW_MEMORY, Exec, FILE_WORK, PARKING, map_own_ids, start_child};
-use execd_sys::{Context, Failure};
+use execd_sys::{Failure, IoContext};
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{dup2_stderr, dup2_stdin};
 use rustix::fs::{Mode, OFlags, open};
@@ -47,7 +47,7 @@ pub type Answer = Result<i32, Failure>;
 pub fn serve(arguments: &[OsString]) -> io::Result<()> {
     rustix::thread::set_name(c"execd-forks")?;
     // The daemon may have lowered its own limit, which is not meant for the sandboxes.
-    raise_descriptor_limit();
+    raise_fd_limit();
     let (socket, mut incoming) = (io::stdin(), Incoming::default());
     let entry = match !arguments.is_empty() {
         false if !execd_sys::fs::may_mount() => Err(restart_in_user_namespace().unwrap_err()),
@@ -75,10 +75,10 @@ pub fn serve(arguments: &[OsString]) -> io::Result<()> {
 fn restart_in_user_namespace() -> io::Result<Infallible> {
     let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
     unshare(CloneFlags::CLONE_NEWUSER)
-        .step("create a user namespace, which a daemon that is not root with CAP_SYS_ADMIN needs")?;
-    map_own_ids(&File::open("/proc")?.into(), (0, uid), (0, gid)).step("map ids in a user namespace")?;
+        .context("create a user namespace, which a daemon that is not root with CAP_SYS_ADMIN needs")?;
+    map_own_ids(&File::open("/proc")?.into(), (0, uid), (0, gid)).context("map ids in a user namespace")?;
     Err(Command::new("/proc/self/exe").arg0("execd").args([COMMAND, "userns"]).exec())
-        .step("restart in a user namespace")
+        .context("restart in a user namespace")
 }
 
 fn fork(entry: &Entry, order: Order, fds: Vec<OwnedFd>) -> io::Result<i32> {
@@ -90,7 +90,7 @@ fn fork(entry: &Entry, order: Order, fds: Vec<OwnedFd>) -> io::Result<i32> {
         Order::Run { program: Some(program), arguments } => run(entry, &program, arguments, socket, errors),
         Order::Run { program: None, arguments } => {
             let in_memory = fcntl_dupfd_cloexec(next()?, PARKING)?;
-            run(entry, &descriptor_path(&in_memory), arguments, socket, errors)
+            run(entry, &fd_path(&in_memory), arguments, socket, errors)
         }
     }
 }
@@ -107,7 +107,7 @@ fn fork_init(entry: &Entry, share_net: bool, socket: OwnedFd, errors: OwnedFd) -
     namespaces.set(CloneFlags::CLONE_NEWNET, !share_net);
     #[allow(unsafe_code)]
     // SAFETY: the server starts no thread.
-    if let Some(pid) = unsafe { fork_sibling(namespaces) }.step("create the sandbox's namespaces")? {
+    if let Some(pid) = unsafe { fork_sibling(namespaces) }.context("create the sandbox's namespaces")? {
         return Ok(pid);
     }
     let serve = || {
@@ -143,9 +143,9 @@ fn run(
     // SAFETY: the server has one thread and no signal handler, and the child does nothing but this.
     let pid =
         unsafe { start_child(BORROW_MEMORY | CloneFlags::CLONE_PARENT, &mut || failure = Some(exec.run())) };
-    if let Err(error) = failure.map_or(Ok(()), Err).step(format_args!("run {program:?}")) {
+    if let Err(error) = failure.map_or(Ok(()), Err).context(format_args!("run {program:?}")) {
         // The daemon must still reap the child, so it hears of this as of any failed start.
         let _ = write!(File::from(errors), "{error}");
     }
-    Ok(pid.step(format_args!("run {program:?}"))?.as_raw_pid())
+    Ok(pid.context(format_args!("run {program:?}"))?.as_raw_pid())
 }

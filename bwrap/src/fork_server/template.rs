@@ -4,8 +4,8 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use execd_sys::Context;
-use execd_sys::fd::descriptor_path;
+use execd_sys::IoContext;
+use execd_sys::fd::fd_path;
 use execd_sys::fs::set_mount_flags;
 use nix::sched::{CloneFlags, unshare};
 use rustix::fs::{FileType, Mode, OFlags, makedev, mkdirat, mknodat, open, symlinkat};
@@ -31,24 +31,24 @@ const LINKS: [(&str, &str); 6] = [
 /// Init mounts host paths that the sandbox hides or shows read-only, so a private copy of the host's
 /// mount namespace is taken on the way.
 pub fn enter(in_user_namespace: bool) -> io::Result<Entry> {
-    open_exact(Path::new("/")).step("use openat2 (Linux 5.12 is needed)")?;
-    unshare(CloneFlags::CLONE_NEWNS).step("create a mount namespace")?;
+    open_exact(Path::new("/")).context("use openat2 (Linux 5.12 is needed)")?;
+    unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-        .step("make the mounts private")?;
+        .context("make the mounts private")?;
     let host_namespace = open("/proc/self/ns/mnt", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
 
-    unshare(CloneFlags::CLONE_NEWNS).step("create a mount namespace")?;
+    unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
     let mask = umask(Mode::empty());
-    let devices = make_devices().step("make /dev with fsopen (Linux 5.12 is needed)");
+    let devices = make_devices().context("make /dev with fsopen (Linux 5.12 is needed)");
     umask(mask);
     let (devices, binds) = devices?;
     // Every sandbox copies these mounts, so those that it would only cover go, where the kernel allows.
     let _ = unmount("/dev", UnmountFlags::DETACH);
     set_mount_flags(open_exact(Path::new("/"))?, HARMLESS | libc::MOUNT_ATTR_RDONLY, 0, true)
-        .step("make the host's files read-only with mount_setattr (Linux 5.12 is needed)")?;
-    place_on(&devices, open_exact(Path::new("/dev"))?).step("mount /dev")?;
+        .context("make the host's files read-only with mount_setattr (Linux 5.12 is needed)")?;
+    place_on(&devices, open_exact(Path::new("/dev"))?).context("mount /dev")?;
     for (name, device) in binds {
-        place_on(device, open_exact(&Path::new("/dev").join(name))?).step("mount a device")?;
+        place_on(device, open_exact(&Path::new("/dev").join(name))?).context("mount a device")?;
     }
     // Root needs no capability to chmod a device. Reading and writing one work on a read-only mount.
     set_mount_flags(&devices, libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID, 0, true)?;
@@ -69,7 +69,7 @@ fn make_devices() -> io::Result<(OwnedFd, Vec<(&'static str, OwnedFd)>)> {
         )
         .is_err()
         {
-            std::fs::File::create(descriptor_path(&devices).join(name))?;
+            std::fs::File::create(fd_path(&devices).join(name))?;
             binds.push((name, clone_tree(open_exact(&Path::new("/dev").join(name))?, false)?));
         }
     }

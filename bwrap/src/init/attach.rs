@@ -7,8 +7,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use execd_layers::{Layers, Upper};
-use execd_sys::Context;
-use execd_sys::fd::descriptor_path;
+use execd_sys::IoContext;
+use execd_sys::fd::fd_path;
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{AtFlags, StatxFlags, statx};
 use rustix::io::Errno;
@@ -18,7 +18,7 @@ use rustix::process::{chdir, fchdir, pivot_root};
 use super::entry::Entry;
 use super::mounting::{self, clone_tree, open_exact, place, place_on};
 use super::scratch;
-use crate::config::{Attachment, Mount, Source};
+use crate::config::{Mount, MountPlan, Source};
 use crate::mount_table::MountTable;
 use crate::protocol::Reply;
 
@@ -58,7 +58,8 @@ impl<'a> Mounts<'a> {
     }
 
     pub fn on_host<T>(&self, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
-        setns(&self.host.host_namespace, CloneFlags::CLONE_NEWNS).step("enter the host's mount namespace")?;
+        setns(&self.host.host_namespace, CloneFlags::CLONE_NEWNS)
+            .context("enter the host's mount namespace")?;
         let result = work();
         // Going on from here would start workloads on the host's filesystem.
         setns(&self.own_namespace, CloneFlags::CLONE_NEWNS)
@@ -78,8 +79,8 @@ impl<'a> Mounts<'a> {
         install(&tree.mount, home, nested)
     }
 
-    pub fn attach(&mut self, attachment: Attachment) -> io::Result<()> {
-        let Attachment { mounts, mut masks, links } = attachment;
+    pub fn attach(&mut self, attachment: MountPlan) -> io::Result<()> {
+        let MountPlan { mounts, mut masks, links } = attachment;
         let build = |(index, mount)| Ok((index, mount, self.build(mount)?, nested_trees(mount)));
         let mut built =
             self.on_host(|| mounts.iter().enumerate().map(build).collect::<io::Result<Vec<_>>>())?;
@@ -88,7 +89,7 @@ impl<'a> Mounts<'a> {
         let (mut placed, mut covers) = (Vec::new(), Vec::new());
         let mut mask_above = |limit: usize| {
             while let Some(path) = masks.pop_if(|path| depth(path) < limit) {
-                covers.extend(mask(&path).step(format_args!("hide {path:?}"))?);
+                covers.extend(mask(&path).context(format_args!("hide {path:?}"))?);
             }
             io::Result::Ok(())
         };
@@ -96,7 +97,7 @@ impl<'a> Mounts<'a> {
             mask_above(depth(&mount.target))?;
             // A new root takes along /proc, /dev and all else that the sandbox has.
             let inside = if is_root(&mount.target) { carry_children(&mount.target)? } else { nested };
-            install(&tree.mount, &mount.target, inside).step(format_args!("mount {:?}", mount.target))?;
+            install(&tree.mount, &mount.target, inside).context(format_args!("mount {:?}", mount.target))?;
             placed.push((index, tree));
         }
         mask_above(usize::MAX)?;
@@ -104,7 +105,7 @@ impl<'a> Mounts<'a> {
         self.attached = placed.into_iter().map(|(_, attached)| attached).collect();
 
         for (link, target) in links {
-            restore_link(&link, &target).step(format_args!("recreate the symlink {link:?}"))?;
+            restore_link(&link, &target).context(format_args!("recreate the symlink {link:?}"))?;
         }
         // Only now, since mount points and links may have been made in them.
         covers.iter().try_for_each(|cover| mounting::set_read_only(cover, false))
@@ -148,8 +149,7 @@ impl<'a> Mounts<'a> {
     /// Masks are among the mounts that this moves, so init ends rather than go on without them.
     fn replace(&mut self, index: usize, successor: impl FnOnce(&Self, Attached) -> Attached) {
         // The workload may have renamed a parent, so ask where each mount is now.
-        let locate =
-            |attached: &Attached| std::fs::read_link(descriptor_path(&attached.mount)).expect(REMOUNT);
+        let locate = |attached: &Attached| std::fs::read_link(fd_path(&attached.mount)).expect(REMOUNT);
         let mut places: Vec<_> = self.attached.iter().map(locate).collect();
         let (target, previous) = (places.remove(index), self.attached.remove(index));
         let inside = if previous.is_bare { Vec::new() } else { carry_children(&target).expect(REMOUNT) };
@@ -184,7 +184,7 @@ impl<'a> Mounts<'a> {
         let mut overlays = self.attached.iter().filter(|attached| attached.is_overlay);
         overlays
             .try_for_each(|overlay| mounting::reconfigure(&overlay.mount, None))
-            .step("refresh an overlay")
+            .context("refresh an overlay")
     }
 
     /// The kernel's id of each of these mounts.
@@ -210,16 +210,16 @@ impl<'a> Mounts<'a> {
         let (Layers { upper, frozen }, nested) = match &mount.source {
             Source::Bind { writable } => {
                 let mount =
-                    mounting::bind(path, *writable, !is_root(path)).step(format_args!("bind {path:?}"))?;
+                    mounting::bind(path, *writable, !is_root(path)).context(format_args!("bind {path:?}"))?;
                 return Ok(Attached { mount, is_overlay: false, memory: None, is_bare: false });
             }
             Source::Overlay { layers, nested } => (layers, nested),
         };
         if matches!(upper, Upper::Memory { .. }) && mounting::layers_must_be_attached() {
             // Other inits use the host's copy too. This one goes when it is left.
-            unshare(CloneFlags::CLONE_NEWNS).step("create a mount namespace")?;
+            unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
         }
-        let open = |path: &PathBuf| open_exact(path).step(format_args!("open {path:?}"));
+        let open = |path: &PathBuf| open_exact(path).context(format_args!("open {path:?}"));
         let lowers = frozen.iter().chain([path]).map(open).collect::<io::Result<Vec<_>>>()?;
         let overlay = match upper {
             Upper::Memory { max_bytes } => {
@@ -233,10 +233,9 @@ impl<'a> Mounts<'a> {
         let overlay =
             overlay.map(|(mount, memory)| Attached { mount, is_overlay: true, memory, is_bare: false });
         match nested.first().filter(|_| in_user_namespace) {
-            Some(inner) => {
-                overlay.step(format_args!("overlay {path:?} without root, as {inner:?} is mounted inside it"))
-            }
-            None => overlay.step(format_args!("mount an overlay on {path:?}")),
+            Some(inner) => overlay
+                .context(format_args!("overlay {path:?} without root, as {inner:?} is mounted inside it")),
+            None => overlay.context(format_args!("mount an overlay on {path:?}")),
         }
     }
 }

@@ -4,8 +4,8 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use execd_sys::Context;
-use execd_sys::fd::descriptor_path;
+use execd_sys::IoContext;
+use execd_sys::fd::fd_path;
 use execd_sys::fs::set_mount_flags;
 
 use super::attach::Mounts;
@@ -35,7 +35,7 @@ pub fn outbound_path() -> PathBuf {
 
 /// The new pid namespace's own, still writable.
 pub fn mount_proc() -> io::Result<OwnedFd> {
-    let proc = new_filesystem("proc", &[]).step("mount a new /proc")?;
+    let proc = new_filesystem("proc", &[]).context("mount a new /proc")?;
     set_mount_flags(&proc, libc::MOUNT_ATTR_NOEXEC, 0, false)?;
     place(&proc, Path::new("/proc")).map(|()| proc)
 }
@@ -50,14 +50,14 @@ pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Res
         true => mounts.on_host(|| bind(&fs::canonicalize("/tmp")?, true, true)),
         false => scratch.directory(0o1777),
     };
-    place(&tmp?, &fs::canonicalize("/tmp")?).step("mount /tmp")?;
-    place(&scratch.directory(0o755)?, Path::new("/run")).step("mount /run")?;
-    if let Some((tree, at)) = resolver.transpose().step("keep /etc/resolv.conf")? {
-        place(&tree, &at).step("keep /etc/resolv.conf")?;
+    place(&tmp?, &fs::canonicalize("/tmp")?).context("mount /tmp")?;
+    place(&scratch.directory(0o755)?, Path::new("/run")).context("mount /run")?;
+    if let Some((tree, at)) = resolver.transpose().context("keep /etc/resolv.conf")? {
+        place(&tree, &at).context("keep /etc/resolv.conf")?;
     }
-    place(&scratch.directory(0o1777)?, Path::new("/dev/shm")).step("mount /dev/shm")?;
+    place(&scratch.directory(0o1777)?, Path::new("/dev/shm")).context("mount /dev/shm")?;
     if fs::canonicalize("/var/tmp").is_ok_and(|real| real == Path::new("/var/tmp")) {
-        place(&scratch.directory(0o1777)?, Path::new("/var/tmp")).step("mount /var/tmp")?;
+        place(&scratch.directory(0o1777)?, Path::new("/var/tmp")).context("mount /var/tmp")?;
     }
 
     // The daemon keeps a writable handle on what the workload sees read-only.
@@ -72,14 +72,14 @@ pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Res
         Some(home) if mounts.overlay_home(home, setup.in_home.clone(), scratch.directory(0o700)?).is_ok() => {
             home.clone()
         }
-        _ => empty_home(&scratch.directory(0o700)?, owner).step("make a home directory")?,
+        _ => empty_home(&scratch.directory(0o700)?, owner).context("make a home directory")?,
     };
     scratch.finish()?;
 
     let options = [("ptmxmode", "666"), ("mode", "620"), ("max", MAX_PTYS)];
-    let terminals = new_filesystem("devpts", &options).step("mount /dev/pts")?;
+    let terminals = new_filesystem("devpts", &options).context("mount /dev/pts")?;
     set_mount_flags(&terminals, libc::MOUNT_ATTR_NOEXEC, libc::MOUNT_ATTR_NODEV, false)?;
-    place(&terminals, Path::new("/dev/pts")).step("mount /dev/pts")?;
+    place(&terminals, Path::new("/dev/pts")).context("mount /dev/pts")?;
     Ok(Fixtures { home, inbound, outbound })
 }
 
@@ -97,7 +97,7 @@ fn hidden_resolver() -> Option<(PathBuf, PathBuf)> {
 
 fn empty_home(home: &OwnedFd, (uid, gid): (u32, u32)) -> io::Result<PathBuf> {
     let path = Path::new(RUNTIME_DIR).join("home");
-    std::os::unix::fs::chown(descriptor_path(home), Some(uid), Some(gid))?;
+    std::os::unix::fs::chown(fd_path(home), Some(uid), Some(gid))?;
     place(home, &path)?;
     Ok(path)
 }

@@ -25,7 +25,7 @@ use std::time::Instant;
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::process::raw::detach;
 use execd_sys::process::{Exit, table};
-use execd_sys::{Context, Failure};
+use execd_sys::{Failure, IoContext};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -52,7 +52,7 @@ pub(crate) fn serve(entry: &Entry) -> io::Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::thread::set_name(c"execd-init")?;
     rustix::process::setsid()?;
-    workload::shed_unused_capabilities().step("drop init's capabilities")?;
+    workload::shed_unused_capabilities().context("drop init's capabilities")?;
 
     // The daemon reads standard error only during the start, since a pipe would cost it a descriptor
     // for each session.
@@ -74,8 +74,8 @@ fn serve_requests(entry: &Entry) -> io::Result<()> {
     let socket = io::stdin();
     let mut incoming = Incoming::default();
     loop {
-        if let Some((id, Request::Prepare(setup), doors)) = incoming.next()? {
-            return Init::prepare(socket, id, entry, setup, doors?)?.serve(incoming);
+        if let Some((id, Request::Prepare(setup), procs_files)) = incoming.next()? {
+            return Init::prepare(socket, id, entry, setup, procs_files?)?.serve(incoming);
         }
         if !incoming.fill(&socket)? {
             return Ok(());
@@ -104,16 +104,17 @@ impl<'a> Init<'a> {
         id: u64,
         entry: &'a Entry,
         setup: Setup,
-        mut cgroup_doors: Vec<OwnedFd>,
+        mut procs_files: Vec<OwnedFd>,
     ) -> io::Result<Self> {
-        let freezer = if setup.has_freezer { Freezer::take_from(&mut cgroup_doors) } else { None };
+        let freezer = if setup.has_freezer { Freezer::take_from(&mut procs_files) } else { None };
         let proc = fixtures::mount_proc()?;
-        let workload = Workload::new(&setup, entry.in_user_namespace, &proc, cgroup_doors)?;
+        let workload = Workload::new(&setup, entry.in_user_namespace, &proc, procs_files)?;
         // Root needs no capability to write to `/proc/sys`.
         mounting::set_read_only(proc, false)?;
         let mut mounts = Mounts::new(entry, setup.base.limits.memory_bytes)?;
         let fixtures = fixtures::install(&mut mounts, &setup, workload.owner())?;
-        let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).step("open a pidfd (Linux 5.12 is needed)")?;
+        let pidfd =
+            pidfd_open(getpid(), PidfdFlags::empty()).context("open a pidfd (Linux 5.12 is needed)")?;
         let exits = SigSet::from(Signal::SIGCHLD);
         exits.thread_block()?;
         let exits = SignalFd::with_flags(&exits, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
@@ -207,7 +208,7 @@ impl<'a> Init<'a> {
                 return Err(io::Error::other("the sandbox lacks some of its mounts"));
             }
             // The child would freeze before its exec, for which init waits.
-            Request::Spawn(_) if matches!(self.pause, Some(Pause::Frozen { .. })) => {
+            Request::Spawn(_) if matches!(self.pause, Some(Pause::LowerLayer { .. })) => {
                 return Err(io::Error::other("the sandbox is paused"));
             }
             Request::Spawn(program) => {
@@ -232,12 +233,14 @@ impl<'a> Init<'a> {
                 self.pause = None;
                 Reply::Done
             }
-            Request::Census { besides } => Reply::Count(processes::count_besides(besides)),
+            Request::ProcessCount { besides } => Reply::Count(processes::count_besides(besides)),
             Request::Holders { mounts, shell } => self.holders(&mounts, shell)?,
-            Request::Quieten { shell, .. } if processes::count_besides(shell) == 0 => {
+            Request::PauseAndListUsers { shell, .. } if processes::count_besides(shell) == 0 => {
                 Reply::Names(Vec::new())
             }
-            Request::Quieten { mounts, shell } => self.pause().and_then(|()| self.holders(&mounts, shell))?,
+            Request::PauseAndListUsers { mounts, shell } => {
+                self.pause().and_then(|()| self.holders(&mounts, shell))?
+            }
         };
         Ok(Some((reply, Vec::new())))
     }

@@ -6,8 +6,8 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::{fs, io};
 
-use execd_sys::Context;
-use execd_sys::fd::descriptor_path;
+use execd_sys::IoContext;
+use execd_sys::fd::fd_path;
 use execd_sys::fs::set_mount_flags;
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, fstat, fstatvfs, openat2};
 use rustix::io::Errno;
@@ -66,7 +66,7 @@ pub fn new_filesystem(kind: &str, options: &[(&str, &str)]) -> io::Result<OwnedF
 /// A `max_bytes` of 0 leaves the size to the kernel.
 pub fn tmpfs(mode: &str, max_bytes: u64) -> io::Result<OwnedFd> {
     let size = if max_bytes == 0 { "50%".into() } else { max_bytes.min(1 << 60).to_string() };
-    new_filesystem("tmpfs", &[("mode", mode), ("size", &size)]).step("mount a tmpfs")
+    new_filesystem("tmpfs", &[("mode", mode), ("size", &size)]).context("mount a tmpfs")
 }
 
 /// An overlay on `lowers`, newest first, whose `upper` and `work` directories lie in `layer`. Paths
@@ -76,7 +76,7 @@ pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd, in_user_namespace: bool) -> 
     // An option has room for 255 bytes, so the names are as short as can be.
     chdir("/proc/self/fd")?;
     let lower = lowers.iter().map(|lower| lower.as_raw_fd().to_string()).collect::<Vec<_>>().join(":");
-    let layer = descriptor_path(layer);
+    let layer = fd_path(layer);
     let (upper, work) = (layer.join(execd_layers::UPPER), layer.join(execd_layers::WORK));
     let options = [
         ("lowerdir", &*lower),
@@ -113,7 +113,7 @@ pub fn overlay_in_memory(
     memory: OwnedFd,
     in_user_namespace: bool,
 ) -> io::Result<(OwnedFd, OwnedFd)> {
-    execd_layers::furnish(&descriptor_path(&memory), &descriptor_path(&lowers[0]))?;
+    execd_layers::furnish(&fd_path(&memory), &fd_path(&lowers[0]))?;
     if !layers_must_be_attached() {
         return Ok((overlay(lowers, &memory, in_user_namespace)?, memory));
     }
@@ -162,5 +162,5 @@ pub fn make_directories(path: &Path) -> io::Result<()> {
 }
 
 pub fn detach(mount: &OwnedFd) -> io::Result<()> {
-    Ok(unmount(descriptor_path(mount), UnmountFlags::DETACH)?)
+    Ok(unmount(fd_path(mount), UnmountFlags::DETACH)?)
 }

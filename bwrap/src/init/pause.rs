@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use execd_sys::process::raw::{detach, seize_and_stop};
 use execd_sys::process::table::{GRACE, PATIENCE, all, thread_states};
 use nix::sys::signal::{Signal, kill};
@@ -16,7 +16,7 @@ use crate::cgroup::Freezer;
 /// The processes go on when it is dropped.
 pub enum Pause {
     /// The workload can neither see nor undo this.
-    Frozen { _guard: Frozen },
+    LowerLayer { _guard: LowerLayer },
     /// For a sandbox with no cgroup.
     Stopped { _guard: Stopped },
 }
@@ -24,7 +24,7 @@ pub enum Pause {
 impl Pause {
     pub fn begin(freezer: Option<&Freezer>) -> io::Result<Self> {
         Ok(match freezer {
-            Some(freezer) => Self::Frozen { _guard: Frozen::begin(freezer.clone())? },
+            Some(freezer) => Self::LowerLayer { _guard: LowerLayer::begin(freezer.clone())? },
             None => Self::Stopped { _guard: Stopped::begin()? },
         })
     }
@@ -45,11 +45,11 @@ fn wait_until(mut is_paused: impl FnMut(Duration) -> io::Result<bool>) -> io::Re
     Ok(())
 }
 
-pub struct Frozen(Freezer);
+pub struct LowerLayer(Freezer);
 
-impl Frozen {
+impl LowerLayer {
     fn begin(freezer: Freezer) -> io::Result<Self> {
-        freezer.set(true).step("freeze the session's cgroup")?;
+        freezer.set(true).context("freeze the session's cgroup")?;
         let frozen = Self(freezer);
         // A thread in uninterruptible sleep freezes only when it wakes, but runs no code before that.
         let none_runs = || all().all(|process| thread_states(&process).all(|state| state != 'R'));
@@ -58,7 +58,7 @@ impl Frozen {
     }
 }
 
-impl Drop for Frozen {
+impl Drop for LowerLayer {
     fn drop(&mut self) {
         self.0.set(false).expect("the file that froze a cgroup can thaw it");
     }

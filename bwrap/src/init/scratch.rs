@@ -10,10 +10,10 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 
 use super::mounting::{clone_tree, detach, new_filesystem, open_exact, place, tmpfs};
-use crate::config::Base;
+use crate::config::SandboxConfig;
 
 /// `/tmp`, `/var/tmp`, `/dev/shm`, `/run` and the home directory.
 const DIRECTORIES: u64 = 5;
@@ -33,7 +33,7 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub fn new(base: &Base) -> io::Result<Self> {
+    pub fn new(base: &SandboxConfig) -> io::Result<Self> {
         let total = base.limits.memory_bytes.map(|memory| memory / 2);
         let max_bytes = base.scratch_bytes;
         let mut shared = None;
@@ -77,5 +77,6 @@ fn tmpfs_with_inode_limit(mode: &str, max_bytes: u64) -> io::Result<OwnedFd> {
     const MIN_INODES: u64 = 64;
     let inodes = (max_bytes / BYTES_PER_INODE).clamp(MIN_INODES, u32::MAX.into()).to_string();
     let size = max_bytes.clamp(1, 1 << 60).to_string();
-    new_filesystem("tmpfs", &[("mode", mode), ("size", &size), ("nr_inodes", &inodes)]).step("mount a tmpfs")
+    new_filesystem("tmpfs", &[("mode", mode), ("size", &size), ("nr_inodes", &inodes)])
+        .context("mount a tmpfs")
 }

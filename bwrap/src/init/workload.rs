@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use execd_sys::process::raw::trim_bounding_set;
 use execd_sys::process::{
     BORROW_MEMORY, Exec, FILE_WORK, Identity, PARKING, Seccomp, locate, map_own_ids, start_child,
@@ -53,9 +53,9 @@ pub struct Workload {
     identity: Identity,
     /// A writable `/proc`, if each process needs a user namespace to get its ids from.
     mapping_proc: Option<OwnedFd>,
-    cgroup_doors: Vec<OwnedFd>,
+    procs_files: Vec<OwnedFd>,
     seccomp: Seccomp,
-    descriptor_limit: Option<u64>,
+    fd_limit: Option<u64>,
 }
 
 impl Workload {
@@ -63,7 +63,7 @@ impl Workload {
         setup: &Setup,
         in_user_namespace: bool,
         proc: &OwnedFd,
-        cgroup_doors: Vec<OwnedFd>,
+        procs_files: Vec<OwnedFd>,
     ) -> io::Result<Self> {
         let identity = setup.base.identity;
         let mapping_proc =
@@ -71,9 +71,9 @@ impl Workload {
         Ok(Self {
             identity,
             mapping_proc,
-            cgroup_doors,
+            procs_files,
             seccomp: setup.seccomp.clone(),
-            descriptor_limit: setup.descriptor_limit,
+            fd_limit: setup.fd_limit,
         })
     }
 
@@ -102,7 +102,7 @@ impl Workload {
         let name = program.argv.first().ok_or_else(|| io::Error::other("no program was named"))?;
         let Identity { uid, gid, .. } = self.identity;
         self.start(name.as_ref(), &program, fds)
-            .step(format_args!("start {name:?} as uid {uid} and gid {gid}"))
+            .context(format_args!("start {name:?} as uid {uid} and gid {gid}"))
     }
 
     fn start(&self, name: &Path, program: &Program, fds: Vec<OwnedFd>) -> io::Result<i32> {
@@ -141,16 +141,13 @@ impl Workload {
     /// Runs in the child. Each step needs a privilege that a later one takes away.
     fn confine(&self) -> io::Result<()> {
         let Identity { uid, gid, .. } = self.identity;
-        for door in &self.cgroup_doors {
+        for door in &self.procs_files {
             rustix::io::write(door, b"0")?;
         }
         // Its own session: no controlling terminal, and `kill 0` reaches only its own.
         setsid()?;
         SigSet::empty().thread_set_mask()?;
-        setrlimit(
-            Resource::Nofile,
-            Rlimit { current: self.descriptor_limit, ..getrlimit(Resource::Nofile) },
-        )?;
+        setrlimit(Resource::Nofile, Rlimit { current: self.fd_limit, ..getrlimit(Resource::Nofile) })?;
 
         let (outer_uid, outer_gid) = self.owner();
         let cleared = setgroups(&[]);

@@ -9,7 +9,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 
@@ -43,11 +43,11 @@ impl Journal {
         let mut file = open(path)?;
         let mut length = file.metadata()?.len();
         if length + lines.len() as u64 > MAX_FILE_BYTES {
-            self.rotate().step(format_args!("rotate {path:?}"))?;
+            self.rotate().context(format_args!("rotate {path:?}"))?;
             (file, length) = (open(path)?, 0);
         }
         let written = file.write_all(lines).inspect_err(|_| drop(file.set_len(length)));
-        written.step(format_args!("write to {path:?}"))
+        written.context(format_args!("write to {path:?}"))
     }
 
     fn rotate(&self) -> io::Result<()> {
@@ -61,7 +61,7 @@ impl Journal {
         for path in &self.files[1..] {
             let backup = open(path)?;
             if backup.metadata()?.modified()?.elapsed().is_ok_and(|age| age > MAX_BACKUP_AGE) {
-                backup.set_len(0).step(format_args!("empty {path:?}"))?;
+                backup.set_len(0).context(format_args!("empty {path:?}"))?;
             }
         }
         Ok(())
@@ -77,7 +77,7 @@ fn open(path: &Path) -> io::Result<File> {
         Ok(_) => options.open(path),
         Err(_) => path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| options.open(path)),
     };
-    opened.step(format_args!("open the audit file {path:?}"))
+    opened.context(format_args!("open the audit file {path:?}"))
 }
 
 fn exchange(one: &Path, other: &Path) -> io::Result<()> {

@@ -16,7 +16,7 @@ use std::path::{Path, PathBuf};
 
 #[cfg(not(feature = "probe"))]
 pub use absent::{Recorder, label};
-use execd_sys::process::host::LayerState;
+use execd_sys::process::host::ProtectionState;
 
 #[cfg(feature = "probe")]
 pub use self::probe::label;
@@ -37,12 +37,12 @@ pub struct Config<'a> {
 ///
 /// The scope is the cgroup that the caller is in now, so call this before moving to one below it.
 /// Call it before starting any sandbox too: only files that exist can be hidden.
-pub fn start(config: &Config) -> (Option<Recorder>, LayerState) {
+pub fn start(config: &Config) -> (Option<Recorder>, ProtectionState) {
     match config.enabled.then(|| Recorder::start(config)) {
-        None => (None, LayerState::Disabled),
-        Some(Ok((recorder, gaps))) if gaps.is_empty() => (Some(recorder), LayerState::Active),
-        Some(Ok((recorder, gaps))) => (Some(recorder), LayerState::Degraded(gaps.join("; "))),
-        Some(Err(error)) => (None, LayerState::Unsupported(error.to_string())),
+        None => (None, ProtectionState::Disabled),
+        Some(Ok((recorder, gaps))) if gaps.is_empty() => (Some(recorder), ProtectionState::Active),
+        Some(Ok((recorder, gaps))) => (Some(recorder), ProtectionState::Degraded(gaps.join("; "))),
+        Some(Err(error)) => (None, ProtectionState::Unsupported(error.to_string())),
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
 use aya::programs::{RawTracePoint, RawTracePointRunOptions, TestRun};
 use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::Config;
@@ -50,13 +50,13 @@ impl Probe {
             .map_max_entries("threads", if wanted("privilege") { MAX_THREADS } else { 1 })
             .load(include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probe.o")));
         release_freed_memory();
-        let mut programs = loaded.map_err(explain).step("load the probe")?;
+        let mut programs = loaded.map_err(explain).context("load the probe")?;
         let labels = take_map(&mut programs, "sessions")?;
         let (losses, records) = (take_map(&mut programs, "losses")?, take_map(&mut programs, "records")?);
         let mut probe = Self { programs, losses, records };
 
         let located = probe.load("locate")?.test_run(RawTracePointRunOptions::default());
-        let cgroup_depth = located.map_err(explain).step("find the daemon's cgroup")?.return_value;
+        let cgroup_depth = located.map_err(explain).context("find the daemon's cgroup")?.return_value;
         let mut observing = false;
         for (kind, tracepoints) in KINDS.into_iter().filter(|(kind, _)| wanted(kind)) {
             match tracepoints.iter().try_for_each(|tracepoint| probe.hook(tracepoint)) {
@@ -76,13 +76,13 @@ impl Probe {
     fn load(&mut self, name: &str) -> io::Result<&mut RawTracePoint> {
         let program = self.programs.program_mut(name).expect("probe.c defines this program");
         let program: &mut RawTracePoint = program.try_into().map_err(explain)?;
-        program.load().map_err(explain).step(format_args!("load the probe's program {name}"))?;
+        program.load().map_err(explain).context(format_args!("load the probe's program {name}"))?;
         Ok(program)
     }
 
     fn hook(&mut self, tracepoint: &str) -> io::Result<()> {
         let attached = self.load(tracepoint)?.attach(tracepoint);
-        attached.map(drop).map_err(explain).step(format_args!("attach to the tracepoint {tracepoint}"))
+        attached.map(drop).map_err(explain).context(format_args!("attach to the tracepoint {tracepoint}"))
     }
 
     /// Since the start: events that found the ring full, and threads that found their table full.
@@ -136,7 +136,7 @@ fn check_prerequisites() -> io::Result<()> {
         return Err(io::Error::other("the daemon needs CAP_BPF and CAP_PERFMON, or CAP_SYS_ADMIN"));
     }
     let types = std::fs::File::open(KERNEL_TYPES);
-    types.map(drop).step(format_args!("read the kernel's BTF (CONFIG_DEBUG_INFO_BTF) at {KERNEL_TYPES}"))
+    types.map(drop).context(format_args!("read the kernel's BTF (CONFIG_DEBUG_INFO_BTF) at {KERNEL_TYPES}"))
 }
 
 fn take_map<T: TryFrom<Map, Error = MapError>>(programs: &mut Ebpf, name: &str) -> io::Result<T> {

@@ -4,7 +4,7 @@ use std::io::{self, PipeReader, PipeWriter, Write};
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -42,7 +42,7 @@ impl Recorder {
             worker.run(&stopped);
             let _ = finish.send(());
         };
-        std::thread::Builder::new().name("audit".into()).spawn(work).step("start the audit's thread")?;
+        std::thread::Builder::new().name("audit".into()).spawn(work).context("start the audit's thread")?;
         start_labelling(labels);
         Ok((Self { stop, finished }, gaps))
     }

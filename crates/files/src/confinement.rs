@@ -41,7 +41,7 @@ pub struct Area {
 
 /// Where the bytes of a write wait until it is complete.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Medium {
+pub enum TempLocation {
     /// In the area, under a name.
     Named,
     /// On the area's filesystem, in no directory.
@@ -50,7 +50,7 @@ pub enum Medium {
 }
 
 pub trait Quota: Send {
-    fn allowance(&self, medium: Medium) -> Box<dyn Allowance>;
+    fn allowance(&self, medium: TempLocation) -> Box<dyn Allowance>;
 }
 
 /// The room that one write has claimed. Drop it when the write has landed or failed.
@@ -149,7 +149,7 @@ impl Confinement {
         self.sandbox.areas.iter().any(|area| path.starts_with(&area.path))
     }
 
-    pub fn allowance(&self, node: &Node, medium: Medium) -> Option<Box<dyn Allowance>> {
+    pub fn allowance(&self, node: &Node, medium: TempLocation) -> Option<Box<dyn Allowance>> {
         let index = self.mounts.iter().position(|mount| *mount == node.mount())?;
         Some(self.sandbox.areas[index].quota.as_ref()?.allowance(medium))
     }

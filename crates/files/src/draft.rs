@@ -5,22 +5,22 @@ use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::os::fd::OwnedFd;
 
-use execd_sys::fd::descriptor_path;
+use execd_sys::fd::fd_path;
 use rustix::fs::{self, Access, AtFlags, CWD, FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::confinement::{Allowance, Medium};
+use crate::confinement::{Allowance, TempLocation};
 use crate::error::{Error, Result, attempt};
-use crate::lookup::{Link, Place};
+use crate::lookup::{Link, ResolvedPath};
 use crate::node::{Node, temporary_name};
 use crate::permissions::{Change, Permissions, copy_xattrs};
 use crate::read::ensure_regular;
-use crate::site::Tree;
+use crate::site::FileOps;
 
 /// A file's next content. Dropping it leaves no trace.
 pub struct Draft<'a> {
-    tree: &'a Tree,
-    place: Place,
+    tree: &'a FileOps,
+    place: ResolvedPath,
     change: Change,
     file: File,
     landing: Landing,
@@ -47,7 +47,7 @@ impl Alias {
         Ok(Self { directory: directory.fd.try_clone()?, name: temporary_name() })
     }
 
-    fn rename_to(&self, place: &Place) -> Result<()> {
+    fn rename_to(&self, place: &ResolvedPath) -> Result<()> {
         Ok(fs::renameat(&self.directory, &self.name, &place.directory, &place.name)?)
     }
 }
@@ -71,7 +71,7 @@ fn create(directory: &Node, mode: u32) -> Result<(File, Landing)> {
 }
 
 /// A file that can take the place of `old`, unless the caller has no right to make one.
-fn create_successor(place: &Place, old: &Node, change: Change) -> Result<Option<(File, Landing)>> {
+fn create_successor(place: &ResolvedPath, old: &Node, change: Change) -> Result<Option<(File, Landing)>> {
     let made = create(&place.directory, 0o600).and_then(|(file, landing)| {
         Change { mode: None, ..change.or(Change::like(old)) }.apply(&file)?;
         Ok((file, landing))
@@ -82,7 +82,7 @@ fn create_successor(place: &Place, old: &Node, change: Change) -> Result<Option<
     }
 }
 
-impl Tree {
+impl FileOps {
     /// Begins to write the file at `path`, following symlinks.
     pub fn draft(&self, path: &str, permissions: &Permissions) -> Result<Draft<'_>> {
         if path.ends_with('/') {
@@ -96,7 +96,12 @@ impl Tree {
 }
 
 impl<'a> Draft<'a> {
-    pub(crate) fn begin(tree: &'a Tree, place: Place, change: Change, keep_inode: bool) -> Result<Self> {
+    pub(crate) fn begin(
+        tree: &'a FileOps,
+        place: ResolvedPath,
+        change: Change,
+        keep_inode: bool,
+    ) -> Result<Self> {
         tree.ensure_writable(&place)?;
         let aside = match &place.node {
             None => {
@@ -119,9 +124,9 @@ impl<'a> Draft<'a> {
             None => (tempfile::tempfile()?, Landing::Overwrite),
         };
         let medium = match landing {
-            Landing::Link => Medium::Unnamed,
-            Landing::Rename(_) => Medium::Named,
-            Landing::Overwrite => Medium::Elsewhere,
+            Landing::Link => TempLocation::Unnamed,
+            Landing::Rename(_) => TempLocation::Named,
+            Landing::Overwrite => TempLocation::Elsewhere,
         };
         let allowance = tree.allowance(place.innermost(), medium);
         Ok(Self { tree, place, change, file, landing, allowance })
@@ -157,9 +162,8 @@ impl<'a> Draft<'a> {
         if let Landing::Rename(alias) = &self.landing {
             return alias.rename_to(place);
         }
-        let link = |name| {
-            fs::linkat(CWD, descriptor_path(&self.file), &place.directory, name, AtFlags::SYMLINK_FOLLOW)
-        };
+        let link =
+            |name| fs::linkat(CWD, fd_path(&self.file), &place.directory, name, AtFlags::SYMLINK_FOLLOW);
         match link(&place.name) {
             Err(Errno::EXIST) => {
                 let alias = Alias::new(&place.directory)?;

@@ -9,7 +9,7 @@ use rustix::fs::{FileType, OFlags, Statx, StatxTimestamp};
 use crate::error::{Result, attempt};
 use crate::lookup::Link;
 use crate::node::kind_of;
-use crate::site::Tree;
+use crate::site::FileOps;
 
 /// The end of the year 9999. Dates on the wire cannot be later, or before 1970.
 const LAST_SECOND: i64 = 253_402_300_799;
@@ -40,7 +40,7 @@ fn time(stamp: StatxTimestamp) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::new(stamp.tv_sec.clamp(0, LAST_SECOND).cast_unsigned(), stamp.tv_nsec)
 }
 
-impl Tree {
+impl FileOps {
     pub(crate) fn describe(&self, path: &Path, stat: &Statx) -> Entry {
         Entry {
             path: path.to_string_lossy().into_owned(),

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::io::Errno;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -52,7 +52,7 @@ impl From<Errno> for Error {
 /// Runs `work`, and words a bare I/O error as "cannot <action> <path>".
 pub(crate) fn attempt<T>(action: &str, path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
     match work() {
-        Err(Error::Io(error)) => Ok(Err(error).step(format_args!("{action} {path:?}"))?),
+        Err(Error::Io(error)) => Ok(Err(error).context(format_args!("{action} {path:?}"))?),
         outcome => outcome,
     }
 }

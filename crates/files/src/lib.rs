@@ -1,7 +1,7 @@
 //! The file operations, written once for the host, for a chosen identity and for a session.
 //!
-//! A [`Site`] says whose view of the files a request gets. It starts a thread with that identity
-//! and hands it a [`Tree`], whose methods are the operations. They block, and they work through
+//! A [`FsTarget`] says whose view of the files a request gets. It starts a thread with that identity
+//! and hands it a [`FileOps`], whose methods are the operations. They block, and they work through
 //! open directories, so that what was checked is what is used.
 
 mod accounts;
@@ -24,11 +24,11 @@ mod replace;
 mod site;
 mod walk;
 
-pub use self::confinement::{Allowance, Area, Medium, Quota, Sandboxed};
+pub use self::confinement::{Allowance, Area, Quota, Sandboxed, TempLocation};
 pub use self::draft::Draft;
 pub use self::entry::{Entry, Kind};
 pub use self::error::{Error, Result};
 pub use self::lost::LostArea;
 pub use self::permissions::Permissions;
 pub use self::read::copy_lines;
-pub use self::site::{Site, Tree};
+pub use self::site::{FileOps, FsTarget};

@@ -9,11 +9,11 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 
-use crate::confinement::{Allowance, Medium};
+use crate::confinement::{Allowance, TempLocation};
 use crate::error::{Error, Result};
 use crate::node::{Node, open_resolving};
 use crate::permissions::Change;
-use crate::site::{Scope, Tree};
+use crate::site::{FileOps, Scope};
 
 /// The kernel's own limit.
 const MAX_SYMLINKS: usize = 40;
@@ -25,7 +25,7 @@ pub enum Link {
     Keep,
 }
 
-pub struct Place {
+pub struct ResolvedPath {
     /// As the request has it, for messages.
     pub path: PathBuf,
     /// The deepest directory on the way that exists.
@@ -36,7 +36,7 @@ pub struct Place {
     pub node: Option<Node>,
 }
 
-impl Place {
+impl ResolvedPath {
     pub fn existing(&self) -> Result<&Node> {
         self.node.as_ref().ok_or_else(|| Error::NotFound(self.path.clone()))
     }
@@ -60,7 +60,7 @@ impl Place {
     }
 }
 
-impl Tree {
+impl FileOps {
     fn open(&self, path: &Path, flags: OFlags) -> rustix::io::Result<Node> {
         let flags = flags | OFlags::PATH;
         match &self.scope {
@@ -92,7 +92,7 @@ impl Tree {
 
     /// The kernel resolves the directories. The last name is taken from there by hand, since a
     /// write needs the directory that holds it.
-    pub(crate) fn locate(&self, path: &Path, link: Link) -> Result<Place> {
+    pub(crate) fn locate(&self, path: &Path, link: Link) -> Result<ResolvedPath> {
         self.ensure_not_lost(path)?;
         let mut here = path.to_owned();
         // The names below `here`, last first.
@@ -146,19 +146,19 @@ impl Tree {
             let name = missing.pop().expect("it began with a name");
             // If a parent has appeared just now, making it will find it.
             let node = node.filter(|_| is_whole);
-            return Ok(Place { path: path.into(), directory, missing, name, node });
+            return Ok(ResolvedPath { path: path.into(), directory, missing, name, node });
         }
     }
 
     /// As `locate`, for work that creates nothing: below a file, there is simply nothing.
-    pub(crate) fn find(&self, path: &Path, link: Link) -> Result<Place> {
+    pub(crate) fn find(&self, path: &Path, link: Link) -> Result<ResolvedPath> {
         match self.locate(path, link) {
             Err(error) if error.errno() == Some(Errno::NOTDIR) => Err(Error::NotFound(path.into())),
             located => located,
         }
     }
 
-    pub(crate) fn ensure_writable(&self, place: &Place) -> Result<()> {
+    pub(crate) fn ensure_writable(&self, place: &ResolvedPath) -> Result<()> {
         if self.confinement().is_some()
             && fstatvfs(place.innermost())?.f_flag.contains(StatVfsMountFlags::RDONLY)
         {
@@ -167,7 +167,7 @@ impl Tree {
         Ok(())
     }
 
-    pub(crate) fn allowance(&self, node: &Node, medium: Medium) -> Option<Box<dyn Allowance>> {
+    pub(crate) fn allowance(&self, node: &Node, medium: TempLocation) -> Option<Box<dyn Allowance>> {
         self.confinement()?.allowance(node, medium)
     }
 
@@ -186,7 +186,7 @@ impl Tree {
     }
 
     /// Makes the missing directories, with the owner that `change` names, and looks again.
-    pub(crate) fn make_parents(&self, place: &mut Place, change: Change) -> Result<NewParents> {
+    pub(crate) fn make_parents(&self, place: &mut ResolvedPath, change: Change) -> Result<NewParents> {
         let mut made = NewParents(Vec::new());
         for name in std::mem::take(&mut place.missing) {
             let directory = self.make_child(&place.directory, &name, Change { mode: None, ..change })?;

@@ -7,12 +7,12 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use execd_sys::fd::descriptor_path;
+use execd_sys::fd::fd_path;
 use rustix::fs::{CWD, OFlags};
 
 use crate::error::{Error, Result};
 use crate::node::Node;
-use crate::site::Tree;
+use crate::site::FileOps;
 
 /// Opens the regular file that a session's layers hold at a path relative to their workspace.
 type OpenOwnFile = Box<dyn Fn(&Path) -> io::Result<Option<File>>>;
@@ -30,7 +30,7 @@ impl LostArea {
     }
 }
 
-impl Tree {
+impl FileOps {
     /// The innermost lost workspace that holds `path`, and the path within it.
     fn lost_area<'a>(&self, path: &'a Path) -> Option<(&LostArea, &'a Path)> {
         let holders = self.lost.iter().filter_map(|area| {
@@ -48,6 +48,6 @@ impl Tree {
         let Some((area, within)) = self.lost_area(path) else { return Ok(None) };
         let Some(file) = (area.open_own_file)(within)? else { return area.refuse() };
         // Opening it again checks its mode against the session's identity.
-        Ok(Some(Node::open(CWD, descriptor_path(&file), flags)?))
+        Ok(Some(Node::open(CWD, fd_path(&file), flags)?))
     }
 }

@@ -3,17 +3,17 @@
 use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 
-use execd_sys::fd::descriptor_path;
+use execd_sys::fd::fd_path;
 use rustix::fs::OFlags;
 
 use crate::confinement::Confinement;
 use crate::error::{Error, Result};
-use crate::site::{Scope, Tree};
+use crate::site::{FileOps, Scope};
 
 /// The kernel's own limit.
 const MAX_PATH_BYTES: usize = 4095;
 
-impl Tree {
+impl FileOps {
     pub(crate) fn absolute(&self, given: &str) -> Result<PathBuf> {
         if given.contains('\0') || given.len() > MAX_PATH_BYTES {
             let rule = format!("must have no NUL and at most {MAX_PATH_BYTES} bytes");
@@ -42,8 +42,7 @@ fn climb(confinement: &Confinement, path: &Path) -> Result<PathBuf> {
     let Some(climbed) = path.ancestors().find(|prefix| prefix.ends_with("..")) else {
         return Ok(clean(path));
     };
-    let real =
-        confinement.open(climbed, OFlags::PATH).ok().and_then(|node| descriptor_path(&node).read_link().ok());
+    let real = confinement.open(climbed, OFlags::PATH).ok().and_then(|node| fd_path(&node).read_link().ok());
     let rest = path.strip_prefix(climbed).expect("an ancestor is a prefix");
     let end = clean(&real.as_deref().unwrap_or(climbed).join(rest));
     // Above a workspace in /tmp lies the private /tmp, which is not where such a path was aimed.

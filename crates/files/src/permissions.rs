@@ -2,15 +2,15 @@
 
 use std::os::fd::AsFd;
 
-use execd_sys::fd::descriptor_path;
+use execd_sys::fd::fd_path;
 use rustix::fs::{self, AtFlags, Gid, Mode, Uid, XattrFlags};
 use rustix::io::Errno;
 
-use crate::confinement::Medium;
+use crate::confinement::TempLocation;
 use crate::error::{Error, Result, attempt};
 use crate::lookup::Link;
 use crate::node::{Node, stat};
-use crate::site::Tree;
+use crate::site::FileOps;
 
 /// The kernel's limit on one extended attribute, and on the list of their names.
 const MAX_XATTR_BYTES: usize = 64 << 10;
@@ -53,7 +53,7 @@ impl Change {
         }
         match self.mode.filter(|mode| changes_hands || *mode != u32::from(now.stx_mode) & 0o7777) {
             // `fchmod` refuses a descriptor that was opened only as a path.
-            Some(mode) => fs::chmod(descriptor_path(&file), Mode::from_raw_mode(mode)),
+            Some(mode) => fs::chmod(fd_path(&file), Mode::from_raw_mode(mode)),
             None => Ok(()),
         }
     }
@@ -61,7 +61,7 @@ impl Change {
 
 /// Copies the extended attributes, which include access control lists, as far as that is allowed.
 pub(crate) fn copy_xattrs(from: impl AsFd, to: impl AsFd) {
-    let (from, to) = (descriptor_path(&from), descriptor_path(&to));
+    let (from, to) = (fd_path(&from), fd_path(&to));
     if !fs::listxattr_query(&from).is_ok_and(|length| length > 0) {
         return;
     }
@@ -75,7 +75,7 @@ pub(crate) fn copy_xattrs(from: impl AsFd, to: impl AsFd) {
     }
 }
 
-impl Tree {
+impl FileOps {
     fn change(&self, Permissions { owner, group, mode }: &Permissions) -> Result<Change> {
         let (users, groups) = (&self.accounts.users, &self.accounts.groups);
         Ok(Change { uid: users.id(owner.as_deref())?, gid: groups.id(group.as_deref())?, mode: *mode })
@@ -108,7 +108,7 @@ impl Tree {
                 Some(node) if node.kind().is_dir() => return Ok(()),
                 Some(_) => return Err(Error::other("a file of that name exists")),
                 None => self
-                    .allowance(&place.directory, Medium::Named)
+                    .allowance(&place.directory, TempLocation::Named)
                     .map_or(Ok(()), |mut room| room.spend(1))?,
             }
             let parents = self.make_parents(&mut place, change)?;

@@ -9,9 +9,9 @@ use rustix::io::Errno;
 
 use crate::entry::Entry;
 use crate::error::{Error, Result, attempt};
-use crate::lookup::{Link, Place};
+use crate::lookup::{Link, ResolvedPath};
 use crate::node::Node;
-use crate::site::Tree;
+use crate::site::FileOps;
 
 pub(crate) const BLOCK_BYTES: usize = 128 << 10;
 
@@ -24,14 +24,14 @@ pub(crate) fn ensure_regular(node: &Node) -> Result<()> {
     }
 }
 
-impl Tree {
+impl FileOps {
     /// Opens what was a regular file a moment ago, if it still is.
     pub(crate) fn open_regular(&self, directory: &Node, name: &OsStr, flags: OFlags) -> Result<Node> {
         let node = self.child(directory, name, flags)?.ok_or(Errno::NOENT)?;
         ensure_regular(&node).map(|()| node)
     }
 
-    pub(crate) fn read_place(&self, place: &Place) -> Result<Node> {
+    pub(crate) fn read_place(&self, place: &ResolvedPath) -> Result<Node> {
         ensure_regular(place.existing()?)?;
         self.open_regular(&place.directory, &place.name, OFlags::RDONLY)
     }

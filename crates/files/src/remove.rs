@@ -6,9 +6,9 @@ use rustix::fs::{AtFlags, OFlags, unlinkat};
 use rustix::io::Errno;
 
 use crate::error::{Error, Result, attempt};
-use crate::lookup::{Link, Place};
+use crate::lookup::{Link, ResolvedPath};
 use crate::node::Node;
-use crate::site::Tree;
+use crate::site::FileOps;
 use crate::walk::deeper;
 
 /// Some filesystems skip names in a directory that shrinks while it is read. A writer could add names for ever.
@@ -21,7 +21,7 @@ fn unlink(directory: &Node, name: &OsStr, flags: AtFlags) -> Result<()> {
     }
 }
 
-impl Tree {
+impl FileOps {
     /// Deletes anything but a directory, if it is there.
     pub fn remove_file(&self, path: &str) -> Result<()> {
         self.remove(path, |place| unlink(&place.directory, &place.name, AtFlags::empty()))
@@ -32,7 +32,7 @@ impl Tree {
         self.remove(path, |place| self.erase(&place.directory, &place.name, 0))
     }
 
-    fn remove(&self, path: &str, remove: impl FnOnce(&Place) -> Result<()>) -> Result<()> {
+    fn remove(&self, path: &str, remove: impl FnOnce(&ResolvedPath) -> Result<()>) -> Result<()> {
         let path = self.absolute(path)?;
         attempt("delete", &path, || {
             let place = match self.find(&path, Link::Keep) {

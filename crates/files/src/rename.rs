@@ -7,12 +7,12 @@ use std::io::{self, Read};
 use rustix::fs::{self, Access, AtFlags, FileType, Mode, OFlags, RenameFlags, StatxTimestamp, Timespec};
 use rustix::io::Errno;
 
-use crate::confinement::{Allowance, Medium};
+use crate::confinement::{Allowance, TempLocation};
 use crate::error::{Error, Result, attempt};
-use crate::lookup::{Link, Place};
+use crate::lookup::{Link, ResolvedPath};
 use crate::node::{Node, temporary_name};
 use crate::permissions::{Change, copy_xattrs};
-use crate::site::Tree;
+use crate::site::FileOps;
 use crate::walk::deeper;
 
 /// How much is copied between two looks at the quota and at whether the session lives.
@@ -20,7 +20,7 @@ const STRIDE_BYTES: u64 = 8 << 20;
 /// About what a name costs on disk, whatever it holds.
 const ENTRY_BYTES: u64 = 4096;
 
-impl Tree {
+impl FileOps {
     /// Makes the destination's parents. Only in a session does it replace what is there.
     pub fn rename(&self, source: &str, destination: &str) -> Result<()> {
         let (source, destination) = (self.absolute(source)?, self.absolute(destination)?);
@@ -48,7 +48,7 @@ impl Tree {
         })
     }
 
-    fn put(&self, directory: &Node, name: &OsStr, to: &Place) -> rustix::io::Result<()> {
+    fn put(&self, directory: &Node, name: &OsStr, to: &ResolvedPath) -> rustix::io::Result<()> {
         if self.confinement().is_none() {
             match fs::renameat_with(directory, name, &to.directory, &to.name, RenameFlags::NOREPLACE) {
                 // Not every filesystem knows the flag.
@@ -60,13 +60,14 @@ impl Tree {
     }
 
     /// The source goes only once its copy is whole and in place.
-    fn move_by_copy(&self, from: &Place, to: &Place) -> Result<()> {
+    fn move_by_copy(&self, from: &ResolvedPath, to: &ResolvedPath) -> Result<()> {
         fs::accessat(&from.directory, c".", Access::WRITE_OK, AtFlags::EACCESS)?;
         if from.directory.is(&to.directory) && from.name == to.name {
             return Err(Error::Invalid(format!("{:?} and {:?} are the same file", from.path, to.path)));
         }
         let aside = temporary_name();
-        let mut copier = Copier { tree: self, to, allowance: self.allowance(&to.directory, Medium::Named) };
+        let mut copier =
+            Copier { tree: self, to, allowance: self.allowance(&to.directory, TempLocation::Named) };
         let copied = copier.copy((&from.directory, &from.name), (&to.directory, &aside), 0);
         if let Err(error) = copied.and_then(|()| Ok(self.put(&to.directory, &aside, to)?)) {
             drop(self.erase(&to.directory, &aside, 0));
@@ -77,8 +78,8 @@ impl Tree {
 }
 
 struct Copier<'a> {
-    tree: &'a Tree,
-    to: &'a Place,
+    tree: &'a FileOps,
+    to: &'a ResolvedPath,
     allowance: Option<Box<dyn Allowance>>,
 }
 

@@ -9,13 +9,13 @@ use memchr::memmem::Finder;
 
 use crate::draft::Draft;
 use crate::error::{Error, Result, attempt};
-use crate::lookup::{Link, Place};
+use crate::lookup::{Link, ResolvedPath};
 use crate::permissions::Change;
 use crate::read::BLOCK_BYTES;
-use crate::site::Tree;
+use crate::site::FileOps;
 
 /// Two replacements in one file take turns, or the later would undo the earlier.
-fn take_turn(place: &Place) -> MutexGuard<'static, ()> {
+fn take_turn(place: &ResolvedPath) -> MutexGuard<'static, ()> {
     static TURNS: [Mutex<()>; 256] = [const { Mutex::new(()) }; 256];
     let stat = &place.directory.stat;
     let hash =
@@ -23,7 +23,7 @@ fn take_turn(place: &Place) -> MutexGuard<'static, ()> {
     TURNS[usize::from(hash.to_le_bytes()[0])].lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Tree {
+impl FileOps {
     /// Replaces every `old` by `new`, and returns how many there were.
     pub fn replace(&self, path: &str, old: &[u8], new: &[u8]) -> Result<u64> {
         let path = self.absolute(path)?;

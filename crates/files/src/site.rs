@@ -15,7 +15,7 @@ use crate::memory::Reserve;
 /// Room for a walk to recurse to its depth limit. Only what is used takes memory.
 const STACK_BYTES: usize = 16 << 20;
 
-pub enum Site {
+pub enum FsTarget {
     /// The daemon's own view and rights.
     Host,
     /// The daemon's view, with another's rights.
@@ -26,8 +26,8 @@ pub enum Site {
     Session(Sandboxed),
 }
 
-/// The files of one [`Site`].
-pub struct Tree {
+/// The files of one [`FsTarget`].
+pub struct FileOps {
     pub(crate) scope: Scope,
     pub(crate) accounts: Accounts,
     pub(crate) lost: Vec<LostArea>,
@@ -40,7 +40,7 @@ pub(crate) enum Scope {
     Session(Confinement),
 }
 
-impl Site {
+impl FsTarget {
     /// Cancelled when work on this site should give up.
     pub fn cancellation(&self) -> CancellationToken {
         if let Self::Session(sandboxed) = self { sandboxed.deleted.clone() } else { CancellationToken::new() }
@@ -50,14 +50,14 @@ impl Site {
     /// slow clients cannot use up a pool that sessions need.
     ///
     /// `work` must start no thread that outlives it, which rules out tokio's `spawn_blocking`.
-    pub fn spawn(self, reserve: Reserve, work: impl FnOnce(Result<Tree>) + Send + 'static) -> Result<()> {
+    pub fn spawn(self, reserve: Reserve, work: impl FnOnce(Result<FileOps>) + Send + 'static) -> Result<()> {
         std::thread::Builder::new().name("files".into()).stack_size(STACK_BYTES).spawn(move || {
             work(self.enter(reserve));
         })?;
         Ok(())
     }
 
-    fn enter(self, reserve: Reserve) -> Result<Tree> {
+    fn enter(self, reserve: Reserve) -> Result<FileOps> {
         let mut lost = Vec::new();
         let (scope, mapping) = match self {
             Self::Host => (Scope::Host, None),
@@ -74,11 +74,11 @@ impl Site {
                 (Scope::Session(Confinement::new(sandboxed)?), mapping)
             }
         };
-        Ok(Tree { scope, accounts: Accounts::new(mapping), lost, reserve })
+        Ok(FileOps { scope, accounts: Accounts::new(mapping), lost, reserve })
     }
 }
 
-impl Tree {
+impl FileOps {
     pub(crate) fn confinement(&self) -> Option<&Confinement> {
         if let Scope::Session(confinement) = &self.scope { Some(confinement) } else { None }
     }

@@ -10,10 +10,10 @@ use rustix::io::Errno;
 use crate::entry::Entry;
 use crate::error::{Error, Result, attempt};
 use crate::glob::Glob;
-use crate::lookup::{Link, Place};
+use crate::lookup::{Link, ResolvedPath};
 use crate::memory::Memory;
 use crate::node::{Node, stat};
-use crate::site::Tree;
+use crate::site::FileOps;
 
 /// As deep as a path can reach. Each level holds a descriptor.
 const MAX_DEPTH: usize = 2048;
@@ -52,7 +52,7 @@ impl Selector for Levels {
 type Visitor<'a> = &'a mut dyn FnMut(Entry) -> io::Result<()>;
 
 struct Walk<'a> {
-    tree: &'a Tree,
+    tree: &'a FileOps,
     path: PathBuf,
     visit: Visitor<'a>,
     memory: Memory,
@@ -103,8 +103,8 @@ impl Walk<'_> {
     }
 }
 
-impl Tree {
-    fn walk(&self, place: &Place, selector: &impl Selector, visit: Visitor) -> Result<()> {
+impl FileOps {
+    fn walk(&self, place: &ResolvedPath, selector: &impl Selector, visit: Visitor) -> Result<()> {
         let directory = Node::open(place.existing()?, c".", OFlags::DIRECTORY)?;
         Walk { tree: self, path: place.path.clone(), visit, memory: Memory::new(self.reserve) }
             .descend(&directory, selector, 0)

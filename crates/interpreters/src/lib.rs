@@ -5,5 +5,5 @@ mod jupyter;
 mod sql;
 
 pub use self::event::{Bundle, CodeEvent, Execution, Fault, Reporter};
-pub use self::jupyter::{Cell, ContextSpec, Jupyter, Kernel, Link, Progress};
+pub use self::jupyter::{Cell, ContextSpec, Jupyter, Kernel, KernelConnection, Progress};
 pub use self::sql::Database;

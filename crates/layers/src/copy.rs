@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use execd_sys::fd::descriptor_path;
+use execd_sys::fd::fd_path;
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Uid};
 use rustix::io::Errno;
 use xxhash_rust::xxh3::Xxh3Default;
@@ -86,7 +86,7 @@ pub fn copy(
         AtFlags::EMPTY_PATH,
     )?;
     if meta.kind != FileType::Symlink {
-        fs::chmod(descriptor_path(&pinned), Mode::from_raw_mode(meta.mode))?;
+        fs::chmod(fd_path(&pinned), Mode::from_raw_mode(meta.mode))?;
     }
     fs::utimensat(to, to_name, &meta.times().into(), AtFlags::SYMLINK_NOFOLLOW)?;
     Ok(None)

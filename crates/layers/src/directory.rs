@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use execd_sys::fd::descriptor_path;
+use execd_sys::fd::fd_path;
 use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
@@ -63,7 +63,7 @@ impl Directory {
         if need.may_chmod() {
             let meta = meta::stat(&pinned, "")?;
             if meta.uid == *OWN_UID && meta.mode & OWNER_BITS != OWNER_BITS {
-                fs::chmod(descriptor_path(&pinned), Mode::from_raw_mode(meta.mode | OWNER_BITS))?;
+                fs::chmod(fd_path(&pinned), Mode::from_raw_mode(meta.mode | OWNER_BITS))?;
                 true_mode = Some(meta.mode);
             }
         }

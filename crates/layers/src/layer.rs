@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::{fs, io};
 
-use execd_sys::Context;
-use execd_sys::fd::descriptor_path;
+use execd_sys::IoContext;
+use execd_sys::fd::fd_path;
 use execd_sys::fs::HasView;
 use execd_sys::fs::may_mount;
 use rustix::fs::CWD;
@@ -18,7 +18,7 @@ use crate::commit::{self};
 use crate::directory::{Directory, Need};
 use crate::meta::{self, Attributes, Markers, Time};
 use crate::overlay::{Layers, Upper};
-use crate::store::{Frozen, Shelf};
+use crate::store::{LayerStore, LowerLayer};
 use crate::tree;
 use crate::workspace::{self, DirectoryId};
 
@@ -108,7 +108,7 @@ struct Record {
 
 /// Where a session's writes go.
 #[derive(Clone)]
-pub enum Top {
+pub enum UpperLocation {
     Disk(PathBuf),
     /// The tmpfs that `owner` has for its mount at `index`.
     Memory {
@@ -122,9 +122,9 @@ pub enum Top {
 #[derive(Clone)]
 pub struct Layer {
     pub origin: Arc<Origin>,
-    pub top: Top,
+    pub top: UpperLocation,
     /// Newest first.
-    pub frozen: Vec<Arc<Frozen>>,
+    pub frozen: Vec<Arc<LowerLayer>>,
 }
 
 pub(crate) fn random_name() -> String {
@@ -161,21 +161,21 @@ pub fn furnish(home: &Path, beneath: &Path) -> io::Result<()> {
 
 pub(crate) fn make_home(home: &Path, beneath: &Directory) -> io::Result<()> {
     let made = fs::DirBuilder::new().recursive(true).mode(0o700).create(home);
-    made.and_then(|()| make_directories(home, beneath)).step("make a layer")
+    made.and_then(|()| make_directories(home, beneath)).context("make a layer")
 }
 
 impl Layer {
-    pub fn create(top: Top, workspace: &Path, covered: Vec<PathBuf>) -> io::Result<Self> {
+    pub fn create(top: UpperLocation, workspace: &Path, covered: Vec<PathBuf>) -> io::Result<Self> {
         let make = || {
             let lower = Directory::reopen(workspace::open_path(CWD, workspace)?, Need::Read)?;
             let id = DirectoryId::of(&lower)?;
             let git_index = commit::root_digest(&lower);
             let root = match &top {
-                Top::Disk(home) => {
+                UpperLocation::Disk(home) => {
                     make_home(home, &lower)?;
                     Directory::open(&home.join(UPPER), Need::Read)?
                 }
-                Top::Memory { .. } => lower,
+                UpperLocation::Memory { .. } => lower,
             };
             let origin = Origin {
                 workspace: workspace.into(),
@@ -192,7 +192,7 @@ impl Layer {
             let layer = Self { origin: Arc::new(origin), top, frozen: Vec::new() };
             layer.record().map(|()| layer)
         };
-        make().step(format_args!("make a layer over {workspace:?}"))
+        make().context(format_args!("make a layer over {workspace:?}"))
     }
 
     pub(crate) fn record(&self) -> io::Result<()> {
@@ -204,10 +204,10 @@ impl Layer {
         )
     }
 
-    pub fn open(directory: PathBuf, shelf: &Arc<Shelf>) -> io::Result<Self> {
+    pub fn open(directory: PathBuf, shelf: &Arc<LayerStore>) -> io::Result<Self> {
         let Record { origin, frozen } = serde_json::from_slice(&fs::read(directory.join(ORIGIN))?)?;
         let frozen = frozen.into_iter().map(|name| shelf.load(name)).collect::<io::Result<_>>()?;
-        Ok(Self { origin, top: Top::Disk(directory), frozen })
+        Ok(Self { origin, top: UpperLocation::Disk(directory), frozen })
     }
 
     /// The same layer once no sandbox has it mounted. Its workspace's filesystem can then be mounted
@@ -219,16 +219,16 @@ impl Layer {
     /// Where its top is, if that is on disk.
     pub fn directory(&self) -> Option<&Path> {
         match &self.top {
-            Top::Disk(directory) => Some(directory),
-            Top::Memory { .. } => None,
+            UpperLocation::Disk(directory) => Some(directory),
+            UpperLocation::Memory { .. } => None,
         }
     }
 
     /// What a sandbox needs to mount it.
     pub fn layers(&self) -> Layers {
         let upper = match &self.top {
-            Top::Disk(directory) => Upper::Disk(directory.clone()),
-            Top::Memory { max_bytes, .. } => Upper::Memory { max_bytes: *max_bytes },
+            UpperLocation::Disk(directory) => Upper::Disk(directory.clone()),
+            UpperLocation::Memory { max_bytes, .. } => Upper::Memory { max_bytes: *max_bytes },
         };
         Layers { upper, frozen: self.frozen.iter().map(|frozen| frozen.directory().join(UPPER)).collect() }
     }
@@ -240,12 +240,12 @@ impl Layer {
 
     pub(crate) fn open_home(&self, need: Need) -> io::Result<Directory> {
         match &self.top {
-            Top::Disk(directory) => Directory::open(directory, need),
-            Top::Memory { owner, index, .. } => {
+            UpperLocation::Disk(directory) => Directory::open(directory, need),
+            UpperLocation::Memory { owner, index, .. } => {
                 let view = owner.upgrade().and_then(|owner| owner.view());
                 let memory = view.as_ref().and_then(|view| view.memory.get(index));
                 Directory::open(
-                    &descriptor_path(memory.ok_or_else(|| io::Error::other("its sandbox has ended"))?),
+                    &fd_path(memory.ok_or_else(|| io::Error::other("its sandbox has ended"))?),
                     need,
                 )
             }
@@ -260,7 +260,7 @@ impl Layer {
                 self.open_home(Need::Read).and_then(|home| home.existing_child(UPPER.as_ref(), Need::Read))
             }
         }
-        .step("open the layer")
+        .context("open the layer")
     }
 
     pub(crate) fn open_workspace(&self, need: Need) -> Result<Directory, LayerError> {

@@ -9,8 +9,8 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
-use execd_sys::fd::descriptor_path;
+use execd_sys::IoContext;
+use execd_sys::fd::fd_path;
 use serde::{Deserialize, Serialize};
 
 use crate::commit::Baselines;
@@ -87,7 +87,7 @@ impl Ledger {
     pub fn open(layer: &Path) -> io::Result<Option<File>> {
         match File::open(layer.join(FILE_NAME)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            opened => opened.map(Some).step("read the ledger"),
+            opened => opened.map(Some).context("read the ledger"),
         }
     }
 
@@ -98,9 +98,9 @@ impl Ledger {
     /// From an open file, which others may be reading too.
     pub fn read(file: Option<&File>) -> io::Result<Self> {
         let Some(file) = file else { return Ok(Self::default()) };
-        fs::read(descriptor_path(file))
+        fs::read(fd_path(file))
             .and_then(|bytes| Self::decode(&bytes).map_err(io::Error::other))
-            .step("read the ledger")
+            .context("read the ledger")
     }
 
     fn decode(bytes: &[u8]) -> postcard::Result<Self> {
@@ -126,7 +126,7 @@ impl Ledger {
             file.write_all(&postcard::to_stdvec(&(self, &self.baselines)).map_err(io::Error::other)?)
                 .map(|()| file)
         };
-        write().step("write the ledger")
+        write().context("write the ledger")
     }
 
     /// For a layer that has none yet.
@@ -136,12 +136,12 @@ impl Ledger {
 
     /// Gives a new layer the ledger of another.
     pub fn share(from: &Path, to: &Path) -> io::Result<()> {
-        fs::hard_link(from.join(FILE_NAME), to.join(FILE_NAME)).step("link the ledger")
+        fs::hard_link(from.join(FILE_NAME), to.join(FILE_NAME)).context("link the ledger")
     }
 
     /// The same from an open file, which may have lost its name.
     pub fn duplicate(file: &File, to: &Path) -> io::Result<()> {
-        fs::copy(descriptor_path(file), to.join(FILE_NAME)).map(drop).step("copy the ledger")
+        fs::copy(fd_path(file), to.join(FILE_NAME)).map(drop).context("copy the ledger")
     }
 
     /// Moving files back changed their change times, which must not pass for someone else's work.

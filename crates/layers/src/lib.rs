@@ -28,12 +28,12 @@ mod workspace;
 
 pub use self::commit::{CommitOptions, CommitReport, Journals, Part, Strategy, commit};
 pub use self::export::{Change, ChangeKind, EntryKind};
-pub use self::layer::{Layer, LayerError, Top, UPPER, WORK, furnish};
+pub use self::layer::{Layer, LayerError, UPPER, UpperLocation, WORK, furnish};
 pub use self::meta::Time;
 pub use self::overlay::{Layers, Upper};
 pub use self::probe::Probe;
-pub use self::rename::Surroundings;
-pub use self::snapshot::{Budget, Handover, Image, allow_remount};
-pub use self::store::{Frozen, Shelf};
+pub use self::rename::MountContext;
+pub use self::snapshot::{Budget, LayerSnapshot, LayerSwap, allow_remount};
+pub use self::store::{LayerStore, LowerLayer};
 pub use self::tree::{remove_tree, usage};
 pub use self::workspace::{DirectoryId, LostWorkspace, open_or_create};

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 
 use crate::export::{Change, ChangeKind, EntryKind, MAX_CHANGES};
 use crate::layer::{Layer, LayerError, NameBudget, Origin};
@@ -68,7 +68,7 @@ impl Layer {
         }
         match walk.frame().newest(name)? {
             Some((holder, meta)) if meta.kind.is_file() => {
-                Ok(Some(holder.open_file(name).step(format_args!("open {path:?}"))?.0))
+                Ok(Some(holder.open_file(name).context(format_args!("open {path:?}"))?.0))
             }
             _ => Ok(None),
         }

@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use execd_sys::fd::descriptor_path;
+use execd_sys::fd::fd_path;
 
 use crate::directory::{Directory, Need};
 use crate::export::EntryKind;
 use crate::layer::{Layer, LayerError};
-use crate::tree::{self, Found, Moment};
+use crate::tree::{self, Found, Order};
 
 /// Follows the top that the layer had when this was made, wherever that is moved to.
 pub struct Probe {
@@ -26,7 +26,7 @@ impl Layer {
 impl Probe {
     /// A name for the top's root, good while this lives.
     pub fn root(&self) -> PathBuf {
-        descriptor_path(&self.top).join(".")
+        fd_path(&self.top).join(".")
     }
 
     /// What the top holds at `path`. A deletion counts as nothing.
@@ -78,7 +78,7 @@ impl Probe {
         let Some(directory) = self.top.child(Path::new(".").join(path), Need::Read)? else { return Ok(()) };
         for (name, _) in directory.entries()? {
             tree::descend(&directory, &name, Need::Read, |moment, found: Found| {
-                if moment == Moment::Arrival {
+                if moment == Order::Pre {
                     take(path.join(found.path), found.meta.into());
                 }
                 io::Result::Ok(true)

@@ -16,7 +16,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::process::host::Claim;
 use execd_sys::process::map_own_ids;
@@ -108,7 +108,7 @@ fn ask(request: &Request, start: BorrowedFd) -> io::Result<(Vec<u8>, Vec<OwnedFd
     };
     // The child may have been killed since its last request.
     let (reply, fds) =
-        attempt().or_else(|_| attempt()).step("read past a file's mode, which takes a user namespace")?;
+        attempt().or_else(|_| attempt()).context("read past a file's mode, which takes a user namespace")?;
     Ok((reply.map_err(io::Error::from_raw_os_error)?, fds))
 }
 
@@ -158,8 +158,9 @@ pub fn serve() -> io::Result<()> {
     rustix::thread::set_name(c"execd-reader")?;
     let uid = geteuid().as_raw();
     let gid = getegid().as_raw();
-    unshare(CloneFlags::CLONE_NEWUSER).step("create a user namespace")?;
-    map_own_ids(&File::open("/proc")?.into(), (uid, uid), (gid, gid)).step("map ids in a user namespace")?;
+    unshare(CloneFlags::CLONE_NEWUSER).context("create a user namespace")?;
+    map_own_ids(&File::open("/proc")?.into(), (uid, uid), (gid, gid))
+        .context("map ids in a user namespace")?;
     let kept = CapabilitySet::DAC_READ_SEARCH;
     set_capabilities(
         None,

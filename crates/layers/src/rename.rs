@@ -11,8 +11,8 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
-use execd_sys::fd::descriptor_path;
+use execd_sys::IoContext;
+use execd_sys::fd::fd_path;
 use rustix::fs::{AtFlags, Mode, mkdirat, renameat, syncfs, unlinkat, utimensat};
 
 use crate::copy::copy;
@@ -28,7 +28,7 @@ pub type Renames = BTreeMap<PathBuf, PathBuf>;
 
 /// What goes with a layer while nothing writes to it.
 #[derive(Clone, Copy)]
-pub struct Surroundings<'a> {
+pub struct MountContext<'a> {
     /// The overlay that uses it, if one is mounted.
     pub merged: Option<BorrowedFd<'a>>,
     /// Paths in the workspace that must stay as they are.
@@ -38,7 +38,7 @@ pub struct Surroundings<'a> {
 }
 
 /// Refuses if the copies would take the top past `room` bytes.
-pub fn detach(layer: &Layer, surroundings: Surroundings, room: Option<u64>) -> Result<Renames, LayerError> {
+pub fn detach(layer: &Layer, surroundings: MountContext, room: Option<u64>) -> Result<Renames, LayerError> {
     let renames = mark_opaque(layer, surroundings.protected, false)?;
     if !renames.is_empty() {
         let before = layer.usage();
@@ -53,7 +53,7 @@ pub fn detach(layer: &Layer, surroundings: Surroundings, room: Option<u64>) -> R
         mark_opaque(layer, surroundings.protected, true)?;
         if surroundings.merged.is_none() {
             // A retained layer is trusted after a reboot, when the old names may be gone.
-            syncfs(layer.open_level(0)?).step("flush the layer")?;
+            syncfs(layer.open_level(0)?).context("flush the layer")?;
         }
     }
     Ok(renames)
@@ -82,18 +82,18 @@ fn mark_opaque(layer: &Layer, protected: &[PathBuf], copied: bool) -> Result<Ren
         if let Some(top) = frame.top()
             && (frame.is_new(markers)? || copied && frame.moved_from.is_some())
         {
-            let writable = Directory::open(&descriptor_path(top), Need::Write)?;
-            markers.make_opaque(&writable).step(format_args!("mark {:?} in the layer", walk.path()))?;
+            let writable = Directory::open(&fd_path(top), Need::Write)?;
+            markers.make_opaque(&writable).context(format_args!("mark {:?} in the layer", walk.path()))?;
         }
     }
     Ok(renames)
 }
 
 /// Writing behind a live overlay corrupts its view, so a mounted layer is filled through it.
-fn copy_up(layer: &Layer, Surroundings { merged, protected, .. }: Surroundings) -> Result<(), LayerError> {
+fn copy_up(layer: &Layer, MountContext { merged, protected, .. }: MountContext) -> Result<(), LayerError> {
     let mut walk = Walk::of_levels(layer, protected, 0..1)?;
     let root = match merged {
-        Some(merged) => Directory::open(&descriptor_path(merged), Need::Read)?,
+        Some(merged) => Directory::open(&fd_path(merged), Need::Read)?,
         None => layer.open_level(0)?,
     };
     let mounted = merged.is_some();
@@ -128,7 +128,7 @@ fn copy_up(layer: &Layer, Surroundings { merged, protected, .. }: Surroundings) 
                     check_shown(frame, walk.path(), here, &leaf.name, &leaf.meta)?;
                 }
                 if mounted { touch(here, &leaf.name, &leaf.meta) } else { copy_in(layer, &leaf, here) }
-                    .step(format_args!("copy {:?} into the layer", walk.path().join(&leaf.name)))?;
+                    .context(format_args!("copy {:?} into the layer", walk.path().join(&leaf.name)))?;
             }
             Visit::Leaf(_) | Visit::Deleted(..) => {}
             Visit::Leave => {

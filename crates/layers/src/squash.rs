@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::Path;
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::fs::{AtFlags, FileType, Mode, linkat, mkdirat, mknodat};
 
 use crate::copy::copy;
@@ -37,7 +37,7 @@ pub fn squash(mut walk: Walk, markers: Markers, home: &Path, room: u64) -> Resul
         if copier.bytes > room {
             return Err(LayerError::OverQuota);
         }
-        copier.take(&walk, visit).step(format_args!("copy {:?}", Path::new(".").join(walk.path())))?;
+        copier.take(&walk, visit).context(format_args!("copy {:?}", Path::new(".").join(walk.path())))?;
     }
     Ok(tree::remove(&copier.stack[0], LINKS.as_ref())?)
 }

@@ -19,17 +19,17 @@ const REMOVAL_RETRY_DELAY: Duration = Duration::from_secs(1);
 pub type Spawn = fn(Box<dyn FnOnce() + Send>);
 
 /// The directory that holds all frozen layers.
-pub struct Shelf {
+pub struct LayerStore {
     path: PathBuf,
-    in_use: Mutex<HashMap<String, Weak<Frozen>>>,
+    in_use: Mutex<HashMap<String, Weak<LowerLayer>>>,
     /// What was loaded before the sweep. A session that fails to load must not free what the next needs.
-    recovered: Mutex<Option<Vec<Arc<Frozen>>>>,
+    recovered: Mutex<Option<Vec<Arc<LowerLayer>>>>,
     bytes: AtomicU64,
     closed: AtomicBool,
     spawn: Spawn,
 }
 
-impl Shelf {
+impl LayerStore {
     pub fn open(path: PathBuf, spawn: Spawn) -> io::Result<Arc<Self>> {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
         let recovered = Mutex::new(Some(Vec::new()));
@@ -63,7 +63,7 @@ impl Shelf {
     pub fn remove_discarded(path: PathBuf) {
         match remove_tree(&path) {
             Ok(()) => {}
-            Err(error) if execd_sys::is_out_of_descriptors(&error) => {
+            Err(error) if execd_sys::is_out_of_fds(&error) => {
                 tokio::spawn(async move {
                     tokio::time::sleep(REMOVAL_RETRY_DELAY).await;
                     tokio::task::spawn_blocking(move || Self::remove_discarded(path));
@@ -78,11 +78,11 @@ impl Shelf {
         self.closed.store(true, Relaxed);
     }
 
-    fn in_use(&self) -> MutexGuard<'_, HashMap<String, Weak<Frozen>>> {
+    fn in_use(&self) -> MutexGuard<'_, HashMap<String, Weak<LowerLayer>>> {
         self.in_use.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn recovered(&self) -> MutexGuard<'_, Option<Vec<Arc<Frozen>>>> {
+    fn recovered(&self) -> MutexGuard<'_, Option<Vec<Arc<LowerLayer>>>> {
         self.recovered.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -93,11 +93,11 @@ impl Shelf {
     }
 
     /// A name on the shelf. Whatever is put there goes when the name is dropped.
-    pub(super) fn vacancy(self: &Arc<Self>) -> Frozen {
-        Frozen { shelf: self.clone(), name: random_name(), bytes: 0 }
+    pub(super) fn reserve(self: &Arc<Self>) -> LowerLayer {
+        LowerLayer { shelf: self.clone(), name: random_name(), bytes: 0 }
     }
 
-    pub(super) fn load(self: &Arc<Self>, name: String) -> io::Result<Arc<Frozen>> {
+    pub(super) fn load(self: &Arc<Self>, name: String) -> io::Result<Arc<LowerLayer>> {
         let known = self.in_use().get(&name).and_then(Weak::upgrade);
         if let Some(frozen) = known {
             return Ok(frozen);
@@ -106,7 +106,7 @@ impl Shelf {
         if !is_random_name(name.as_ref()) || !upper.try_exists()? {
             return Err(io::Error::other(format!("the frozen layer {name:?} is missing")));
         }
-        let frozen = Frozen { shelf: self.clone(), name, bytes: 0 }.share(tree::usage(&upper));
+        let frozen = LowerLayer { shelf: self.clone(), name, bytes: 0 }.share(tree::usage(&upper));
         if let Some(recovered) = &mut *self.recovered() {
             recovered.push(frozen.clone());
         }
@@ -114,13 +114,13 @@ impl Shelf {
     }
 }
 
-pub struct Frozen {
-    shelf: Arc<Shelf>,
+pub struct LowerLayer {
+    shelf: Arc<LayerStore>,
     name: String,
     bytes: u64,
 }
 
-impl Frozen {
+impl LowerLayer {
     pub fn name(&self) -> &str {
         &self.name
     }
@@ -143,7 +143,7 @@ impl Frozen {
     }
 }
 
-impl Drop for Frozen {
+impl Drop for LowerLayer {
     fn drop(&mut self) {
         self.shelf.in_use().remove(&self.name);
         self.shelf.bytes.fetch_sub(self.bytes, Relaxed);
@@ -154,7 +154,7 @@ impl Drop for Frozen {
         (self.shelf.spawn)(Box::new(move || {
             // First, so that a half-removed layer is never taken for a whole one.
             let _ = fs::rename(directory.join(UPPER), directory.join("discarded"));
-            Shelf::remove_discarded(directory);
+            LayerStore::remove_discarded(directory);
         }));
     }
 }

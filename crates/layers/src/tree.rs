@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::fs::{AtFlags, FileType, unlinkat};
 use rustix::io::Errno;
 
@@ -33,11 +33,11 @@ pub struct Found<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Moment {
+pub enum Order {
     /// If the visitor answers false to this, the entry is passed over.
-    Arrival,
+    Pre,
     /// After a directory's content.
-    Departure,
+    Post,
 }
 
 /// Calls `visit` twice for `name` and for all below it, except mount points.
@@ -45,7 +45,7 @@ pub fn descend<E: From<io::Error>>(
     parent: &Directory,
     name: &OsStr,
     need: Need,
-    mut visit: impl FnMut(Moment, Found) -> Result<bool, E>,
+    mut visit: impl FnMut(Order, Found) -> Result<bool, E>,
 ) -> Result<(), E> {
     let mut ancestors: Vec<Ancestor> = Vec::new();
     let mut current: Option<Directory> = None;
@@ -57,7 +57,7 @@ pub fn descend<E: From<io::Error>>(
             let Some(meta) = here.stat(&name)? else { continue };
             path.push(&name);
             let found = || Found { parent: here, name: &name, path: &path, meta: &meta };
-            if !meta.is_mount_point && visit(Moment::Arrival, found())? {
+            if !meta.is_mount_point && visit(Order::Pre, found())? {
                 if let Some(child) = meta.is_dir().then(|| here.child(&name, need)).transpose()?.flatten() {
                     let inode = here.meta()?.inode;
                     let unvisited = std::mem::replace(&mut unvisited, child.entries()?);
@@ -67,7 +67,7 @@ pub fn descend<E: From<io::Error>>(
                     ancestors.push(Ancestor { directory, inode, unvisited, child: (name, meta) });
                     continue;
                 }
-                visit(Moment::Departure, found())?;
+                visit(Order::Post, found())?;
             }
         } else {
             let Some(ancestor) = ancestors.pop() else { return Ok(()) };
@@ -77,7 +77,7 @@ pub fn descend<E: From<io::Error>>(
             };
             unvisited = ancestor.unvisited;
             let (parent, (name, meta)) = (current.as_ref().unwrap_or(parent), &ancestor.child);
-            visit(Moment::Departure, Found { parent, name, path: &path, meta })?;
+            visit(Order::Post, Found { parent, name, path: &path, meta })?;
         }
         path.pop();
     }
@@ -106,7 +106,7 @@ pub fn weight(allocated: u64) -> u64 {
 pub fn usage(path: &Path) -> u64 {
     let mut total = 0;
     let add = |moment, Found { meta, .. }: Found| {
-        if moment == Moment::Arrival {
+        if moment == Order::Pre {
             let names = if meta.is_dir() { 1 } else { meta.links.max(1) };
             total += weight(meta.allocated / u64::from(names));
         }
@@ -120,7 +120,7 @@ pub fn usage(path: &Path) -> u64 {
 pub fn remove(parent: &Directory, name: &OsStr) -> io::Result<()> {
     descend(parent, name, Need::Write, |moment, Found { parent, name, meta, .. }| {
         let flags = if meta.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        match (moment == Moment::Departure).then(|| unlinkat(parent, name, flags)) {
+        match (moment == Order::Post).then(|| unlinkat(parent, name, flags)) {
             None | Some(Ok(()) | Err(Errno::NOENT | Errno::NOTEMPTY)) => Ok(true),
             Some(Err(errno)) => Err(errno.into()),
         }
@@ -131,6 +131,6 @@ pub fn remove(parent: &Directory, name: &OsStr) -> io::Result<()> {
 pub fn remove_tree(path: &Path) -> io::Result<()> {
     match open_parent(path, Need::Write).and_then(|(parent, name)| remove(&parent, name)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        outcome => outcome.step(format_args!("remove {path:?}")),
+        outcome => outcome.context(format_args!("remove {path:?}")),
     }
 }

@@ -9,7 +9,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 
 use crate::directory::Need;
 use crate::frame::{Frame, Leaf, Source};
@@ -185,7 +185,7 @@ impl Walk {
             return Err(LayerError::Refused(format!("the layer is more than {MAX_DEPTH} directories deep")));
         }
         let path = self.path.join(name);
-        let Some(frame) = self.open(name, meta, &path).step(format_args!("read {path:?}"))? else {
+        let Some(frame) = self.open(name, meta, &path).context(format_args!("read {path:?}"))? else {
             return Ok(false);
         };
         if let Some(origin) = &frame.moved_from {

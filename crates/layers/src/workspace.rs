@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use nix::sys::statfs;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, fstat, mkdirat, openat2};
 use rustix::io::Errno;
@@ -76,8 +76,8 @@ impl DirectoryId {
     }
 
     pub(super) fn open(self, path: &Path, need: Need) -> Result<Directory, LayerError> {
-        let found = self.find(path).step(format_args!("open {path:?}"))??;
-        Ok(Directory::reopen(found, need).step(format_args!("open {path:?}"))?)
+        let found = self.find(path).context(format_args!("open {path:?}"))??;
+        Ok(Directory::reopen(found, need).context(format_args!("open {path:?}"))?)
     }
 }
 

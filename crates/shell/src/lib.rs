@@ -11,7 +11,7 @@ mod shell;
 mod snapshot;
 mod spool;
 
-pub use self::executor::HostVenue;
+pub use self::executor::HostExecutor;
 pub use self::output::{Ending, Outcome, Output, OutputEvent, StopReason};
 pub use self::script::Script;
 pub use self::shell::{Launcher, Shell, find_program};

@@ -18,7 +18,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use crate::effects::Definitions;
-use crate::executor::Venue;
+use crate::executor::Executor;
 use crate::output::{Ending, Outcome, Output};
 use crate::script::{Dialect, Driver, Order, Script};
 use crate::snapshot::Snapshot;
@@ -43,14 +43,14 @@ pub fn find_program(chosen: Option<&Path>) -> PathBuf {
 }
 
 /// Starts the shells of one session.
-pub struct Launcher<V: Venue = Sandbox> {
+pub struct Launcher<V: Executor = Sandbox> {
     pub sandbox: Arc<V>,
     pub program: PathBuf,
     pub env: Vec<(OsString, OsString)>,
     serials: AtomicU64,
 }
 
-impl<V: Venue> Launcher<V> {
+impl<V: Executor> Launcher<V> {
     pub fn new(sandbox: V, program: PathBuf, env: Vec<(OsString, OsString)>) -> Self {
         Self { sandbox: Arc::new(sandbox), program, env, serials: AtomicU64::new(0) }
     }
@@ -161,7 +161,7 @@ enum State {
     Gone,
 }
 
-pub struct Shell<V: Venue = Sandbox> {
+pub struct Shell<V: Executor = Sandbox> {
     launcher: Arc<Launcher<V>>,
     driver: Driver,
     files: ShellFiles<V>,
@@ -184,7 +184,7 @@ pub struct Shell<V: Venue = Sandbox> {
     definitions: Definitions,
 }
 
-impl<V: Venue> Shell<V> {
+impl<V: Executor> Shell<V> {
     pub fn pid(&self) -> i32 {
         self.process.pid
     }

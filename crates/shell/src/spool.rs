@@ -10,7 +10,7 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags, chmodat, fchmod, mkdirat, mkno
 use tokio::net::unix::pipe;
 
 use crate::blocking::in_memory;
-use crate::executor::Venue;
+use crate::executor::Executor;
 use crate::output::Reader;
 use crate::script::SNAPSHOT_END;
 use crate::snapshot::Snapshot;
@@ -46,7 +46,7 @@ const TEXT_EXTENSIONS: [&str; 4] = ["start", "save", "job", "in"];
 const STREAM_EXTENSIONS: [&str; 2] = ["out", "err"];
 
 /// Its files are named `<serial>.<extension>`, and are removed when it is dropped.
-pub struct ShellFiles<V: Venue> {
+pub struct ShellFiles<V: Executor> {
     sandbox: Arc<V>,
     serial: u64,
     /// At least the size of each text that has been written.
@@ -55,7 +55,7 @@ pub struct ShellFiles<V: Venue> {
     unused: [Option<Arc<AtomicBool>>; 2],
 }
 
-impl<V: Venue> ShellFiles<V> {
+impl<V: Executor> ShellFiles<V> {
     pub fn new(sandbox: Arc<V>, serial: u64) -> Self {
         Self { sandbox, serial, sizes: Default::default(), unused: Default::default() }
     }
@@ -155,7 +155,7 @@ impl<V: Venue> ShellFiles<V> {
     }
 }
 
-impl<V: Venue> Drop for ShellFiles<V> {
+impl<V: Executor> Drop for ShellFiles<V> {
     fn drop(&mut self) {
         let texts = TEXT_EXTENSIONS.iter().zip(self.sizes.map(|size| size.is_some()));
         let streams = STREAM_EXTENSIONS.iter().zip(self.unused.iter().map(Option::is_some));

@@ -7,13 +7,13 @@ use std::io::{self};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-pub trait Context<T> {
+pub trait IoContext<T> {
     /// Prefixes the error with "cannot <step>", keeping its kind and what [`errno`] finds.
-    fn step(self, step: impl Display) -> io::Result<T>;
+    fn context(self, step: impl Display) -> io::Result<T>;
 }
 
-impl<T, E: Into<io::Error>> Context<T> for Result<T, E> {
-    fn step(self, step: impl Display) -> io::Result<T> {
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
+    fn context(self, step: impl Display) -> io::Result<T> {
         self.map_err(|error| {
             let error = error.into();
             with_errno(error.kind(), format!("cannot {step}: {error}"), errno(&error))
@@ -38,7 +38,7 @@ impl Error for Detail {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
         // The message names the cause already, and a report of the whole chain would repeat it.
         // So this gives only the one that callers look for through other error types.
-        self.os_error.as_ref().filter(|error| is_out_of_descriptors(error)).map(|error| error as _)
+        self.os_error.as_ref().filter(|error| is_out_of_fds(error)).map(|error| error as _)
     }
 }
 
@@ -56,12 +56,12 @@ fn with_errno(kind: io::ErrorKind, message: String, errno: Option<Errno>) -> io:
     io::Error::new(kind, Detail { message, os_error: errno.map(Into::into), mounts_unchanged: false })
 }
 
-/// The errno behind an error, also after [`Context::step`], and of one that arose in a sandbox's init.
+/// The errno behind an error, also after [`IoContext::context`], and of one that arose in a sandbox's init.
 pub fn errno(error: &io::Error) -> Option<Errno> {
     Errno::from_io_error(detail(error).and_then(|detail| detail.os_error.as_ref()).unwrap_or(error))
 }
 
-pub fn is_out_of_descriptors(error: &io::Error) -> bool {
+pub fn is_out_of_fds(error: &io::Error) -> bool {
     matches!(errno(error), Some(Errno::MFILE | Errno::NFILE))
 }
 

@@ -2,7 +2,7 @@
 
 /// Panics once for each file named `place` in the directory that `EXECD_FAILPOINTS` names.
 #[cfg(debug_assertions)]
-pub fn pass(place: &str) {
+pub fn hit(place: &str) {
     use std::path::PathBuf;
     use std::sync::LazyLock;
 
@@ -14,4 +14,4 @@ pub fn pass(place: &str) {
 
 #[cfg(not(debug_assertions))]
 #[inline(always)]
-pub fn pass(_place: &str) {}
+pub fn hit(_place: &str) {}

@@ -12,13 +12,13 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 /// A path that names exactly the file behind `fd`, for calls that take no descriptor.
-pub fn descriptor_path(fd: impl AsFd) -> PathBuf {
+pub fn fd_path(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
 /// Lets this process use as many descriptors as it may. Returns the soft limit that it started
 /// with, which workloads get back: programs that call `select` break above 1024.
-pub fn raise_descriptor_limit() -> Option<u64> {
+pub fn raise_fd_limit() -> Option<u64> {
     static ORIGINAL: OnceLock<Option<u64>> = OnceLock::new();
     *ORIGINAL.get_or_init(|| {
         let limit = getrlimit(Resource::Nofile);
@@ -28,7 +28,7 @@ pub fn raise_descriptor_limit() -> Option<u64> {
 }
 
 /// Lists the descriptors above standard error that are open now.
-fn open_descriptors() -> io::Result<Vec<RawFd>> {
+fn open_fds() -> io::Result<Vec<RawFd>> {
     let names: Vec<_> = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.path()).collect();
     // The listing's own descriptor is closed by now, so its link is gone.
     let open = names.iter().filter(|path| path.is_symlink());
@@ -40,14 +40,14 @@ fn open_descriptors() -> io::Result<Vec<RawFd>> {
 /// # Safety
 ///
 /// Nothing in this process may own a descriptor yet.
-pub unsafe fn inherited_descriptors() -> io::Result<Vec<OwnedFd>> {
+pub unsafe fn inherited_fds() -> io::Result<Vec<OwnedFd>> {
     let adopt = |number| {
         // SAFETY: the descriptor is open, and by the caller's promise it has no other owner.
         let fd = unsafe { OwnedFd::from_raw_fd(number) };
         fcntl_setfd(&fd, FdFlags::CLOEXEC)?;
         Ok(fd)
     };
-    open_descriptors()?.into_iter().map(adopt).collect()
+    open_fds()?.into_iter().map(adopt).collect()
 }
 
 /// Has the runtime report when `fd` is ready.

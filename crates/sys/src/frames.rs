@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 
 const HEADER_BYTES: usize = 5;
 
-const MAX_DESCRIPTORS: usize = 128;
+const MAX_FDS: usize = 128;
 
 const MAX_FRAME_BYTES: usize = 16 << 20;
 
@@ -35,7 +35,7 @@ impl Outgoing {
             .map_err(|_| io::Error::other("a path for the sandbox is not valid UTF-8"))?;
         let length = bytes.len() - HEADER_BYTES;
         match (u32::try_from(length), u8::try_from(fds.len())) {
-            (Ok(short_length), Ok(count)) if length <= MAX_FRAME_BYTES && fds.len() <= MAX_DESCRIPTORS => {
+            (Ok(short_length), Ok(count)) if length <= MAX_FRAME_BYTES && fds.len() <= MAX_FDS => {
                 bytes[..4].copy_from_slice(&short_length.to_le_bytes());
                 bytes[4] = count;
                 Ok(Self { bytes, sent: 0, fds })
@@ -47,7 +47,7 @@ impl Outgoing {
     /// Sends what remains. After `WouldBlock`, call it again.
     pub fn send(&mut self, socket: impl AsFd) -> io::Result<()> {
         while self.sent < self.bytes.len() {
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
             let mut control = SendAncillaryBuffer::new(&mut space);
             let fds: Vec<BorrowedFd> = self.fds.iter().map(AsFd::as_fd).collect();
             if self.sent == 0 && !fds.is_empty() {
@@ -73,7 +73,7 @@ impl Incoming {
     /// Reads once. Returns false when the other end has closed.
     pub fn fill(&mut self, socket: impl AsFd) -> io::Result<bool> {
         let mut chunk = [0; 4096];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let received = rustix::io::retry_on_intr(|| {
             recvmsg(&socket, &mut [IoSliceMut::new(&mut chunk)], &mut control, RecvFlags::CMSG_CLOEXEC)

@@ -7,4 +7,4 @@ pub mod frames;
 pub mod fs;
 pub mod process;
 
-pub use self::error::{Context, Failure, before_any_change, is_out_of_descriptors, mounts_unchanged};
+pub use self::error::{Failure, IoContext, before_any_change, is_out_of_fds, mounts_unchanged};

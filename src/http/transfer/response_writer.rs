@@ -40,7 +40,7 @@ impl Waiter {
     }
 }
 
-pub struct Outlet {
+pub struct ResponseWriter {
     pub waiter: Waiter,
     pub status: StatusCode,
     headers: HeaderMap,
@@ -54,10 +54,10 @@ pub struct Outlet {
     buffers: Buffers,
 }
 
-impl Outlet {
+impl ResponseWriter {
     pub fn new(deleted: CancellationToken, stall_timeout: Duration) -> (Self, oneshot::Receiver<Answer>) {
         let (answer, answered) = oneshot::channel();
-        let outlet = Self {
+        let writer = Self {
             waiter: Waiter { runtime: Handle::current(), deleted },
             status: StatusCode::OK,
             headers: HeaderMap::new(),
@@ -68,7 +68,7 @@ impl Outlet {
             buffer: Vec::new(),
             buffers: Buffers::default(),
         };
-        (outlet, answered)
+        (writer, answered)
     }
 
     /// `value` must be printable ASCII.
@@ -154,7 +154,7 @@ impl Outlet {
     }
 }
 
-impl Write for Outlet {
+impl Write for ResponseWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.send_if_full()?;
         self.buffer.extend_from_slice(bytes);

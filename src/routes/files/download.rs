@@ -6,7 +6,7 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 
 use execd_files::{Entry, Error, copy_lines};
-use execd_sys::Context;
+use execd_sys::IoContext;
 use hyper::header::{
     ACCEPT_RANGES, CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_RANGE, IF_RANGE, LAST_MODIFIED, RANGE,
 };
@@ -17,7 +17,7 @@ use warp::reply::with_header;
 
 use super::Target;
 use crate::http::request::Query;
-use crate::http::transfer::{CHUNK_BYTES, Outlet, first_range};
+use crate::http::transfer::{CHUNK_BYTES, ResponseWriter, first_range};
 use crate::http::{Answer, ApiError};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -30,11 +30,11 @@ pub(super) async fn download(target: Target, query: Query, headers: HeaderMap) -
     if by_lines && headers.contains_key(RANGE) {
         return Err(ApiError::invalid("`offset` and `limit` cannot be combined with a Range header"));
     }
-    let send = move |tree: &execd_files::Tree, outlet: &mut Outlet| {
+    let send = move |tree: &execd_files::FileOps, writer: &mut ResponseWriter| {
         let (file, entry) = tree.read(&path)?;
         let sent = if by_lines {
-            outlet.content_type("text/plain; charset=utf-8");
-            copy_lines(file, offset.unwrap_or(1) - 1, limit.unwrap_or(u64::MAX), outlet)
+            writer.content_type("text/plain; charset=utf-8");
+            copy_lines(file, offset.unwrap_or(1) - 1, limit.unwrap_or(u64::MAX), writer)
         } else {
             let modified = httpdate::fmt_http_date(entry.modified);
             // The rest of a download that is being resumed is of no use if the file has changed.
@@ -44,11 +44,11 @@ pub(super) async fn download(target: Target, query: Query, headers: HeaderMap) -
                 Some(None) => return Ok(unsatisfiable(entry.size)),
                 range => range.flatten(),
             };
-            outlet.header(LAST_MODIFIED, modified);
-            send_bytes(file, &entry, range, outlet)
+            writer.header(LAST_MODIFIED, modified);
+            send_bytes(file, &entry, range, writer)
         };
-        sent.step(format_args!("send {:?}", entry.path)).map_err(Error::Io)?;
-        outlet.finish()
+        sent.context(format_args!("send {:?}", entry.path)).map_err(Error::Io)?;
+        writer.finish()
     };
     target.serve(send).await
 }
@@ -57,24 +57,24 @@ fn send_bytes(
     mut file: File,
     entry: &Entry,
     range: Option<Range<u64>>,
-    outlet: &mut Outlet,
+    writer: &mut ResponseWriter,
 ) -> io::Result<()> {
-    outlet.content_type("application/octet-stream");
-    outlet.header(ACCEPT_RANGES, "bytes");
-    outlet.header(CONTENT_DISPOSITION, disposition(entry.path.rsplit('/').next().unwrap_or_default()));
+    writer.content_type("application/octet-stream");
+    writer.header(ACCEPT_RANGES, "bytes");
+    writer.header(CONTENT_DISPOSITION, disposition(entry.path.rsplit('/').next().unwrap_or_default()));
     let length = match range {
         Some(Range { start, end }) => {
-            outlet.status = StatusCode::PARTIAL_CONTENT;
-            outlet.header(CONTENT_RANGE, format!("bytes {start}-{}/{}", end - 1, entry.size));
+            writer.status = StatusCode::PARTIAL_CONTENT;
+            writer.header(CONTENT_RANGE, format!("bytes {start}-{}/{}", end - 1, entry.size));
             file.seek(SeekFrom::Start(start))?;
             end - start
         }
         // The files of /proc and /sys misstate their size. A short reply gets its length anyway.
-        None if entry.size < CHUNK_BYTES as u64 => return outlet.copy(&file, u64::MAX).map(drop),
+        None if entry.size < CHUNK_BYTES as u64 => return writer.copy(&file, u64::MAX).map(drop),
         None => entry.size,
     };
-    outlet.header(CONTENT_LENGTH, length);
-    if outlet.copy(&file, length)? < length { Err(io::Error::other("it has just shrunk")) } else { Ok(()) }
+    writer.header(CONTENT_LENGTH, length);
+    if writer.copy(&file, length)? < length { Err(io::Error::other("it has just shrunk")) } else { Ok(()) }
 }
 
 fn unsatisfiable(size: u64) -> warp::reply::Response {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use execd_files::{Error, Permissions, Tree};
+use execd_files::{Error, FileOps, Permissions};
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
@@ -58,7 +58,7 @@ struct Replacement {
 async fn each<T: Send + 'static>(
     target: Target,
     items: Vec<T>,
-    work: impl Fn(&Tree, T) -> Result<(), Error> + Send + 'static,
+    work: impl Fn(&FileOps, T) -> Result<(), Error> + Send + 'static,
 ) -> Answer {
     let answer = target.serve(move |tree, _| {
         items.into_iter().try_for_each(|item| work(tree, item))?;

@@ -10,7 +10,7 @@ use serde::ser::SerializeStruct;
 
 use super::Target;
 use crate::http::request::Query;
-use crate::http::transfer::Outlet;
+use crate::http::transfer::ResponseWriter;
 use crate::http::{Answer, json_reply, rfc3339};
 
 struct FileInfo(Entry);
@@ -50,29 +50,29 @@ pub(super) async fn info(target: Target, query: Query) -> Answer {
 pub(super) async fn list(target: Target, query: Query) -> Answer {
     let (path, depth) =
         (query.required("path")?.to_owned(), query.parse("depth", "a number from 0")?.unwrap_or(1));
-    target.serve(move |tree, outlet| send_array(outlet, |visit| tree.list(&path, depth, visit))).await
+    target.serve(move |tree, writer| send_array(writer, |visit| tree.list(&path, depth, visit))).await
 }
 
 pub(super) async fn search(target: Target, query: Query) -> Answer {
     let (path, pattern) =
         (query.required("path")?.to_owned(), query.get("pattern").unwrap_or("**").to_owned());
-    target.serve(move |tree, outlet| send_array(outlet, |visit| tree.search(&path, &pattern, visit))).await
+    target.serve(move |tree, writer| send_array(writer, |visit| tree.search(&path, &pattern, visit))).await
 }
 
 /// Sends each entry as `walk` finds it.
 fn send_array(
-    outlet: &mut Outlet,
+    writer: &mut ResponseWriter,
     walk: impl FnOnce(&mut dyn FnMut(Entry) -> io::Result<()>) -> Result<(), Error>,
 ) -> Answer {
-    outlet.content_type("application/json");
+    writer.content_type("application/json");
     let mut text = Vec::new();
     walk(&mut |entry| {
         let separator = if text.is_empty() { b'[' } else { b',' };
         text.clear();
         text.push(separator);
         serde_json::to_writer(&mut text, &FileInfo(entry))?;
-        outlet.write_all(&text)
+        writer.write_all(&text)
     })?;
-    outlet.write_all(if text.is_empty() { b"[]" } else { b"]" }).map_err(Error::Io)?;
-    outlet.finish()
+    writer.write_all(if text.is_empty() { b"[]" } else { b"]" }).map_err(Error::Io)?;
+    writer.finish()
 }

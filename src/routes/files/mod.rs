@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use execd_actors::host_writes;
 use execd_budget::BodyCharge;
-use execd_files::{Site, Tree};
+use execd_files::{FileOps, FsTarget};
 use hyper::Method;
 use warp::filters::BoxedFilter;
 use warp::header::headers_cloned;
@@ -19,7 +19,7 @@ use warp::{Filter, delete, get, path, post};
 use super::{first_of, route, with};
 use crate::App;
 use crate::http::request::{body, query};
-use crate::http::transfer::Outlet;
+use crate::http::transfer::ResponseWriter;
 use crate::http::{Answer, ApiError, Routes};
 
 pub fn routes(app: &Arc<App>) -> Routes {
@@ -78,19 +78,23 @@ fn target(app: &Arc<App>) -> BoxedFilter<(Target,)> {
 
 impl Target {
     /// Has `work` answer the request. It runs on a thread of its own, where it may block.
-    async fn serve(self, work: impl FnOnce(&Tree, &mut Outlet) -> Answer + Send + 'static) -> Answer {
+    async fn serve(
+        self,
+        work: impl FnOnce(&FileOps, &mut ResponseWriter) -> Answer + Send + 'static,
+    ) -> Answer {
         let mut session = None;
         let site = match &self.prefix {
-            Prefix::None => Site::Host,
-            Prefix::Identity(uid, gid) => Site::Identity { uid: id("uid", uid)?, gid: id("gid", gid)? },
+            Prefix::None => FsTarget::Host,
+            Prefix::Identity(uid, gid) => FsTarget::Identity { uid: id("uid", uid)?, gid: id("gid", gid)? },
             Prefix::Session(id) => session.insert(self.app.sessions.get(id)?).files().await?,
         };
-        let (mut outlet, answer) = Outlet::new(site.cancellation(), self.app.settings.get().stall_timeout.0);
+        let (mut writer, answer) =
+            ResponseWriter::new(site.cancellation(), self.app.settings.get().stall_timeout.0);
         let slot = execd_budget::FILE_REQUESTS.try_reserve(1)?;
         // The thread keeps what was parsed from the body, even if the client leaves.
         let body = BodyCharge::current();
         site.spawn(reserve_for_listing, move |tree| {
-            let outcome = tree.map_err(Into::into).and_then(|tree| work(&tree, &mut outlet));
+            let outcome = tree.map_err(Into::into).and_then(|tree| work(&tree, &mut writer));
             drop(body);
             match session {
                 _ if !self.writes => {}
@@ -98,7 +102,7 @@ impl Target {
                 // A symlink on the way may have led anywhere.
                 None => host_writes::record_anywhere(),
             }
-            outlet.close(outcome);
+            writer.close(outcome);
             drop(slot);
         })?;
         answer

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use execd_budget::{BODIES, Reservation};
-use execd_files::{Draft, Error, Permissions, Tree};
+use execd_files::{Draft, Error, FileOps, Permissions};
 use futures_util::Stream;
 use hyper::header::CONTENT_TYPE;
 use hyper::{HeaderMap, StatusCode};
@@ -53,8 +53,8 @@ pub(super) async fn upload(
     let boundary = boundary
         .ok_or_else(|| malformed("the body must be multipart/form-data, with a boundary"))?
         .to_owned();
-    let answer = target.serve(move |tree, outlet| {
-        let form = Multipart::new(&boundary, || outlet.waiter.wait(chunks.recv())?.transpose());
+    let answer = target.serve(move |tree, writer| {
+        let form = Multipart::new(&boundary, || writer.waiter.wait(chunks.recv())?.transpose());
         Upload { tree, form, metadata: VecDeque::new(), early: VecDeque::new(), early_bytes: 0 }.receive()?;
         done()
     });
@@ -101,7 +101,7 @@ fn over_limit(what: String) -> ApiError {
 }
 
 struct Upload<'a, S> {
-    tree: &'a Tree,
+    tree: &'a FileOps,
     form: Multipart<S>,
     /// At most one of these two queues holds anything.
     metadata: VecDeque<(String, Permissions)>,

@@ -22,9 +22,9 @@ struct Fields {
 }
 
 /// Deletes its session when dropped.
-struct Doomed(Session);
+struct DeleteOnDrop(Session);
 
-impl Drop for Doomed {
+impl Drop for DeleteOnDrop {
     fn drop(&mut self) {
         self.0.discard();
     }
@@ -34,7 +34,7 @@ impl Drop for Doomed {
 struct LastRun {
     output: Output,
     outcome: Option<Outcome>,
-    session: Doomed,
+    session: DeleteOnDrop,
 }
 
 impl Source for LastRun {
@@ -58,7 +58,7 @@ pub async fn run(query: Query, body: Body, app: Arc<App>) -> Answer {
     }
     let mut encoder = OutputEncoder::new(frames, fields.encoding(), app.settings.get().line_endings);
     let (request, spec) = (fields.into_request()?, create::session_spec(session, &app)?);
-    let session = Doomed(app.sessions.create(spec).await?);
+    let session = DeleteOnDrop(app.sessions.create(spec).await?);
     let ((run, output), id) = (session.0.run(request).await?, session.0.id());
     encoder.frames.event("init", json!({ "text": run.id, "session_id": id }));
     let last_run = LastRun { output, outcome: None, session };

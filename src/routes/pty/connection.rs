@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use execd_actors::terminal::{Attachment, Event, Feed, Life, Role, Terminal};
+use execd_actors::terminal::{Attachment, Event, Feed, Role, ShellProcess, Terminal};
 use execd_budget::Reservation;
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{FutureExt, SinkExt, StreamExt};
@@ -105,7 +105,7 @@ type Reply = Result<Message, Message>;
 
 async fn listen(
     stream: &mut SplitStream<Socket>,
-    life: &Life,
+    life: &ShellProcess,
     role: Role,
     replies: mpsc::Sender<Reply>,
     patience: Duration,
@@ -147,7 +147,7 @@ async fn listen(
     }
 }
 
-async fn obey(life: &Life, request: Request) {
+async fn obey(life: &ShellProcess, request: Request) {
     match request {
         Request::Stdin(bytes) => life.write(bytes).await,
         Request::Resize(Some((columns, rows))) => life.resize(columns, rows).await,

@@ -11,7 +11,7 @@ use crate::support::Daemon;
 // A release build cannot be made to panic.
 
 /// What each is open on, less the number of a pipe or socket. Sorted.
-fn open_descriptors(daemon: &Daemon) -> Vec<String> {
+fn open_fds(daemon: &Daemon) -> Vec<String> {
     let entries = std::fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().flatten();
     let mut targets: Vec<_> = (entries.flat_map(|entry| std::fs::read_link(entry.path())))
         .map(|target| {

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use serde_json::json;
 
-use super::open_descriptors;
+use super::open_fds;
 use crate::support::{Daemon, Fault, HostDaemon, PATIENCE, Route, Shell, eventually};
 
 const LIST: &str = "/v1/isolated/sessions";
@@ -126,7 +126,7 @@ fn running_out_of_descriptors_is_survived() {
     let ((kept, workspace), (doomed, _)) = (daemon.session(""), daemon.session(""));
     kept.ok("A=1; echo text >f");
     let run = doomed.background("sleep 300");
-    let limit = Some(open_descriptors(&daemon).len() as u64 + 60);
+    let limit = Some(open_fds(&daemon).len() as u64 + 60);
     let pid = Pid::from_raw(daemon.pid().cast_signed());
     prlimit(pid, Resource::Nofile, Rlimit { current: limit, ..getrlimit(Resource::Nofile) }).unwrap();
 

@@ -23,7 +23,7 @@ const HALF_ENDED_SILENCE: Duration = Duration::from_millis(500);
 const SILENCE: Duration = Duration::from_secs(5);
 const STATE_LOST: &str = "execd: the kernel was restarted, and the context's earlier state is lost\n";
 
-pub struct Link {
+pub struct KernelConnection {
     jupyter: Arc<Jupyter>,
     spec: ContextSpec,
     max_result_bytes: u64,
@@ -37,7 +37,7 @@ pub struct Link {
     owes_notice: bool,
 }
 
-impl Link {
+impl KernelConnection {
     /// Starts a kernel, and waits until it answers.
     pub async fn start(
         jupyter: Arc<Jupyter>,

@@ -9,5 +9,5 @@ mod server;
 mod socket;
 
 pub use self::cell::{Cell, Progress};
-pub use self::kernel::{ContextSpec, Link};
+pub use self::kernel::{ContextSpec, KernelConnection};
 pub use self::server::{Jupyter, Kernel};

@@ -5,21 +5,26 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::fs::{AtFlags, Mode, RenameFlags, linkat, mkdirat, renameat, renameat_with, unlinkat};
 use rustix::io::Errno;
 
 use super::CommitReport;
 use super::flush::Flush;
-use super::journal::Site;
-use super::step::{Likeness, Slot, Step};
+use super::journal::CommitTarget;
+use super::step::{Fingerprint, Slot, Step};
 use crate::copy::Filter;
 use crate::directory::{Directory, Need};
 use crate::layer::LayerError;
 use crate::meta::{self, Meta};
 
 /// If `strict`, a file that has changed since the plan is a conflict.
-pub fn apply(site: &Site, steps: &[Step], strict: bool, report: &mut CommitReport) -> Result<(), LayerError> {
+pub fn apply(
+    site: &CommitTarget,
+    steps: &[Step],
+    strict: bool,
+    report: &mut CommitReport,
+) -> Result<(), LayerError> {
     if steps.is_empty() {
         return Ok(());
     }
@@ -31,10 +36,10 @@ pub fn apply(site: &Site, steps: &[Step], strict: bool, report: &mut CommitRepor
         if let Some(name) = pass.surprise(step)?.filter(|_| strict) {
             return Err(LayerError::Conflict { count: 1, paths: vec![pass.path.join(name)] });
         }
-        pass.take(step).step(format_args!("commit in {:?}", Path::new(".").join(&pass.path)))?;
+        pass.take(step).context(format_args!("commit in {:?}", Path::new(".").join(&pass.path)))?;
     }
     pass.flush.add(&pass.stack[0])?;
-    Ok(pass.flush.finish().step("flush the workspace")?)
+    Ok(pass.flush.finish().context("flush the workspace")?)
 }
 
 struct Pass<'a> {
@@ -57,7 +62,7 @@ impl Pass<'_> {
             Step::Put { name, old, .. } => (name, *old),
             _ => return Ok(None),
         };
-        Ok((self.here().stat(name)?.as_ref().map(Likeness::from) != expected).then_some(name))
+        Ok((self.here().stat(name)?.as_ref().map(Fingerprint::from) != expected).then_some(name))
     }
 
     fn take(&mut self, step: &Step) -> io::Result<()> {

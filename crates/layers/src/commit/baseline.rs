@@ -13,7 +13,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::git_index::IndexDigest;
-use super::step::Likeness;
+use super::step::Fingerprint;
 use crate::copy::digest;
 use crate::directory::Directory;
 use crate::ledger::{covering, sort_key};
@@ -52,7 +52,7 @@ struct Write {
     /// The time of the write, unless a rollback has brought back an older version.
     baseline: Time,
     /// What was put, and its digest. Absent for a directory, and in a ledger of 0.1.1.
-    file: Option<(Likeness, u128)>,
+    file: Option<(Fingerprint, u128)>,
 }
 
 impl Baselines {
@@ -177,7 +177,7 @@ impl Baselines {
         self.directories.get(path.as_os_str()).map_or(Time::ALWAYS, |own| own.at)
     }
 
-    pub fn note_write(&mut self, path: &Path, at: Time, foreign: Time, file: Option<(Likeness, u128)>) {
+    pub fn note_write(&mut self, path: &Path, at: Time, foreign: Time, file: Option<(Fingerprint, u128)>) {
         let change = OwnChange { at, foreign: foreign.min(at) };
         self.writes.insert(path.into(), Write { change, baseline: at, file });
     }

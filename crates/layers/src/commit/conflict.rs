@@ -122,7 +122,7 @@ impl<'a> Conflicts<'a> {
     }
 
     pub fn finish(mut self) -> BTreeSet<PathBuf> {
-        let deleted = self.orphans.into_iter().filter(|(_, likeness)| !self.removed.contains(likeness));
+        let deleted = self.orphans.into_iter().filter(|(_, fingerprint)| !self.removed.contains(fingerprint));
         self.found.extend(deleted.map(|(path, _)| path));
         self.found
     }

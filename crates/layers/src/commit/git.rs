@@ -15,7 +15,7 @@ use super::plan::Planner;
 use crate::directory::{Directory, Need};
 use crate::frame::{Frame, Leaf};
 use crate::meta::{Meta, Time};
-use crate::tree::{self, Found, Moment};
+use crate::tree::{self, Found, Order};
 
 /// Where a git directory keeps its refs. A linked worktree's has the same.
 const REFS: [&str; 4] = ["HEAD", "packed-refs", "refs", "reftable"];
@@ -133,7 +133,7 @@ impl Planner<'_> {
         let mut last = Time::ALWAYS;
         for name in REFS.into_iter().chain(["objects", "worktrees"]) {
             tree::descend(repository, name.as_ref(), Need::Read, |moment, found: Found| {
-                if moment == Moment::Departure {
+                if moment == Order::Post {
                     return io::Result::Ok(true);
                 }
                 let (depth, full) = (found.path.iter().count(), path.join(found.path));

@@ -10,7 +10,7 @@ use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
@@ -27,7 +27,7 @@ use crate::workspace::DirectoryId;
 
 /// Where one layer is being committed. This is part of the state directory's format.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Site {
+pub struct CommitTarget {
     workspace: PathBuf,
     identity: (u64, Option<Time>),
     /// Those of the workspace's root, before the commit.
@@ -41,7 +41,7 @@ pub struct Site {
     device: Option<u64>,
 }
 
-impl Site {
+impl CommitTarget {
     pub fn new(layer: &Layer, directory: &Path, has_steps: bool) -> Result<Self, LayerError> {
         Ok(Self {
             workspace: layer.origin.workspace.clone(),
@@ -77,7 +77,7 @@ impl Site {
         };
         match settled {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            outcome => outcome.step("settle the ledger")?,
+            outcome => outcome.context("settle the ledger")?,
         }
         if !self.has_steps {
             return Ok(());
@@ -86,7 +86,7 @@ impl Site {
         let stage = self.open()?.child(&name, Need::Write)?;
         if let Some(stage) = stage.as_ref().filter(|_| !is_done) {
             let began = Time::clean_mark();
-            undo(self.open()?, stage, steps).step("undo the commit")?;
+            undo(self.open()?, stage, steps).context("undo the commit")?;
             if !steps.is_empty() {
                 // Without this, the next commit only errs on the side of keeping files.
                 let _ = Ledger::note_undo(&self.layer, &self.ledger_draft(), began);
@@ -96,9 +96,9 @@ impl Site {
         let times = if is_done { root.meta()?.times() } else { self.times };
         if stage.is_some() {
             // Or a second undo, from a stage half removed, would take its empty slots for steps done.
-            rustix::fs::renameat(&root, &name, &root, &discarded).step("remove the staging directory")?;
+            rustix::fs::renameat(&root, &name, &root, &discarded).context("remove the staging directory")?;
         }
-        tree::remove(&root, &discarded).step("remove the staging directory")?;
+        tree::remove(&root, &discarded).context("remove the staging directory")?;
         let _ = meta::set_times(&root, times);
         Ok(flush(&root)?)
     }
@@ -107,14 +107,14 @@ impl Site {
 pub struct Journal {
     path: PathBuf,
     file: File,
-    sites: Vec<Site>,
+    sites: Vec<CommitTarget>,
     /// For each site. Empty until all is staged.
     steps: Vec<Vec<Step>>,
     is_done: bool,
 }
 
 impl Journal {
-    pub fn sites(&self) -> &[Site] {
+    pub fn sites(&self) -> &[CommitTarget] {
         &self.sites
     }
 
@@ -136,7 +136,7 @@ impl Journal {
         for (index, site) in self.sites.iter().enumerate().rev() {
             site.conclude(self.steps.get(index).map_or(&[], Vec::as_slice), self.is_done)?;
         }
-        Ok(fs::remove_file(&self.path).step("remove the journal")?)
+        Ok(fs::remove_file(&self.path).context("remove the journal")?)
     }
 }
 
@@ -145,7 +145,7 @@ fn append(file: &mut File, record: &impl Serialize) -> io::Result<()> {
     let header = [body.len() as u64, xxh3_64(&body)].map(u64::to_le_bytes).concat();
     let written = file.write_all(&[header, body].concat()).and_then(|()| file.sync_data());
     // A record that could not be flushed may still be readable, and must not be believed.
-    written.inspect_err(|_| drop(file.set_len(start))).step("write the commit's journal")
+    written.inspect_err(|_| drop(file.set_len(start))).context("write the commit's journal")
 }
 
 /// `None` at the end, or at a torn record.
@@ -170,16 +170,16 @@ impl Journals {
     /// Reads a journal's records as recovery does, and acts on none. This is for the fuzzer.
     #[doc(hidden)]
     pub fn says_done(mut journal: &[u8]) -> io::Result<bool> {
-        Ok(next_record::<Vec<Site>>(&mut journal)?.is_some()
+        Ok(next_record::<Vec<CommitTarget>>(&mut journal)?.is_some()
             && next_record::<Vec<Vec<Step>>>(&mut journal)?.is_some()
             && next_record::<()>(&mut journal)?.is_some())
     }
 
-    pub(super) fn begin(&self, sites: Vec<Site>) -> io::Result<Journal> {
+    pub(super) fn begin(&self, sites: Vec<CommitTarget>) -> io::Result<Journal> {
         let path = self.0.join(random_name());
-        let mut file = File::create_new(&path).step("write the commit's journal")?;
+        let mut file = File::create_new(&path).context("write the commit's journal")?;
         append(&mut file, &sites)
-            .and_then(|()| File::open(&self.0).and_then(flush).step("write the commit's journal"))
+            .and_then(|()| File::open(&self.0).and_then(flush).context("write the commit's journal"))
             .inspect_err(|_| drop(fs::remove_file(&path)))?;
         Ok(Journal { path, file, sites, steps: Vec::new(), is_done: false })
     }
@@ -196,14 +196,15 @@ impl Journals {
 
     /// The same for the commits to workspaces that `is_ours` picks. None of them may be in progress.
     pub(super) fn recover(&self, is_ours: impl Fn(&Path) -> bool) -> io::Result<()> {
-        let pick =
-            |sites: Option<&[Site]>| sites.unwrap_or_default().iter().any(|site| is_ours(&site.workspace));
+        let pick = |sites: Option<&[CommitTarget]>| {
+            sites.unwrap_or_default().iter().any(|site| is_ours(&site.workspace))
+        };
         fs::read_dir(&self.0)?.try_for_each(|entry| recover(&entry?.path(), pick))
     }
 }
 
 /// `pick` gets the journal's sites, if it got as far as naming them.
-fn recover(path: &Path, pick: impl Fn(Option<&[Site]>) -> bool) -> io::Result<()> {
+fn recover(path: &Path, pick: impl Fn(Option<&[CommitTarget]>) -> bool) -> io::Result<()> {
     if !path.file_name().is_some_and(is_random_name) {
         return Ok(());
     }
@@ -211,7 +212,7 @@ fn recover(path: &Path, pick: impl Fn(Option<&[Site]>) -> bool) -> io::Result<()
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         opened => opened?,
     };
-    let sites: Option<Vec<Site>> = next_record(&file)?;
+    let sites: Option<Vec<CommitTarget>> = next_record(&file)?;
     if !pick(sites.as_deref()) {
         return Ok(());
     }

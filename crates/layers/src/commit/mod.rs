@@ -30,17 +30,17 @@ mod visibility;
 
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 
 pub use self::baseline::Baselines;
 pub use self::git_index::{IndexDigest, is_refreshed, root_digest};
 pub use self::journal::Journals;
-use self::journal::{Journal, Site};
+use self::journal::{CommitTarget, Journal};
 use self::plan::Plan;
 use crate::layer::{Layer, LayerError};
 use crate::ledger::Ledger;
 use crate::meta::Time;
-use crate::rename::{Surroundings, detach};
+use crate::rename::{MountContext, detach};
 
 /// For dropped things and for conflicts.
 const MAX_LISTED: usize = 1000;
@@ -59,7 +59,7 @@ pub enum Strategy {
 /// One layer's share of a commit.
 pub struct Part<'a> {
     pub layer: &'a Layer,
-    pub surroundings: Surroundings<'a>,
+    pub surroundings: MountContext<'a>,
     /// Commits only these paths from the workspace, and what lies below them.
     pub paths: Option<Vec<PathBuf>>,
 }
@@ -111,7 +111,7 @@ pub fn commit(
         let mut workspaces = parts.iter().map(|part| &part.layer.origin.workspace);
         workspaces.any(|workspace| workspace.starts_with(other) || other.starts_with(workspace))
     };
-    journals.recover(overlaps).step("clear up after an earlier commit")?;
+    journals.recover(overlaps).context("clear up after an earlier commit")?;
 
     let (mut report, mut plans, mut sites) = (CommitReport::default(), Vec::new(), Vec::new());
     for part in parts {
@@ -119,7 +119,7 @@ pub fn commit(
             part.layer.directory().ok_or_else(|| LayerError::Refused("it is not stored".into()))?;
         let renames = detach(part.layer, part.surroundings, None)?;
         let plan = plan::plan(part, options, &Ledger::load(directory)?, &renames, &mut report)?;
-        sites.push(Site::new(part.layer, directory, !plan.steps.is_empty())?);
+        sites.push(CommitTarget::new(part.layer, directory, !plan.steps.is_empty())?);
         plans.push(plan);
     }
     let count = plans.iter().map(|plan| plan.conflicts.len()).sum();
@@ -128,7 +128,7 @@ pub fn commit(
         return Err(LayerError::Conflict { count, paths });
     }
 
-    let drafts: Vec<_> = sites.iter().map(Site::ledger_draft).collect();
+    let drafts: Vec<_> = sites.iter().map(CommitTarget::ledger_draft).collect();
     let mut journal = journals.begin(sites)?;
     let outcome = carry_out(&mut journal, parts, &mut plans, options, &mut report);
     let concluded = journal.conclude();
@@ -180,7 +180,7 @@ fn carry_out(
         ledger.date(now);
         ledger.had_writers |= options.has_writers;
         ledger.settled_at = if *is_whole { Some(now) } else { ledger.settled_at };
-        ledger.write(&site.ledger_draft())?.sync_data().step("write the ledger")?;
+        ledger.write(&site.ledger_draft())?.sync_data().context("write the ledger")?;
     }
     journal.record_done()?;
     Ok(now)

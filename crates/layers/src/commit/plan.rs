@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::fs::FileType;
 
 use super::conflict::Conflicts;
@@ -101,7 +101,7 @@ pub fn plan(
     }
     if planner.conflicts.is_some() {
         let found = planner.repository_conflicts(&part.layer.open_workspace(Need::Read)?);
-        for path in found.step("read a repository's refs")? {
+        for path in found.context("read a repository's refs")? {
             planner.conflicts.iter_mut().for_each(|conflicts| conflicts.add(&path));
         }
     }
@@ -204,7 +204,7 @@ impl Planner<'_> {
             {
                 old.digest
             }
-            _ => digest(&leaf.source.directory, name, meta).step(format_args!("read {path:?}"))?,
+            _ => digest(&leaf.source.directory, name, meta).context(format_args!("read {path:?}"))?,
         };
         let is_relinked = leaf.link_key().is_some_and(|key| self.relinked.contains(&key));
         let committed = old.filter(|old| old.digest == digest && !is_relinked);

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 
 use super::effects::ChangedDirectory;
 use super::history::History;
@@ -16,7 +16,7 @@ use super::visibility::SeenUntil;
 use crate::directory::{Directory, Need};
 use crate::layer::LayerError;
 use crate::meta::{Meta, Time};
-use crate::tree::{self, Found, Moment};
+use crate::tree::{self, Found, Order};
 use crate::walk::Walk;
 
 impl Planner<'_> {
@@ -49,7 +49,7 @@ impl Planner<'_> {
         let visit = |moment, Found { parent, name, path, meta }: Found| {
             let path = walk.path().join(path);
             let scope = self.selection.scope(&path);
-            if moment == Moment::Departure {
+            if moment == Order::Post {
                 let history = histories.pop().expect("each departure follows an arrival");
                 let is_taken =
                     scope == Scope::Inside && !sight.keeps_directory(self.previous, &path, meta, &history);
@@ -98,7 +98,7 @@ impl Planner<'_> {
         };
         let path = walk.path().join(name);
         Ok(tree::descend(target, name, Need::Read, visit)
-            .step(format_args!("read the workspace's {path:?}"))?)
+            .context(format_args!("read the workspace's {path:?}"))?)
     }
 
     /// A directory is taken later, once it is empty.

@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io;
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::fs::{AtFlags, Mode, linkat, mkdirat};
 
 use super::flush::Flush;
-use super::journal::Site;
+use super::journal::CommitTarget;
 use super::plan::Plan;
 use super::step::Step;
 use super::{CommitReport, Part};
@@ -21,7 +21,7 @@ use crate::walk::{Visit, Walk};
 
 /// Fills the slot of each `Put` and `PutDirectory`, and notes in each `Put` what it holds.
 pub fn fill(
-    site: &Site,
+    site: &CommitTarget,
     part: &Part,
     plan: &mut Plan,
     privileged: bool,
@@ -31,7 +31,7 @@ pub fn fill(
         return Ok(());
     }
     let (workspace, mut flush) = (site.open()?, Flush::default());
-    mkdirat(&workspace, site.stage_name(), Mode::RWXU).step("write to the workspace")?;
+    mkdirat(&workspace, site.stage_name(), Mode::RWXU).context("write to the workspace")?;
     let stage = workspace.existing_child(&site.stage_name(), Need::Write)?;
 
     let mut walk = Walk::new(part.layer, part.surroundings.protected)?;
@@ -44,11 +44,11 @@ pub fn fill(
         let Some((_, slot)) = wanted.next_if(|(wanted, _)| *wanted == path) else { continue };
         if let Some(first) = leaf.link_key().and_then(|key| first_names.get(&key)) {
             linkat(&stage, first, &stage, slot.name(), AtFlags::empty())
-                .step(format_args!("link {path:?}"))?;
+                .context(format_args!("link {path:?}"))?;
             continue;
         }
         let filter = Filter { privileged, path: &path, report };
-        let file = copy(&leaf, &stage, &slot.name(), Some(filter)).step(format_args!("copy {path:?}"))?;
+        let file = copy(&leaf, &stage, &slot.name(), Some(filter)).context(format_args!("copy {path:?}"))?;
         file.map_or(Ok(()), |file| flush.add(file))?;
         first_names.extend(leaf.link_key().map(|key| (key, slot.name())));
     }
@@ -56,7 +56,7 @@ pub fn fill(
         match step {
             Step::Put { slot, new, .. } => *new = Some((&meta::stat(&stage, slot.name())?).into()),
             Step::PutDirectory { slot, .. } => {
-                mkdirat(&stage, slot.name(), Mode::RWXU).step("make a directory")?
+                mkdirat(&stage, slot.name(), Mode::RWXU).context("make a directory")?
             }
             _ => {}
         }
@@ -64,5 +64,5 @@ pub fn fill(
     // Or a power cut could leave an empty file where the old one was.
     flush.add(&stage)?;
     flush.add(&workspace)?;
-    Ok(flush.finish().step("flush the new files")?)
+    Ok(flush.finish().context("flush the new files")?)
 }

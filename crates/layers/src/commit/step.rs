@@ -26,9 +26,9 @@ impl Slot {
 
 /// What a rename leaves as it is, and an edit does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Likeness(u64, Time, u64, [u32; 3]);
+pub struct Fingerprint(u64, Time, u64, [u32; 3]);
 
-impl From<&Meta> for Likeness {
+impl From<&Meta> for Fingerprint {
     fn from(meta: &Meta) -> Self {
         Self(meta.inode, meta.modified, meta.size, [meta.mode, meta.uid, meta.gid])
     }
@@ -44,7 +44,7 @@ pub enum Step {
     Take {
         name: OsString,
         slot: Slot,
-        old: Likeness,
+        old: Fingerprint,
     },
     /// The same for a directory, if it is empty by now. If it is `reused`, a `PutDirectory` has the same slot.
     TakeDirectory {
@@ -58,8 +58,8 @@ pub enum Step {
     Put {
         name: OsString,
         slot: Slot,
-        old: Option<Likeness>,
-        new: Option<Likeness>,
+        old: Option<Fingerprint>,
+        new: Option<Fingerprint>,
     },
     PutDirectory {
         name: OsString,

@@ -7,7 +7,7 @@ use rustix::fs::{AtFlags, Mode, mkdirat, renameat, unlinkat};
 
 use super::apply::move_empty_directory;
 use super::flush::Flush;
-use super::step::{Likeness, Step};
+use super::step::{Fingerprint, Step};
 use crate::directory::{Directory, Need};
 use crate::meta::{self, Attributes};
 
@@ -72,7 +72,7 @@ fn take_back(step: &Step, here: &mut Directory, stage: &Directory) -> io::Result
             Ok(is_missing)
         }
         Step::Put { name, slot, new, .. } => {
-            let now = here.stat(name)?.as_ref().map(Likeness::from);
+            let now = here.stat(name)?.as_ref().map(Fingerprint::from);
             let is_ours = now.is_some() && now == *new;
             let mut holds_old = None;
             for place in [slot.spare_name(), slot.name()] {

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::fs::FileType;
 use serde::Serialize;
 
@@ -13,7 +13,7 @@ use crate::copy::same_content;
 use crate::directory::{Directory, Need};
 use crate::layer::{Layer, LayerError, NameBudget};
 use crate::meta::Meta;
-use crate::tree::{self, Found, Moment};
+use crate::tree::{self, Found, Order};
 use crate::walk::{Visit, Walk};
 
 pub const MAX_CHANGES: usize = 2_000_000;
@@ -189,7 +189,7 @@ fn report_gone(
         tree::descend(target, name, Need::Read, |moment, Found { parent, name: own_name, path, meta }| {
             let is_listed = itself || path != name;
             let path = walk.path().join(path);
-            if moment == Moment::Departure && is_listed {
+            if moment == Order::Post && is_listed {
                 report(Difference {
                     path: &path,
                     old: Some(Side { parent, name: own_name, meta }),
@@ -201,7 +201,7 @@ fn report_gone(
         });
     match gone {
         Err(LayerError::Io(error)) => {
-            Ok(io::Result::Err(error).step(format_args!("compare {:?}", walk.path().join(name)))?)
+            Ok(io::Result::Err(error).context(format_args!("compare {:?}", walk.path().join(name)))?)
         }
         outcome => outcome,
     }

@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use rustix::fs::FileType;
@@ -166,7 +166,7 @@ impl Export {
                     }
                     let earlier = links.earlier_name(&leaf, &path);
                     budget.admit(&path, if earlier.is_some() { 0 } else { leaf.meta.size })?;
-                    archive.append_leaf(&leaf, &path, earlier).step(format_args!("export {path:?}"))?;
+                    archive.append_leaf(&leaf, &path, earlier).context(format_args!("export {path:?}"))?;
                 }
                 Visit::Leave => {}
             }

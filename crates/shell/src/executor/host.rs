@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use execd_bwrap::{Program, Spool};
-use execd_sys::Context;
+use execd_sys::IoContext;
 use execd_sys::process::host::{self, HostProgram};
 use execd_sys::process::{Process, Tag, own_ids};
 use rustix::process::{Pid, test_kill_process_group};
@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
-use super::Venue;
+use super::Executor;
 
 /// It is in memory, and isolated sessions have their own.
 const PREFERRED_PLACE: &str = "/dev/shm";
@@ -24,7 +24,7 @@ const PREFIX: &str = ".execd-shell-";
 /// More than a session will ever use.
 const MOST_SERIALS: u64 = 1 << 32;
 
-pub struct HostVenue {
+pub struct HostExecutor {
     _directory: TempDir,
     /// Locked for as long as it is in use.
     spool: Spool,
@@ -34,7 +34,7 @@ pub struct HostVenue {
     shells: Mutex<Vec<Process>>,
 }
 
-impl HostVenue {
+impl HostExecutor {
     /// This blocks.
     pub fn create(fallback: &Path) -> io::Result<Self> {
         let mut private = tempfile::Builder::new();
@@ -42,7 +42,7 @@ impl HostVenue {
         let directory = private
             .tempdir_in(PREFERRED_PLACE)
             .or_else(|_| private.tempdir_in(fallback))
-            .step(format_args!("make a directory in {PREFERRED_PLACE} or {fallback:?}"))?;
+            .context(format_args!("make a directory in {PREFERRED_PLACE} or {fallback:?}"))?;
         let handle = File::open(directory.path())?;
         // Without locks, as on some network filesystems, no one can take it for abandoned either.
         let _ = handle.try_lock();
@@ -85,7 +85,7 @@ impl HostVenue {
     }
 }
 
-impl Venue for HostVenue {
+impl Executor for HostExecutor {
     fn inbound(&self) -> &Spool {
         &self.spool
     }

@@ -8,10 +8,10 @@ use std::os::fd::OwnedFd;
 use execd_bwrap::{Program, Sandbox, Spool};
 use execd_sys::process::{Process, Tag};
 
-pub use self::host::HostVenue;
+pub use self::host::HostExecutor;
 
 /// All that the shell driver needs of the place where its shells run.
-pub trait Venue: Send + Sync + 'static {
+pub trait Executor: Send + Sync + 'static {
     /// For the daemon's files and FIFOs.
     fn inbound(&self) -> &Spool;
 
@@ -27,7 +27,7 @@ pub trait Venue: Send + Sync + 'static {
     fn stop(&self, tag: Tag, shell: &Process) -> impl Future<Output = ()> + Send;
 }
 
-impl Venue for Sandbox {
+impl Executor for Sandbox {
     fn inbound(&self) -> &Spool {
         self.inbound()
     }

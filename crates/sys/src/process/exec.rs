@@ -94,7 +94,7 @@ impl Exec {
     /// # Safety
     ///
     /// The caller must be a new child that uses no descriptor below `PARKING` afterwards.
-    pub unsafe fn place_descriptors(&self) -> Result<(), Errno> {
+    pub unsafe fn place_fds(&self) -> Result<(), Errno> {
         // SAFETY: by the caller's promise, nothing will use a descriptor that this replaces.
         let placed = self.fds.iter().all(|(number, fd)| unsafe { libc::dup2(fd.as_raw_fd(), *number) } >= 0);
         if placed { Ok(()) } else { Err(last_errno()) }
@@ -111,10 +111,10 @@ impl Exec {
     ///
     /// # Safety
     ///
-    /// As for `place_descriptors`.
+    /// As for `place_fds`.
     pub unsafe fn run(&self) -> Errno {
         // SAFETY: the caller makes the same promise.
-        unsafe { self.place_descriptors() }.err().unwrap_or_else(|| self.become_program())
+        unsafe { self.place_fds() }.err().unwrap_or_else(|| self.become_program())
     }
 }
 

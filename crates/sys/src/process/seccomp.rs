@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use syscalls::Sysno;
 
 use super::raw::{Instruction, load_filter};
-use crate::error::Context;
+use crate::error::IoContext;
 
 const DEFAULT_DENY: &str = "mount umount2 chroot pivot_root ptrace process_vm_readv process_vm_writev kcmp \
     init_module finit_module delete_module bpf seccomp personality add_key request_key keyctl iopl ioperm \
@@ -56,7 +56,7 @@ impl Seccomp {
         for name in deny.into_iter().flatten().filter(|name| name.parse::<Sysno>().is_err()) {
             tracing::warn!(?name, "seccomp_deny names a system call that is unknown here; skipping it");
         }
-        let deny_list = compile(names).map_err(io::Error::other).step("compile the seccomp deny list")?;
+        let deny_list = compile(names).map_err(io::Error::other).context("compile the seccomp deny list")?;
         Ok(Self { filters: vec![deny_list], profile_sha256: None })
     }
 
@@ -67,7 +67,7 @@ impl Seccomp {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(deny_list),
             read => {
                 let load = |bytes: Vec<u8>| Ok((parse(&bytes)?, Sha256::digest(&bytes)));
-                let (filter, hash) = read.and_then(load).step(format_args!("load {profile:?}"))?;
+                let (filter, hash) = read.and_then(load).context(format_args!("load {profile:?}"))?;
                 let profile_sha256 = Some(hash.iter().map(|byte| format!("{byte:02x}")).collect());
                 // The deny list goes last: it forbids loading another filter.
                 Ok(Self { filters: [vec![filter], deny_list.filters].concat(), profile_sha256 })
@@ -89,7 +89,7 @@ impl Seccomp {
     pub(crate) fn tried(self) -> io::Result<Self> {
         let loaded =
             std::thread::scope(|scope| scope.spawn(|| self.apply()).join().unwrap_or(Err(Errno::INVAL)));
-        loaded.step("load a seccomp filter").map(|()| self)
+        loaded.context("load a seccomp filter").map(|()| self)
     }
 
     /// Makes `clone3` look missing to the calling thread and all that it starts.

@@ -13,7 +13,7 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt};
 use rustix::termios::{InputModes, OptionalActions, Winsize, isatty, tcgetattr, tcsetattr, tcsetwinsize};
 use serde::{Deserialize, Serialize};
 
-use crate::error::Context;
+use crate::error::IoContext;
 
 /// A new terminal of 80 by 24: its master, which does not block, and its slave. With the `root` of a
 /// sandbox, it is one of that sandbox's own, so its name means the same terminal inside.
@@ -24,10 +24,10 @@ pub fn open_pair(root: Option<BorrowedFd>) -> io::Result<(OwnedFd, OwnedFd)> {
         Some(root) => openat2(root, "dev/pts/ptmx", flags, Mode::empty(), confined),
         None => open("/dev/ptmx", flags, Mode::empty()),
     };
-    let master = master.step("open a pseudo-terminal")?;
+    let master = master.context("open a pseudo-terminal")?;
     unlockpt(&master)?;
     let slave = ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC)
-        .step("open a pseudo-terminal's slave")?;
+        .context("open a pseudo-terminal's slave")?;
     // Backspace then erases a whole character.
     let mut modes = tcgetattr(&slave)?;
     modes.input_modes |= InputModes::IUTF8;

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::open_descriptors;
+use super::open_fds;
 use crate::support::{Daemon, PATIENCE, eventually};
 
 const CLIENTS: usize = 32;
@@ -17,7 +17,7 @@ const CLIENTS: usize = 32;
 const MEMORY_SLACK_KB: u64 = 16 << 10;
 
 #[derive(Debug, PartialEq)]
-struct Census {
+struct ProcessCount {
     sessions: usize,
     descriptors: Vec<String>,
     mounts: usize,
@@ -25,9 +25,9 @@ struct Census {
     stored_files: Vec<String>,
 }
 
-impl Census {
+impl ProcessCount {
     fn take(daemon: &Daemon) -> Self {
-        let descriptors = open_descriptors(daemon);
+        let descriptors = open_fds(daemon);
         let find = format!("find {} /dev/shm -mindepth 1 2>/dev/null | sort", daemon.path("state").display());
         Self {
             descriptors,
@@ -72,13 +72,13 @@ fn serve_clients(daemon: &Daemon, seed: u64, numbers: std::ops::Range<u64>) {
     set_pool_size(daemon, 0);
 }
 
-/// The first census that is `settled`, or else the last.
-fn census_when(daemon: &Daemon, mut settled: impl FnMut(&Census) -> bool) -> Census {
+/// The first process_count that is `settled`, or else the last.
+fn census_when(daemon: &Daemon, mut settled: impl FnMut(&ProcessCount) -> bool) -> ProcessCount {
     let deadline = Instant::now() + PATIENCE;
     loop {
-        let census = Census::take(daemon);
-        if settled(&census) || Instant::now() > deadline {
-            return census;
+        let process_count = ProcessCount::take(daemon);
+        if settled(&process_count) || Instant::now() > deadline {
+            return process_count;
         }
         std::thread::sleep(Duration::from_millis(100));
     }
@@ -99,7 +99,7 @@ fn mixed_lifetimes_give_right_answers_and_leave_nothing() {
     first.delete("").json(200);
     let mut last = Vec::new();
     let before = census_when(&daemon, |_| {
-        last.push(Census::take(&daemon));
+        last.push(ProcessCount::take(&daemon));
         last.last_chunk().is_some_and(|[a, b, c]| a == b && b == c)
     });
 
@@ -107,7 +107,7 @@ fn mixed_lifetimes_give_right_answers_and_leave_nothing() {
     let (began, warm_up) = (Instant::now(), (lifetimes / 2).min(5000));
     let [warm_kb, final_kb] = [0..warm_up, warm_up..lifetimes].map(|numbers| {
         serve_clients(&daemon, seed, numbers.clone());
-        assert_eq!(census_when(&daemon, |census| *census == before), before);
+        assert_eq!(census_when(&daemon, |process_count| *process_count == before), before);
         let memory_kb = daemon.memory_kb("RssAnon");
         println!(
             "{} lifetimes in {:.0?}: {memory_kb} kB of memory, and all else as at the start",

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use execd_sys::Context;
+use execd_sys::IoContext;
 use rustix::fs::FileType;
 use sha1::{Digest, Sha1};
 
@@ -205,7 +205,7 @@ impl Patch {
                     .and_then(|()| write_file(&mut sink, path, None, new)),
                 _ => write_file(&mut sink, path, old, new),
             }
-            .step(format_args!("export {path:?}"))
+            .context(format_args!("export {path:?}"))
             .map_err(Into::into)
         })?;
         Ok(sink.flush()?)

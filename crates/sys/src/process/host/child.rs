@@ -24,12 +24,12 @@ use rustix::process::{
 };
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
-use super::hardening::Floor;
+use super::hardening::Hardening;
 use super::landlock::Ruleset;
 use super::reaper::{Claim, Starting};
 use super::watchdog::Watchdog;
 use super::{HostProgram, LaunchError};
-use crate::error::Context;
+use crate::error::IoContext;
 use crate::process::exec::{BORROW_MEMORY, Exec, PARKING, start_child_noting_pid};
 use crate::process::raw::default_signal_dispositions;
 
@@ -53,9 +53,9 @@ struct Plan {
     changes_ids: bool,
     watchdog: Option<&'static Watchdog>,
     controlling_terminal: bool,
-    descriptor_limit: Rlimit,
+    fd_limit: Rlimit,
     is_entrypoint: bool,
-    floor: Option<&'static Floor>,
+    floor: Option<&'static Hardening>,
     ruleset: Option<Ruleset>,
 }
 
@@ -79,12 +79,9 @@ impl Plan {
             watchdog,
             controlling_terminal: program.controlling_terminal,
             is_entrypoint: program.is_entrypoint,
-            floor: Floor::get(),
-            ruleset: Floor::get().map_or(Ok(None), Floor::ruleset)?,
-            descriptor_limit: Rlimit {
-                current: crate::fd::raise_descriptor_limit(),
-                ..getrlimit(Resource::Nofile)
-            },
+            floor: Hardening::get(),
+            ruleset: Hardening::get().map_or(Ok(None), Hardening::ruleset)?,
+            fd_limit: Rlimit { current: crate::fd::raise_fd_limit(), ..getrlimit(Resource::Nofile) },
         })
     }
 
@@ -122,12 +119,12 @@ impl Plan {
         // Before the limit and the seccomp filter, either of which could forbid it.
         // SAFETY: this is the child, and the descriptors that it uses later, the ruleset and the pipe
         // for its failure, are parked.
-        unsafe { self.exec.place_descriptors() }?;
-        setrlimit(Resource::Nofile, self.descriptor_limit)
+        unsafe { self.exec.place_fds() }?;
+        setrlimit(Resource::Nofile, self.fd_limit)
     }
 
     fn drop_privileges(&self) -> Result<(), Errno> {
-        self.floor.map(Floor::before_identity).transpose()?;
+        self.floor.map(Hardening::before_identity).transpose()?;
         if let Some((uid, gid, groups)) = &self.user {
             set_thread_groups(groups)?;
             set_thread_res_gid(*gid, *gid, *gid)?;
@@ -150,9 +147,9 @@ pub fn spawn(
     watchdog: Option<&'static Watchdog>,
 ) -> Result<(Pid, Claim), LaunchError> {
     let starting = format!("start {file:?}");
-    let plan = Plan::new(file, &mut program, watchdog).step(&starting)?;
-    let (failures, low_end) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).step(&starting)?;
-    let failures_end = fcntl_dupfd_cloexec(low_end, PARKING).step(&starting)?;
+    let plan = Plan::new(file, &mut program, watchdog).context(&starting)?;
+    let (failures, low_end) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).context(&starting)?;
+    let failures_end = fcntl_dupfd_cloexec(low_end, PARKING).context(&starting)?;
     let mut child = || {
         let Err((step, errno)) = plan.enter();
         let [a, b, c, d] = errno.raw_os_error().to_ne_bytes();
@@ -161,11 +158,11 @@ pub fn spawn(
     let flags = if plan.changes_ids { CloneFlags::empty() } else { BORROW_MEMORY };
     let start = Starting::new();
     // One of the daemon's handlers must not run in the child.
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).step(&starting)?;
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).context(&starting)?;
     // SAFETY: `child` makes only system calls, and unblocks signals only once their handlers are gone.
     let started = unsafe { start_child_noting_pid(flags, start.pid(), &mut child) };
     let _ = mask.thread_set_mask();
-    let pid = started.step(&starting)?;
+    let pid = started.context(&starting)?;
     let claim = start.finish();
 
     let mut failure = [0; 5];
@@ -183,5 +180,5 @@ pub fn spawn(
         (Step::Identity, Some(user)) => format!("switch to uid {} and gid {}", user.uid, user.gid),
         _ => starting,
     };
-    Ok(Err(errno).step(doing)?)
+    Ok(Err(errno).context(doing)?)
 }

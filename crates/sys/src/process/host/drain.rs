@@ -81,7 +81,7 @@ fn receive(arrived: &mut Vec<OwnedFd>) -> io::Result<bool> {
 }
 
 fn serve() -> io::Result<()> {
-    crate::fd::raise_descriptor_limit();
+    crate::fd::raise_fd_limit();
     let poller = epoll::create(CreateFlags::CLOEXEC)?;
     epoll::add(&poller, io::stdin(), EventData::new_u64(SOCKET_KEY), EventFlags::IN)?;
     let mut pipes = HashMap::new();

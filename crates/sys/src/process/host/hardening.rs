@@ -19,18 +19,18 @@ use crate::process::seccomp::Seccomp;
 /// These configure the daemon, though they are no secrets. Under the floor, only the entrypoint gets them.
 pub const CONFIGURATION_VARIABLES: [&str; 3] = ["JUPYTER_HOST", "EXECD_ISOLATION_CONFIG", "EXECD_ENVS"];
 
-static FLOOR: OnceLock<Floor> = OnceLock::new();
+static FLOOR: OnceLock<Hardening> = OnceLock::new();
 
 /// Whether a layer of confinement is in force.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum LayerState {
+pub enum ProtectionState {
     Active,
     Degraded(String),
     Unsupported(String),
     Disabled,
 }
 
-pub struct FloorSettings<'a> {
+pub struct HardeningSettings<'a> {
     /// Switches on the capability drop and seccomp. These are the capabilities to keep, by name.
     pub keep_capabilities: Option<&'a [String]>,
     pub seccomp_deny: Option<&'a [String]>,
@@ -46,13 +46,13 @@ pub struct LandlockPaths {
     pub extra_readable: Vec<PathBuf>,
 }
 
-pub struct FloorReport {
-    pub cap_drop: LayerState,
-    pub seccomp: LayerState,
-    pub landlock: LayerState,
+pub struct HardeningReport {
+    pub cap_drop: ProtectionState,
+    pub seccomp: ProtectionState,
+    pub landlock: ProtectionState,
 }
 
-pub struct Floor {
+pub struct Hardening {
     /// Absent if capabilities are left alone.
     kept: Option<CapabilitySet>,
     seccomp: Option<Seccomp>,
@@ -61,13 +61,13 @@ pub struct Floor {
 
 /// Puts the floor under every host process started from now on. A layer that this host cannot
 /// provide is left out and reported; only a mistake in the settings is an error. This blocks.
-pub fn install_floor(settings: FloorSettings) -> io::Result<FloorReport> {
-    let mut report = FloorReport {
-        cap_drop: LayerState::Disabled,
-        seccomp: LayerState::Disabled,
-        landlock: LayerState::Disabled,
+pub fn install_hardening(settings: HardeningSettings) -> io::Result<HardeningReport> {
+    let mut report = HardeningReport {
+        cap_drop: ProtectionState::Disabled,
+        seccomp: ProtectionState::Disabled,
+        landlock: ProtectionState::Disabled,
     };
-    let mut floor = Floor { kept: None, seccomp: None, landlock: None };
+    let mut floor = Hardening { kept: None, seccomp: None, landlock: None };
     if let Some(names) = settings.keep_capabilities {
         if settings.seccomp_deny.is_some_and(|deny| deny.iter().any(|name| name == "execve")) {
             return Err(io::Error::other("seccomp_deny: with execve denied, no program could start"));
@@ -75,22 +75,22 @@ pub fn install_floor(settings: FloorSettings) -> io::Result<FloorReport> {
         let (wanted, own) = (parse_capabilities(names)?, capabilities(None)?);
         floor.kept = Some(wanted & own.permitted);
         report.cap_drop = match wanted - own.permitted {
-            _ if !own.effective.contains(CapabilitySet::SETPCAP) => LayerState::Degraded(
+            _ if !own.effective.contains(CapabilitySet::SETPCAP) => ProtectionState::Degraded(
                 "without CAP_SETPCAP the bounding set stays, though no_new_privs keeps it out of reach"
                     .into(),
             ),
             lacking if !lacking.is_empty() => {
-                LayerState::Degraded(format!("the daemon lacks {lacking:?}, so workloads do too"))
+                ProtectionState::Degraded(format!("the daemon lacks {lacking:?}, so workloads do too"))
             }
-            _ => LayerState::Active,
+            _ => ProtectionState::Active,
         };
         match Seccomp::deny_list(settings.seccomp_deny).and_then(Seccomp::tried) {
-            Ok(seccomp) => (floor.seccomp, report.seccomp) = (Some(seccomp), LayerState::Active),
-            Err(error) => report.seccomp = LayerState::Unsupported(error.to_string()),
+            Ok(seccomp) => (floor.seccomp, report.seccomp) = (Some(seccomp), ProtectionState::Active),
+            Err(error) => report.seccomp = ProtectionState::Unsupported(error.to_string()),
         }
     }
     match settings.landlock.map(|paths| Landlock::new(&paths)) {
-        Some(Ok(landlock)) => (floor.landlock, report.landlock) = (Some(landlock), LayerState::Active),
+        Some(Ok(landlock)) => (floor.landlock, report.landlock) = (Some(landlock), ProtectionState::Active),
         Some(Err(state)) => report.landlock = state,
         None => {}
     }
@@ -109,7 +109,7 @@ fn parse_capabilities(names: &[String]) -> io::Result<CapabilitySet> {
     names.iter().map(parse).collect()
 }
 
-impl Floor {
+impl Hardening {
     pub fn get() -> Option<&'static Self> {
         FLOOR.get()
     }

@@ -8,7 +8,7 @@ use landlock::{ABI, Access, AccessFs, BitFlags, PathBeneath, RulesetAttr, Rulese
 use rustix::fs::{FileType, Mode, OFlags, fstat, open};
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
 
-use super::hardening::{LandlockPaths, LayerState};
+use super::hardening::{LandlockPaths, ProtectionState};
 use crate::process::raw::last_errno;
 
 /// Later versions govern device ioctls too, which terminals need.
@@ -32,7 +32,7 @@ fn rule(path: &Path, access: BitFlags<AccessFs>) -> Result<(OwnedFd, BitFlags<Ac
 
 impl Landlock {
     /// Fails with the state to report.
-    pub fn new(paths: &LandlockPaths) -> Result<Self, LayerState> {
+    pub fn new(paths: &LandlockPaths) -> Result<Self, ProtectionState> {
         let (read, write) = (AccessFs::from_read(VERSION), AccessFs::from_all(VERSION));
         let built_in = |list: &'static str, access| {
             list.split_whitespace().flat_map(move |path| rule(path.as_ref(), access))
@@ -42,13 +42,14 @@ impl Landlock {
             built_in(READABLE, read).chain(built_in(WRITABLE, write)).chain(usual).collect();
         for (extra, access) in [(&paths.extra_readable, read), (&paths.extra_writable, write)] {
             for path in extra {
-                let off =
-                    |errno| LayerState::Degraded(format!("Landlock is off: cannot open {path:?}: {errno}"));
+                let off = |errno| {
+                    ProtectionState::Degraded(format!("Landlock is off: cannot open {path:?}: {errno}"))
+                };
                 rules.push(rule(path, access).map_err(off)?);
             }
         }
         let landlock = Self { rules };
-        landlock.ruleset().map_err(|error| LayerState::Unsupported(error.to_string()))?;
+        landlock.ruleset().map_err(|error| ProtectionState::Unsupported(error.to_string()))?;
         Ok(landlock)
     }
 

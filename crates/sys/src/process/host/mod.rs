@@ -24,8 +24,10 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 pub use self::drain::drain;
-use self::hardening::{CONFIGURATION_VARIABLES, Floor};
-pub use self::hardening::{FloorReport, FloorSettings, LandlockPaths, LayerState, install_floor};
+use self::hardening::{CONFIGURATION_VARIABLES, Hardening};
+pub use self::hardening::{
+    HardeningReport, HardeningSettings, LandlockPaths, ProtectionState, install_hardening,
+};
 pub use self::reaper::{Claim, reap_orphans};
 pub use self::service::run_service_if_asked;
 pub use self::stop::{signal_group, stop_descendants, stop_job, stop_run, stop_shells};
@@ -96,7 +98,7 @@ impl HostProgram {
     /// Blocks until the program is loaded, so call it on one of the runtime's blocking threads.
     /// The process is reaped whether or not anyone waits for it.
     pub fn start(mut self) -> Result<Process, LaunchError> {
-        if !self.is_entrypoint && Floor::get().is_some_and(Floor::strips_variables) {
+        if !self.is_entrypoint && Hardening::get().is_some_and(Hardening::strips_variables) {
             self.env.retain(|name, _| !CONFIGURATION_VARIABLES.iter().any(|variable| name == variable));
         }
         let file = locate(&self.program, self.env.get(OsStr::new("PATH")))?;

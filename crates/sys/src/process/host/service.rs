@@ -17,7 +17,7 @@ use rustix::process::{DumpableBehavior, Pid, PidfdFlags, pidfd_open, set_dumpabl
 use super::drain;
 use super::reaper::Claim;
 use super::{reap, watchdog};
-use crate::fd::inherited_descriptors;
+use crate::fd::inherited_fds;
 
 pub struct Service {
     pub argument: &'static str,
@@ -66,7 +66,7 @@ impl Service {
     #[allow(unsafe_code)]
     fn run(&self) -> io::Result<()> {
         // SAFETY: `main` has only just begun, so nothing owns a descriptor.
-        drop(unsafe { inherited_descriptors() }?);
+        drop(unsafe { inherited_fds() }?);
         // It has the daemon's rights and none of a workload's confinement.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         rustix::thread::set_name(self.process_name)?;
