@@ -3,13 +3,14 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use execd_sys::fs::View;
 use execd_sys::process::terminal::JobControl;
 use execd_sys::process::{Process, Seccomp, Tag};
 use execd_sys::{IoContext, before_any_change, is_out_of_fds};
+use parking_lot::{Mutex, MutexGuard};
 use rustix::process::{Signal, pidfd_send_signal};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
@@ -144,7 +145,7 @@ impl Sandbox {
     }
 
     fn view_slot(&self) -> MutexGuard<'_, Option<Arc<View>>> {
-        self.view.lock().unwrap_or_else(PoisonError::into_inner)
+        self.view.lock()
     }
 
     fn set_view(&self, view: Option<View>) {

@@ -1,6 +1,6 @@
 //! One command on the host: its record, and the actor that sees it to its end.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use execd_budget::Reservation;
@@ -8,6 +8,7 @@ use execd_shell::log::Log;
 use execd_shell::{Ending, Outcome, Output, StopReason};
 use execd_sys::process::host::{signal_group, stop_job};
 use execd_sys::process::{Exit, Process};
+use parking_lot::{Mutex, MutexGuard};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use rustix::process::Signal;
 use tokio::sync::oneshot;
@@ -65,7 +66,7 @@ impl Command {
     }
 
     fn actor(&self) -> MutexGuard<'_, Option<ActorRef<Ending>>> {
-        self.actor.lock().unwrap_or_else(PoisonError::into_inner)
+        self.actor.lock()
     }
 }
 

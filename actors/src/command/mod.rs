@@ -9,13 +9,14 @@ mod shell_session;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use dashmap::DashMap;
 use execd_conf::LiveSettings;
 use execd_shell::{Ending, HostExecutor, env};
 use execd_sys::process::host::Environment;
+use parking_lot::Mutex;
 use tokio::task::{JoinSet, spawn_blocking};
 use uuid::Uuid;
 

@@ -1,11 +1,12 @@
 //! Finds commands by id, and bounds what finished ones leave behind.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use execd_shell::Outcome;
+use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use uuid::Uuid;
 
@@ -93,7 +94,7 @@ impl Records {
     }
 
     fn trim(&self, add: impl FnOnce(&mut Shelves)) {
-        let mut shelves = self.shelves.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut shelves = self.shelves.lock();
         add(&mut shelves);
         // The other half is left to background logs, whose clients have not had the output yet.
         shelves.foreground_output.max_bytes = RESUMABLE_OUTPUT_BYTES.min(execd_budget::LOGS.limit() / 2);

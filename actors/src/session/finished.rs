@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use parking_lot::{Mutex, MutexGuard};
 use uuid::Uuid;
 
 use super::run::Run;
@@ -20,7 +21,7 @@ static BACKGROUND: Mutex<Records<Arc<Run>>> =
     Mutex::new(Records::new(KEPT_BACKGROUND_RUNS, TOTAL_BACKGROUND_RUNS));
 
 fn background() -> MutexGuard<'static, Records<Arc<Run>>> {
-    BACKGROUND.lock().unwrap_or_else(PoisonError::into_inner)
+    BACKGROUND.lock()
 }
 
 #[derive(Default)]

@@ -1,12 +1,13 @@
 //! Measures one session's layers against its cap.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use execd_layers::Layer;
 use execd_sys::failpoint;
 use execd_sys::fs::removals;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::{StatVfs, fstatvfs};
 use tokio::sync::watch;
 use tokio::task::{JoinError, spawn_blocking};
@@ -97,7 +98,7 @@ impl Meter {
     }
 
     fn stored(&self) -> MutexGuard<'_, Stored> {
-        self.stored.lock().unwrap_or_else(PoisonError::into_inner)
+        self.stored.lock()
     }
 
     /// Counts `stored_bytes` in `total` from now on.

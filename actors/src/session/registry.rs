@@ -1,13 +1,14 @@
 //! All isolated sessions, indexed so that periodic work does not grow with the number that have ended.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use dashmap::DashMap;
 use execd_budget::Reservation;
+use parking_lot::{Mutex, MutexGuard};
 use uuid::Uuid;
 
 use super::{Session, Status};
@@ -68,7 +69,7 @@ impl Registry {
     }
 
     fn retained(&self) -> MutexGuard<'_, Retained> {
-        self.retained.lock().unwrap_or_else(PoisonError::into_inner)
+        self.retained.lock()
     }
 
     pub fn get(&self, id: &Uuid) -> Option<Session> {

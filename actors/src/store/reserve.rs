@@ -7,10 +7,11 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use execd_layers::remove_tree;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::{FallocateFlags, StatVfs, fallocate};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -58,12 +59,12 @@ impl DiskReserve {
     }
 
     fn lock(&self) -> MutexGuard<'_, bool> {
-        self.is_held.lock().unwrap_or_else(PoisonError::into_inner)
+        self.is_held.lock()
     }
 
     /// Whether it waits to be filled, and nothing is at work on it.
     pub fn needs_filling(&self) -> bool {
-        self.is_held.try_lock().is_ok_and(|is_held| !*is_held)
+        self.is_held.try_lock().is_some_and(|is_held| !*is_held)
     }
 
     /// Frees the space, and returns whether there was any. This blocks.

@@ -14,11 +14,12 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use execd_sys::IoContext;
+use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
 
 pub use self::freezer::Freezer;
@@ -88,7 +89,7 @@ pub struct Cgroups {
 }
 
 fn lock(ids: &Mutex<HashSet<u64>>) -> MutexGuard<'_, HashSet<u64>> {
-    ids.lock().unwrap_or_else(PoisonError::into_inner)
+    ids.lock()
 }
 
 impl Cgroups {

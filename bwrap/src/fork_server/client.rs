@@ -7,12 +7,12 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use execd_sys::IoContext;
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::process::host::Claim;
+use parking_lot::Mutex;
 
 use super::launch::{Launch, SandboxProcess};
 use super::server::{Answer, COMMAND, Order};
@@ -51,7 +51,7 @@ impl Channels {
 impl ForkServer {
     /// This blocks.
     pub fn launch(&self, order: &Order, program: Option<&File>, epoch: u64) -> io::Result<Launch> {
-        let mut running = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut running = self.0.lock();
         running.take_if(|server| server.epoch < epoch);
         let mut attempt = || {
             // First, so that a lack of descriptors does not cost the server.

@@ -3,12 +3,13 @@
 use std::error::Error;
 use std::fmt::Display;
 use std::io;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
 use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
 use aya::programs::{RawTracePoint, RawTracePointRunOptions, TestRun};
 use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
 use execd_sys::IoContext;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::Config;
@@ -126,7 +127,7 @@ pub fn label<F: Future<Output = ()> + Send + 'static>(
 }
 
 fn lock(labels: &Mutex<Labels>) -> MutexGuard<'_, Labels> {
-    labels.lock().unwrap_or_else(PoisonError::into_inner)
+    labels.lock()
 }
 
 fn check_prerequisites() -> io::Result<()> {

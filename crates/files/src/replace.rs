@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{Read, Seek};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use memchr::memmem::Finder;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::draft::Draft;
 use crate::error::{Error, Result, attempt};
@@ -20,7 +20,7 @@ fn take_turn(place: &ResolvedPath) -> MutexGuard<'static, ()> {
     let stat = &place.directory.stat;
     let hash =
         BuildHasherDefault::<DefaultHasher>::new().hash_one((stat.stx_dev_minor, stat.stx_ino, &place.name));
-    TURNS[usize::from(hash.to_le_bytes()[0])].lock().unwrap_or_else(PoisonError::into_inner)
+    TURNS[usize::from(hash.to_le_bytes()[0])].lock()
 }
 
 impl FileOps {

@@ -13,7 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use execd_sys::IoContext;
@@ -21,6 +21,7 @@ use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::process::host::Claim;
 use execd_sys::process::map_own_ids;
 use nix::sched::{CloneFlags, unshare};
+use parking_lot::Mutex;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -99,7 +100,7 @@ pub(super) fn xattr(file: impl AsFd, name: &OsStr) -> io::Result<Option<Vec<u8>>
 }
 
 fn ask(request: &Request, start: BorrowedFd) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-    let mut running = READER.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut running = READER.lock();
     let mut attempt = || {
         let reader = running.take().map_or_else(Reader::start, Ok)?;
         let reply = reader.ask(request, start)?;

@@ -6,9 +6,11 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{fs, io};
+
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::layer::{UPPER, is_random_name, random_name};
 use crate::tree::{self, remove_tree};
@@ -79,11 +81,11 @@ impl LayerStore {
     }
 
     fn in_use(&self) -> MutexGuard<'_, HashMap<String, Weak<LowerLayer>>> {
-        self.in_use.lock().unwrap_or_else(PoisonError::into_inner)
+        self.in_use.lock()
     }
 
     fn recovered(&self) -> MutexGuard<'_, Option<Vec<Arc<LowerLayer>>>> {
-        self.recovered.lock().unwrap_or_else(PoisonError::into_inner)
+        self.recovered.lock()
     }
 
     /// An overlay refuses a lower layer that lies inside another on the same filesystem.

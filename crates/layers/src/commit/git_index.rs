@@ -7,8 +7,9 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::Path;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::LazyLock;
 
+use parking_lot::Mutex;
 use sha1::{Digest as _, Sha1};
 use sha2::{Digest as _, Sha256};
 use xxhash_rust::xxh3::Xxh3Default;
@@ -54,7 +55,7 @@ pub fn digest(parent: &Directory, name: &OsStr, meta: &Meta) -> Option<IndexDige
 pub fn root_digest(workspace: &Directory) -> Option<IndexDigest> {
     type Version = (u64, Time, u64);
     static CACHE: LazyLock<Mutex<HashMap<Version, Option<IndexDigest>>>> = LazyLock::new(Mutex::default);
-    let cache = || CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+    let cache = || CACHE.lock();
 
     let (git, name) = (workspace.child(".git", Need::Read).ok()??, OsStr::new("index"));
     let meta = git.stat(name).ok()??;

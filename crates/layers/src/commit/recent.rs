@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::LazyLock;
 
+use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_128;
 
 /// A table keeps at least this many entries, and at most twice as many.
@@ -22,11 +23,11 @@ impl<T: Copy> Recent<T> {
     }
 
     pub fn get(&self, key: u128) -> Option<T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().find_map(|map| map.get(&key)).copied()
+        self.0.lock().iter().find_map(|map| map.get(&key)).copied()
     }
 
     pub fn update(&self, key: u128, change: impl FnOnce(Option<T>) -> T) {
-        let [newer, older] = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let [newer, older] = &mut *self.0.lock();
         let value = change(newer.get(&key).or_else(|| older.get(&key)).copied());
         if newer.len() >= KEPT_ENTRIES {
             *older = std::mem::take(newer);

@@ -5,12 +5,12 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use execd_bwrap::{Program, Spool};
 use execd_sys::IoContext;
 use execd_sys::process::host::{self, HostProgram};
 use execd_sys::process::{Process, Tag, own_ids};
+use parking_lot::{Mutex, MutexGuard};
 use rustix::process::{Pid, test_kill_process_group};
 use tempfile::TempDir;
 use tokio::task::spawn_blocking;
@@ -75,7 +75,7 @@ impl HostExecutor {
     }
 
     fn shells(&self) -> MutexGuard<'_, Vec<Process>> {
-        self.shells.lock().unwrap_or_else(PoisonError::into_inner)
+        self.shells.lock()
     }
 
     /// Ends the shells and their background jobs, except those that have left with `setsid`.

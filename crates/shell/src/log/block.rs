@@ -3,10 +3,11 @@
 use std::io;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use execd_budget::{Reservation, STREAMS};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::file::Slot;
 
@@ -41,7 +42,7 @@ impl Block {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     /// Moves it from memory to the shared file.

@@ -7,11 +7,12 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
 use execd_sys::fs::removals;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::{FallocateFlags, fallocate};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
@@ -45,7 +46,7 @@ struct Slots {
 impl LogFile {
     /// This blocks.
     fn current(directory: &Path) -> io::Result<Arc<Self>> {
-        let mut current = CURRENT.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut current = CURRENT.lock();
         if let Some(file) = current.upgrade() {
             return Ok(file);
         }
@@ -56,7 +57,7 @@ impl LogFile {
     }
 
     fn slots(&self) -> MutexGuard<'_, Slots> {
-        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+        self.slots.lock()
     }
 
     fn allocate(&self) -> u64 {

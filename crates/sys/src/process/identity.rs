@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
 
 use nix::unistd::{Gid, Uid};
 use rustix::fs::{Mode, OFlags, openat};

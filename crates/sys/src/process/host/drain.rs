@@ -8,9 +8,9 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::Stdio;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::{Errno, retry_on_intr};
@@ -39,7 +39,7 @@ static SOCKET: Mutex<Option<OwnedFd>> = Mutex::new(None);
 pub fn drain(pipe: OwnedFd) {
     let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
     runtime.spawn_blocking(move || {
-        let mut socket = SOCKET.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut socket = SOCKET.lock();
         let mut attempt = || {
             let sent =
                 SERVICE.connect(&mut socket, || Ok(Stdio::null())).and_then(|socket| send(socket, &pipe));

@@ -10,9 +10,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use parking_lot::{Mutex, MutexGuard};
 use procfs::process::{LimitValue, Process};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::SendFlags;
@@ -48,7 +49,7 @@ struct Slots {
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    mutex.lock()
 }
 
 /// Starts the watchdog unless it runs already. PID 1 needs none: the kernel does its job. This blocks.

@@ -1,0 +1,1 @@
+//! `/v1/isolated`: sessions, their runs and their layers.
