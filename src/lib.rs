@@ -1,0 +1,171 @@
+//! The daemon. It is a library only so that the fuzz targets can reach its parsers.
+
+mod config;
+mod entrypoint;
+mod hardening;
+mod http;
+mod logging;
+mod reload;
+mod routes;
+mod telemetry;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use execd_actors::terminal::Terminals;
+use execd_actors::{Commands, Interpreter, Sessions, Supervisor};
+use execd_conf::{Cli, LiveSettings};
+use execd_sys::process::host;
+use futures_util::future::OptionFuture;
+use rustix::process::Signal;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::entrypoint::Entrypoint;
+use crate::hardening::Protections;
+use crate::http::{Acceptor, Server};
+use crate::telemetry::{Exporter, HostMetrics};
+
+/// How long shutdown waits for the last events to reach their clients, and for layers to be removed.
+const EXIT_GRACE: Duration = Duration::from_secs(1);
+/// Blocking threads start on demand, and the limits on connections and sessions bound the demand.
+/// With tokio's default of 512, that many slow diffs would make a ping, a stop and a delete wait.
+const MAX_BLOCKING_THREADS: usize = 1 << 15;
+
+/// What the routes work with.
+pub struct App {
+    pub settings: LiveSettings,
+    pub sessions: Arc<Sessions>,
+    pub commands: Arc<Commands>,
+    pub terminals: Arc<Terminals>,
+    pub host_metrics: HostMetrics,
+    pub hardening: Protections,
+    pub interpreter: Arc<Interpreter>,
+}
+
+pub fn main() -> ExitCode {
+    if let Some(code) = execd_bwrap::run_if_asked().or_else(host::run_service_if_asked) {
+        return code;
+    }
+    run().unwrap_or_else(|error| {
+        eprintln!("execd: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run() -> anyhow::Result<ExitCode> {
+    let cli = Cli::from_process();
+    let sources = cli.read()?;
+    let settings = config::checked(&sources)?;
+    if cli.check_config.is_some() || cli.print_config.is_some() {
+        return config::inspect(&cli, &sources, &settings).map(|()| ExitCode::SUCCESS);
+    }
+    if settings.clone3_compat {
+        // Before any thread starts, so that all inherit it.
+        execd_sys::process::Seccomp::hide_clone3().context("cannot apply clone3_compat")?;
+    }
+    let (_flush_logs_on_exit, log_level) = logging::start(&settings)?;
+    config::exposures(&sources).for_each(|warning| tracing::warn!("{warning}"));
+    execd_sys::fd::raise_fd_limit();
+    let hardening = config::set_up_hardening(&sources, &settings)?;
+    let (_flush_audit_on_exit, audit) = execd_audit::start(&execd_audit::Config {
+        enabled: settings.audit,
+        observe: &settings.audit_observe,
+        file: &settings.audit_file,
+        max_sessions: settings.max_sessions,
+    });
+    let entrypoint = Some(cli.command.clone()).filter(|argv| settings.init && !argv.is_empty());
+    execd_budget::configure(&settings);
+    let live = LiveSettings::new(settings);
+    reload::start(cli, sources, live.clone(), log_level);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .enable_all()
+        .build()
+        .context("cannot start the runtime")?;
+    let served = runtime.block_on(serve(live, hardening.with_audit(audit), entrypoint));
+    runtime.shutdown_timeout(EXIT_GRACE);
+    served
+}
+
+async fn serve(
+    live: LiveSettings,
+    hardening: Protections,
+    entrypoint: Option<Vec<OsString>>,
+) -> anyhow::Result<ExitCode> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let settings = live.get();
+    let supervisor = Supervisor::start().await?;
+    let sessions = Arc::new(Sessions::start(live.clone(), supervisor.clone()).await?);
+    let commands =
+        Arc::new(Commands::start(live.clone(), supervisor.clone(), sessions.spill_directory()).await?);
+    let terminals = Arc::new(Terminals::start(live.clone(), supervisor.clone()).await?);
+    let interpreter = Arc::new(Interpreter::new(live.clone(), supervisor.clone()));
+    for shortcoming in sessions.capabilities().shortcomings().into_iter().chain(hardening.shortcomings()) {
+        tracing::warn!("{shortcoming}");
+    }
+    if let (None, Err(cause)) = (settings.access_token.expose(), sessions.peers().support()) {
+        tracing::warn!("{cause}, so without an access token a session can call the daemon");
+    }
+    if settings.access_token.expose().is_none() && !settings.host.is_loopback() {
+        tracing::warn!("no access token is set: whoever reaches this port controls this machine");
+    }
+
+    let address = (settings.host, settings.port);
+    let listener = TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {}:{}", address.0, address.1))?;
+    let address = listener.local_addr()?;
+    let acceptor = Acceptor::new(listener, live.clone());
+    tracing::info!(%address, version = env!("CARGO_PKG_VERSION"), "listening");
+    let app = Arc::new(App {
+        settings: live.clone(),
+        sessions: sessions.clone(),
+        commands: commands.clone(),
+        terminals: terminals.clone(),
+        host_metrics: HostMetrics::start(),
+        interpreter: interpreter.clone(),
+        hardening,
+    });
+    let server = Server::new(app.clone());
+    let exporter = Exporter::start(app);
+    tokio::task::spawn_blocking(execd_sys::process::raw::release_startup_pages);
+    if settings.init {
+        tokio::spawn(host::reap_orphans());
+    }
+    let mut entrypoint = OptionFuture::from(entrypoint.map(Entrypoint::start)).await.transpose()?;
+    // The API stays up while the entrypoint stops.
+    let until_the_end = async {
+        let signal = tokio::select! {
+            Some(code) = OptionFuture::from(entrypoint.as_mut().map(Entrypoint::wait)) => return code,
+            _ = terminate.recv() => Signal::TERM,
+            _ = interrupt.recv() => Signal::INT,
+        };
+        let stopping = entrypoint.as_mut().map(|entrypoint| entrypoint.stop(signal, settings.init_grace.0));
+        OptionFuture::from(stopping).await.unwrap_or(0)
+    };
+    let code = tokio::select! {
+        never = server.accept(acceptor) => match never {},
+        code = until_the_end => code,
+    };
+
+    tracing::info!("shutting down");
+    tokio::select! {
+        () = server.drain(live.get().graceful_shutdown_timeout.0) => {}
+        _ = interrupt.recv() => {}
+    }
+    tokio::join!(terminals.shut_down(), sessions.shut_down(), commands.shut_down());
+    // Jupyter finishes a shutdown that it has been asked for, whether or not we wait.
+    let _ = tokio::time::timeout(EXIT_GRACE, interpreter.delete_all(None)).await;
+    if settings.init {
+        host::stop_descendants(settings.init_grace.0).await;
+    }
+    host::dismiss_watchdog();
+    server.drain(EXIT_GRACE).await;
+    let _ = tokio::time::timeout(EXIT_GRACE, OptionFuture::from(exporter.map(Exporter::finish))).await;
+    Ok(code.into())
+}
