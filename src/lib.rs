@@ -36,7 +36,7 @@ const EXIT_GRACE: Duration = Duration::from_secs(1);
 const MAX_BLOCKING_THREADS: usize = 1 << 15;
 
 /// What the routes work with.
-pub struct App {
+struct App {
     pub settings: LiveSettings,
     pub sessions: Arc<Sessions>,
     pub commands: Arc<Commands>,

@@ -33,10 +33,10 @@ impl Exporter {
             None
         })?;
         let interval = Duration::from_millis(settings.otlp_interval_ms.max(MIN_INTERVAL_MS).into());
-        let source = Source { attributes: attributes(&settings), origin: Arc::new(Reading::take()), app };
+        let encoder = Encoder { attributes: attributes(&settings), origin: Arc::new(Reading::take()), app };
         let closing = CancellationToken::new();
         Some(Self {
-            task: tokio::spawn(export(Arc::new(source), collector, interval, closing.clone())),
+            task: tokio::spawn(export(Arc::new(encoder), collector, interval, closing.clone())),
             closing,
         })
     }
@@ -44,18 +44,18 @@ impl Exporter {
     /// Exports what has been recorded since the last time.
     pub async fn finish(self) {
         self.closing.cancel();
-        drop(self.task.await);
+        let _ = self.task.await;
     }
 }
 
-struct Source {
+struct Encoder {
     app: Arc<App>,
     attributes: Vec<KeyValue>,
     origin: Arc<Reading>,
 }
 
-impl Source {
-    /// The export of all since `before`, and the reading that it ends at. This blocks.
+impl Encoder {
+    /// Encodes what was recorded since `before`, and returns the new reading too. This blocks.
     fn encode_since(&self, before: &Reading) -> (Vec<u8>, Reading) {
         let now = Reading::take();
         let report = Report { attributes: &self.attributes, origin: &self.origin, before, now: &now };
@@ -63,15 +63,17 @@ impl Source {
     }
 }
 
-async fn export(source: Arc<Source>, collector: Collector, interval: Duration, closing: CancellationToken) {
-    // It moves on only after a success, so the next export makes up for one that failed.
-    let mut delivered = source.origin.clone();
-    let (mut is_failing, mut is_last) = (false, false);
+async fn export(encoder: Arc<Encoder>, collector: Collector, interval: Duration, closing: CancellationToken) {
+    // `delivered` advances only after a success, so the next export makes up for one that failed.
+    let mut delivered = encoder.origin.clone();
+    let mut is_failing = false;
+    let mut is_last = false;
     while !is_last {
         is_last = tokio::time::timeout(interval, closing.cancelled()).await.is_ok();
-        let (source, before) = (source.clone(), delivered.clone());
+        let encoder = encoder.clone();
+        let before = delivered.clone();
         let sent = async {
-            let (body, now) = spawn_blocking(move || source.encode_since(&before)).await?;
+            let (body, now) = spawn_blocking(move || encoder.encode_since(&before)).await?;
             collector.send(body).await.map(|()| now)
         };
         let sent = sent.await;
@@ -87,7 +89,7 @@ async fn export(source: Arc<Source>, collector: Collector, interval: Duration, c
     }
 }
 
-/// The sandbox's id, then the operator's. Of two with one name, the first counts.
+/// `sandbox_id`, then `otlp_attributes`. Of two attributes with one name, the first counts.
 fn attributes(settings: &Settings) -> Vec<KeyValue> {
     let id = std::env::var("OPENSANDBOX_ID").ok().filter(|id| !id.is_empty());
     let mut attributes: Vec<_> = id.iter().map(|id| KeyValue::text("sandbox_id", id)).collect();
