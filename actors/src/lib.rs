@@ -12,6 +12,7 @@
 //!       └─ session   one for each sandbox; admits runs, diffs, commits and checkpoints
 //! ```
 
+mod ask;
 mod code;
 mod command;
 mod error;
@@ -21,8 +22,9 @@ pub mod host_writes;
 mod manager;
 pub mod metrics;
 mod pool;
+mod registry;
 mod session;
-mod spec;
+pub mod spec;
 mod store;
 mod supervisor;
 pub mod terminal;
@@ -32,7 +34,7 @@ pub use self::command::{
     Command, CommandRequest, Commands, FollowError, Follower, Invocation, Offsets, ShellRun,
 };
 pub use self::error::Error;
-pub use self::manager::Sessions;
+pub use self::manager::*;
 pub use self::pool::Checkpoint;
 pub use self::session::{CommitRequest, DiffFormat, Run, RunRequest, Session, Status, WatchEvent};
 pub use self::spec::{BindSpec, EnvSpec, MountSpec, SessionSpec, limits};

@@ -76,7 +76,7 @@ impl State {
 
     fn begin_life(&self, mode: Mode) -> Arc<ShellProcess> {
         let start = Process::start(self.spec.clone(), self.session.clone(), mode);
-        ShellProcess::begin(mode, start, self.record.clone(), self.deleted.clone())
+        ShellProcess::begin(mode, start, self.session.clone(), self.record.clone(), self.deleted.clone())
     }
 }
 

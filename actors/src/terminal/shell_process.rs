@@ -53,6 +53,7 @@ impl ShellProcess {
     pub(super) fn begin(
         mode: Mode,
         start: impl Future<Output = Result<(Streams, Process), Error>> + Send + 'static,
+        session: Option<Session>,
         record: watch::Sender<Record>,
         deleted: CancellationToken,
     ) -> Arc<Self> {
@@ -70,10 +71,6 @@ impl ShellProcess {
                 }
             };
             announce.send_replace(Some(Ok(())));
-            let session = match &process {
-                Process::Isolated(guest) => Some(guest.session.clone()),
-                Process::Host(_) => None,
-            };
             let code = tokio::select! {
                 biased;
                 code = oversee(process, &streams, asked, deleted) => code,
