@@ -37,5 +37,5 @@ pub use self::error::Error;
 pub use self::manager::*;
 pub use self::pool::Checkpoint;
 pub use self::session::{CommitRequest, DiffFormat, Run, RunRequest, Session, Status, WatchEvent};
-pub use self::spec::{BindSpec, EnvSpec, MountSpec, SessionSpec, limits};
+pub use self::spec::*;
 pub use self::supervisor::Supervisor;
