@@ -1,16 +1,16 @@
-//! Tells the runs that cannot change a bash's state, such as `git status` or `make && ./test >log`.
-//! Saving the state costs more than the rest of a short run, and these need no saving.
+//! Recognises code that cannot change bash's state, such as `git status` or `make && ./test >log`.
+//! Saving the state costs more than the rest of a short run, and such code needs no saving.
 
 use std::ffi::OsString;
 
 use memchr::memmem;
 
-use crate::script::EXIT_TRAP_START;
-use crate::snapshot::Snapshot;
+use crate::driver::EXIT_TRAP_START;
+use crate::saved_state::SavedState;
 
 /// Longer code is not worth looking at.
 const MAX_CODE_BYTES: usize = 512;
-/// How a snapshot lists a trap, up to its code.
+/// How a saved state lists a trap, up to its code.
 const TRAP: &[u8] = b"\ntrap -- '";
 /// Bash's keywords and builtins, but for `:`, `echo`, `false`, `kill`, `pwd`, `test`, `true` and `type`.
 const MAY_CHANGE_STATE: &str = ". alias bg bind break builtin caller case cd command compgen complete compopt \
@@ -22,28 +22,28 @@ const MAY_CHANGE_STATE: &str = ". alias bg bind break builtin caller case cd com
 /// What is known of a shell's functions, aliases and traps.
 pub enum Definitions {
     None,
-    Saved(Snapshot),
+    Saved(SavedState),
     Unknown,
 }
 
 impl Definitions {
-    /// For a shell that starts with `env`, or else from a snapshot.
-    pub fn at_start(snapshot: Option<&Snapshot>, env: &[(OsString, OsString)]) -> Self {
-        match snapshot {
+    /// For a shell that starts with `env`, or else from a saved state.
+    pub fn at_start(saved_state: Option<&SavedState>, env: &[(OsString, OsString)]) -> Self {
+        match saved_state {
             _ if env.iter().any(|(name, _)| name.as_encoded_bytes().starts_with(b"BASH_")) => Self::Unknown,
-            Some(snapshot) => Self::Saved(snapshot.clone()),
+            Some(saved_state) => Self::Saved(saved_state.clone()),
             None => Self::None,
         }
     }
 
-    /// In doubt, it may.
+    /// Returns true in case of doubt.
     pub fn may_change_state(&self, code: &str) -> bool {
         let saved = match self {
             Self::None => None,
-            Self::Saved(snapshot) => Some(snapshot),
+            Self::Saved(saved_state) => Some(saved_state),
             Self::Unknown => return true,
         };
-        let chunks = || saved.into_iter().flat_map(Snapshot::chunks);
+        let chunks = || saved.into_iter().flat_map(SavedState::chunks);
         let is_in_name = |byte: u8| byte.is_ascii_alphanumeric() || b"_./:+-".contains(&byte);
         // Nothing that expands a variable, groups commands or joins lines.
         let is_plain = |byte: u8| is_in_name(byte) || b" \t\n;|&<>'\",@%=*?~".contains(&byte);
@@ -70,7 +70,7 @@ mod tests {
 
     #[test]
     fn only_plain_commands_are_taken_to_leave_the_state_alone() {
-        let saved = Definitions::Saved(Snapshot::new(b"alias ll='cd'\nf () \n{ :; }\n", None));
+        let saved = Definitions::Saved(SavedState::new(b"alias ll='cd'\nf () \n{ :; }\n", None));
         for code in ["git status", "make -j2 && ./test 'a b' >log 2>&1 | tail", "echo A=1\nls *.rs"] {
             assert!(!saved.may_change_state(code), "{code}");
         }

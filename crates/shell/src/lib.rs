@@ -1,22 +1,35 @@
-//! The bash and sh driver, the output of runs and its logs, and the environment of host processes.
+//! Runs code on long-lived bash and sh shells.
+//!
+//! - `lease` lends a session's shell to a task, and `run` runs code on it, with its timeout and its stop.
+//! - `shell` talks to one shell process, `driver` generates the code for that, and `spool` holds its files.
+//! - `output` reads a run's pipes, and `log` keeps what was read.
+//! - `env` gives host processes their environment.
 
 mod blocking;
+mod driver;
 mod effects;
 pub mod env;
 mod executor;
+mod lease;
 pub mod log;
 mod output;
+mod run;
+mod saved_state;
 mod script;
 mod shell;
-mod snapshot;
 mod spool;
 
 pub use self::executor::HostExecutor;
+pub use self::lease::{LeaseEnd, LeaseId, MainShell, ReturnedShell, ShellLease};
 pub use self::output::{Ending, Outcome, Output, OutputEvent, StopReason};
+pub use self::run::{RunHooks, StopSignal};
+pub use self::saved_state::SavedState;
 pub use self::script::Script;
 pub use self::shell::{Launcher, Shell, find_program};
-pub use self::snapshot::Snapshot;
 pub use self::spool::PLACEHOLDER;
+
+/// The former name of `SavedState`.
+pub type Snapshot = SavedState;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

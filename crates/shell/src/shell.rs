@@ -17,17 +17,18 @@ use tokio::net::unix::pipe::Receiver;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use crate::driver::{Dialect, Driver, Order};
 use crate::effects::Definitions;
 use crate::executor::Executor;
 use crate::output::{Ending, Outcome, Output};
-use crate::script::{Dialect, Driver, Order, Script};
-use crate::snapshot::Snapshot;
+use crate::saved_state::SavedState;
+use crate::script::Script;
 use crate::spool::{PLACEHOLDER, ShellFiles, Stream, Text};
 
-/// For a step of our own, such as saving the state. A shell that takes longer is replaced.
-const ERRAND_TIMEOUT: Duration = Duration::from_secs(5);
+/// Limits each step that the daemon asks for itself, such as saving the state. A shell that takes longer is replaced.
+const INTERNAL_JOB_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REPORT_BYTES: usize = 64;
-/// The status of a run whose code the shell never reached, as of a program that cannot be executed.
+/// The status of a run whose code the shell never reached. Shells give it to a program that cannot be executed.
 const NOT_RUN: i32 = 126;
 const NOT_RUN_MESSAGE: &str =
     "execd: the code was not run, because the shell failed before it; the next run gets a new shell\n";
@@ -43,16 +44,20 @@ pub fn find_program(chosen: Option<&Path>) -> PathBuf {
 }
 
 /// Starts the shells of one session.
-pub struct Launcher<V: Executor = Sandbox> {
-    pub sandbox: Arc<V>,
+pub struct Launcher<E: Executor = Sandbox> {
+    pub sandbox: Arc<E>,
     pub program: PathBuf,
     pub env: Vec<(OsString, OsString)>,
     serials: AtomicU64,
 }
 
-impl<V: Executor> Launcher<V> {
-    pub fn new(sandbox: V, program: PathBuf, env: Vec<(OsString, OsString)>) -> Self {
-        Self { sandbox: Arc::new(sandbox), program, env, serials: AtomicU64::new(0) }
+impl<E: Executor> Launcher<E> {
+    pub fn new(executor: E, program: PathBuf, env: Vec<(OsString, OsString)>) -> Self {
+        Self { sandbox: Arc::new(executor), program, env, serials: AtomicU64::new(0) }
+    }
+
+    pub fn executor(&self) -> &Arc<E> {
+        &self.sandbox
     }
 
     fn serial(&self) -> u64 {
@@ -63,21 +68,21 @@ impl<V: Executor> Launcher<V> {
         self.sandbox.tag(self.serial())
     }
 
-    /// A shell that is ready for a run, with the state of `snapshot` unless that breaks it.
+    /// A shell that is ready for a run, started from `saved_state` unless that breaks it.
     /// A `single_use` shell exits when its run does.
     pub async fn resume(
         self: &Arc<Self>,
         workspace: &Path,
-        snapshot: Option<&Snapshot>,
+        saved_state: Option<&SavedState>,
         single_use: bool,
-    ) -> io::Result<Shell<V>> {
-        for snapshot in snapshot.map(Some).into_iter().chain([None]) {
-            let mut shell = self.start(workspace, snapshot, single_use).await?;
+    ) -> io::Result<Shell<E>> {
+        for saved_state in saved_state.map(Some).into_iter().chain([None]) {
+            let mut shell = self.start(workspace, saved_state, single_use).await?;
             shell.settle().await;
             if shell.is_ready() {
                 return Ok(shell);
             }
-            if snapshot.is_some() {
+            if saved_state.is_some() {
                 tracing::warn!("a shell does not start with its saved state, so it starts without");
             }
         }
@@ -88,22 +93,23 @@ impl<V: Executor> Launcher<V> {
     pub async fn start(
         self: &Arc<Self>,
         workspace: &Path,
-        snapshot: Option<&Snapshot>,
+        saved_state: Option<&SavedState>,
         single_use: bool,
-    ) -> io::Result<Shell<V>> {
-        let (sandbox, serial) = (&self.sandbox, self.serial());
+    ) -> io::Result<Shell<E>> {
+        let executor = self.executor();
+        let serial = self.serial();
         let is_bash = self.program.file_name().is_some_and(|name| name == "bash");
         let driver = Driver {
             dialect: if is_bash { Dialect::Bash } else { Dialect::Posix },
-            files: sandbox.inbound().path.join(serial.to_string()),
-            state_file: sandbox.outbound().path.join(serial.to_string()),
+            files: executor.inbound().path.join(serial.to_string()),
+            state_file: executor.outbound().path.join(serial.to_string()),
             workspace: workspace.into(),
-            placeholder: sandbox.inbound().path.join(PLACEHOLDER),
+            placeholder: executor.inbound().path.join(PLACEHOLDER),
         };
-        let mut files = ShellFiles::new(sandbox.clone(), serial);
-        // A snapshot holds the whole environment, and leaves out what was unset.
-        let (start, env) = match snapshot {
-            Some(snapshot) => (snapshot.followed_by(&driver.after_restore()), Vec::new()),
+        let mut files = ShellFiles::new(executor.clone(), serial);
+        // A saved state holds the whole environment, and leaves out what was unset.
+        let (start, env) = match saved_state {
+            Some(saved_state) => (saved_state.followed_by(&driver.after_restore()), Vec::new()),
             None => (driver.enter_workspace().into(), self.env.clone()),
         };
         files.write(Text::Start, start).await?;
@@ -115,26 +121,26 @@ impl<V: Executor> Launcher<V> {
         let argv =
             vec![self.program.clone().into(), "-c".into(), driver.command(single_use).into(), name.into()];
         let program = Program { argv, env, fd_numbers: vec![driver.control_fd()] };
-        let process = sandbox.spawn(program, vec![theirs]).await?;
+        let process = executor.spawn(program, vec![theirs]).await?;
         let control = Receiver::from_owned_fd_unchecked(control)?;
-        let tag = sandbox.tag(serial);
+        let tag = executor.tag(serial);
         Ok(Shell {
             launcher: self.clone(),
             driver,
             files,
             process,
             control,
-            heard: Vec::new(),
+            received: Vec::new(),
             tag,
-            state: State::Working,
+            phase: Phase::Working,
             must_save: false,
             has_reached_code: false,
             has_stepped_out: false,
-            saved: snapshot.cloned(),
+            saved: saved_state.cloned(),
             single_use,
             has_plain_options: false,
             definitions: if is_bash {
-                Definitions::at_start(snapshot, &self.env)
+                Definitions::at_start(saved_state, &self.env)
             } else {
                 Definitions::Unknown
             },
@@ -142,7 +148,7 @@ impl<V: Executor> Launcher<V> {
     }
 }
 
-/// A line from the shell's control socket.
+/// One line from the shell's control socket.
 enum Report {
     Ready,
     Refused(usize),
@@ -150,47 +156,49 @@ enum Report {
     Saved,
 }
 
+/// Where a shell is in the protocol on its control socket.
 #[derive(PartialEq)]
-enum State {
+enum Phase {
     /// It has a job.
     Working,
-    /// Its job is done, and it waits for leave to save its state.
+    /// Its job is done, and it waits for `Order::Save`.
     Done,
     Saving,
     Ready,
     Gone,
 }
 
-pub struct Shell<V: Executor = Sandbox> {
-    launcher: Arc<Launcher<V>>,
+pub struct Shell<E: Executor = Sandbox> {
+    launcher: Arc<Launcher<E>>,
     driver: Driver,
-    files: ShellFiles<V>,
+    files: ShellFiles<E>,
     process: Process,
-    /// A socket. Watching it for room too would wake the daemon at every byte that the shell reads.
+    /// The control socket. It is polled only for reading: polling for writing would wake the daemon at every byte that the shell reads.
     control: Receiver,
-    heard: Vec<u8>,
-    /// That of its latest job.
+    /// Bytes from the control socket that have not been parsed yet.
+    received: Vec<u8>,
+    /// Marks the processes of its latest job.
     tag: Tag,
-    state: State,
+    phase: Phase,
     /// Whether its latest job may have changed the state that is saved.
     must_save: bool,
-    /// Whether it has said so of its latest job.
+    /// Whether it has reported that it reached its latest job's code.
     has_reached_code: bool,
     has_stepped_out: bool,
-    /// The state that it last saved or started from, with which the next shares what is unchanged.
-    saved: Option<Snapshot>,
+    /// The state that it last saved or started from. The next saved state shares unchanged chunks with it.
+    saved: Option<SavedState>,
     single_use: bool,
     has_plain_options: bool,
     definitions: Definitions,
 }
 
-impl<V: Executor> Shell<V> {
+impl<E: Executor> Shell<E> {
     pub fn pid(&self) -> i32 {
         self.process.pid
     }
 
     pub fn is_ready(&self) -> bool {
-        self.state == State::Ready && self.process.is_running()
+        self.phase == Phase::Ready && self.process.is_running()
     }
 
     /// Whether `settle` would have it save its state.
@@ -203,8 +211,8 @@ impl<V: Executor> Shell<V> {
         let mut connected = true;
         let mut ended = None;
         loop {
-            if let Some(end) = self.heard.iter().position(|byte| *byte == b'\n') {
-                let line: Vec<u8> = self.heard.drain(..=end).collect();
+            if let Some(end) = self.received.iter().position(|byte| *byte == b'\n') {
+                let line: Vec<u8> = self.received.drain(..=end).collect();
                 let report = match *String::from_utf8_lossy(&line).split_whitespace().collect::<Vec<_>>() {
                     ["ready"] => {
                         self.has_reached_code = true;
@@ -225,8 +233,8 @@ impl<V: Executor> Shell<V> {
                 };
                 match report {
                     Some(report) => {
-                        if matches!(report, Report::Exit(_)) && self.state == State::Working {
-                            self.state = if self.must_save { State::Done } else { State::Ready };
+                        if matches!(report, Report::Exit(_)) && self.phase == Phase::Working {
+                            self.phase = if self.must_save { Phase::Done } else { Phase::Ready };
                         }
                         return Ok(report);
                     }
@@ -236,35 +244,36 @@ impl<V: Executor> Shell<V> {
             if let Some(exit) = ended {
                 return Err(exit);
             }
-            if self.heard.len() > MAX_REPORT_BYTES {
-                self.heard.clear();
+            if self.received.len() > MAX_REPORT_BYTES {
+                self.received.clear();
             }
             // Subshells hold the socket too, so its end says nothing about the shell's.
             tokio::select! {
                 biased;
-                read = self.control.read_buf(&mut self.heard), if connected => connected = matches!(read, Ok(1..)),
+                read = self.control.read_buf(&mut self.received), if connected => connected = matches!(read, Ok(1..)),
                 exit = self.process.wait() => ended = Some(exit),
             }
             if ended.is_some() {
                 // The runtime may not have noticed its last report yet.
-                self.heard.reserve(MAX_REPORT_BYTES);
-                let _ = rustix::io::read(&self.control, spare_capacity(&mut self.heard));
+                self.received.reserve(MAX_REPORT_BYTES);
+                let _ = rustix::io::read(&self.control, spare_capacity(&mut self.received));
             }
         }
     }
 
-    async fn send(&mut self, order: Order, job: String, must_save: bool) -> io::Result<()> {
+    async fn send_job(&mut self, order: Order, job: String, must_save: bool) -> io::Result<()> {
         if must_save && !self.files.has_written(Text::Save) {
             self.files.write(Text::Save, self.driver.save()).await?;
         }
         self.files.write(Text::Job, job).await?;
-        (self.state, self.must_save) = (State::Working, must_save);
+        self.phase = Phase::Working;
+        self.must_save = must_save;
         self.has_reached_code = false;
-        self.give(order)
+        self.send_order(order)
     }
 
-    /// There is always room, since the shell answers each order before it gets another.
-    fn give(&self, order: Order) -> io::Result<()> {
+    /// The socket is never full, since the shell answers each order before it gets another.
+    fn send_order(&self, order: Order) -> io::Result<()> {
         Ok(rustix::net::send(&self.control, order.line(), SendFlags::NOSIGNAL).map(drop)?)
     }
 
@@ -286,9 +295,9 @@ impl<V: Executor> Shell<V> {
                     self.driver.plain_job(&script.code, self.tag),
                 )
             };
-        self.send(order, job, must_save).await?;
+        self.send_job(order, job, must_save).await?;
         if script.has_conditions() {
-            match timeout(ERRAND_TIMEOUT, self.report()).await {
+            match timeout(INTERNAL_JOB_TIMEOUT, self.report()).await {
                 Ok(Ok(Report::Ready)) => {}
                 Ok(Ok(Report::Refused(index))) => return Err(Error::Invalid(script.refusal(index))),
                 _ => {
@@ -309,7 +318,7 @@ impl<V: Executor> Shell<V> {
                 {
                     self.files.print(NOT_RUN_MESSAGE);
                     // Nothing that it saves now can be trusted. It exits when its socket closes.
-                    self.state = State::Gone;
+                    self.phase = Phase::Gone;
                     self.must_save = false;
                     Ending::Exit(NOT_RUN)
                 }
@@ -323,94 +332,100 @@ impl<V: Executor> Shell<V> {
 
     /// Ends the shell and all that its latest run started. Jobs from earlier runs go on.
     pub async fn stop(&mut self) {
-        self.state = State::Gone;
-        self.launcher.sandbox.stop(self.tag, &self.process).await;
+        self.phase = Phase::Gone;
+        self.launcher.executor().stop(self.tag, &self.process).await;
     }
 
     /// Waits until the shell is ready or gone. Returns the state that it saved on the way, if that changed.
-    pub async fn settle(&mut self) -> Option<Snapshot> {
-        if matches!(self.state, State::Working | State::Done) {
+    pub async fn settle(&mut self) -> Option<SavedState> {
+        if matches!(self.phase, Phase::Working | Phase::Done) {
             let saved = async {
                 loop {
-                    if self.state == State::Done {
-                        self.state = State::Saving;
+                    if self.phase == Phase::Done {
+                        self.phase = Phase::Saving;
                         // If this fails the shell has ended, which the next report says.
-                        drop(self.give(Order::Save));
+                        let _ = self.send_order(Order::Save);
                     }
                     match self.report().await {
-                        Ok(Report::Saved) => return State::Ready,
-                        Ok(_) if self.state == State::Ready => return State::Ready,
+                        Ok(Report::Saved) => return Phase::Ready,
+                        Ok(_) if self.phase == Phase::Ready => return Phase::Ready,
                         Ok(_) => {}
-                        Err(_) => return State::Gone,
+                        Err(_) => return Phase::Gone,
                     }
                 }
             };
-            match timeout(ERRAND_TIMEOUT, saved).await {
-                Ok(state) => self.state = state,
+            match timeout(INTERNAL_JOB_TIMEOUT, saved).await {
+                Ok(phase) => self.phase = phase,
                 Err(_) => self.abandon().await,
             }
         }
         if !std::mem::take(&mut self.must_save) {
             return None;
         }
-        let snapshot = self.files.take_snapshot(self.saved.clone()).await;
-        if snapshot.is_some() {
-            self.saved.clone_from(&snapshot);
+        let saved_state = self.files.take_saved_state(self.saved.clone()).await;
+        if saved_state.is_some() {
+            self.saved.clone_from(&saved_state);
         }
         if self.driver.dialect == Dialect::Bash {
-            self.definitions = snapshot.clone().map_or(Definitions::Unknown, Definitions::Saved);
+            self.definitions = saved_state.clone().map_or(Definitions::Unknown, Definitions::Saved);
         }
-        snapshot
+        saved_state
     }
 
-    /// Sends an unused shell into `workspace`, or into the state of `snapshot`, without waiting
+    /// Sends an unused shell into `workspace`, or into `saved_state`, without waiting
     /// for it. `settle` must follow.
-    pub async fn enter_workspace(&mut self, workspace: &Path, snapshot: Option<&Snapshot>) -> io::Result<()> {
+    pub async fn enter_workspace(
+        &mut self,
+        workspace: &Path,
+        saved_state: Option<&SavedState>,
+    ) -> io::Result<()> {
         self.driver.workspace = workspace.into();
-        let work = match snapshot {
-            Some(snapshot) => {
+        let work = match saved_state {
+            Some(saved_state) => {
                 if self.driver.dialect == Dialect::Bash {
-                    self.definitions = Definitions::at_start(Some(snapshot), &self.launcher.env);
+                    self.definitions = Definitions::at_start(Some(saved_state), &self.launcher.env);
                 }
-                self.saved = Some(snapshot.clone());
-                self.files.write(Text::Start, snapshot.followed_by(&self.driver.after_restore())).await?;
+                self.saved = Some(saved_state.clone());
+                self.files.write(Text::Start, saved_state.followed_by(&self.driver.after_restore())).await?;
                 self.driver.start_again(self.launcher.env.iter().flat_map(|(name, _)| name.to_str()))
             }
             None => self.driver.enter_workspace(),
         };
-        self.send(Order::Job, self.driver.errand(&work), false).await
+        self.send_job(Order::Job, self.driver.internal_job(&work), false).await
     }
 
-    /// Whether an errand is sure to run no code of the user's.
+    /// Whether an internal job is sure to run no code of the user's.
     pub fn has_no_traps(&self) -> bool {
         !self.definitions.may_change_state("true")
     }
 
-    /// Has a ready shell let go of its directory until `step_in`. `settle` waits for that.
+    /// Moves a ready shell to `/` until `step_in`, so that it keeps no mount busy. `settle` waits for the move.
     pub async fn step_out(&mut self) {
         if !std::mem::replace(&mut self.has_stepped_out, true) {
-            self.begin_errand(self.driver.step_out()).await;
+            self.begin_internal_job(self.driver.step_out()).await;
         }
     }
 
-    /// Has it enter the directory that is now at the path that it left. While there is none, it
-    /// stands in an empty one. Either way `PWD` and `OLDPWD` stay as they were.
+    /// Moves the shell back to the path that it left. If no directory is there now, it goes to
+    /// an empty placeholder. Either way `PWD` and `OLDPWD` stay as they were.
     pub async fn step_in(&mut self) {
         self.settle().await;
         if std::mem::take(&mut self.has_stepped_out) {
             self.files.make_placeholder();
-            self.begin_errand(self.driver.step_in()).await;
+            self.begin_internal_job(self.driver.step_in()).await;
             self.settle().await;
         }
     }
 
-    async fn begin_errand(&mut self, work: String) {
-        if !self.is_ready() || self.send(Order::Job, self.driver.errand(&work), false).await.is_err() {
+    async fn begin_internal_job(&mut self, work: String) {
+        if !self.is_ready()
+            || self.send_job(Order::Job, self.driver.internal_job(&work), false).await.is_err()
+        {
             self.abandon().await;
         }
     }
 
-    /// Ends the shell alone. What its last run left in the background is not to blame.
+    /// Ends only the shell. The new tag spares the background jobs of its last run.
     async fn abandon(&mut self) {
         self.tag = self.launcher.new_tag();
         self.stop().await;

@@ -10,21 +10,21 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags, chmodat, fchmod, mkdirat, mkno
 use tokio::net::unix::pipe;
 
 use crate::blocking::in_memory;
+use crate::driver::SAVED_STATE_END;
 use crate::executor::Executor;
 use crate::output::Reader;
-use crate::script::SNAPSHOT_END;
-use crate::snapshot::Snapshot;
+use crate::saved_state::SavedState;
 
 /// A larger shell state lives on in its shell, but is not saved.
-const MAX_SNAPSHOT_BYTES: u64 = 16 << 20;
-/// Of a text whose write has not finished.
+const MAX_SAVED_STATE_BYTES: u64 = 16 << 20;
+/// The size of a text whose write has not finished.
 const UNKNOWN_SIZE: usize = usize::MAX;
-/// By whoever the shell runs as.
+/// These modes give access to whichever user the shell runs as.
 const READABLE: Mode = Mode::from_raw_mode(0o644);
 const WRITABLE: Mode = Mode::from_raw_mode(0o666);
 const SEARCHABLE: Mode = Mode::from_raw_mode(0o555);
 
-/// The name of the empty directory in which a shell stands while its own is missing.
+/// The name of the empty directory in which a shell waits while its own is missing.
 pub const PLACEHOLDER: &str = "missing-directory";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,13 +41,13 @@ pub enum Stream {
     Stderr,
 }
 
-/// In the order of the two enums.
+/// Indexed by `Text` and by `Stream`.
 const TEXT_EXTENSIONS: [&str; 4] = ["start", "save", "job", "in"];
 const STREAM_EXTENSIONS: [&str; 2] = ["out", "err"];
 
 /// Its files are named `<serial>.<extension>`, and are removed when it is dropped.
-pub struct ShellFiles<V: Executor> {
-    sandbox: Arc<V>,
+pub struct ShellFiles<E: Executor> {
+    executor: Arc<E>,
     serial: u64,
     /// At least the size of each text that has been written.
     sizes: [Option<usize>; 4],
@@ -55,9 +55,9 @@ pub struct ShellFiles<V: Executor> {
     unused: [Option<Arc<AtomicBool>>; 2],
 }
 
-impl<V: Executor> ShellFiles<V> {
-    pub fn new(sandbox: Arc<V>, serial: u64) -> Self {
-        Self { sandbox, serial, sizes: Default::default(), unused: Default::default() }
+impl<E: Executor> ShellFiles<E> {
+    pub fn new(executor: Arc<E>, serial: u64) -> Self {
+        Self { executor, serial, sizes: Default::default(), unused: Default::default() }
     }
 
     fn name(&self, extension: &str) -> String {
@@ -65,7 +65,7 @@ impl<V: Executor> ShellFiles<V> {
     }
 
     fn inbound(&self) -> &OwnedFd {
-        &self.sandbox.inbound().handle
+        &self.executor.inbound().handle
     }
 
     pub fn has_written(&self, text: Text) -> bool {
@@ -73,7 +73,8 @@ impl<V: Executor> ShellFiles<V> {
     }
 
     pub async fn write(&mut self, text: Text, content: impl Into<Vec<u8>>) -> io::Result<()> {
-        let (name, content) = (self.name(TEXT_EXTENSIONS[text as usize]), content.into());
+        let name = self.name(TEXT_EXTENSIONS[text as usize]);
+        let content = content.into();
         let mut old_size = self.sizes[text as usize].replace(UNKNOWN_SIZE);
         // A process from an earlier run may still be reading the old input.
         if old_size.take_if(|_| text == Text::Stdin).is_some() {
@@ -137,25 +138,28 @@ impl<V: Executor> ShellFiles<V> {
         let _ = unlinkat(self.inbound(), name, AtFlags::empty());
     }
 
-    /// The snapshot that the shell has written since the last call, if it is whole.
-    pub async fn take_snapshot(&self, previous: Option<Snapshot>) -> Option<Snapshot> {
-        let (outbound, name) = (&self.sandbox.outbound().handle, self.serial.to_string());
+    /// The state that the shell has saved since the last call, if it is whole.
+    pub async fn take_saved_state(&self, previous: Option<SavedState>) -> Option<SavedState> {
+        let outbound = &self.executor.outbound().handle;
+        let name = self.serial.to_string();
         let opened =
             openat(outbound, &name, OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
         let _ = unlinkat(outbound, &name, AtFlags::empty());
         let file = File::from(opened.ok()?);
         let size =
-            file.metadata().ok().filter(|meta| meta.is_file() && meta.len() <= MAX_SNAPSHOT_BYTES)?.len();
+            file.metadata().ok().filter(|meta| meta.is_file() && meta.len() <= MAX_SAVED_STATE_BYTES)?.len();
         let read = move || {
             let mut bytes = Vec::with_capacity(size.try_into().unwrap_or(0));
             file.take(size).read_to_end(&mut bytes)?;
-            Ok(bytes.ends_with(SNAPSHOT_END.as_bytes()).then(|| Snapshot::new(&bytes, previous.as_ref())))
+            Ok(bytes
+                .ends_with(SAVED_STATE_END.as_bytes())
+                .then(|| SavedState::new(&bytes, previous.as_ref())))
         };
         in_memory(size, read).await.ok()?
     }
 }
 
-impl<V: Executor> Drop for ShellFiles<V> {
+impl<E: Executor> Drop for ShellFiles<E> {
     fn drop(&mut self) {
         let texts = TEXT_EXTENSIONS.iter().zip(self.sizes.map(|size| size.is_some()));
         let streams = STREAM_EXTENSIONS.iter().zip(self.unused.iter().map(Option::is_some));
@@ -163,7 +167,7 @@ impl<V: Executor> Drop for ShellFiles<V> {
             self.remove(&self.name(extension));
         }
         if self.has_written(Text::Save) {
-            let _ = unlinkat(&self.sandbox.outbound().handle, self.serial.to_string(), AtFlags::empty());
+            let _ = unlinkat(&self.executor.outbound().handle, self.serial.to_string(), AtFlags::empty());
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A shell's saved state, kept in chunks that successive snapshots share.
+//! A shell's saved state, kept in chunks that successive versions share.
 //!
 //! A run usually changes a few lines of it, so each checkpoint holds little of its own.
 
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use execd_budget::Reservation;
 
-/// A snapshot up to this size is one chunk, and so is a line that is longer.
+/// A saved state up to this size is one chunk, and so is a line that is longer.
 const SMALL_BYTES: usize = 16 << 10;
 /// The mean number of lines in a chunk.
 const LINES_PER_CHUNK: u64 = 256;
@@ -17,15 +17,15 @@ const MIN_CHUNK_BYTES: usize = 1 << 10;
 
 /// A script that recreates a shell's directory, variables, functions and options.
 #[derive(Clone)]
-pub struct Snapshot(Arc<[Arc<Chunk>]>);
+pub struct SavedState(Arc<[Arc<Chunk>]>);
 
 struct Chunk {
     bytes: Box<[u8]>,
     _charge: Reservation,
 }
 
-impl Snapshot {
-    /// What `previous` has too takes no more memory. The rest is charged even past the budget, since
+impl SavedState {
+    /// Chunks that `previous` also has are shared with it. The rest is charged even past the budget, since
     /// the run that made it is over; checkpoints and forks are refused until there is room again.
     pub(super) fn new(script: &[u8], previous: Option<&Self>) -> Self {
         let old = previous.into_iter().flat_map(|previous| previous.0.iter());
@@ -40,7 +40,7 @@ impl Snapshot {
         Self(split(script).into_iter().map(chunk).collect())
     }
 
-    /// Each but the first begins with a newline, so no line is parted from the newline before it.
+    /// Each chunk but the first begins with a newline, so a search for a newline and a line never spans two.
     pub(super) fn chunks(&self) -> impl Iterator<Item = &[u8]> {
         self.0.iter().map(|chunk| &*chunk.bytes)
     }
@@ -51,7 +51,7 @@ impl Snapshot {
     }
 }
 
-/// The lines themselves decide where a chunk ends, so a change to one leaves the other chunks alone.
+/// Cuts by the hash of each line, so that a change to one line leaves the other chunks alone.
 fn split(script: &[u8]) -> Vec<&[u8]> {
     if script.len() <= SMALL_BYTES {
         return vec![script];
