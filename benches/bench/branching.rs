@@ -54,7 +54,7 @@ pub fn branch() {
             });
             client.call("DELETE", &child, "");
         }
-        row(&format!("WarmSandbox bwrap, {files} files (baseline)"), &baseline, None);
+        row(&format!("Bare bwrap, {files} files (baseline)"), &baseline, None);
         row("Checkpoint after a small write", &checkpoint, Some(&baseline));
         row("A small write and a rollback", &rollback, Some(&baseline));
         row("The same, straight after another", &looped, Some(&baseline));

@@ -44,7 +44,7 @@ pub fn start() {
             rest();
             in_session.time(|| run(&session));
         }
-        row(&format!("WarmSandbox `bash -c true`, {pace} (baseline)"), &baseline, None);
+        row(&format!("Bare `bash -c true`, {pace} (baseline)"), &baseline, None);
         row(&format!("`/command` with `true`, {pace}"), &command, Some(&baseline));
         row(&format!("`true` in a `/session`, {pace}"), &in_session, Some(&baseline));
     }

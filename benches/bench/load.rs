@@ -78,8 +78,8 @@ pub fn throughput() {
             rate.per_second()
         );
     };
-    print("WarmSandbox bwrap, running `true` (baseline)", &baseline);
-    print("WarmSandbox bwrap, running `bash -c true`", &with_shell);
+    print("Bare bwrap, running `true` (baseline)", &baseline);
+    print("Bare bwrap, running `bash -c true`", &with_shell);
     print("`bash -c true`, with no sandbox", &shell);
     print("`runc run`, running `true`", &container);
     daemons
@@ -118,7 +118,7 @@ pub fn rollout() {
         }
     }
     header();
-    row("WarmSandbox bwrap: edit, Python test, `git status`, on 10,000 files (baseline)", &baseline, None);
+    row("Bare bwrap: edit, Python test, `git status`, on 10,000 files (baseline)", &baseline, None);
     row("The same without listing the changes", &work, Some(&baseline));
     for ((name, _), samples) in daemons.iter().zip(&ours) {
         row(&format!("Create, edit, Python test, `changes`, delete; {name}"), samples, Some(&baseline));

@@ -64,7 +64,7 @@ pub fn create() {
         container.time(|| runc.run());
     }
     header();
-    row("WarmSandbox bwrap (baseline)", &baseline, None);
+    row("Bare bwrap (baseline)", &baseline, None);
     row("`runc run`", &container, Some(&baseline));
     let both = |work: &str, [created, first_run]: &[Samples; 2]| {
         row(work, created, Some(&baseline));
@@ -96,7 +96,7 @@ pub fn run() {
             measure(&mut ping, &mut || drop(client.call("GET", "/ping", "")));
             measure(&mut run, &mut || client.run(&session, "true"));
         }
-        row(&format!("WarmSandbox `bash -c true`, {pace} (baseline)"), &baseline, None);
+        row(&format!("Bare `bash -c true`, {pace} (baseline)"), &baseline, None);
         row(&format!("`/ping`, {pace}"), &ping, None);
         row(&format!("`true` in a live session, {pace}"), &run, Some(&baseline));
         ratios.push(format!("{:.2} {pace}", (run.median_ms() - ping.median_ms()) / baseline.median_ms()));

@@ -141,8 +141,8 @@ fn a_dead_session_can_be_forked_from_a_checkpoint_until_it_is_deleted() {
 }
 
 #[test]
-fn checkpoints_and_forks_are_refused_while_shell_state_is_at_its_total() {
-    let daemon = Daemon::builder().args(["--shell-state-total-max-bytes=1MiB"]).start();
+fn large_checkpoints_are_refused_while_shell_state_is_at_its_total() {
+    let daemon = Daemon::builder().args(["--shell-state-total-max-bytes=2MiB"]).start();
     let (session, _) = daemon.session("");
     let mut checkpoints = Vec::new();
     let refusal = loop {
@@ -152,13 +152,17 @@ fn checkpoints_and_forks_are_refused_while_shell_state_is_at_its_total() {
             break reply;
         }
         checkpoints.push(reply.json(201)["checkpoint_id"].as_str().unwrap().to_owned());
-        assert!(checkpoints.len() < 8);
+        assert!(checkpoints.len() < 16);
     };
-    for reply in [refusal, session.post("/fork", json!({}))] {
-        reply.assert_error(429, "LIMIT_EXCEEDED", "shell_state_total_max_bytes");
-    }
+    refusal.assert_error(429, "LIMIT_EXCEEDED", "shell_state_total_max_bytes");
+    // A fork adds no state, and a neighbour's small one still fits.
+    session.fork(json!({ "checkpoint_id": checkpoints[0] }))[0].delete("").json(200);
+    let (neighbour, _) = daemon.session("");
+    neighbour.ok("B=1");
+    neighbour.checkpoint();
     for checkpoint in checkpoints {
         session.delete(&format!("/checkpoints/{checkpoint}")).json(200);
     }
+    session.checkpoint();
     assert_eq!(session.fork(json!({}))[0].ok("echo ${#A}"), "300001\n");
 }

@@ -188,3 +188,12 @@ fn a_commit_waits_for_no_other_session() {
     kill_process(init, Signal::CONT).unwrap();
     assert_eq!(bystander.ok(READ), "new\n");
 }
+
+#[test]
+fn a_shell_can_climb_out_of_a_directory_that_it_removed() {
+    let daemon = Daemon::start();
+    let (session, workspace) = daemon.session("mkdir build; touch keep");
+    session.ok("cd build; rm -r ../build");
+    run_at(&daemon, "/command", json!({ "command": "true" }));
+    assert_eq!(session.ok("cd ..; ls; pwd"), format!("keep\n{}\n", workspace.display()));
+}

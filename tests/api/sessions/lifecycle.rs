@@ -238,7 +238,7 @@ fn a_killed_sandbox_leaves_a_dead_session_with_its_layer() {
 fn create_and_delete_leak_nothing() {
     let daemon = unpooled().start();
     let path = daemon.workspace("");
-    let process_count = || {
+    let inventory = || {
         let mounts = fs::read_to_string(format!("/proc/{}/mountinfo", daemon.pid())).unwrap().lines().count();
         (
             daemon.descendants().len(),
@@ -247,8 +247,8 @@ fn create_and_delete_leak_nothing() {
             fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().count(),
         )
     };
-    eventually("only the fork server is left", || matches!(process_count(), (1, 0, ..)));
-    let before = process_count();
+    eventually("only the fork server is left", || matches!(inventory(), (1, 0, ..)));
+    let before = inventory();
     for round in 0..200 {
         let session = daemon.session_on(&path);
         if round % 10 == 0 {
@@ -257,7 +257,7 @@ fn create_and_delete_leak_nothing() {
         }
         session.delete("").json(200);
     }
-    eventually("all is as before", || process_count() <= before && process_count().2 == before.2);
+    eventually("all is as before", || inventory() <= before && inventory().2 == before.2);
 }
 
 #[test]

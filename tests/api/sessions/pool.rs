@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::support::{Daemon, Session, eventually};
+use crate::support::{Daemon, Session, eventually, host};
 
 /// Returns once the pool holds a finished sandbox for `workspace`, with that sandbox's id.
 fn warm_up(daemon: &Daemon, workspace: &Path) -> String {
@@ -102,4 +102,21 @@ fn the_pool_grows_with_demand_and_shrinks_when_idle() {
     parent.delete("").json(200);
     eventually("the pool has grown", || waiting() == 4);
     eventually("the pool has shrunk", || waiting() == 1);
+}
+
+#[test]
+fn a_warm_sandbox_knows_the_git_index_of_its_own_create() {
+    let daemon = Daemon::builder().args(["--pool-size", "1"]).start();
+    let workspace = daemon.workspace(
+        "git init -qb main; git config user.name t; git config user.email t@example.com
+        mkdir src; echo 1 >src/c; git add .; git commit -qm 1
+        git checkout -qb other; echo 2 >src/c; git commit -qam 2; git checkout -q main",
+    );
+    warm_up(&daemon, &workspace);
+    host(&workspace, "git checkout -q other");
+    let session = daemon.session_on(&workspace);
+    session.ok("git checkout -q main");
+    host(&workspace, "touch -d @1 src/c; git status");
+    session.commit();
+    assert_eq!(host(&workspace, "git status --short --branch"), "## main\n");
 }

@@ -31,7 +31,7 @@ impl Model {
     }
 }
 
-struct ShellProcess<'a> {
+struct Lifetime<'a> {
     session: Session<'a>,
     workspace: &'a Path,
     random: Rng,
@@ -55,7 +55,7 @@ pub fn live(daemon: &Daemon, workspace: &Path, seed: u64) {
         1 => return hang_up(daemon, "/v1/isolated/run", &json!({ "code": "sleep 300", "session": body })),
         _ => {}
     }
-    let mut life = ShellProcess { session: daemon.create(body), workspace, random, model, checkpoint: None };
+    let mut life = Lifetime { session: daemon.create(body), workspace, random, model, checkpoint: None };
     for _ in 0..life.random.u8(..6) {
         life.step();
     }
@@ -70,7 +70,7 @@ fn hang_up(daemon: &Daemon, path: &str, body: &Value) {
     TcpStream::connect(&daemon.address).unwrap().write_all(request.as_bytes()).unwrap();
 }
 
-impl ShellProcess<'_> {
+impl Lifetime<'_> {
     fn step(&mut self) {
         let (session, model) = (&self.session, &mut self.model);
         let (name, value) = (NAMES[self.random.usize(..NAMES.len())], self.random.u32(1..));

@@ -17,7 +17,7 @@ const CLIENTS: usize = 32;
 const MEMORY_SLACK_KB: u64 = 16 << 10;
 
 #[derive(Debug, PartialEq)]
-struct ProcessCount {
+struct Inventory {
     sessions: usize,
     descriptors: Vec<String>,
     mounts: usize,
@@ -25,7 +25,7 @@ struct ProcessCount {
     stored_files: Vec<String>,
 }
 
-impl ProcessCount {
+impl Inventory {
     fn take(daemon: &Daemon) -> Self {
         let descriptors = open_fds(daemon);
         let find = format!("find {} /dev/shm -mindepth 1 2>/dev/null | sort", daemon.path("state").display());
@@ -72,13 +72,13 @@ fn serve_clients(daemon: &Daemon, seed: u64, numbers: std::ops::Range<u64>) {
     set_pool_size(daemon, 0);
 }
 
-/// The first process_count that is `settled`, or else the last.
-fn census_when(daemon: &Daemon, mut settled: impl FnMut(&ProcessCount) -> bool) -> ProcessCount {
+/// The first inventory that is `settled`, or else the last.
+fn inventory_when(daemon: &Daemon, mut settled: impl FnMut(&Inventory) -> bool) -> Inventory {
     let deadline = Instant::now() + PATIENCE;
     loop {
-        let process_count = ProcessCount::take(daemon);
-        if settled(&process_count) || Instant::now() > deadline {
-            return process_count;
+        let inventory = Inventory::take(daemon);
+        if settled(&inventory) || Instant::now() > deadline {
+            return inventory;
         }
         std::thread::sleep(Duration::from_millis(100));
     }
@@ -93,13 +93,13 @@ fn mixed_lifetimes_give_right_answers_and_leave_nothing() {
     fs::write(builder.path("conf/execd.yaml"), "pool_size: 0\n").unwrap();
     // The file must decide the size of the pool.
     let daemon = builder.prelude("mount -t tmpfs shm /dev/shm; unset EXECD_POOL_SIZE").start();
-    // The first session makes the daemon open what it then keeps.
+    // The first session makes the daemon open what it then keeps. Its job starts the drain.
     let (first, _) = daemon.session("");
-    first.ok("true");
+    first.ok("sleep 300 &");
     first.delete("").json(200);
     let mut last = Vec::new();
-    let before = census_when(&daemon, |_| {
-        last.push(ProcessCount::take(&daemon));
+    let before = inventory_when(&daemon, |_| {
+        last.push(Inventory::take(&daemon));
         last.last_chunk().is_some_and(|[a, b, c]| a == b && b == c)
     });
 
@@ -107,7 +107,7 @@ fn mixed_lifetimes_give_right_answers_and_leave_nothing() {
     let (began, warm_up) = (Instant::now(), (lifetimes / 2).min(5000));
     let [warm_kb, final_kb] = [0..warm_up, warm_up..lifetimes].map(|numbers| {
         serve_clients(&daemon, seed, numbers.clone());
-        assert_eq!(census_when(&daemon, |process_count| *process_count == before), before);
+        assert_eq!(inventory_when(&daemon, |inventory| *inventory == before), before);
         let memory_kb = daemon.memory_kb("RssAnon");
         println!(
             "{} lifetimes in {:.0?}: {memory_kb} kB of memory, and all else as at the start",
