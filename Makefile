@@ -27,8 +27,7 @@ test: test-tools $(VENV)/installed $(VENV)/bin/promtool $(JS)/node_modules
 
 lint: test-tools $(VENV)/installed
 	cargo fmt --all --check
-	rustfmt --edition 2024 --check tests/fuzz/fuzz_targets/*.rs
-	cargo clippy --workspace --all-targets --locked --features audit -- -D warnings
+	cargo clippy --workspace --all-targets --locked --features audit,execd-fuzz/targets -- -D warnings
 	cargo clippy --package execd-audit --locked -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -49,9 +48,8 @@ schemathesis: test-tools $(VENV)/installed
 # The sanitizers need nightly Rust, and the parsers have no unsafe code.
 fuzz: build-tools
 	@command -v cargo-fuzz >/dev/null || { echo 'THIS NEEDS `cargo install cargo-fuzz`' >&2; exit 1; }
-	cp Cargo.lock tests/fuzz/
 	for target in $$(cargo fuzz list --fuzz-dir tests/fuzz); do \
-		cargo fuzz run --fuzz-dir tests/fuzz --sanitizer none $$target -- -max_total_time=$${FUZZ_SECONDS:-60} -timeout=10 || exit; \
+		cargo fuzz run --fuzz-dir tests/fuzz --features libfuzzer --sanitizer none $$target -- -max_total_time=$${FUZZ_SECONDS:-60} -timeout=10 || exit; \
 	done
 
 # These three make release builds, which take too long for CI.

@@ -1,6 +1,6 @@
 //! Tells whether a TCP connection to the daemon may come from inside a session.
 //!
-//! A workload can hide a descriptor from any search of its processes, for instance by leaving it
+//! A workload can hide an fd from any search of its processes, for instance by leaving it
 //! in transit on a Unix socket. So a local peer is suspect until something clears it: a uid that
 //! no session has had, a cgroup that no session is in, or a process outside the sandboxes that
 //! holds its socket. See sock_diag(7).
@@ -8,15 +8,14 @@
 use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, PoisonError, RwLock};
 use std::{fs, io};
 
-use execd_sys::IoContext;
+use execd_sys::{IoContext, netlink};
+use parking_lot::RwLock;
 use rustix::io::Errno;
-use rustix::net::{
-    AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink, recv, send, socket_with,
-};
+use rustix::net::netlink::SOCK_DIAG;
 
 use crate::cgroup::Cgroups;
 
@@ -49,19 +48,19 @@ impl Peers {
         }
     }
 
-    /// Where this fails, every peer is let in.
+    /// Whether the kernel can identify peers. If it cannot, every peer is let in.
     pub fn support(&self) -> &Result<(), String> {
         &self.support
     }
 
     /// Call this before a session that shares the network runs anything.
     pub fn watch_uid(&self, uid: u32) {
-        self.uids.write().unwrap_or_else(PoisonError::into_inner).insert(uid);
+        self.uids.write().insert(uid);
     }
 
     /// False while `may_be_session` would say no to every peer.
     pub fn is_watching(&self) -> bool {
-        self.support.is_ok() && !self.uids.read().unwrap_or_else(PoisonError::into_inner).is_empty()
+        self.support.is_ok() && !self.uids.read().is_empty()
     }
 
     /// Judges the connection between `own` and `peer`. This blocks.
@@ -71,8 +70,7 @@ impl Peers {
             // A peer can close while its request is still waiting to be read.
             Ok(None) | Err(_) => return is_local(peer.ip().to_canonical()),
         };
-        let has_session_uid =
-            || self.uids.read().unwrap_or_else(PoisonError::into_inner).contains(&socket.uid);
+        let has_session_uid = || self.uids.read().contains(&socket.uid);
         let is_in_foreign_cgroup = || {
             let ours = look_up(own, peer).ok().flatten().and_then(|ours| ours.cgroup);
             let differ = ours
@@ -97,7 +95,7 @@ impl Peers {
         let newest_first = || {
             let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
             let mut pids: Vec<u32> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
-            // The daemon has the most descriptors, so it comes last.
+            // The daemon has the most fds, so it comes last.
             let own_pid = std::process::id();
             pids.sort_by_key(|pid| (*pid == own_pid, u32::MAX - pid));
             pids.into_iter().find(holds)
@@ -131,7 +129,6 @@ struct Socket {
     cgroup: Option<u64>,
 }
 
-const HEADER_BYTES: usize = 16;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const INET_DIAG_CGROUP_ID: u16 = 21;
 const TCP_LISTEN: u8 = 10;
@@ -146,14 +143,9 @@ fn look_up(source: SocketAddr, destination: SocketAddr) -> io::Result<Option<Soc
     const AF_INET: u8 = 2;
     const AF_INET6: u8 = 10;
     const IPPROTO_TCP: u8 = 6;
-    const NLM_F_REQUEST: u16 = 1;
     let family = if source.ip().to_canonical().is_ipv4() { AF_INET } else { AF_INET6 };
-    // A `nlmsghdr`, then an `inet_diag_req_v2` for any state, interface and cookie.
-    let request: [&[u8]; 12] = [
-        &72_u32.to_ne_bytes(),
-        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
-        &NLM_F_REQUEST.to_ne_bytes(),
-        &[0; 8],
+    // An `inet_diag_req_v2` for any state, interface and cookie.
+    let request: [&[u8]; 8] = [
         &[family, IPPROTO_TCP, 0, 0],
         &[0xff; 4],
         &source.port().to_be_bytes(),
@@ -163,22 +155,10 @@ fn look_up(source: SocketAddr, destination: SocketAddr) -> io::Result<Option<Soc
         &[0; 4],
         &[0xff; 8],
     ];
-    let diagnostics = socket_with(
-        AddressFamily::NETLINK,
-        SocketType::DGRAM,
-        SocketFlags::CLOEXEC,
-        Some(netlink::SOCK_DIAG),
-    )?;
-    send(&diagnostics, &request.concat(), SendFlags::empty())?;
-    let mut buffer = [0; 1024];
-    let (length, _) = recv(&diagnostics, &mut buffer, RecvFlags::DONTWAIT)?;
-    let reply = &buffer[..length];
-    if field(reply, 4).map(u16::from_ne_bytes) == Some(SOCK_DIAG_BY_FAMILY) {
-        return Ok(parse(&reply[HEADER_BYTES.min(length)..]));
-    }
-    match field(reply, HEADER_BYTES).map(|code| io::Error::from_raw_os_error(-i32::from_ne_bytes(code))) {
-        Some(error) if Errno::from_io_error(&error) != Some(Errno::NOENT) => Err(error),
-        _ => Ok(None),
+    match netlink::request(Some(SOCK_DIAG), SOCK_DIAG_BY_FAMILY, 0, &request.concat()) {
+        Ok(reply) => Ok(parse(&reply)),
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::NOENT) => Ok(None),
+        Err(error) => Err(error),
     }
 }
 
@@ -188,9 +168,11 @@ fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
 
 /// Reads an `inet_diag_msg` and the attributes after it.
 fn parse(message: &[u8]) -> Option<Socket> {
-    let (state, uid, inode) =
-        (*message.get(1)?, u32::from_ne_bytes(field(message, 64)?), u32::from_ne_bytes(field(message, 68)?));
-    let (mut offset, mut cgroup) = (72, None);
+    let state = *message.get(1)?;
+    let uid = u32::from_ne_bytes(field(message, 64)?);
+    let inode = u32::from_ne_bytes(field(message, 68)?);
+    let mut offset = 72;
+    let mut cgroup = None;
     while let Some(length @ 4..) = field(message, offset).map(u16::from_ne_bytes) {
         if field(message, offset + 2).map(u16::from_ne_bytes) == Some(INET_DIAG_CGROUP_ID) {
             cgroup = field(message, offset + 4).map(u64::from_ne_bytes);

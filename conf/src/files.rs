@@ -70,17 +70,23 @@ impl Text {
     }
 }
 
+/// `None` unless the file is well-formed UTF-8 or UTF-16.
 fn decode(bytes: &[u8]) -> Option<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        char::decode_utf16(pairs.iter().copied().map(unit))
-            .collect::<Result<_, _>>()
-            .ok()
-            .filter(|_| odd.is_empty())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    let text = String::from_utf8(execd_sys::text::to_utf8(bytes)).ok()?;
+    let was_repaired = text.contains(char::REPLACEMENT_CHARACTER) && str::from_utf8(bytes).is_err();
+    (!was_repaired).then_some(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_well_formed_text_is_read() {
+        assert_eq!(decode(b"\xff\xfea\0").as_deref(), Some("a"));
+        assert_eq!(decode("# \u{fffd}".as_bytes()).as_deref(), Some("# \u{fffd}"));
+        for malformed in [&b"caf\xe9"[..], b"\xff\xfea\0b", b"\xfe\xff\xd8\0\0a"] {
+            assert_eq!(decode(malformed), None);
+        }
     }
 }

@@ -1,8 +1,10 @@
 //! Turns the path in a request into an absolute one without `.` or `..`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
+use execd_sys::expand;
 use execd_sys::fd::fd_path;
 use rustix::fs::OFlags;
 
@@ -19,9 +21,9 @@ impl FileOps {
             let rule = format!("must have no NUL and at most {MAX_PATH_BYTES} bytes");
             return Err(Error::Invalid(format!("the path {given:?} {rule}")));
         }
-        let variable = |name: &str| std::env::var_os(name);
+        let variable = |name: &OsStr| std::env::var_os(name);
         let path = match &self.scope {
-            Scope::Host => expand_home(expand_variables(given, variable).into(), variable("HOME")),
+            Scope::Host => expand_home(expand_variables(given, variable).into(), std::env::var_os("HOME")),
             Scope::Identity { home } => expand_home(given.into(), Some(home.into())),
             Scope::Session(_) => given.into(),
         };
@@ -32,20 +34,25 @@ impl FileOps {
         match &self.scope {
             Scope::Host => Ok(clean(&std::path::absolute(path)?)),
             Scope::Identity { .. } => Ok(clean(&Path::new("/").join(path))),
-            Scope::Session(confinement) => climb(confinement, &confinement.sandbox.workspace.join(path)),
+            Scope::Session(confinement) => {
+                resolve_parents(confinement, &confinement.sandbox.workspace.join(path))
+            }
         }
     }
 }
 
 /// Resolves `..` as the session's kernel does, which is after the symlinks before it.
-fn climb(confinement: &Confinement, path: &Path) -> Result<PathBuf> {
-    let Some(climbed) = path.ancestors().find(|prefix| prefix.ends_with("..")) else {
+fn resolve_parents(confinement: &Confinement, path: &Path) -> Result<PathBuf> {
+    let Some(through_last_parent) = path.ancestors().find(|prefix| prefix.ends_with("..")) else {
         return Ok(clean(path));
     };
-    let real = confinement.open(climbed, OFlags::PATH).ok().and_then(|node| fd_path(&node).read_link().ok());
-    let rest = path.strip_prefix(climbed).expect("an ancestor is a prefix");
-    let end = clean(&real.as_deref().unwrap_or(climbed).join(rest));
-    // Above a workspace in /tmp lies the private /tmp, which is not where such a path was aimed.
+    let real = confinement
+        .open(through_last_parent, OFlags::PATH)
+        .ok()
+        .and_then(|node| fd_path(&node).read_link().ok());
+    let rest = path.strip_prefix(through_last_parent).expect("an ancestor is a prefix");
+    let end = clean(&real.as_deref().unwrap_or(through_last_parent).join(rest));
+    // `..` from a workspace in /tmp would reach the private /tmp, which the client did not mean.
     let start: PathBuf = path.components().take_while(|part| *part != Component::ParentDir).collect();
     if confinement.names_an_area(&start) && !confinement.names_an_area(&end) {
         return Err(Error::Outside(path.into()));
@@ -66,30 +73,20 @@ fn clean(path: &Path) -> PathBuf {
 }
 
 fn expand_home(path: PathBuf, home: Option<OsString>) -> PathBuf {
-    match (path.strip_prefix("~"), home.filter(|home| !home.is_empty())) {
-        (Ok(rest), Some(home)) => Path::new(&home).join(rest),
+    match (expand::after_tilde(path.as_os_str().as_bytes()), home) {
+        (Some(rest), Some(mut home)) if !home.is_empty() => {
+            home.push(OsStr::from_bytes(rest));
+            home.into()
+        }
         _ => path,
     }
 }
 
-/// Replaces `$NAME` and `${NAME}`. One that is not defined stays as it is: it may be part of a name.
-fn expand_variables(text: &str, lookup: impl Fn(&str) -> Option<OsString>) -> OsString {
-    let mut pieces = text.split('$');
-    let mut expanded = OsString::from(pieces.next().unwrap_or_default());
-    let is_name_character = |character: char| character.is_ascii_alphanumeric() || character == '_';
-    for piece in pieces {
-        let braced = piece.strip_prefix('{').and_then(|inner| inner.split_once('}'));
-        let (name, rest) = braced
-            .unwrap_or_else(|| piece.split_at(piece.find(|c| !is_name_character(c)).unwrap_or(piece.len())));
-        match Some(name)
-            .filter(|name| !name.is_empty() && name.chars().all(is_name_character))
-            .and_then(&lookup)
-        {
-            Some(value) => expanded.extend([value, rest.into()]),
-            None => expanded.push(format!("${piece}")),
-        }
-    }
-    expanded
+/// An unknown variable stays as it is written, since `$` may be part of a file's name.
+fn expand_variables(text: &str, lookup: impl Fn(&OsStr) -> Option<OsString>) -> OsString {
+    let mut expanded = Vec::new();
+    expand::variables(text.as_bytes(), &mut expanded, usize::MAX, lookup);
+    OsString::from_vec(expanded)
 }
 
 #[cfg(test)]
@@ -98,7 +95,7 @@ mod tests {
 
     #[test]
     fn only_defined_variables_expand() {
-        let lookup = |name: &str| (name == "A").then(|| "/x".into());
+        let lookup = |name: &OsStr| (name == "A").then(|| "/x".into());
         let cases = [("$A/b", "/x/b"), ("${A}b$A", "/xb/x"), ("$Ab", "$Ab"), ("a$$", "a$$"), ("${A", "${A")];
         for (text, expanded) in cases {
             assert_eq!(expand_variables(text, lookup), expanded);

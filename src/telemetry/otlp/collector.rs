@@ -3,22 +3,16 @@
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use bytes::Bytes;
 use execd_conf::Settings;
-use http_body_util::Full;
+use execd_http_client::Client;
 use hyper::header::{CONTENT_TYPE, HOST, HeaderName, HeaderValue};
 use hyper::{HeaderMap, Request, Uri};
-use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
-use tokio::net::TcpStream;
-use tokio_util::task::AbortOnDropHandle;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Collector {
-    host: String,
-    port: u16,
-    path: String,
+    url: Uri,
     headers: HeaderMap,
 }
 
@@ -44,29 +38,20 @@ impl Collector {
             (Some("http"), Some(authority)) if !authority.host().is_empty() => authority,
             _ => return Err(malformed),
         };
-        let port = if authority.as_str() == authority.host() { Some(80) } else { authority.port_u16() };
         let mut headers = parse_headers(settings.otlp_headers.expose().unwrap_or_default())
             .ok_or(("otlp_headers", "it is not a list such as name=value,name=value"))?;
         headers.insert(HOST, authority.as_str().parse().map_err(|_| malformed)?);
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/x-protobuf"));
-        Ok(Some(Self {
-            host: authority.host().trim_matches(['[', ']']).into(),
-            port: port.ok_or(malformed)?,
-            path: url.query().map_or_else(|| url.path().into(), |query| format!("{}?{query}", url.path())),
-            headers,
-        }))
+        let has_bad_port = authority.as_str() != authority.host() && authority.port_u16().is_none();
+        if has_bad_port { Err(malformed) } else { Ok(Some(Self { url, headers })) }
     }
 
     /// Exports are a minute apart as a rule, so each has a connection of its own.
     pub async fn send(&self, body: Vec<u8>) -> anyhow::Result<()> {
         let exchange = async {
-            let stream = TcpStream::connect((self.host.as_str(), self.port)).await?;
-            let (mut sender, connection) =
-                hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-            let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
-            let mut request = Request::post(&self.path).body(Full::<Bytes>::from(body))?;
+            let mut request = Request::post(&self.url).body(body.into())?;
             *request.headers_mut() = self.headers.clone();
-            let status = sender.send_request(request).await?.status();
+            let status = <Client>::unpooled().send(request).await?.status();
             ensure!(status.is_success(), "the collector answered {status}");
             Ok(())
         };

@@ -3,19 +3,18 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-#[path = "../../actors/src/host/env_file.rs"]
-mod env_file;
+use execd_shell::env::{parse, why_invalid};
 
 libfuzzer_sys::fuzz_target!(|text: &[u8]| {
     let known = [("X".into(), "x".repeat(50_000).into())].into();
-    let entries = env_file::parse(text, &known);
+    let entries = parse(text, &known);
     for (name, value) in &entries {
-        assert_eq!(env_file::flaw(name.as_bytes(), value.as_bytes()), None);
+        assert_eq!(why_invalid(name.as_bytes(), value.as_bytes()), None);
     }
     if let Ok(text) = str::from_utf8(text)
         && !text.contains(['\r', '\u{feff}'])
     {
         let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-        assert_eq!(env_file::parse(windows.as_bytes(), &known), entries);
+        assert_eq!(parse(windows.as_bytes(), &known), entries);
     }
 });

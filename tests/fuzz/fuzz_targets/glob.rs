@@ -3,22 +3,11 @@
 
 use std::ffi::OsStr;
 
-use walk::Selector;
-
-#[path = "../../files/src/glob.rs"]
-mod glob;
-
-/// What the parser needs of the directory walk.
-mod walk {
-    pub trait Selector: Sized {
-        fn wants(&self, name: &super::OsStr, is_directory: bool) -> bool;
-        fn inside(&self, name: &super::OsStr) -> Option<Self>;
-    }
-}
+use execd_files::{Glob, Selector};
 
 libfuzzer_sys::fuzz_target!(|input: (&str, &str)| {
     let (pattern, path) = input;
-    let Ok(glob) = glob::Glob::new(pattern) else { return };
+    let Ok(glob) = Glob::new(pattern) else { return };
     let mut names = path.split('/').map(OsStr::new);
     let file = names.next_back().unwrap();
     let reached = names.try_fold(glob.start(), |progress, name| progress.inside(name));

@@ -1,12 +1,11 @@
 //! Lines restore the stream, and do not depend on how it was cut into chunks.
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../src/lines.rs"]
-mod lines;
+use execd::LineSplitter;
 
 fn split<'a>(chunks: impl Iterator<Item = &'a [u8]>, cuts_at_return: bool) -> Vec<Vec<u8>> {
-    let (mut splitter, mut lines) = (lines::LineSplitter::default(), Vec::new());
+    let mut splitter = LineSplitter::default();
+    let mut lines = Vec::new();
     splitter.cuts_at_return = cuts_at_return;
     for mut chunk in chunks {
         while !chunk.is_empty() {
@@ -22,7 +21,8 @@ libfuzzer_sys::fuzz_target!(|input: (bool, u8, u8, &[u8])| {
     // Some inputs follow an unfinished line that is nearly as long as one can be.
     let long = vec![b'x'; if shortfall < 8 { (512 << 10) - usize::from(shortfall) } else { 0 }];
     let chunks = std::iter::once(&long[..]).chain(bytes.chunks(usize::from(chunk_bytes) + 1));
-    let (lines, whole) = (split(chunks, cuts_at_return), [&long, bytes].concat());
+    let lines = split(chunks, cuts_at_return);
+    let whole = [&long, bytes].concat();
     assert!(lines.concat() == whole && lines.iter().all(|line| (1..=512 << 10).contains(&line.len())));
     assert!(lines == split(std::iter::once(&whole[..]), cuts_at_return));
 });

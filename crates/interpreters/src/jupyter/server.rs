@@ -5,15 +5,12 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use bytes::Bytes;
 use execd_conf::LiveSettings;
+use execd_http_client::{Client, upgraded_socket};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, CONNECTION, HOST, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
-use hyper::{Method, Request, Response, StatusCode, Uri};
-use hyper_util::rt::TokioIo;
+use hyper::{Method, Request, StatusCode, Uri};
 use serde_json::{Value, json};
-use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 use uuid::Uuid;
 
@@ -22,7 +19,7 @@ use crate::event::Fault;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 const MAX_REPLY_BYTES: usize = 4 << 20;
-/// No event says that a server has begun to listen, or that a kernel has been installed.
+/// The polling interval. No event says that a server has begun to listen, or that a kernel is installed.
 pub const RETRY: Duration = Duration::from_millis(100);
 /// OpenSandbox's image may still be installing the kernels of these when Jupyter first answers.
 const EXPECTED_LANGUAGES: [&str; 6] = ["python", "bash", "java", "javascript", "typescript", "go"];
@@ -37,6 +34,7 @@ pub struct Kernel {
 }
 
 pub struct Jupyter {
+    http: Client,
     /// Host and port.
     address: String,
     prefix: String,
@@ -57,6 +55,7 @@ impl Jupyter {
         let url: Uri =
             url.parse().ok().filter(|url: &Uri| url.scheme_str() == Some("http")).ok_or_else(invalid)?;
         Ok(Self {
+            http: Client::unpooled(),
             address: format!("{}:{}", url.host().ok_or_else(invalid)?, url.port_u16().unwrap_or(80)),
             prefix: url.path().trim_end_matches('/').into(),
             authorization: format!("Token {}", token.trim()),
@@ -72,22 +71,15 @@ impl Jupyter {
     fn request(&self, method: Method, path: &str) -> hyper::http::request::Builder {
         Request::builder()
             .method(method)
-            .uri(format!("{}/api/{path}", self.prefix))
+            .uri(format!("http://{}{}/api/{path}", self.address, self.prefix))
             .header(HOST, &self.address)
             .header(AUTHORIZATION, &self.authorization)
     }
 
-    async fn send(&self, request: Request<Full<Bytes>>) -> Result<Response<Incoming>, AnyError> {
-        let stream = TcpStream::connect(&self.address).await?;
-        stream.set_nodelay(true)?;
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection.with_upgrades());
-        Ok(sender.send_request(request).await?)
-    }
-
     async fn exchange(&self, method: Method, path: &str, body: String) -> Result<(StatusCode, Value), Fault> {
         let exchange = async {
-            let (head, body) = self.send(self.request(method, path).body(body.into())?).await?.into_parts();
+            let request = self.request(method, path).body(body.into())?;
+            let (head, body) = self.http.send(request).await?.into_parts();
             let bytes = Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes();
             Ok::<_, AnyError>((head.status, serde_json::from_slice(&bytes).unwrap_or_default()))
         };
@@ -119,7 +111,7 @@ impl Jupyter {
     async fn spec_for(&self, language: &str) -> Result<String, Fault> {
         let deadline = Instant::now() + self.settings.get().jupyter_wait.0;
         loop {
-            let (fault, may_pass) = match self.exchange(Method::GET, "kernelspecs", String::new()).await {
+            let (fault, is_transient) = match self.exchange(Method::GET, "kernelspecs", String::new()).await {
                 Ok((StatusCode::OK, specs)) => {
                     self.has_answered.store(true, Ordering::Relaxed);
                     match choose_spec(&specs, language) {
@@ -131,7 +123,7 @@ impl Jupyter {
                 Ok((status, body)) => (self.refusal(status, &body), status.is_server_error()),
                 Err(fault) => (fault, !self.has_answered.load(Ordering::Relaxed)),
             };
-            if !may_pass || Instant::now() >= deadline {
+            if !is_transient || Instant::now() >= deadline {
                 return Err(fault);
             }
             sleep(RETRY).await;
@@ -139,7 +131,8 @@ impl Jupyter {
     }
 
     pub async fn start_kernel(&self, language: &str, cwd: Option<&Path>) -> Result<Kernel, Fault> {
-        let (spec, name) = (self.spec_for(language).await?, Uuid::new_v4().simple().to_string());
+        let spec = self.spec_for(language).await?;
+        let name = Uuid::new_v4().simple().to_string();
         // Jupyter starts the kernel in the notebook's directory. The notebook is never written.
         let path = cwd.unwrap_or(Path::new("")).join(format!("{name}.ipynb"));
         let session = json!({
@@ -152,7 +145,7 @@ impl Jupyter {
         }
     }
 
-    /// Such as `busy`, or `None` for a kernel that is gone for good.
+    /// The execution state, such as `busy`, or `None` for a kernel that is gone for good.
     pub async fn state(&self, kernel: &Kernel) -> Result<Option<String>, Fault> {
         let model = self.call(Method::GET, &format!("kernels/{}", kernel.id)).await?;
         let state = model.map(|model| model["execution_state"].as_str().unwrap_or_default().to_owned());
@@ -178,13 +171,12 @@ impl Jupyter {
                 .header(UPGRADE, "websocket")
                 .header(SEC_WEBSOCKET_VERSION, "13")
                 .header(SEC_WEBSOCKET_KEY, tungstenite::handshake::client::generate_key());
-            let response = self.send(request.body(Full::default())?).await?;
+            let response = self.http.send(request.body(Full::default())?).await?;
             if response.status() != StatusCode::SWITCHING_PROTOCOLS {
                 return Err(format!("it answered {}", response.status()).into());
             }
-            let upgraded = hyper::upgrade::on(response).await?.downcast::<TokioIo<TcpStream>>();
-            let parts = upgraded.expect("the connection was made from a TcpStream");
-            Ok::<_, AnyError>(Socket::new(parts.io.into_inner(), &parts.read_buf))
+            let (stream, read_ahead) = upgraded_socket(response).await?;
+            Ok::<_, AnyError>(Socket::new(stream, &read_ahead))
         };
         upgrade.await.map_err(|error| self.fault(format_args!("gives no connection to the kernel: {error}")))
     }
@@ -195,7 +187,8 @@ fn choose_spec(specs: &Value, language: &str) -> Result<String, Fault> {
     let languages: BTreeMap<&str, &str> = (specs["kernelspecs"].as_object().into_iter().flatten())
         .filter_map(|(name, entry)| Some((name.as_str(), entry["spec"]["language"].as_str()?)))
         .collect();
-    let names = languages.iter().filter(|(_, spoken)| **spoken == language).map(|(name, _)| *name);
+    let names =
+        languages.iter().filter(|(_, its_language)| **its_language == language).map(|(name, _)| *name);
     names.min_by_key(|name| (*name == "python3", *name != language)).map(Into::into).ok_or_else(|| {
         let known: BTreeSet<_> = languages.values().collect();
         Fault::Jupyter(format!("unsupported language {language:?}: Jupyter has kernels for {known:?}"))

@@ -1,15 +1,16 @@
-//! The syntax of the `EXECD_ENVS` file, and of `$NAME` in its values.
+//! The syntax of the `EXECD_ENVS` file.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
+use execd_sys::expand;
 use execd_sys::process::host::Environment;
 
 /// The kernel's limit on one argument, or one `NAME=value`, with its NUL.
 pub const MAX_STRING_BYTES: usize = 128 << 10;
 
-/// Why no process could be given this variable.
-pub fn flaw(name: &[u8], value: &[u8]) -> Option<&'static str> {
+/// Says why this variable cannot be given to a process, or `None` if it can.
+pub fn why_invalid(name: &[u8], value: &[u8]) -> Option<&'static str> {
     if name.is_empty() || name.contains(&b'=') || name.contains(&0) {
         Some("is not a valid variable name")
     } else if value.contains(&0) {
@@ -19,19 +20,10 @@ pub fn flaw(name: &[u8], value: &[u8]) -> Option<&'static str> {
     }
 }
 
-/// Undoes other systems' ways: a byte order mark, UTF-16, and CRLF or CR, also inside quotes.
+/// Turns CRLF or CR line endings into LF, also inside quotes.
 ///
 /// An ending is kept unless every line has it, since it may be part of one value.
-fn as_unix_text(text: &[u8]) -> Vec<u8> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units).into_bytes()
-    };
-    let text = match text {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => rest.to_vec(),
-    };
+fn with_unix_line_endings(text: Vec<u8>) -> Vec<u8> {
     if !text.contains(&b'\n') {
         return text.into_iter().map(|byte| if byte == b'\r' { b'\n' } else { byte }).collect();
     }
@@ -43,9 +35,11 @@ fn as_unix_text(text: &[u8]) -> Vec<u8> {
     parts.flatten().copied().collect()
 }
 
-pub fn parse(text: &[u8], known: &Environment) -> Environment {
-    let text = as_unix_text(text);
-    let (mut rest, mut entries) = (&text[..], Environment::new());
+/// The entries of an env file. Their values may refer to the variables in `known`.
+pub fn parse(file: &[u8], known: &Environment) -> Environment {
+    let text = with_unix_line_endings(execd_sys::text::to_utf8(file));
+    let mut rest = &text[..];
+    let mut entries = Environment::new();
     let line_length = |text: &[u8]| text.iter().position(|byte| *byte == b'\n').unwrap_or(text.len());
     loop {
         rest = rest.trim_ascii_start();
@@ -59,11 +53,12 @@ pub fn parse(text: &[u8], known: &Environment) -> Environment {
             let name = exported.map_or(name, <[u8]>::trim_ascii);
             let written = line[equals + 1..].trim_ascii_start();
             rest = &rest[line.len() - written.len()..];
-            let value =
-                quoted(&mut rest, known).unwrap_or_else(|| expand(written.trim_ascii(), known, false).0);
-            match flaw(name, &value) {
-                Some(flaw) => tracing::warn!(name = ?OsStr::from_bytes(name), "an EXECD_ENVS entry {flaw}"),
-                None => drop(entries.insert(OsStr::from_bytes(name).into(), OsString::from_vec(value))),
+            let value = quoted(&mut rest, known).unwrap_or_else(|| expand_plain(written.trim_ascii(), known));
+            match why_invalid(name, &value) {
+                Some(cause) => tracing::warn!(name = ?OsStr::from_bytes(name), "an EXECD_ENVS entry {cause}"),
+                None => {
+                    entries.insert(OsStr::from_bytes(name).into(), OsString::from_vec(value));
+                }
             }
         }
         rest = &rest[line_length(rest)..];
@@ -84,44 +79,50 @@ fn quoted(rest: &mut &[u8], known: &Environment) -> Option<Vec<u8>> {
         return None;
     }
     *rest = after;
-    Some(if quote == b'"' { expand(value, known, true).0 } else { value.into() })
+    Some(if quote == b'"' { expand_escaped(value, known) } else { value.into() })
 }
 
-/// The name in a leading `$NAME` or `${NAME}`, and what follows.
-fn reference(text: &[u8]) -> Option<(&[u8], &[u8])> {
-    let text = text.strip_prefix(b"$")?;
-    let (text, closing) = text.strip_prefix(b"{").map_or((text, &b""[..]), |inner| (inner, b"}"));
-    let length = text.iter().take_while(|byte| byte.is_ascii_alphanumeric() || **byte == b'_').count();
-    let (name, rest) = text.split_at(length);
-    (!name.first()?.is_ascii_digit()).then_some((name, rest.strip_prefix(closing)?))
-}
-
-/// Replaces variables, an unknown one by nothing. Also returns the first unknown name.
-pub fn expand<'a>(mut text: &'a [u8], known: &Environment, escapes: bool) -> (Vec<u8>, Option<&'a [u8]>) {
-    let (mut expanded, mut unknown) = (Vec::new(), None);
-    // Nothing longer is of any use, and references could multiply the length.
-    while let [first, rest @ ..] = text
-        && expanded.len() < MAX_STRING_BYTES
-    {
-        if let Some((name, rest)) = reference(text) {
-            match known.get(OsStr::from_bytes(name)) {
-                Some(value) => expanded.extend_from_slice(value.as_bytes()),
-                None => unknown = unknown.or(Some(name)),
-            }
-            text = rest;
-            continue;
+/// Appends `text` to `output` with its variables replaced, and an unknown one by nothing. Returns the
+/// first unknown name.
+pub fn expand_into(output: &mut Vec<u8>, text: &[u8], known: &Environment) -> Option<OsString> {
+    let mut unknown = None;
+    expand::variables(text, output, MAX_STRING_BYTES, |name| {
+        // `$1` is a shell's parameter, not a variable.
+        if name.as_bytes().first().is_some_and(u8::is_ascii_digit) {
+            return None;
         }
-        let (byte, rest) = match (escapes && *first == b'\\', rest) {
-            (true, [b'n', rest @ ..]) => (b'\n', rest),
-            (true, [b'r', rest @ ..]) => (b'\r', rest),
-            (true, [b't', rest @ ..]) => (b'\t', rest),
-            (true, [byte @ (b'\\' | b'"' | b'$'), rest @ ..]) => (*byte, rest),
-            _ => (*first, rest),
+        let value = known.get(name);
+        if value.is_none() {
+            unknown.get_or_insert_with(|| name.to_owned());
+        }
+        Some(value.cloned().unwrap_or_default())
+    });
+    unknown
+}
+
+fn expand_plain(text: &[u8], known: &Environment) -> Vec<u8> {
+    let mut value = Vec::new();
+    expand_into(&mut value, text, known);
+    value
+}
+
+/// Replaces variables and backslash escapes, as between double quotes.
+fn expand_escaped(mut text: &[u8], known: &Environment) -> Vec<u8> {
+    let mut value = Vec::new();
+    while let Some(backslash) = memchr::memchr(b'\\', text) {
+        expand_into(&mut value, &text[..backslash], known);
+        let (byte, rest) = match &text[backslash + 1..] {
+            [b'n', rest @ ..] => (b'\n', rest),
+            [b'r', rest @ ..] => (b'\r', rest),
+            [b't', rest @ ..] => (b'\t', rest),
+            [byte @ (b'\\' | b'"' | b'$'), rest @ ..] => (*byte, rest),
+            rest => (b'\\', rest),
         };
-        expanded.push(byte);
+        value.push(byte);
         text = rest;
     }
-    (expanded, unknown)
+    expand_into(&mut value, text, known);
+    value
 }
 
 #[cfg(test)]

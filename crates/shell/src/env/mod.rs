@@ -9,19 +9,20 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::Error;
+use execd_sys::expand::after_tilde;
 use execd_sys::process::host::{Environment, inherited_environment};
 use nix::unistd::{Uid, User};
 use rustix::fs::{Mode, OFlags};
 
-pub use self::file::MAX_STRING_BYTES;
-use self::file::{expand, flaw, parse};
+use self::file::expand_into;
+pub use self::file::{MAX_STRING_BYTES, parse, why_invalid};
+use crate::Error;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// The daemon's variables, then those that `file` has now. This blocks.
 ///
-/// A bad file only logs a warning: it takes a command to repair it.
+/// A bad file only logs a warning, because commands must still run in order to repair it.
 pub fn load(file: &Path) -> Environment {
     let mut variables = inherited_environment();
     variables.insert("EXECD_ENVS".into(), file.into());
@@ -46,8 +47,8 @@ fn read(file: &Path) -> io::Result<Vec<u8>> {
 /// Puts a request's `envs` on top of `variables`.
 pub fn overlay(variables: &mut Environment, envs: &BTreeMap<String, String>) -> Result<(), Error> {
     for (name, value) in envs {
-        if let Some(flaw) = flaw(name.as_bytes(), value.as_bytes()) {
-            return Err(Error::Invalid(format!("envs: {name:?} {flaw}")));
+        if let Some(cause) = why_invalid(name.as_bytes(), value.as_bytes()) {
+            return Err(Error::Invalid(format!("envs: {name:?} {cause}")));
         }
         variables.insert(name.into(), value.into());
     }
@@ -59,27 +60,21 @@ pub fn expand_directory(cwd: &str, known: &Environment) -> Result<PathBuf, Error
     if cwd.contains('\0') {
         return Err(Error::Invalid("cwd holds a NUL character".into()));
     }
-    let undefined = |name: &[u8]| {
-        Error::Invalid(format!("cwd {cwd:?} uses the undefined variable ${}", String::from_utf8_lossy(name)))
+    let undefined =
+        |name: &OsStr| Error::Invalid(format!("cwd {cwd:?} uses the undefined variable ${}", name.display()));
+    let (mut path, rest) = match after_tilde(cwd.as_bytes()) {
+        Some(rest) => (home(known).ok_or_else(|| undefined("HOME".as_ref()))?, rest),
+        None => (OsString::new(), cwd.as_bytes()),
     };
-    let (mut path, rest) = match cwd.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/'))
-    {
-        Some(rest) => {
-            let of_account = || Some(User::from_uid(Uid::effective()).ok()??.dir.into());
-            (
-                known
-                    .get(OsStr::new("HOME"))
-                    .cloned()
-                    .or_else(of_account)
-                    .ok_or_else(|| undefined(b"HOME"))?,
-                rest,
-            )
-        }
-        None => (OsString::new(), cwd),
-    };
-    match expand(rest.as_bytes(), known, false) {
-        (_, Some(name)) => return Err(undefined(name)),
-        (rest, None) => path.push(OsStr::from_bytes(&rest)),
+    let mut expanded = Vec::new();
+    if let Some(name) = expand_into(&mut expanded, rest, known) {
+        return Err(undefined(&name));
     }
+    path.push(OsStr::from_bytes(&expanded));
     Ok(path.into())
+}
+
+fn home(known: &Environment) -> Option<OsString> {
+    let of_account = || Some(User::from_uid(Uid::effective()).ok()??.dir.into());
+    known.get(OsStr::new("HOME")).cloned().or_else(of_account)
 }

@@ -1,0 +1,80 @@
+//! The daemon's HTTP/1.1 client, for the proxy, Jupyter and OTLP.
+//!
+//! It follows no redirect and uses no proxy from the environment, since either could leak a token.
+
+use std::error::Error as StdError;
+use std::fmt;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::body::{Body, Incoming};
+use hyper::{Request, Response};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::{self, Builder};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::net::TcpStream;
+
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_IDLE_CONNECTIONS_PER_SERVER: usize = 64;
+
+/// `B` is the type of the requests' bodies.
+pub struct Client<B = Full<Bytes>>(legacy::Client<HttpConnector, B>);
+
+impl<B> Client<B>
+where
+    B: Body<Data: Send, Error: Into<Box<dyn StdError + Send + Sync>>> + Send + Unpin + 'static,
+{
+    /// Keeps idle connections for later requests.
+    pub fn pooled(connect_timeout: Duration) -> Self {
+        let mut builder = Builder::new(TokioExecutor::new());
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
+        Self::build(builder.pool_max_idle_per_host(MAX_IDLE_CONNECTIONS_PER_SERVER), Some(connect_timeout))
+    }
+
+    /// Opens a connection for each request, and so holds no fd between them. The caller sets the timeout.
+    pub fn unpooled() -> Self {
+        Self::build(Builder::new(TokioExecutor::new()).pool_max_idle_per_host(0), None)
+    }
+
+    fn build(builder: &Builder, connect_timeout: Option<Duration>) -> Self {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        connector.set_connect_timeout(connect_timeout);
+        Self(builder.build(connector))
+    }
+
+    /// Sends a request with an absolute `http://` URL. Returns when the head of the response has arrived.
+    pub async fn send(&self, request: Request<B>) -> Result<Response<Incoming>, Error> {
+        self.0.request(request).await.map_err(Error)
+    }
+}
+
+/// The socket behind a 101 response from a [`Client`], and the bytes that were read past its head.
+pub async fn upgraded_socket(response: Response<Incoming>) -> hyper::Result<(TcpStream, Bytes)> {
+    let upgraded = hyper::upgrade::on(response).await?;
+    let parts = upgraded.downcast::<TokioIo<TcpStream>>().expect("the client connects with a TcpStream");
+    Ok((parts.io.into_inner(), parts.read_buf))
+}
+
+/// No response arrived.
+#[derive(Debug)]
+pub struct Error(legacy::Error);
+
+impl Error {
+    /// The last error in the chain of sources, which is usually the operating system's.
+    pub fn root_cause(&self) -> &dyn StdError {
+        let chain = std::iter::successors(Some(&self.0 as &dyn StdError), |error| (*error).source());
+        chain.last().unwrap_or(&self.0)
+    }
+}
+
+/// The library's own message, such as "client error (Connect)", names no cause.
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let cause = self.0.source().filter(|_| !self.0.is_connect()).unwrap_or_else(|| self.root_cause());
+        write!(formatter, "{cause}")
+    }
+}
+
+impl StdError for Error {}
