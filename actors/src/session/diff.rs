@@ -10,8 +10,10 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
 
 use super::Session;
+use super::admission::Admission;
 use crate::error::Error;
 use crate::metrics::{Timer, spawn_timed};
 
@@ -24,7 +26,32 @@ pub enum DiffFormat {
     Patch,
 }
 
-type Writer = Box<dyn FnOnce(BufWriter<Sink>) -> Result<(), LayerError> + Send>;
+type Writer = Box<dyn FnOnce(&mut dyn Write) -> Result<(), LayerError> + Send>;
+
+/// A diff that has been checked and is ready to be written. It keeps exclusive work out until then.
+pub struct Export {
+    write: Writer,
+    admission: Admission,
+    timer: Timer,
+    id: Uuid,
+}
+
+impl Export {
+    /// Cancelled when the session needs the export to stop. The sink must then fail.
+    pub fn cancellation(&self) -> CancellationToken {
+        self.admission.deleted.child_token()
+    }
+
+    /// Returns whether the whole diff was written. If not, the transfer must be broken off. This blocks.
+    pub fn write_to(self, sink: &mut dyn Write) -> bool {
+        let written = (self.write)(sink);
+        if let Err(error) = &written {
+            tracing::warn!(id = %self.id, %error, "a diff was broken off");
+        }
+        self.timer.finish(written.is_ok());
+        written.is_ok()
+    }
+}
 
 /// An export in pieces.
 pub struct Diff {
@@ -74,13 +101,13 @@ impl Write for Sink {
 
 impl Session {
     /// The changes to the overlay at `path`, or else to the first that is persisted.
-    pub async fn diff(&self, path: Option<&Path>, format: DiffFormat) -> Result<Diff, Error> {
+    pub async fn export(&self, path: Option<&Path>, format: DiffFormat) -> Result<Export, Error> {
         let index = self.persisted(path)?[0];
         let timer = Timer::start("diff");
         let admission = self.share().await?;
-        let (layer, shared, id) = (admission.layer(index)?, self.0.shared.clone(), self.id());
-        let settings = shared.settings.get();
-        let (max_bytes, stall_timeout) = (settings.diff_max_bytes.ceiling(), settings.stall_timeout.0);
+        let layer = admission.layer(index)?;
+        let shared = self.0.shared.clone();
+        let max_bytes = shared.settings.get().diff_max_bytes.ceiling();
         let prepare = move || -> Result<Writer, LayerError> {
             let protected = shared.host.protected(&layer.origin.workspace);
             let lost = layer.lost_workspace();
@@ -92,7 +119,7 @@ impl Session {
                 }
                 DiffFormat::Patch => {
                     let patch = layer.patch(protected, max_bytes)?;
-                    Box::new(|mut sink| {
+                    Box::new(|sink| {
                         if let Some(lost) = lost {
                             writeln!(
                                 sink,
@@ -105,16 +132,19 @@ impl Session {
             })
         };
         let write = spawn_blocking(prepare).await??;
+        Ok(Export { write, admission, timer, id: self.id() })
+    }
 
-        let ((sender, chunks), (judge, verdict)) = (mpsc::channel(CHUNKS_IN_FLIGHT), oneshot::channel());
-        let sink = Sink { chunks: sender, deleted: admission.deleted.child_token(), stall_timeout };
+    pub async fn diff(&self, path: Option<&Path>, format: DiffFormat) -> Result<Diff, Error> {
+        let export = self.export(path, format).await?;
+        let stall_timeout = self.0.shared.settings.get().stall_timeout.0;
+        let (sender, chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
+        let (judge, verdict) = oneshot::channel();
+        let sink = Sink { chunks: sender, deleted: export.cancellation(), stall_timeout };
         spawn_blocking(move || {
-            let written = write(BufWriter::with_capacity(CHUNK_BYTES, sink));
-            if let Err(error) = &written {
-                tracing::warn!(%id, %error, "a diff was broken off");
+            if export.write_to(&mut BufWriter::with_capacity(CHUNK_BYTES, sink)) {
+                let _ = judge.send(Ok(()));
             }
-            timer.finish(written.is_ok());
-            drop((admission, judge.send(written.map_err(Into::into))));
         });
         Ok(Diff { chunks, verdict })
     }

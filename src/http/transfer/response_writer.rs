@@ -5,6 +5,8 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -24,19 +26,19 @@ use crate::http::reply::Answer;
 use crate::http::reply_body::holding;
 
 pub const CHUNK_BYTES: usize = 256 << 10;
-/// Slower, but it lets many more replies fit in `STREAMS`.
+/// The chunk size while `STREAMS` is busy. It is slower, but many more replies fit.
 const BUSY_CHUNK_BYTES: usize = 16 << 10;
 const CHUNKS_IN_FLIGHT: usize = 4;
 
-/// Lets a request's thread wait for its client, for as long as the session lives.
+/// Lets a request's thread wait for its client, until the session cancels the request.
 pub struct Waiter {
     runtime: Handle,
-    deleted: CancellationToken,
+    cancel: CancellationToken,
 }
 
 impl Waiter {
     pub fn wait<T>(&self, event: impl Future<Output = T>) -> execd_files::Result<T> {
-        self.runtime.block_on(self.deleted.run_until_cancelled(event)).ok_or(execd_files::Error::Ended)
+        self.runtime.block_on(self.cancel.run_until_cancelled(event)).ok_or(execd_files::Error::Ended)
     }
 }
 
@@ -47,28 +49,46 @@ pub struct ResponseWriter {
     stall_timeout: Duration,
     /// Taken when the head of the reply leaves.
     answer: Option<oneshot::Sender<Answer>>,
-    /// For the chunks, and then `None` if they were all.
-    stream: Option<mpsc::Sender<Option<Bytes>>>,
+    /// Open from when the head leaves until a chunk cannot be sent.
+    chunks: Option<mpsc::Sender<Bytes>>,
+    /// Unless this is set when `chunks` closes, the body ends with an error.
+    is_complete: Arc<AtomicBool>,
     chunk_bytes: usize,
     buffer: Vec<u8>,
     buffers: Buffers,
 }
 
 impl ResponseWriter {
-    pub fn new(deleted: CancellationToken, stall_timeout: Duration) -> (Self, oneshot::Receiver<Answer>) {
+    pub fn new(cancel: CancellationToken, stall_timeout: Duration) -> (Self, oneshot::Receiver<Answer>) {
         let (answer, answered) = oneshot::channel();
         let writer = Self {
-            waiter: Waiter { runtime: Handle::current(), deleted },
+            waiter: Waiter { runtime: Handle::current(), cancel },
             status: StatusCode::OK,
             headers: HeaderMap::new(),
             stall_timeout,
             answer: Some(answer),
-            stream: None,
+            chunks: None,
+            is_complete: Arc::default(),
             chunk_bytes: CHUNK_BYTES,
             buffer: Vec::new(),
             buffers: Buffers::default(),
         };
         (writer, answered)
+    }
+
+    /// A writer whose reply is returned at once, for a producer that may be slow to fill a chunk.
+    /// Call `finish_body` on success.
+    pub fn streaming(
+        cancel: CancellationToken,
+        stall_timeout: Duration,
+        chunk_bytes: usize,
+        chunks_in_flight: usize,
+    ) -> (Self, Response) {
+        let (mut writer, _) = Self::new(cancel, stall_timeout);
+        writer.answer = None;
+        writer.chunk_bytes = chunk_bytes;
+        let response = writer.open_body(chunks_in_flight);
+        (writer, response)
     }
 
     /// `value` must be printable ASCII.
@@ -98,10 +118,24 @@ impl ResponseWriter {
         Ok(limit - left)
     }
 
-    fn dress(&mut self, body: impl Reply) -> Response {
+    fn take_head(&mut self, body: impl Reply) -> Response {
         let mut response = body.into_response();
-        (*response.status_mut(), *response.headers_mut()) = (self.status, std::mem::take(&mut self.headers));
+        *response.status_mut() = self.status;
+        *response.headers_mut() = std::mem::take(&mut self.headers);
         response
+    }
+
+    fn open_body(&mut self, chunks_in_flight: usize) -> Response {
+        let (sender, mut receiver) = mpsc::channel(chunks_in_flight);
+        self.chunks = Some(sender);
+        let is_complete = self.is_complete.clone();
+        warp::reply::stream(stream::poll_fn(move |context| {
+            receiver.poll_recv(context).map(|chunk| match chunk {
+                None if !is_complete.load(Ordering::Acquire) => Some(Err("the reply was broken off")),
+                chunk => chunk.map(Ok),
+            })
+        }))
+        .into_response()
     }
 
     fn send_if_full(&mut self) -> io::Result<()> {
@@ -111,43 +145,49 @@ impl ResponseWriter {
     fn send_buffer(&mut self) -> io::Result<()> {
         let full = std::mem::replace(&mut self.buffer, self.buffers.take());
         let chunk = self.buffers.lend(full);
-        self.send(Some(chunk))
+        self.send(chunk)
     }
 
-    fn send(&mut self, chunk: Option<Bytes>) -> io::Result<()> {
+    fn send(&mut self, chunk: Bytes) -> io::Result<()> {
         if let Some(answer) = self.answer.take() {
             if STREAMS.is_busy() {
                 self.chunk_bytes = BUSY_CHUNK_BYTES;
             }
-            let (sender, receiver) = mpsc::channel(CHUNKS_IN_FLIGHT);
-            let chunks = stream::unfold(receiver, |mut receiver| async {
-                let chunk = receiver.recv().await.ok_or("the reply was broken off").transpose()?;
-                Some((chunk, receiver))
-            });
+            let body = self.open_body(CHUNKS_IN_FLIGHT);
             // The first chunk, those in flight, and the one that waits to join them.
             let held = CHUNK_BYTES + (CHUNKS_IN_FLIGHT + 1) * self.chunk_bytes;
-            let _ = answer.send(Ok(holding(self.dress(warp::reply::stream(chunks)), held)));
-            self.stream = Some(sender);
+            let _ = answer.send(Ok(holding(self.take_head(body), held)));
         }
-        let stream = self.stream.as_ref().expect("the head has left");
-        let sent =
-            self.waiter.wait(stream.send_timeout(chunk, self.stall_timeout)).map_err(io::Error::other)?;
-        sent.map_err(|_| io::Error::other("the client stopped reading"))
+        let stalled = || io::Error::other("the client stopped reading");
+        // After a failure `chunks` stays `None`, so an encoder that writes when dropped does not wait again.
+        let chunks = self.chunks.take().ok_or_else(stalled)?;
+        let sent = self.waiter.wait(chunks.send_timeout(chunk, self.stall_timeout));
+        sent.map_err(io::Error::other)?.map_err(|_| stalled())?;
+        self.chunks = Some(chunks);
+        Ok(())
+    }
+
+    /// Sends the rest of a body whose head has left, and marks it as complete.
+    pub fn finish_body(&mut self) {
+        // A client that was told the length may have left already, with all of it.
+        if self.flush().is_ok() {
+            self.is_complete.store(self.chunks.is_some(), Ordering::Release);
+        }
+        self.chunks = None;
     }
 
     /// Ends a reply that was written here. Return the result as the request's answer.
     pub fn finish(&mut self) -> Answer {
-        let mut rest = std::mem::take(&mut self.buffer);
-        if self.stream.is_some() {
-            // A client that was told the length may have left already, with all of it.
-            drop(self.send(Some(std::mem::take(&mut rest).into())).and_then(|()| self.send(None)));
-        }
-        Ok(self.dress(rest))
+        self.finish_body();
+        let unsent = std::mem::take(&mut self.buffer);
+        Ok(self.take_head(unsent))
     }
 
     pub fn close(self, outcome: Answer) {
         match (self.answer, outcome) {
-            (Some(answer), outcome) => drop(answer.send(outcome)),
+            (Some(answer), outcome) => {
+                let _ = answer.send(outcome);
+            }
             (None, Err(error)) => tracing::info!(?error, "a file reply was broken off"),
             (None, Ok(_)) => {}
         }
@@ -157,11 +197,19 @@ impl ResponseWriter {
 impl Write for ResponseWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.send_if_full()?;
-        self.buffer.extend_from_slice(bytes);
-        Ok(bytes.len())
+        let mut length = bytes.len();
+        if self.answer.is_none() {
+            // Left to grow, each buffer in flight would double past `chunk_bytes`.
+            let room = self.chunk_bytes - self.buffer.len();
+            self.buffer.reserve_exact(room);
+            length = length.min(room);
+        }
+        self.buffer.extend_from_slice(&bytes[..length]);
+        Ok(length)
     }
 
+    /// Does nothing before the head has left, so that a short reply keeps its length.
     fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        if self.answer.is_some() || self.buffer.is_empty() { Ok(()) } else { self.send_buffer() }
     }
 }
