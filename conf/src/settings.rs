@@ -1,5 +1,8 @@
 //! Every setting, declared once: when it applies, its key, type, default, flag and variable.
 
+#[cfg(test)]
+mod tests;
+
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
