@@ -7,11 +7,12 @@ use execd_conf::{Cli, ConfigError, Settings, Sources};
 use crate::hardening::Protections;
 use crate::telemetry::Collector;
 
-/// With fewer, the daemon could not start a session beside the descriptors that it holds back.
-const MIN_DESCRIPTORS: usize = 128;
+/// With fewer, the daemon could not start a session beside the fds that it keeps in reserve.
+const MIN_FDS: usize = 128;
 
 pub fn checked(sources: &Sources) -> Result<Settings, ConfigError> {
-    let (settings, unlimited) = (sources.settings()?, Settings::default());
+    let settings = sources.settings()?;
+    let unlimited = Settings::default();
     for (key, memory_bytes, cpus, pids) in [
         ("session_memory", settings.session_memory.map(|size| size.0), None, None),
         ("session_cpus", None, settings.session_cpus, None),
@@ -20,8 +21,8 @@ pub fn checked(sources: &Sources) -> Result<Settings, ConfigError> {
         execd_actors::limits(&unlimited, memory_bytes, cpus, pids)
             .map_err(|cause| sources.blame(key, cause))?;
     }
-    if settings.max_descriptors.is_some_and(|count| count < MIN_DESCRIPTORS) {
-        return Err(sources.blame("max_descriptors", format!("it must be at least {MIN_DESCRIPTORS}")));
+    if settings.max_descriptors.is_some_and(|count| count < MIN_FDS) {
+        return Err(sources.blame("max_descriptors", format!("it must be at least {MIN_FDS}")));
     }
     match Collector::find(&settings) {
         // The OTEL_ variables may be meant for the workload, so they never stop the daemon.

@@ -11,7 +11,7 @@ pub(crate) struct Hiding {
     pub is_lasting: bool,
 }
 
-/// `named` is a directory that the operator has given over to the configuration.
+/// The paths to mask for `file`. `named` is the directory that `--config` names, if it names one.
 pub(crate) fn hide(file: &Path, named: Option<&Path>) -> Hiding {
     let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
     let is_ours = |directory: &&Path| {

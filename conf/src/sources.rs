@@ -1,4 +1,4 @@
-//! One reading of every source, and their merging into one `Settings`.
+//! Reads the flags, variables and files, and merges them into one `Settings`.
 
 use std::path::{Path, PathBuf};
 
@@ -20,7 +20,7 @@ struct ConfigFile {
 pub struct Sources {
     /// Flags and variables.
     given: Overrides,
-    /// Strongest first.
+    /// In order of precedence, highest first.
     files: Vec<ConfigFile>,
 }
 
@@ -34,11 +34,13 @@ impl Sources {
         if let Some(path) = yaml {
             let directory = path.is_dir().then(|| absolute(path));
             let file = directory.as_ref().map_or_else(|| absolute(path), |path| path.join(FILE_IN_DIRECTORY));
-            let (hiding, text) = (hide(&file, directory.as_deref()), Text::read(file)?);
+            let hiding = hide(&file, directory.as_deref());
+            let text = Text::read(file)?;
             files.push(ConfigFile { overrides: yaml::parse(&text)?, text, hiding });
         }
         if let Some(file) = toml.map(absolute) {
-            let (hiding, text) = (hide(&file, None), Text::read_if_present(file)?);
+            let hiding = hide(&file, None);
+            let text = Text::read_if_present(file)?;
             files.push(ConfigFile { overrides: isolation_file::parse(&text)?, text, hiding });
         }
         Ok(Self { given, files })
@@ -78,7 +80,7 @@ impl Sources {
         Ok(settings)
     }
 
-    /// Whether a flag or a variable sets `key`, so that no file has a say.
+    /// Whether a flag or a variable sets `key`, so that no file can.
     pub fn is_overridden(&self, key: &str) -> bool {
         self.given.has(key)
     }

@@ -9,8 +9,8 @@ use crate::settings::{DEFAULT_SQL_URL, Overrides, Settings};
 
 pub(crate) fn parse(file: &Text) -> Result<Overrides, ConfigError> {
     serde_yaml::Deserializer::from_str(&file.content).deserialize_any(Document).map_err(|error| {
-        let (message, place) = (error.to_string(), error.location());
-        let Some(place) = place else { return file.error(None, message) };
+        let message = error.to_string();
+        let Some(place) = error.location() else { return file.error(None, message) };
         let suffix = format!(" at line {} column {}", place.line(), place.column());
         file.error(Some(place.line()), message.replacen(&suffix, "", 1))
     })
@@ -26,7 +26,8 @@ impl<'de> Visitor<'de> for Document {
     }
 
     fn visit_map<M: MapAccess<'de>>(self, mut map: M) -> Result<Overrides, M::Error> {
-        let (mut overrides, mut seen) = (Overrides::default(), Vec::new());
+        let mut overrides = Overrides::default();
+        let mut seen = Vec::new();
         while let Some(key) = map.next_key_seed(Key { seen: &seen })? {
             overrides.read(key, &mut map)?;
             seen.push(key);
@@ -85,7 +86,7 @@ fn hint(name: &str) -> String {
     let name = name.trim().to_ascii_lowercase();
     let scored = Settings::KEYS.iter().map(|key| (strsim::jaro(key, &name), key));
     match scored.max_by(|one, other| one.0.total_cmp(&other.0)) {
-        Some((fingerprint, key)) if fingerprint > 0.8 => format!("did you mean `{key}`?"),
+        Some((similarity, key)) if similarity > 0.8 => format!("did you mean `{key}`?"),
         _ => "`execd --print-config` lists them all".into(),
     }
 }

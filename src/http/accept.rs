@@ -1,6 +1,6 @@
-//! Takes in connections, and keeps a way open to ping, stop and delete when there are too many.
+//! Accepts connections, and still serves ping, stop and delete when there are too many.
 //!
-//! A connection that comes past `max_connections`, or while descriptors are short, is *surplus*. It
+//! A connection that comes past `max_connections`, or while fds are short, is *over the limit*. It
 //! has a moment to send one request, which is refused unless it is a ping or frees something.
 
 use std::collections::VecDeque;
@@ -18,11 +18,11 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::connection::Connection;
 use super::error::ApiError;
 
-/// Given up when descriptors run out: enough to accept some deletes and carry them out.
-const RESERVED_DESCRIPTORS: usize = 24;
-/// Past this, the oldest surplus connection that has sent no request gives way.
-const MAX_SURPLUS: usize = 256;
-/// No event says when descriptors are back.
+/// Spare fds that are closed when fds run out. They are enough to accept some deletes and carry them out.
+const RESERVED_FDS: usize = 24;
+/// Past this many connections over the limit, the oldest that has sent no request is closed.
+const MAX_OVER_LIMIT: usize = 256;
+/// The polling interval, since no event says when fds are free again.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
@@ -55,23 +55,23 @@ pub struct OverLimit {
 pub struct Acceptor {
     listener: TcpListener,
     settings: LiveSettings,
-    /// Empty while descriptors are short.
+    /// Empty while fds are short.
     reserve: Vec<OwnedFd>,
-    /// Oldest first.
-    surplus: VecDeque<DropGuard>,
+    /// Dropping one cancels its `OverLimit::displaced`. Oldest first.
+    over_limit: VecDeque<DropGuard>,
 }
 
 impl Acceptor {
     pub fn new(listener: TcpListener, settings: LiveSettings) -> Self {
-        let mut acceptor = Self { listener, settings, reserve: Vec::new(), surplus: VecDeque::new() };
+        let mut acceptor = Self { listener, settings, reserve: Vec::new(), over_limit: VecDeque::new() };
         acceptor.reserve_fds();
         acceptor
     }
 
-    /// Whether the reserve is whole. It takes all or nothing.
+    /// Refills an empty reserve, wholly or not at all. Returns whether it is full.
     fn reserve_fds(&mut self) -> bool {
         if self.reserve.is_empty() {
-            let copies = (0..RESERVED_DESCRIPTORS).map(|_| self.listener.as_fd().try_clone_to_owned());
+            let copies = (0..RESERVED_FDS).map(|_| self.listener.as_fd().try_clone_to_owned());
             self.reserve = copies.collect::<io::Result<_>>().unwrap_or_default();
         }
         !self.reserve.is_empty()
@@ -83,15 +83,15 @@ impl Acceptor {
             true => CONNECTIONS.reserve_if_room(1).ok_or(Shortage::Connections),
             false => Err(Shortage::Descriptors),
         };
-        let surplus = slot.as_ref().err().map(|&shortage| {
+        let over_limit = slot.as_ref().err().map(|&shortage| {
             let displaced = CancellationToken::new();
-            if self.surplus.len() == MAX_SURPLUS {
-                self.surplus.pop_front();
+            if self.over_limit.len() == MAX_OVER_LIMIT {
+                self.over_limit.pop_front();
             }
-            self.surplus.push_back(displaced.clone().drop_guard());
+            self.over_limit.push_back(displaced.clone().drop_guard());
             OverLimit { shortage, displaced }
         });
-        (Connection::new(stream, slot.ok(), self.settings.clone()), surplus)
+        (Connection::new(stream, slot.ok(), self.settings.clone()), over_limit)
     }
 
     async fn accept(&mut self) -> TcpStream {
@@ -104,9 +104,9 @@ impl Acceptor {
                 tracing::warn!(%error, "cannot accept a connection");
                 tokio::time::sleep(ACCEPT_RETRY).await;
             } else if self.reserve.is_empty() {
-                // Those that mean to send a request have this long to do it.
+                // Connections over the limit get this long to send a request, and are then closed.
                 tokio::time::sleep(ACCEPT_RETRY).await;
-                self.surplus.clear();
+                self.over_limit.clear();
             } else {
                 tracing::warn!(%error, "out of descriptors; new connections can only ping, stop and delete");
                 self.reserve.clear();

@@ -4,7 +4,7 @@ mod watch;
 
 use execd_conf::{Cli, LiveSettings, Sources};
 
-use self::watch::Watch;
+use self::watch::ConfigWatcher;
 use crate::logging::LevelHandle;
 use crate::{config, telemetry};
 
@@ -17,7 +17,7 @@ pub fn start(cli: Cli, sources: Sources, live: LiveSettings, log_level: LevelHan
         return;
     }
     let mut reloader = Reloader { cli, sources, live, log_level, failure: None };
-    let started = Watch::new(files).map_err(std::io::Error::other).and_then(|mut watch| {
+    let started = ConfigWatcher::new(files).map_err(std::io::Error::other).and_then(|mut watch| {
         // The first round finds a change that came before the watch did.
         std::thread::Builder::new().name("reload".into()).spawn(move || {
             loop {
@@ -56,20 +56,22 @@ impl Reloader {
         if sources.has_same_text(&self.sources) && self.failure.is_none() {
             return Ok(());
         }
-        // It is most likely being written, and the defaults would open every allowlist.
+        // An empty file is most likely being written, and the defaults would open every allowlist.
         if let Some(path) = sources.emptied_since(&self.sources) {
             anyhow::bail!(
                 "{} is empty or missing; to mean the defaults, leave a comment in it",
                 path.display()
             );
         }
-        let (wanted, current) = (config::checked(&sources)?, self.live.get());
+        let wanted = config::checked(&sources)?;
+        let current = self.live.get();
         let mut next = current.with_live_from(&wanted);
-        // A slip in an edit must not leave the daemon open.
+        // An edit that drops the token by mistake must not leave the daemon open.
         if wanted.access_token.expose().is_none() {
             next.access_token = current.access_token.clone();
         }
-        let (changed, waiting) = (next.differences(&current), next.differences(&wanted));
+        let changed = next.differences(&current);
+        let waiting = next.differences(&wanted);
         if !changed.is_empty() {
             self.log_level.set(next.log_level);
             self.live.replace(next);

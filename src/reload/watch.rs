@@ -9,11 +9,11 @@ use notify::event::{AccessKind, ModifyKind};
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 
 /// An editor saves in several steps, and no event marks the last.
-const QUIET: Duration = Duration::from_millis(50);
+const DEBOUNCE: Duration = Duration::from_millis(50);
 /// The kernel's limit for one path.
 const MAX_SYMLINKS: usize = 40;
 
-pub struct Watch {
+pub struct ConfigWatcher {
     files: Vec<PathBuf>,
     watcher: RecommendedWatcher,
     events: Receiver<notify::Result<Event>>,
@@ -22,7 +22,7 @@ pub struct Watch {
     watched: BTreeSet<PathBuf>,
 }
 
-impl Watch {
+impl ConfigWatcher {
     /// The paths are absolute.
     pub fn new(files: Vec<PathBuf>) -> notify::Result<Self> {
         let (sender, events) = channel();
@@ -36,7 +36,7 @@ impl Watch {
     /// Moves the watches to where the paths lead now.
     fn follow(&mut self) {
         for path in std::mem::take(&mut self.watched) {
-            drop(self.watcher.unwatch(&path));
+            let _ = self.watcher.unwatch(&path);
         }
         self.names = self.files.iter().flat_map(|file| names_leading_to(file)).collect();
         // A file that is mounted into a container changes with no event in its directory.
@@ -54,7 +54,8 @@ impl Watch {
 
     /// Returns when a file may have changed, and is not in the middle of being written.
     pub fn wait(&mut self) {
-        let (mut due, mut being_written) = (None::<Instant>, false);
+        let mut due = None::<Instant>;
+        let mut being_written = false;
         loop {
             let event = match due.filter(|_| !being_written) {
                 Some(due) => self.events.recv_timeout(due.saturating_duration_since(Instant::now())).ok(),
@@ -73,18 +74,22 @@ impl Watch {
                 },
                 Some(Err(_)) => {}
             }
-            due = Some(Instant::now() + QUIET);
+            due = Some(Instant::now() + DEBOUNCE);
         }
     }
 }
 
 /// Each symlink on the way to `file`, then the real file or the first missing part, and its directory.
 fn names_leading_to(file: &Path) -> Vec<PathBuf> {
-    let (mut names, mut real, mut rest) = (Vec::new(), PathBuf::new(), file.to_owned());
+    let mut names = Vec::new();
+    let mut real = PathBuf::new();
+    let mut rest = file.to_owned();
     while let Some(part) = rest.components().next() {
         let after: PathBuf = rest.components().skip(1).collect();
         match part {
-            Component::ParentDir => drop(real.pop()),
+            Component::ParentDir => {
+                real.pop();
+            }
             Component::CurDir => {}
             part => real.push(part),
         }

@@ -11,7 +11,7 @@ pub struct Buffers {
 }
 
 impl Buffers {
-    /// An empty buffer: the oldest, if its reader is done with it.
+    /// Returns an empty buffer. It reuses the oldest one, if the reader has dropped that chunk.
     pub fn take(&mut self) -> Vec<u8> {
         let mut buffer = self.lent.pop_front_if(|chunk| chunk.is_unique()).map_or_else(Vec::new, Vec::from);
         buffer.clear();

@@ -22,7 +22,8 @@ pub fn boundary(content_type: &str) -> Option<&str> {
 
 /// The value of `; key=value` in a header, without its quotes.
 fn parameter<'a>(header: &'a str, key: &str) -> Option<&'a str> {
-    let (mut is_quoted, mut is_escaped) = (false, false);
+    let mut is_quoted = false;
+    let mut is_escaped = false;
     let is_separator = move |character| {
         is_quoted ^= character == '"' && !is_escaped;
         is_escaped = character == '\\' && !is_escaped;
@@ -77,8 +78,9 @@ impl<S: FnMut() -> Result<Option<Bytes>, ApiError>> Multipart<S> {
     /// The next piece of the current part. `None` means that the part has arrived whole.
     pub fn content(&mut self) -> Result<Option<Bytes>, ApiError> {
         while self.in_content {
-            let (unread, delimiter) = (&self.unread, self.delimiter.needle());
-            let certain = match self.delimiter.find(unread) {
+            let unread = &self.unread;
+            let delimiter = self.delimiter.needle();
+            let content_bytes = match self.delimiter.find(unread) {
                 Some(0) => match unread[delimiter.len()..] {
                     [] | [_] => 0,
                     [b'-', b'-', ..] | [b'\r', b'\n', ..] | [b' ' | b'\t', ..] => {
@@ -94,8 +96,8 @@ impl<S: FnMut() -> Result<Option<Bytes>, ApiError>> Multipart<S> {
                     .find(|start| delimiter.starts_with(&unread[*start..]))
                     .unwrap_or(unread.len()),
             };
-            if certain > 0 {
-                return Ok(Some(self.unread.split_to(certain)));
+            if content_bytes > 0 {
+                return Ok(Some(self.unread.split_to(content_bytes)));
             }
             self.fill()?;
         }
@@ -112,7 +114,8 @@ mod tests {
 
     fn parts(body: &'static str, chunk_bytes: usize) -> Result<Vec<(String, Vec<u8>)>, ApiError> {
         let mut chunks = body.as_bytes().chunks(chunk_bytes);
-        let (mut form, mut parts) = (Multipart::new("b", || Ok(chunks.next().map(Bytes::from))), Vec::new());
+        let mut form = Multipart::new("b", || Ok(chunks.next().map(Bytes::from)));
+        let mut parts = Vec::new();
         while let Some(name) = form.next_part()? {
             let pieces = std::iter::from_fn(|| form.content().transpose()).collect::<Result<Vec<_>, _>>()?;
             parts.push((name, pieces.concat()));
