@@ -116,7 +116,8 @@ fn the_tables_of_the_manual_state_the_real_defaults() {
     let mut wrong = Vec::new();
     for entry in fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs")).unwrap() {
         let path = entry.unwrap().path();
-        if path.extension().is_none_or(|extension| extension != "md") {
+        // That page also gives the defaults of OpenSandbox's daemon.
+        if path.ends_with("migrating.md") || path.extension().is_none_or(|extension| extension != "md") {
             continue;
         }
         let page = fs::read_to_string(&path).unwrap();
