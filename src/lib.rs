@@ -27,7 +27,12 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::entrypoint::Entrypoint;
 use crate::hardening::Protections;
 use crate::http::{Acceptor, Server};
-use crate::telemetry::{Exporter, HostMetrics};
+#[doc(hidden)]
+pub use crate::http::{
+    events::LineSplitter,
+    transfer::{Multipart, boundary, first_range},
+};
+use crate::telemetry::{Exporter, HostSampler};
 
 /// How long shutdown waits for the last events to reach their clients, and for layers to be removed.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
@@ -41,7 +46,7 @@ struct App {
     pub sessions: Arc<Sessions>,
     pub commands: Arc<Commands>,
     pub terminals: Arc<Terminals>,
-    pub host_metrics: HostMetrics,
+    pub host_metrics: HostSampler,
     pub hardening: Protections,
     pub interpreter: Arc<Interpreter>,
 }
@@ -127,12 +132,12 @@ async fn serve(
         sessions: sessions.clone(),
         commands: commands.clone(),
         terminals: terminals.clone(),
-        host_metrics: HostMetrics::start(),
+        host_metrics: HostSampler::start(),
         interpreter: interpreter.clone(),
         hardening,
     });
-    let server = Server::new(app.clone());
-    let exporter = Exporter::start(app);
+    let server = Server::new(live.clone(), sessions.peers().clone(), routes::table(&app));
+    let exporter = Exporter::start(&live.get(), sessions.clone(), app.host_metrics.clone());
     tokio::task::spawn_blocking(execd_sys::process::raw::release_startup_pages);
     if settings.init {
         tokio::spawn(host::reap_orphans());

@@ -4,6 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use execd_actors::Error;
+pub use execd_api::{API_KEY_HEADER, TOKEN_HEADER};
+use execd_api::{ErrorCode, Unauthorized, paths};
 use execd_budget::DESCRIPTORS;
 use execd_bwrap::Peers;
 use execd_conf::Settings;
@@ -19,68 +21,68 @@ use warp::reply::Response;
 use super::descriptors;
 use super::error::ApiError;
 use super::reply::json_reply;
-use crate::App;
-
-pub const TOKEN_HEADER: &str = "X-EXECD-ACCESS-TOKEN";
-/// How the SDKs send their API key, which serves as the token when there is no control plane.
-pub const API_KEY_HEADER: &str = "OPEN-SANDBOX-API-KEY";
 
 /// The most that `Peers::may_be_session` has open at once. Without them it says yes.
-const DESCRIPTORS_TO_JUDGE: usize = 2;
+const PEER_CHECK_FDS: usize = 2;
 
-/// Where a connection comes from. It is judged once, at its first request.
+/// Where a connection comes from. It is checked once, at its first request.
 #[derive(Clone)]
-pub struct Origin {
+pub struct Caller {
     own: SocketAddr,
     peer: SocketAddr,
     may_be_session: Arc<OnceCell<bool>>,
 }
 
-impl Origin {
+impl Caller {
     pub fn new(own: SocketAddr, peer: SocketAddr) -> Self {
         Self { own, peer, may_be_session: Arc::default() }
     }
 
-    /// Fails if it cannot tell for lack of descriptors. The next request is then judged anew.
+    /// Fails if it cannot tell for lack of descriptors. The next request is then checked again.
     async fn may_be_session(&self, peers: &Arc<Peers>) -> Result<bool, Error> {
-        let judge = async || {
-            let (peers, own, peer) = (peers.clone(), self.own, self.peer);
+        let check = async || {
+            let peers = peers.clone();
+            let Self { own, peer, .. } = *self;
             let may_be_session = peers.is_watching()
                 && spawn_blocking(move || peers.may_be_session(own, peer)).await.unwrap_or(true);
-            if may_be_session && !descriptors::can_open(DESCRIPTORS_TO_JUDGE) {
+            if may_be_session && !descriptors::can_open(PEER_CHECK_FDS) {
                 return Err(DESCRIPTORS.refuse().into());
             }
             Ok(may_be_session)
         };
-        self.may_be_session.get_or_try_init(judge).await.copied()
+        self.may_be_session.get_or_try_init(check).await.copied()
     }
 }
 
-pub async fn refusal(app: &App, origin: &Origin, request: &Request<Incoming>) -> Option<Response> {
-    let (settings, headers) = (app.settings.get(), request.headers());
+pub async fn refusal(
+    settings: &Settings,
+    peers: &Arc<Peers>,
+    caller: &Caller,
+    request: &Request<Incoming>,
+) -> Option<Response> {
+    let headers = request.headers();
     if let Some(token) = settings.access_token.expose() {
         let matches =
             |name| headers.get(name).is_some_and(|given| given.as_bytes().ct_eq(token.as_bytes()).into());
-        let error =
-            || serde_json::json!({ "error": format!("the {TOKEN_HEADER} header is missing or wrong") });
-        return (!matches(TOKEN_HEADER) && !matches(API_KEY_HEADER) && !is_scrape(&settings, request))
+        let error = || Unauthorized { error: format!("the {TOKEN_HEADER} header is missing or wrong") };
+        return (!matches(TOKEN_HEADER) && !matches(API_KEY_HEADER) && !is_scrape(settings, request))
             .then(|| json_reply(StatusCode::UNAUTHORIZED, &error()));
     }
-    let may_be_session = match origin.may_be_session(app.sessions.peers()).await {
+    let may_be_session = match caller.may_be_session(peers).await {
         Ok(verdict) => verdict,
         Err(refusal) => return Some(ApiError::from(refusal).into_response()),
     };
     if may_be_session {
         let message =
             "this connection may come from an isolated session; if it does not, set an access token";
-        return Some(ApiError::new(StatusCode::FORBIDDEN, "FORBIDDEN", message).into_response());
+        return Some(ApiError::of(ErrorCode::Forbidden, message).into_response());
     }
     // Any web page can make a browser call loopback, or point its own name there.
     let foreign = [HOST, ORIGIN]
         .into_iter()
         .find(|name| settings.host.is_loopback() && !headers.get_all(name).iter().all(is_local))?;
     let message = format!("the {foreign} header names another site; set an access token to allow that");
-    Some(ApiError::new(StatusCode::FORBIDDEN, "FORBIDDEN", message).into_response())
+    Some(ApiError::of(ErrorCode::Forbidden, message).into_response())
 }
 
 /// Prometheus can send a token only as `Authorization: Bearer`. That opens the metrics alone.
@@ -93,7 +95,7 @@ fn is_scrape(settings: &Settings, request: &Request<Incoming>) -> bool {
     let mut tokens =
         [&settings.metrics_token, &settings.access_token].into_iter().flat_map(|token| token.expose());
     scheme.eq_ignore_ascii_case(b"Bearer ")
-        && matches!(request.uri().path(), "/metrics" | "/metrics/prometheus")
+        && matches!(request.uri().path(), paths::METRICS | paths::METRICS_PROMETHEUS)
         && tokens.any(|token| given.ct_eq(token.as_bytes()).into())
 }
 

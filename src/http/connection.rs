@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use execd_api::{ErrorBody, ErrorCode};
 use execd_budget::{BODIES, Reservation, STREAMS};
 use execd_conf::LiveSettings;
 use rustix::io::Errno;
@@ -74,7 +75,9 @@ impl Connection {
 
     /// Sends a 408 or 429 for a request that hyper has not parsed, and so will not answer.
     pub fn refuse(&self, status: &str, message: &str) {
-        let body = serde_json::json!({ "code": "LIMIT_EXCEEDED", "message": message }).to_string();
+        let body =
+            ErrorBody { code: ErrorCode::LimitExceeded, message: message.into(), conflicts: Vec::new() };
+        let body = serde_json::to_string(&body).expect("it is plain data");
         let head = format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-type: application/json");
         let reply = format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
         let _ = self.stream.try_write(reply.as_bytes());

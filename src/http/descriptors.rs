@@ -6,13 +6,6 @@ use execd_budget::DESCRIPTORS;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 
-/// How many are open.
-pub fn used() -> u64 {
-    // Counting takes a descriptor, so it fails when all are in use.
-    let count = procfs::process::Process::myself().and_then(|daemon| daemon.fd_count());
-    count.map_or(DESCRIPTORS.limit(), |count| count as u64)
-}
-
 /// Whether `count` more can be opened now.
 pub fn can_open(count: usize) -> bool {
     (0..count).map(|_| eventfd(0, EventfdFlags::CLOEXEC)).collect::<Result<Vec<_>, _>>().is_ok()

@@ -1,9 +1,11 @@
-//! The one place where failures become HTTP replies.
+//! The one place where failures become HTTP replies. A code decides its status, except in the
+//! constructors here that keep one of OpenSandbox's irregular pairs.
 
 use execd_actors::Error;
+use execd_actors::terminal::Refusal;
+use execd_api::{ErrorBody, ErrorCode};
 use execd_layers::LayerError;
 use hyper::StatusCode;
-use serde::Serialize;
 use warp::Reply;
 use warp::reply::Response;
 
@@ -13,23 +15,23 @@ use super::reply::json_reply;
 /// Longer messages come only from echoing a huge input.
 const MAX_MESSAGE_BYTES: usize = 4096;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct ApiError {
-    #[serde(skip)]
     status: StatusCode,
-    code: &'static str,
-    message: String,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    conflicts: Vec<String>,
+    body: ErrorBody,
 }
 
 impl ApiError {
-    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        let mut message = message.into();
-        if (status.is_server_error() || code == "RUNTIME_ERROR")
+    pub fn of(code: ErrorCode, message: impl Into<String>) -> Self {
+        let status = StatusCode::from_u16(code.status()).expect("it has three digits");
+        Self::with_status(status, code, message.into())
+    }
+
+    fn with_status(status: StatusCode, code: ErrorCode, mut message: String) -> Self {
+        if (status.is_server_error() || code == ErrorCode::RuntimeError)
             && let Some(refusal) = descriptors::refusal_for(&message)
         {
-            return Self::new(StatusCode::TOO_MANY_REQUESTS, "LIMIT_EXCEEDED", refusal);
+            return Self::of(ErrorCode::LimitExceeded, refusal);
         }
         if message.len() > MAX_MESSAGE_BYTES {
             // The cause tends to come last, after the input.
@@ -37,82 +39,132 @@ impl ApiError {
                 ..message.ceil_char_boundary(message.len() - MAX_MESSAGE_BYTES / 2);
             message.replace_range(cut, "…");
         }
-        Self { status, code, message, conflicts: Vec::new() }
+        Self { status, body: ErrorBody { code, message, conflicts: Vec::new() } }
+    }
+
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self::with_status(
+            status,
+            serde_json::from_value(code.into()).expect("it is a string"),
+            message.into(),
+        )
+    }
+
+    pub fn with_code(mut self, code: &'static str) -> Self {
+        self.body.code = serde_json::from_value(code.into()).expect("it is a string");
+        self
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "INVALID_REQUEST_BODY", message)
+        Self::of(ErrorCode::InvalidRequestBody, message)
     }
 
-    pub fn with_code(self, code: &'static str) -> Self {
-        Self { code, ..self }
+    pub fn runtime(message: impl Into<String>) -> Self {
+        Self::of(ErrorCode::RuntimeError, message)
     }
 
     pub fn not_supported(message: impl Into<String>) -> Self {
         Error::NotSupported(message.into()).into()
     }
+
+    /// A limit on size, which unlike a limit on load will not go away on a retry.
+    pub fn too_large(message: impl Into<String>) -> Self {
+        Self::with_status(StatusCode::PAYLOAD_TOO_LARGE, ErrorCode::LimitExceeded, message.into())
+    }
+
+    /// A path in the request is missing or not allowed.
+    pub fn bad_path(message: impl Into<String>) -> Self {
+        Self::with_status(StatusCode::BAD_REQUEST, ErrorCode::RuntimeError, message.into())
+    }
+
+    /// The request's body stopped arriving.
+    pub fn stalled(message: impl Into<String>) -> Self {
+        Self::with_status(StatusCode::REQUEST_TIMEOUT, ErrorCode::InvalidRequestBody, message.into())
+    }
+
+    pub fn unknown_command(message: impl Into<String>) -> Self {
+        Self::with_status(StatusCode::NOT_FOUND, ErrorCode::InvalidRequestBody, message.into())
+    }
+
+    pub fn message(&self) -> &str {
+        &self.body.message
+    }
 }
 
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
-        let (status, code) = match &error {
-            Error::Invalid(_) => (StatusCode::BAD_REQUEST, "INVALID_REQUEST_BODY"),
-            Error::Path(_) => (StatusCode::BAD_REQUEST, "RUNTIME_ERROR"),
-            Error::NotFound(_) => (StatusCode::NOT_FOUND, "SESSION_NOT_FOUND"),
-            Error::NoCheckpoint(_) => (StatusCode::NOT_FOUND, "CHECKPOINT_NOT_FOUND"),
-            Error::Ended(_) => (StatusCode::CONFLICT, "SESSION_ENDED"),
-            Error::Busy(_) => (StatusCode::CONFLICT, "SESSION_BUSY"),
-            Error::TooMany(_) => (StatusCode::TOO_MANY_REQUESTS, "LIMIT_EXCEEDED"),
-            Error::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "SERVICE_UNAVAILABLE"),
-            Error::NotSupported(_) => (StatusCode::SERVICE_UNAVAILABLE, "NOT_SUPPORTED"),
-            Error::Layer(LayerError::Refused(_)) => (StatusCode::CONFLICT, "LAYER_REFUSED"),
+        let message = error.to_string();
+        let code = match error {
+            Error::Invalid(_) => ErrorCode::InvalidRequestBody,
+            Error::Path(_) => return Self::bad_path(message),
+            Error::NotFound(_) => ErrorCode::SessionNotFound,
+            Error::NoCheckpoint(_) => ErrorCode::CheckpointNotFound,
+            Error::Ended(_) => ErrorCode::SessionEnded,
+            Error::Busy(_) => ErrorCode::SessionBusy,
+            Error::TooMany(_) => ErrorCode::LimitExceeded,
+            Error::Unavailable(_) => ErrorCode::ServiceUnavailable,
+            Error::NotSupported(_) => ErrorCode::NotSupported,
+            Error::Layer(LayerError::Refused(_)) => ErrorCode::LayerRefused,
             Error::Layer(LayerError::Conflict { paths, .. }) => {
-                let conflicts = paths.iter().map(|path| path.to_string_lossy().into()).collect();
-                return Self {
-                    conflicts,
-                    ..Self::new(StatusCode::CONFLICT, "COMMIT_CONFLICT", error.to_string())
-                };
+                let mut conflict = Self::of(ErrorCode::CommitConflict, message);
+                conflict.body.conflicts = paths.iter().map(|path| path.to_string_lossy().into()).collect();
+                return conflict;
             }
             Error::Layer(
                 LayerError::TooLarge { .. } | LayerError::TooMany { .. } | LayerError::OverQuota,
-            ) => (StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED"),
-            Error::Layer(LayerError::Io(_)) | Error::Io(_) => {
-                (StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR")
-            }
+            ) => return Self::too_large(message),
+            Error::Layer(LayerError::Io(_)) | Error::Io(_) => ErrorCode::RuntimeError,
         };
-        Self::new(status, code, error.to_string())
+        Self::of(code, message)
     }
 }
 
 impl From<execd_files::Error> for ApiError {
     fn from(error: execd_files::Error) -> Self {
         use execd_files::Error;
-        let (status, code) = match &error {
-            Error::Invalid(_) | Error::Outside(_) => (StatusCode::BAD_REQUEST, "INVALID_REQUEST_BODY"),
-            Error::NotFound(_) => (StatusCode::NOT_FOUND, "FILE_NOT_FOUND"),
-            Error::ReadOnly(_) => (StatusCode::FORBIDDEN, "FORBIDDEN"),
-            Error::OverQuota(_) => (StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED"),
-            Error::Identity { .. } => (StatusCode::SERVICE_UNAVAILABLE, "FILESYSTEM_IDENTITY_UNAVAILABLE"),
-            Error::Ended => (StatusCode::CONFLICT, "SESSION_ENDED"),
-            Error::WorkspaceLost(_) => (StatusCode::CONFLICT, "LAYER_REFUSED"),
-            Error::TooMany(_) => (StatusCode::TOO_MANY_REQUESTS, "LIMIT_EXCEEDED"),
-            Error::Io(_) => (StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR"),
+        let code = match &error {
+            Error::Invalid(_) | Error::Outside(_) => ErrorCode::InvalidRequestBody,
+            Error::NotFound(_) => ErrorCode::FileNotFound,
+            Error::ReadOnly(_) => ErrorCode::Forbidden,
+            Error::OverQuota(_) => return Self::too_large(error.to_string()),
+            Error::Identity { .. } => ErrorCode::FilesystemIdentityUnavailable,
+            Error::Ended => ErrorCode::SessionEnded,
+            Error::WorkspaceLost(_) => ErrorCode::LayerRefused,
+            Error::TooMany(_) => ErrorCode::LimitExceeded,
+            Error::Io(_) => ErrorCode::RuntimeError,
         };
-        Self::new(status, code, error.to_string())
-    }
-}
-
-impl Reply for ApiError {
-    fn into_response(self) -> Response {
-        if self.status == StatusCode::INTERNAL_SERVER_ERROR {
-            tracing::warn!(cause = ?self.message, "a request failed");
-        }
-        json_reply(self.status, &self)
+        Self::of(code, error.to_string())
     }
 }
 
 impl From<execd_budget::Exceeded> for ApiError {
     fn from(error: execd_budget::Exceeded) -> Self {
         Error::from(error).into()
+    }
+}
+
+impl From<Refusal> for ApiError {
+    fn from(refusal: Refusal) -> Self {
+        Self::of(terminal_error_code(&refusal), refusal.to_string())
+    }
+}
+
+/// After a WebSocket's handshake, the code goes in an error frame instead of a reply.
+pub fn terminal_error_code(refusal: &Refusal) -> ErrorCode {
+    match refusal {
+        Refusal::Deleted => ErrorCode::ContextNotFound,
+        Refusal::Held => ErrorCode::AlreadyConnected,
+        Refusal::NotRunning => ErrorCode::ViewerRequiresRunningSession,
+        Refusal::Crowded(_) => ErrorCode::LimitExceeded,
+        Refusal::StartFailed(_) => ErrorCode::StartFailed,
+    }
+}
+
+impl Reply for ApiError {
+    fn into_response(self) -> Response {
+        if self.status == StatusCode::INTERNAL_SERVER_ERROR {
+            tracing::warn!(cause = ?self.message(), "a request failed");
+        }
+        json_reply(self.status, &self.body)
     }
 }

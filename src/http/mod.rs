@@ -1,4 +1,4 @@
-//! HTTP: accepting connections, authenticating, reading requests and streaming replies.
+//! HTTP: accepting connections, authenticating, routing, reading requests and streaming replies.
 
 mod accept;
 mod auth;
@@ -6,21 +6,21 @@ mod connection;
 mod descriptors;
 mod error;
 pub mod events;
+mod log_reply;
 mod proxy;
 mod reply;
 mod reply_body;
 pub mod request;
-mod route_table;
+mod routing;
 mod server;
 pub mod transfer;
 pub mod websocket;
 
 pub use self::accept::Acceptor;
-pub use self::auth::TOKEN_HEADER;
 pub use self::connection::MIN_READ_BYTES;
-pub use self::descriptors::used;
-pub use self::error::ApiError;
+pub use self::error::{ApiError, terminal_error_code};
+pub use self::log_reply::log_reply;
 pub use self::reply::{Answer, Routes, done, json_reply, rfc3339};
 pub use self::reply_body::holding;
-pub use self::route_table::{allowed_methods, find};
+pub use self::routing::{Group, Operation, Params, Route, Table, document, param, params};
 pub use self::server::Server;

@@ -1,4 +1,4 @@
-//! Accepts connections and hands their requests to the guard, then to the routes.
+//! Accepts connections and hands their requests to `auth`, then to the proxy or a route.
 
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
@@ -9,16 +9,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use execd_budget::BodyCharge;
+use execd_bwrap::Peers;
+use execd_conf::LiveSettings;
 use execd_sys::failpoint;
 use futures_util::FutureExt;
 use http_body_util::Either;
-use hyper::StatusCode;
-use hyper::body::Body;
+use hyper::Request;
+use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
-use hyper::service::{Service, service_fn};
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warp::Reply;
@@ -29,28 +30,31 @@ use super::auth;
 use super::connection::{Connection, MIN_READ_BYTES};
 use super::error::ApiError;
 use super::proxy::{self, Proxy};
-use super::reply::Routes;
 use super::reply_body::{self, ReplyBody};
+use super::routing::Table;
 use crate::telemetry::RequestTimer;
-use crate::{App, routes};
 
-/// For the headers of a surplus connection's one request.
-const SURPLUS_HEADER_TIMEOUT: Duration = Duration::from_secs(2);
+/// For the headers of the one request that a connection over the limit may make.
+const OVER_LIMIT_HEADER_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Server {
-    app: Arc<App>,
-    routes: Routes,
-    proxy: Arc<Proxy>,
+    shared: Arc<Shared>,
     connections: TaskTracker,
     closing: CancellationToken,
 }
 
+/// What the requests of all connections use.
+struct Shared {
+    settings: LiveSettings,
+    peers: Arc<Peers>,
+    table: Table,
+    proxy: Arc<Proxy>,
+}
+
 impl Server {
-    pub fn new(app: Arc<App>) -> Self {
+    pub fn new(settings: LiveSettings, peers: Arc<Peers>, table: Table) -> Self {
         Self {
-            routes: routes::all(&app),
-            proxy: Arc::new(Proxy::new()),
-            app,
+            shared: Arc::new(Shared { settings, peers, table, proxy: Arc::new(Proxy::new()) }),
             connections: TaskTracker::new(),
             closing: CancellationToken::new(),
         }
@@ -59,26 +63,27 @@ impl Server {
     /// Serves until it is dropped.
     pub async fn accept(&self, mut acceptor: Acceptor) -> Infallible {
         loop {
-            let (connection, surplus) = acceptor.next().await;
-            self.serve(connection, surplus);
+            let (connection, over_limit) = acceptor.next().await;
+            self.serve(connection, over_limit);
         }
     }
 
-    fn serve(&self, connection: Connection, surplus: Option<OverLimit>) {
+    fn serve(&self, connection: Connection, over_limit: Option<OverLimit>) {
         let stream = &connection.stream;
         // Events are small, and each should leave at once.
         let _ = stream.set_nodelay(true);
-        let (app, routes) = (self.app.clone(), TowerToHyperService::new(warp::service(self.routes.clone())));
+        let shared = self.shared.clone();
         let (Ok(own), Ok(peer)) = (stream.local_addr(), stream.peer_addr()) else { return };
-        let proxy = self.proxy.clone();
-        let origin = auth::Origin::new(own, peer);
-        let asked = surplus.as_ref().map(|surplus| (surplus.shortage, Arc::new(AtomicBool::new(false))));
+        let caller = auth::Caller::new(own, peer);
+        let asked =
+            over_limit.as_ref().map(|over_limit| (over_limit.shortage, Arc::new(AtomicBool::new(false))));
         let has_asked = asked.as_ref().map(|(_, has_asked)| has_asked.clone());
         let state = connection.state.clone();
-        let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
+        let service = service_fn(move |mut request: Request<Incoming>| {
             tracing::debug!(method = %request.method(), path = request.uri().path(), "request");
-            let (app, routes, proxy, origin) = (app.clone(), routes.clone(), proxy.clone(), origin.clone());
-            let shed = asked.as_ref().and_then(|(shortage, has_asked)| {
+            let shared = shared.clone();
+            let caller = caller.clone();
+            let overload = asked.as_ref().and_then(|(shortage, has_asked)| {
                 has_asked.store(true, Relaxed);
                 shortage.refusal(&request)
             });
@@ -88,13 +93,18 @@ impl Server {
             let body_bytes = request.body().size_hint().exact().unwrap_or(u64::MAX);
             let is_safe = request.method().is_safe();
             async move {
-                let refusal = match shed {
-                    Some(shed) => Some(shed.into_response()),
-                    None => auth::refusal(&app, &origin, &request).await,
+                let Shared { settings, peers, table, proxy } = &*shared;
+                let refusal = match overload {
+                    Some(overload) => Some(overload.into_response()),
+                    None => auth::refusal(&settings.get(), peers, &caller, &request).await,
                 };
                 let destination = proxy::destination(&mut request, own.port());
-                let timer = match destination {
-                    Ok(None) => RequestTimer::start(request.method(), request.uri().path()),
+                let route = table.find(request.method(), request.uri().path());
+                let timer = match (&destination, route) {
+                    (Ok(None), Some(route)) => {
+                        RequestTimer::start(request.method(), route.label, route.file_operation)
+                    }
+                    (Ok(None), None) => RequestTimer::start_unmatched(request.method()),
                     _ => RequestTimer::start_proxied(request.method()),
                 };
                 let mut reply = match (refusal, destination) {
@@ -102,14 +112,17 @@ impl Server {
                     (None, Ok(None)) => {
                         let routing = AssertUnwindSafe(async {
                             failpoint::hit("route");
-                            BodyCharge::scope(routes.call(request)).await
+                            match route {
+                                Some(route) => BodyCharge::scope(route.answer(request)).await,
+                                None => table.unmatched(request.uri().path()),
+                            }
                         });
-                        let reply = routing.catch_unwind().await.unwrap_or_else(|_| Ok(panicked()))?;
+                        let reply = routing.catch_unwind().await.unwrap_or_else(|_| panicked());
                         let reply = if is_safe { reply_body::admit(reply) } else { reply };
                         reply.map(Either::Left)
                     }
                     (None, Ok(Some(port))) => {
-                        match proxy.forward(request, port, peer.ip(), &app.settings.get()).await {
+                        match proxy.forward(request, port, peer.ip(), &settings.get()).await {
                             Ok(reply) => reply.map(Either::Right),
                             Err(failure) => failure.into_response().map(Either::Left),
                         }
@@ -125,51 +138,52 @@ impl Server {
                 Ok::<_, Infallible>(timer.until_end_of(ReplyBody::wrap(reply, state)))
             }
         });
-        let patience = match surplus {
-            Some(_) => SURPLUS_HEADER_TIMEOUT,
-            None => self.app.settings.get().header_timeout.0,
+        let header_timeout = match over_limit {
+            Some(_) => OVER_LIMIT_HEADER_TIMEOUT,
+            None => self.shared.settings.get().header_timeout.0,
         };
         let closing = self.closing.clone();
         self.connections.spawn(async move {
             let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).keep_alive(surplus.is_none());
-            builder.header_read_timeout(Some(patience).filter(|patience| !patience.is_zero()));
+            builder.timer(TokioTimer::new()).keep_alive(over_limit.is_none());
+            builder.header_read_timeout(Some(header_timeout).filter(|timeout| !timeout.is_zero()));
             let mut serving = builder.serve_connection(TokioIo::new(connection), service).with_upgrades();
-            let dismissed = surplus.map_or(closing, |surplus| surplus.displaced);
-            match dismissed.run_until_cancelled(&mut serving).await {
+            let close = over_limit.map_or(closing, |over_limit| over_limit.displaced);
+            match close.run_until_cancelled(&mut serving).await {
                 None if has_asked.is_some_and(|has_asked| !has_asked.load(Relaxed)) => {}
                 None => {
                     Pin::new(&mut serving).graceful_shutdown();
-                    drop(serving.await);
+                    let _ = serving.await;
                 }
                 Some(outcome) => {
                     let Some(http1::Parts { io, read_buf, .. }) = serving.into_parts() else { return };
                     let connection = io.into_inner();
                     // An idle connection just closes: its client would take a reply for that of its next request.
                     if outcome.as_ref().is_err_and(hyper::Error::is_timeout) && !read_buf.is_empty() {
-                        let message = format!("the headers took longer than header_timeout ({patience:?})");
+                        let message =
+                            format!("the headers took longer than header_timeout ({header_timeout:?})");
                         connection.refuse("408 Request Timeout", &message);
                     }
                     drop(read_buf);
                     if connection.state.must_drain.load(Relaxed)
                         || outcome.is_err_and(|error| error.is_parse())
                     {
-                        dismissed.run_until_cancelled(connection.drain()).await;
+                        close.run_until_cancelled(connection.drain()).await;
                     }
                 }
             }
         });
     }
 
-    /// Closes idle connections, and waits up to `patience` for the replies in progress.
-    pub async fn drain(&self, patience: Duration) {
+    /// Closes idle connections, and waits up to `grace` for the replies in progress.
+    pub async fn drain(&self, grace: Duration) {
         self.closing.cancel();
         self.connections.close();
-        drop(tokio::time::timeout(patience, self.connections.wait()).await);
+        let _ = tokio::time::timeout(grace, self.connections.wait()).await;
     }
 }
 
 fn panicked() -> Response {
     let message = "the request met an internal error, which the daemon's standard error describes";
-    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR", message).into_response()
+    ApiError::runtime(message).into_response()
 }

@@ -3,27 +3,56 @@
 use std::sync::Arc;
 
 use execd_actors::Error;
+use execd_api::daemon::HostMetrics;
+use execd_api::paths;
 use futures_util::stream;
 use hyper::header::{ACCEPT, CONTENT_TYPE, VARY};
 use hyper::{HeaderMap, StatusCode};
+use serde_json::json;
 use tokio::time::{MissedTickBehavior, interval};
 use warp::header::headers_cloned;
 use warp::reply::with_header;
-use warp::{Filter, Reply, get, path};
+use warp::{Filter, Reply};
 
-use super::{first_of, route, with};
+use super::with;
 use crate::App;
 use crate::http::events::{Frames, event_stream};
 use crate::http::request::{Query, query};
-use crate::http::{Answer, Routes, json_reply};
+use crate::http::{Answer, Group, Route, json_reply};
 use crate::telemetry::{self, PERIOD};
 
-pub fn routes(app: &Arc<App>) -> Routes {
-    first_of([
-        route(path!("metrics").and(get()).and(headers_cloned()).and(with(app)).map(negotiated)),
-        route(path!("metrics" / "prometheus").and(get()).and(with(app)).map(exposition)),
-        route(path!("metrics" / "watch").and(get()).and(query()).and(with(app)).map(watch)),
-    ])
+pub fn routes(app: &Arc<App>) -> Group {
+    const UNREADABLE: &str = "/proc cannot be read";
+    let routes = vec![
+        Route::get(paths::METRICS, headers_cloned().and(with(app)).map(negotiated), |mut doc| {
+            let text = "The latest sample, or the Prometheus metrics if `Accept` prefers text";
+            let content = json!({
+                "application/json": { "schema": doc.schema::<HostMetrics>() },
+                "text/plain": { "schema": { "type": "string" } },
+            });
+            doc.id("getHostMetrics")
+                .summary("Get the host's CPU and memory use")
+                .accepts_metrics_token()
+                .response(200, json!({ "description": text, "content": content }))
+                .status(500, UNREADABLE)
+        }),
+        Route::get(paths::METRICS_PROMETHEUS, with(app).map(exposition), |doc| {
+            let content = json!({ "text/plain": { "schema": { "type": "string" } } });
+            doc.id("scrapeMetrics")
+                .summary("Get the daemon's own metrics")
+                .accepts_metrics_token()
+                .response(200, json!({ "description": "Prometheus's text format", "content": content }))
+        }),
+        Route::get(paths::METRICS_WATCH, query().and(with(app)).map(watch), |doc| {
+            doc.id("watchHostMetrics")
+                .summary("Follow the host's CPU and memory use")
+                .sse()
+                .events::<HostMetrics>(200, "One sample every second")
+                .status(400, "A parameter is malformed")
+                .status(500, UNREADABLE)
+        }),
+    ];
+    Group::new("daemon", routes)
 }
 
 fn negotiated(headers: HeaderMap, app: Arc<App>) -> impl Reply {

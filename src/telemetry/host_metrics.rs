@@ -4,22 +4,13 @@
 use std::io;
 use std::time::Duration;
 
+use execd_api::daemon::HostMetrics;
 use execd_sys::IoContext;
 use procfs::{Current, CurrentSI, KernelStats, Meminfo};
-use serde::Serialize;
 use tokio::sync::watch;
 
 pub const PERIOD: Duration = Duration::from_secs(1);
 const MIB: f64 = (1 << 20) as f64;
-
-#[derive(Serialize)]
-pub struct Snapshot {
-    cpu_count: usize,
-    pub cpu_used_pct: f64,
-    mem_total_mib: f64,
-    mem_used_mib: f64,
-    timestamp: u128,
-}
 
 /// Clock ticks since boot, over all CPUs.
 #[derive(Clone, Copy, Default)]
@@ -33,7 +24,7 @@ impl Ticks {
     fn read() -> Result<Self, String> {
         let KernelStats { total, cpu_time, .. } =
             KernelStats::current().map_err(|error| error.to_string())?;
-        // SandboxChild time is part of user time already.
+        // Guest time is part of user time already.
         let optional: u64 = [total.irq, total.softirq, total.steal].into_iter().flatten().sum();
         let busy = total.user + total.nice + total.system + optional;
         Ok(Self { cpus: cpu_time.len(), busy, idle: total.idle + total.iowait.unwrap_or(0) })
@@ -41,15 +32,17 @@ impl Ticks {
 
     fn percent_since(self, earlier: Self) -> f64 {
         // The iowait count can go backwards.
-        let (busy, idle) = (self.busy.saturating_sub(earlier.busy), self.idle.saturating_sub(earlier.idle));
+        let busy = self.busy.saturating_sub(earlier.busy);
+        let idle = self.idle.saturating_sub(earlier.idle);
         (busy as f64 * 1e4 / (busy + idle).max(1) as f64).round() / 100.0
     }
 }
 
 /// The number of CPUs and their use over the last period, or why those are unknown.
-pub struct HostMetrics(watch::Receiver<Result<(usize, f64), String>>);
+#[derive(Clone)]
+pub struct HostSampler(watch::Receiver<Result<(usize, f64), String>>);
 
-impl HostMetrics {
+impl HostSampler {
     /// During the first period, CPU use is the average since boot.
     pub fn start() -> Self {
         let mut earlier = Ticks::default();
@@ -61,22 +54,22 @@ impl HostMetrics {
         tokio::spawn(async move {
             while !publish.is_closed() {
                 tokio::time::sleep(PERIOD).await;
-                drop(publish.send(sample()));
+                let _ = publish.send(sample());
             }
         });
         Self(latest)
     }
 
-    pub fn snapshot(&self) -> io::Result<Snapshot> {
+    pub fn snapshot(&self) -> io::Result<HostMetrics> {
         let (cpu_count, cpu_used_pct) =
             self.0.borrow().clone().map_err(io::Error::other).context("read /proc/stat")?;
         let (total, available) = memory_bytes();
-        Ok(Snapshot {
+        Ok(HostMetrics {
             cpu_count,
             cpu_used_pct,
             mem_total_mib: total as f64 / MIB,
             mem_used_mib: total.saturating_sub(available) as f64 / MIB,
-            timestamp: crate::http::events::unix_milliseconds(),
+            timestamp: execd_api::unix_milliseconds(),
         })
     }
 }

@@ -12,8 +12,6 @@ use prometheus::HistogramVec;
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
 
-use crate::http;
-
 pub const REQUEST_DURATION: &str = "execd_http_request_duration_seconds";
 pub const FILE_DURATION: &str = "execd_file_operation_duration_seconds";
 
@@ -45,18 +43,15 @@ pub struct RequestTimer {
 }
 
 impl RequestTimer {
-    pub fn start(method: &Method, path: &str) -> Self {
-        match http::find(method.as_str(), path) {
-            Some(route) => Self::new(method, &route.label, route.file_operation),
-            None => Self::new(method, "unknown", None),
-        }
-    }
-
     pub fn start_proxied(method: &Method) -> Self {
-        Self::new(method, PROXY_ROUTE, None)
+        Self::start(method, PROXY_ROUTE, None)
     }
 
-    fn new(method: &Method, route: &'static str, file_operation: Option<&'static str>) -> Self {
+    pub fn start_unmatched(method: &Method) -> Self {
+        Self::start(method, "unknown", None)
+    }
+
+    pub fn start(method: &Method, route: &'static str, file_operation: Option<&'static str>) -> Self {
         let usual = ["GET", "POST", "DELETE", "PUT", "PATCH", "HEAD", "OPTIONS"];
         Self {
             began: Instant::now(),

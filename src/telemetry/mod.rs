@@ -12,7 +12,7 @@ use prometheus::core::Collector as _;
 use prometheus::proto::MetricFamily;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, TextEncoder};
 
-pub use self::host_metrics::{HostMetrics, PERIOD};
+pub use self::host_metrics::{HostSampler, PERIOD};
 pub use self::http::RequestTimer;
 pub use self::otlp::{Collector, Exporter};
 
@@ -42,13 +42,19 @@ fn gauge(name: &str, help: &str, label: &str, values: &[(&str, u64)]) -> Vec<Met
     gauge.collect()
 }
 
+fn open_fds() -> u64 {
+    // Counting takes a descriptor, so it fails when all are in use.
+    let count = procfs::process::Process::myself().and_then(|daemon| daemon.fd_count());
+    count.map_or(execd_budget::DESCRIPTORS.limit(), |count| count as u64)
+}
+
 fn budgets() -> Vec<MetricFamily> {
     let each = |value: fn(&Budget) -> u64| -> Vec<_> {
         execd_budget::ALL.iter().map(|budget| (budget.setting, value(budget))).collect()
     };
     let mut used = each(Budget::used);
     used.retain(|(setting, _)| *setting != execd_budget::DESCRIPTORS.setting);
-    used.push((execd_budget::DESCRIPTORS.setting, crate::http::used()));
+    used.push((execd_budget::DESCRIPTORS.setting, open_fds()));
     let limits: Vec<_> = each(Budget::limit).into_iter().filter(|(_, limit)| *limit != u64::MAX).collect();
     let help = "Requests that were refused because a budget was used up.";
     let refusals = metrics::counter("execd_budget_refusals_total", help, "setting", &[]);

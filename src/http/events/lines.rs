@@ -96,7 +96,9 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let text = format!("a\n\nb\r\n{}\ntail", "€".repeat(400_000));
         for largest_chunk in [3, 4096, 2 << 20] {
-            let (mut splitter, mut pieces, mut rest) = (LineSplitter::default(), Vec::new(), text.as_bytes());
+            let mut splitter = LineSplitter::default();
+            let mut pieces = Vec::new();
+            let mut rest = text.as_bytes();
             let mut collect = |piece: &[u8]| pieces.push(String::from_utf8(piece.to_vec()).unwrap());
             while !rest.is_empty() {
                 let mut chunk = rest.split_off(..random.usize(1..=largest_chunk).min(rest.len())).unwrap();

@@ -4,14 +4,15 @@ use std::future::poll_fn;
 use std::sync::LazyLock;
 use std::task::Poll;
 
+use execd_api::Event;
 use execd_budget::{Reservation, STREAMS};
-use execd_shell::{Outcome, OutputEvent};
-use serde_json::json;
+use execd_shell::{Outcome, Output, OutputEvent};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::time::Interval;
 
-use super::{Frames, OutputEncoder, Source};
+use super::encoder::OutputEncoder;
+use super::frames::Frames;
 
 /// More output than this is framed only with a permit.
 const BULK_BYTES: usize = 1 << 10;
@@ -22,6 +23,23 @@ const WORK_UNITS_PER_TURN: usize = 8;
 /// runtime thread busy. Streams take turns at it instead, and leave one thread to all other requests.
 static FRAMING: LazyLock<Semaphore> =
     LazyLock::new(|| Semaphore::new(Handle::current().metrics().num_workers().saturating_sub(1).max(1)));
+
+/// Where a stream's output comes from.
+pub trait Source: Send + Sync + 'static {
+    /// How many chunks it may read ahead of its reader.
+    const QUEUED_CHUNKS: usize = 3;
+
+    /// `None` before `Finished` means that the rest is lost. This must be cancel safe.
+    fn next(&mut self) -> impl Future<Output = Option<OutputEvent>> + Send + Sync;
+}
+
+impl Source for Output {
+    const QUEUED_CHUNKS: usize = 0;
+
+    fn next(&mut self) -> impl Future<Output = Option<OutputEvent>> + Send + Sync {
+        self.next()
+    }
+}
 
 pub struct OutputStream<S> {
     source: S,
@@ -43,8 +61,7 @@ impl End {
             Self::Finished(outcome) => conclude(frames, outcome),
             Self::Expired => {
                 let cause = "this reader fell behind the output that is kept";
-                let error = json!({ "ename": "OutputExpired", "evalue": cause, "traceback": [] });
-                frames.event("error", json!({ "error": error }));
+                frames.write(&Event::error("OutputExpired", cause));
             }
         }
     }

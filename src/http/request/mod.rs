@@ -1,5 +1,4 @@
-//! Reads a request's JSON body and query. Errors become replies, not warp rejections: a rejection
-//! would try the next route, with the body already spent.
+//! Reads a request's JSON body and query. Errors become replies, not warp rejections, which name no cause.
 
 mod receive;
 
@@ -7,6 +6,8 @@ use std::convert::Infallible;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use execd_api::ErrorCode;
+use execd_conf::LiveSettings;
 use serde::de::DeserializeOwned;
 use warp::{Filter, Rejection};
 
@@ -18,10 +19,13 @@ use crate::App;
 pub struct Body(Result<Vec<u8>, ApiError>);
 
 pub fn body(app: &Arc<App>) -> impl Filter<Extract = (Body,), Error = Rejection> + Clone + use<> {
-    let app = app.clone();
+    json_body(app.settings.clone())
+}
+
+pub fn json_body(settings: LiveSettings) -> impl Filter<Extract = (Body,), Error = Rejection> + Clone {
     warp::header::optional("content-length").and(warp::body::stream()).then(move |length, stream| {
-        let app = app.clone();
-        async move { Body(receive::read_json(stream, length, &app.settings.get()).await) }
+        let settings = settings.get();
+        async move { Body(receive::read_json(stream, length, &settings).await) }
     })
 }
 
@@ -65,8 +69,7 @@ impl Query {
     }
 
     pub fn required(&self, key: &str) -> Result<&str, ApiError> {
-        self.get(key)
-            .ok_or_else(|| ApiError::invalid(format!("the query lacks `{key}`")).with_code("MISSING_QUERY"))
+        self.get(key).ok_or_else(|| ApiError::of(ErrorCode::MissingQuery, format!("the query lacks `{key}`")))
     }
 
     /// Every value of `key`.

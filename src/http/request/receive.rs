@@ -6,7 +6,6 @@ use bytes::{Buf, Bytes};
 use execd_budget::{BODIES, BodyCharge, Reservation};
 use execd_conf::Settings;
 use futures_util::{Stream, StreamExt};
-use hyper::StatusCode;
 use tokio::time::{Instant, timeout};
 
 use crate::http::connection::{STALL_CHECK_INTERVAL, STALL_TIMEOUT_UNDER_PRESSURE};
@@ -57,18 +56,19 @@ impl<S: Stream<Item = Result<B, warp::Error>> + Unpin, B: Buf> BodyReader<S> {
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>, ApiError> {
-        let stalled = |message| ApiError::new(StatusCode::REQUEST_TIMEOUT, "INVALID_REQUEST_BODY", message);
         let began = Instant::now();
         let chunk = loop {
             if self.waited + began.elapsed() >= STALL_TIMEOUT_UNDER_PRESSURE
                 && BODIES.refusals() > self.refusals_before
             {
-                return Err(stalled("the body stopped arriving while bodies_total_max_bytes was reached"));
+                return Err(ApiError::stalled(
+                    "the body stopped arriving while bodies_total_max_bytes was reached",
+                ));
             }
             match timeout(STALL_CHECK_INTERVAL, self.stream.next()).await {
                 Ok(chunk) => break chunk.transpose(),
                 Err(_) if began.elapsed() < self.stall_timeout => {}
-                Err(_) => return Err(stalled("the body stopped arriving for stall_timeout")),
+                Err(_) => return Err(ApiError::stalled("the body stopped arriving for stall_timeout")),
             }
         };
         let chunk = chunk.map_err(|error| ApiError::invalid(format!("cannot read the body: {error}")))?;
@@ -103,7 +103,7 @@ pub async fn read_json(
     }
     let growth = count_values(&bytes, settings.max_json_depth)? * PARSED_VALUE_BYTES;
     if growth > TINY_BODY_BYTES.max(BODIES.limit() / 2) {
-        return Err(too_large(format!(
+        return Err(ApiError::too_large(format!(
             "the body has so many values that they would take over half of bodies_total_max_bytes ({})",
             BODIES.limit()
         )));
@@ -120,20 +120,18 @@ async fn make_room(
     limit: u64,
 ) -> Result<(), ApiError> {
     if needed > limit {
-        return Err(too_large(format!("the body exceeds max_body_bytes ({limit})")));
+        return Err(ApiError::too_large(format!("the body exceeds max_body_bytes ({limit})")));
     }
     if needed > charge.amount() {
         let capacity = needed.max(charge.amount() * 2).min(limit);
         reserve(charge, capacity).await?;
         // With no limit set, a client can declare more than there is.
         let more = usize::try_from(capacity).unwrap_or(usize::MAX) - bytes.len();
-        bytes.try_reserve_exact(more).map_err(|error| too_large(format!("cannot hold the body: {error}")))?;
+        bytes
+            .try_reserve_exact(more)
+            .map_err(|error| ApiError::too_large(format!("cannot hold the body: {error}")))?;
     }
     Ok(())
-}
-
-fn too_large(message: String) -> ApiError {
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED", message)
 }
 
 /// Counts keys and values, and each array or object twice more. It also checks the depth, because the
@@ -146,7 +144,9 @@ fn count_values(json: &[u8], max_depth: usize) -> Result<u64, ApiError> {
         match byte {
             b'"' => rest = after_string(rest),
             b'[' | b'{' if depth == max_depth => {
-                return Err(too_large(format!("the body nests deeper than max_json_depth ({max_depth})")));
+                return Err(ApiError::too_large(format!(
+                    "the body nests deeper than max_json_depth ({max_depth})"
+                )));
             }
             b'[' | b'{' => {
                 depth += 1;

@@ -3,35 +3,28 @@
 use std::sync::Arc;
 
 use execd_actors::Context;
+use execd_api::ErrorCode;
+use execd_api::code::{ContextInfo, ContextRequest};
 use hyper::StatusCode;
-use serde::Deserialize;
-use serde_json::{Value, json};
 
 use crate::App;
 use crate::http::request::{Body, Query};
 use crate::http::{Answer, ApiError, done, json_reply};
 
-#[derive(Deserialize)]
-#[serde(expecting = "an object with `language`")]
-struct Fields {
-    language: String,
-    cwd: Option<String>,
-}
-
-fn describe(context: &Context) -> Value {
-    let mut fields = json!({ "id": context.id, "language": context.spec.language });
-    if let Some(cwd) = &context.spec.cwd {
-        fields["cwd"] = cwd.to_string_lossy().into();
+fn describe(context: &Context) -> ContextInfo {
+    ContextInfo {
+        cwd: context.spec.cwd.as_ref().map(|cwd| cwd.to_string_lossy().into()),
+        id: context.id.clone(),
+        language: context.spec.language.clone(),
     }
-    fields
 }
 
 fn not_found(id: &str) -> ApiError {
-    ApiError::new(StatusCode::NOT_FOUND, "CONTEXT_NOT_FOUND", format!("context {id} not found"))
+    ApiError::of(ErrorCode::ContextNotFound, format!("context {id} not found"))
 }
 
 pub async fn create(body: Body, app: Arc<App>) -> Answer {
-    let Fields { language, cwd } = body.json()?;
+    let ContextRequest { language, cwd } = body.json()?;
     if matches!(language.as_str(), "" | "command" | "background-command" | "sql") {
         return Err(ApiError::invalid(format!("the language {language:?} has no contexts")));
     }
@@ -41,7 +34,7 @@ pub async fn create(body: Body, app: Arc<App>) -> Answer {
 
 pub fn list(query: Query, app: Arc<App>) -> Answer {
     let contexts = app.interpreter.list(query.get("language"));
-    Ok(json_reply(StatusCode::OK, &Value::from_iter(contexts.iter().map(|context| describe(context)))))
+    Ok(json_reply(StatusCode::OK, &Vec::from_iter(contexts.iter().map(|context| describe(context)))))
 }
 
 pub fn get(id: String, app: Arc<App>) -> Answer {

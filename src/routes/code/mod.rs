@@ -5,22 +5,70 @@ mod run;
 
 use std::sync::Arc;
 
-use warp::{Filter, delete, get, path, post};
+use execd_api::code::{CodeRequest, ContextInfo, ContextRequest};
+use execd_api::{Event, Timestamped, paths};
+use warp::Filter;
 
-use super::{first_of, route, with};
+use super::{body, command, with};
 use crate::App;
-use crate::http::Routes;
-use crate::http::request::{body, query};
+use crate::http::request::query;
+use crate::http::{Group, Route, param};
 
-pub fn routes(app: &Arc<App>) -> Routes {
-    let group = first_of([
-        route(path::end().and(post()).and(query()).and(body(app)).and(with(app)).then(run::start)),
-        route(path::end().and(delete()).and(query()).and(with(app)).then(super::command::interrupt)),
-        route(path!("context").and(post()).and(body(app)).and(with(app)).then(contexts::create)),
-        route(path!("contexts").and(get()).and(query()).and(with(app)).map(contexts::list)),
-        route(path!("contexts").and(delete()).and(query()).and(with(app)).then(contexts::delete_all)),
-        route(path!("contexts" / String).and(get()).and(with(app)).map(contexts::get)),
-        route(path!("contexts" / String).and(delete()).and(with(app)).then(contexts::delete)),
-    ]);
-    path("code").and(group).boxed()
+pub fn routes(app: &Arc<App>) -> Group {
+    const UNKNOWN: &str = "There is no such context";
+    let id = || param("context_id");
+    let routes =
+        vec![
+            Route::post(paths::CODE, query().and(body(app)).and(with(app)).then(run::start), |doc| {
+                doc.id("runCode")
+                    .summary("Run a cell, SQL or a command")
+                    .sse()
+                    .body::<CodeRequest>()
+                    .events::<Timestamped<Event>>(200, "The cell")
+                    .status(429, "There are `max_contexts` contexts, or `max_commands` running commands")
+                    .status(500, "The language or context is unknown, or a kernel did not start")
+            }),
+            Route::delete(paths::CODE, query().and(with(app)).then(command::interrupt), |doc| {
+                doc.id("interruptCode")
+                    .summary("Interrupt what is running. A context keeps its state")
+                    .required_query("id", "The `text` of the `init` event")
+                    .status(200, "It has been interrupted")
+                    .status(400, "There is no `id`")
+                    .status(500, "The id is unknown, or Jupyter refused")
+            }),
+            Route::post(paths::CREATE_CONTEXT, body(app).and(with(app)).then(contexts::create), |doc| {
+                doc.id("createContext")
+                    .summary("Start a kernel")
+                    .body::<ContextRequest>()
+                    .json::<ContextInfo>(200, "The kernel has answered")
+                    .status(429, "There are `max_contexts` contexts")
+                    .status(500, "The language is unknown, or its kernel did not start")
+            }),
+            Route::get(paths::CONTEXTS, query().and(with(app)).map(contexts::list), |doc| {
+                doc.id("listContexts")
+                    .summary("List the contexts")
+                    .query::<String>("language", "")
+                    .json::<Vec<ContextInfo>>(200, "In no order")
+            }),
+            Route::delete(paths::CONTEXTS, query().and(with(app)).then(contexts::delete_all), |doc| {
+                doc.id("deleteContexts")
+                    .summary("End every context of a language")
+                    .required_query("language", "")
+                    .status(200, "They have ended")
+                    .status(400, "There is no `language`")
+            }),
+            Route::get(paths::CONTEXT, id().and(with(app)).map(contexts::get), |doc| {
+                doc.id("getContext")
+                    .summary("Describe a context")
+                    .json::<ContextInfo>(200, "The context")
+                    .status(404, UNKNOWN)
+            }),
+            Route::delete(paths::CONTEXT, id().and(with(app)).then(contexts::delete), |doc| {
+                doc.id("deleteContext")
+                    .summary("End a context's cell and kernel")
+                    .status(200, "It has ended")
+                    .status(404, UNKNOWN)
+            }),
+        ];
+    Group::new("code", routes)
 }

@@ -1,82 +1,101 @@
 //! `/command` and `/session`: commands on the host, with no isolation.
 
-mod log_reply;
-mod outcome;
-mod session;
+mod shell;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use execd_actors::{Command, CommandRequest, FollowError, Follower, Invocation};
+use execd_actors::{self as actors, Command, FollowError, Follower, Invocation};
+use execd_api::command::{CURSOR_HEADER, CommandList, CommandRequest, CommandStatus};
+use execd_api::{Encoding, ErrorCode, Event, Timestamped, paths};
 use execd_conf::Span;
 use execd_shell::OutputEvent;
 use futures_util::stream;
 use hyper::{HeaderMap, StatusCode};
-use serde::Deserialize;
 use serde_json::json;
+use warp::header::headers_cloned;
 use warp::reply::Response;
-use warp::{Filter, Reply, delete, get, path, post};
+use warp::{Filter, Reply};
 
-pub use self::log_reply::{log_reply, with_log_failure};
-use super::{first_of, route, with};
+pub use self::shell::routes as shell_routes;
+pub use super::outcome::with_log_failure;
+use super::{body, outcome, with};
 use crate::App;
-use crate::http::events::{Encoding, EventId, Frames, OutputEncoder, Source, continue_output, event_stream};
-use crate::http::request::{Body, Query, body, query};
-use crate::http::{Answer, ApiError, Routes, done, json_reply};
+use crate::http::events::{EventId, Frames, OutputEncoder, Source, event_stream, output_stream};
+pub use crate::http::log_reply;
+use crate::http::request::{Body, Query, query};
+use crate::http::{Answer, ApiError, Group, Route, done, json_reply, param};
 
-const CURSOR_HEADER: &str = "EXECD-COMMANDS-TAIL-CURSOR";
 const DEFAULT_LIST_LIMIT: usize = 1000;
 
-pub fn routes(app: &Arc<App>) -> Routes {
-    let headers = warp::header::headers_cloned();
-    first_of([
-        route(path!("command").and(post()).and(query()).and(body(app)).and(with(app)).then(start)),
-        route(path!("command").and(delete()).and(query()).and(with(app)).then(interrupt)),
-        route(path!("command").and(get()).and(query()).and(with(app)).map(list)),
-        route(path!("command" / "status" / String).and(get()).and(with(app)).map(status)),
-        route(path!("command" / String / "logs").and(get()).and(query()).and(with(app)).map(logs)),
-        route(
-            path!("command" / String / "events")
-                .and(get())
-                .and(query())
-                .and(headers)
-                .and(with(app))
-                .map(resume),
+pub fn routes(app: &Arc<App>) -> Group {
+    const UNKNOWN: &str = "There is no such command";
+    let id = || param("command_id");
+    let routes = vec![
+        Route::post(paths::COMMAND, query().and(body(app)).and(with(app)).then(start), |doc| {
+            doc.id("runCommand")
+                .summary("Run a command on the host")
+                .description("Hanging up stops nothing, and the stream can be resumed.")
+                .sse()
+                .body::<CommandRequest>()
+                .events::<Timestamped<Event>>(200, "The command, or for a background one only its start")
+                .status(429, "There are `max_commands` running commands")
+                .status(500, "I/O failed")
+        }),
+        Route::get(paths::COMMAND, query().and(with(app)).map(list), |doc| {
+            let limit = json!({ "type": "integer", "minimum": 0, "default": DEFAULT_LIST_LIMIT });
+            doc.id("listCommands")
+                .summary("List the commands")
+                .query::<bool>("running", "")
+                .query_with("limit", "", limit)
+                .json::<CommandList>(200, "Newest first")
+                .status(400, "A parameter is malformed")
+        }),
+        Route::delete(paths::COMMAND, query().and(with(app)).then(interrupt), |doc| {
+            doc.id("interruptCommand")
+                .summary("Interrupt a command, or delete a shell session")
+                .required_query("id", "The `text` of the `init` event")
+                .status(200, "Its processes are gone")
+                .status(400, "There is no `id`")
+                .status(500, "The id is unknown, or the command has finished")
+        }),
+        Route::get(paths::COMMAND_STATUS, id().and(with(app)).map(status), |doc| {
+            doc.id("getCommand")
+                .summary("Get a command's status")
+                .json::<CommandStatus>(200, "The status")
+                .status(404, UNKNOWN)
+        }),
+        Route::get(paths::COMMAND_LOGS, id().and(query()).and(with(app)).map(logs), |doc| {
+            doc.id("getCommandLogs")
+                .summary("Read a background command's output")
+                .cursor()
+                .log(CURSOR_HEADER, "The output from `cursor` on. At most the last 16 MiB are kept")
+                .status(400, "The cursor is malformed, or there is no such background command")
+                .status(500, "I/O failed")
+        }),
+        Route::get(
+            paths::COMMAND_EVENTS,
+            id().and(query()).and(headers_cloned()).and(with(app)).map(resume),
+            |doc| {
+                doc.id("followCommand")
+                    .summary("Follow a command's stream, or resume it")
+                    .query::<String>("after", "The last `event_id` received")
+                    .header("Last-Event-ID", "The same. It wins")
+                    .query::<Encoding>("encoding", "")
+                    .sse()
+                    .events::<Timestamped<Event>>(200, "The rest, with no loss and no repeat")
+                    .status(204, "That was the last event")
+                    .status(400, "A parameter is malformed, or the event is not this command's")
+                    .status(404, UNKNOWN)
+                    .status(410, "The output after that event is no longer kept")
+            },
         ),
-        route(path!("session").and(post()).and(body(app)).and(with(app)).then(session::create)),
-        route(
-            path!("session" / String / "run")
-                .and(post())
-                .and(query())
-                .and(body(app))
-                .and(with(app))
-                .then(session::run),
-        ),
-        route(path!("session" / String).and(delete()).and(with(app)).then(session::delete)),
-    ])
+    ];
+    Group::new("commands", routes)
 }
 
-#[derive(Default, Deserialize)]
-#[serde(expecting = "an object with `command` or `argv`")]
-struct Fields {
-    command: Option<String>,
-    argv: Option<Vec<String>>,
-    cwd: Option<String>,
-    envs: Option<BTreeMap<String, String>>,
-    uid: Option<u32>,
-    gid: Option<u32>,
-    timeout: Option<u64>,
-    background: Option<bool>,
-    encoding: Option<Encoding>,
-}
-
-fn milliseconds(count: u64) -> Duration {
-    Duration::from_millis(count).min(Span::LONGEST)
-}
-
-fn runtime_error(message: String) -> ApiError {
-    ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "RUNTIME_ERROR", message)
+fn timeout(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds).min(Span::LONGEST)
 }
 
 impl Source for Follower {
@@ -86,16 +105,20 @@ impl Source for Follower {
 }
 
 async fn start(query: Query, body: Body, app: Arc<App>) -> Answer {
-    launch(body.json()?, &query, &app).await
+    run_request(body.json()?, &query, &app).await
 }
 
 /// Answers as `POST /command` does for a body with only these two fields.
 pub async fn run(command: String, background: bool, query: &Query, app: &App) -> Answer {
-    launch(Fields { command: Some(command), background: Some(background), ..Fields::default() }, query, app)
-        .await
+    run_request(
+        CommandRequest { command: Some(command), background: Some(background), ..CommandRequest::default() },
+        query,
+        app,
+    )
+    .await
 }
 
-async fn launch(fields: Fields, query: &Query, app: &App) -> Answer {
+async fn run_request(fields: CommandRequest, query: &Query, app: &App) -> Answer {
     let mut frames = Frames::for_query(query)?;
     let invocation = match (fields.command, fields.argv) {
         (Some(code), None) => Invocation::Shell(code),
@@ -105,48 +128,51 @@ async fn launch(fields: Fields, query: &Query, app: &App) -> Answer {
     if fields.gid.is_some() && fields.uid.is_none() {
         return Err(ApiError::invalid("uid is required when gid is given"));
     }
-    let request = CommandRequest {
+    let request = actors::CommandRequest {
         invocation,
         cwd: fields.cwd.filter(|cwd| !cwd.is_empty()),
         envs: fields.envs.unwrap_or_default(),
         user: fields.uid.map(|uid| (uid, fields.gid)),
-        timeout: milliseconds(fields.timeout.unwrap_or(0)),
+        timeout: timeout(fields.timeout.unwrap_or(0)),
         background: fields.background == Some(true),
     };
     let (command, follower) = app.commands.run(request).await?;
-    open(&mut frames, &command);
+    let init = init_event(&mut frames, &command);
     if command.background && command.start_failure.is_none() {
-        outcome::completion(&mut frames, command.started_at, SystemTime::now(), None);
+        frames.write(&init);
+        frames.write(&outcome::background_event(&command));
         return Ok(event_stream(stream::iter([frames.take()])));
     }
     let encoder =
         OutputEncoder::new(frames, fields.encoding.unwrap_or_default(), app.settings.get().line_endings);
-    Ok(follow(command, follower, encoder))
+    Ok(follow(Some(init), command, follower, encoder))
 }
 
-fn open(frames: &mut Frames, command: &Command) {
+/// Also makes `frames` count its event ids from the start of the output.
+fn init_event(frames: &mut Frames, command: &Command) -> Event {
     frames.event_id = Some(EventId::At([0; 2]));
-    frames.event("init", json!({ "text": command.id.simple().to_string() }));
+    Event::init(command.id.simple())
 }
 
-fn follow(command: Arc<Command>, follower: Follower, encoder: OutputEncoder) -> Response {
-    continue_output(follower, encoder.cutting_at_returns(), move |frames, ended| {
-        frames.event_id = Some(EventId::End);
-        match &command.start_failure {
-            Some(message) => outcome::start_failure(frames, message),
-            None => outcome::last_event(frames, command.started_at, &ended, Some(0)),
-        }
+fn follow(
+    init: Option<Event>,
+    command: Arc<Command>,
+    follower: Follower,
+    encoder: OutputEncoder,
+) -> Response {
+    output_stream(init, follower, encoder.cutting_at_returns(), move |ended| {
+        outcome::command_event(&command, &ended)
     })
 }
 
-/// The status is the contract's, and differs by route.
-fn find(id: &str, app: &App, status: StatusCode) -> Result<Arc<Command>, ApiError> {
-    let unknown = || ApiError::new(status, "INVALID_REQUEST_BODY", format!("command {id} not found"));
-    app.commands.command(id).ok_or_else(unknown)
+/// In OpenSandbox the status for an unknown id differs by route, so the caller gives the `error`.
+fn find(id: &str, app: &App, error: fn(String) -> ApiError) -> Result<Arc<Command>, ApiError> {
+    app.commands.command(id).ok_or_else(|| error(format!("command {id} not found")))
 }
 
 fn resume(id: String, query: Query, headers: HeaderMap, app: Arc<App>) -> Answer {
-    let (command, mut frames) = (find(&id, &app, StatusCode::NOT_FOUND)?, Frames::for_query(&query)?);
+    let command = find(&id, &app, ApiError::unknown_command)?;
+    let mut frames = Frames::for_query(&query)?;
     let encoding = query.get("encoding").map(|name| serde_json::from_value(name.into())).transpose();
     let encoding =
         encoding.map_err(|error| ApiError::invalid(format!("encoding: {error}")))?.unwrap_or_default();
@@ -156,25 +182,22 @@ fn resume(id: String, query: Query, headers: HeaderMap, app: Arc<App>) -> Answer
     let foreign =
         || ApiError::invalid(format!("{:?} is no event id of this command", after.unwrap_or_default()));
     frames.event_id = after.map(str::parse).transpose().map_err(|()| foreign())?;
-    let cursor = match frames.event_id {
-        Some(EventId::At(cursor)) => cursor,
+    let (init, cursor) = match frames.event_id {
+        Some(EventId::At(cursor)) => (None, cursor),
         // 204 tells an SSE client to stop reconnecting.
         Some(EventId::End) if command.outcome().is_some() => {
             return Ok(StatusCode::NO_CONTENT.into_response());
         }
         Some(EventId::End) => return Err(foreign()),
-        None => {
-            open(&mut frames, &command);
-            [0; 2]
-        }
+        None => (Some(init_event(&mut frames, &command)), [0; 2]),
     };
     let follower = command.follow(cursor).map_err(|error| match error {
         FollowError::Ahead => foreign(),
         FollowError::Gone => {
-            ApiError::new(StatusCode::GONE, "OUTPUT_EXPIRED", "the output after that event is no longer kept")
+            ApiError::of(ErrorCode::OutputExpired, "the output after that event is no longer kept")
         }
     })?;
-    Ok(follow(command, follower, OutputEncoder::new(frames, encoding, app.settings.get().line_endings)))
+    Ok(follow(init, command, follower, OutputEncoder::new(frames, encoding, app.settings.get().line_endings)))
 }
 
 /// Interrupts the command, or deletes the shell session, that `?id=` names.
@@ -185,30 +208,33 @@ pub async fn interrupt(query: Query, app: Arc<App>) -> Answer {
     }
     match (app.commands.command(id), app.commands.session(id)) {
         (Some(command), _) if command.outcome().is_none() => command.interrupt().await,
-        (Some(_), _) => return Err(runtime_error(format!("command {id} is not running"))),
+        (Some(_), _) => return Err(ApiError::runtime(format!("command {id} is not running"))),
         (None, Some(session)) => session.delete().await,
-        (None, None) => return Err(runtime_error(format!("there is no command, session or context {id}"))),
+        (None, None) => {
+            return Err(ApiError::runtime(format!("there is no command, session or context {id}")));
+        }
     }
     done()
 }
 
 fn status(id: String, app: Arc<App>) -> Answer {
-    Ok(json_reply(StatusCode::OK, &outcome::status(&*find(&id, &app, StatusCode::NOT_FOUND)?)))
+    let command = find(&id, &app, ApiError::unknown_command)?;
+    Ok(json_reply(StatusCode::OK, &outcome::command_status(&command)))
 }
 
 fn list(query: Query, app: Arc<App>) -> Answer {
     let running: Option<bool> = query.parse("running", "true or false")?;
     let limit = query.parse("limit", "a count of 0 or more")?.unwrap_or(DEFAULT_LIST_LIMIT);
     let commands = app.commands.list();
-    let statuses = commands.iter().map(|command| outcome::status(command));
-    let chosen: Vec<_> =
+    let statuses = commands.iter().map(|command| outcome::command_status(command));
+    let chosen =
         statuses.filter(|status| running.is_none_or(|wanted| status.running == wanted)).take(limit).collect();
-    Ok(json_reply(StatusCode::OK, &BTreeMap::from([("commands", chosen)])))
+    Ok(json_reply(StatusCode::OK, &CommandList { commands: chosen }))
 }
 
 fn logs(id: String, query: Query, app: Arc<App>) -> Answer {
     let cursor = query.parse("cursor", "a byte offset of 0 or more")?.unwrap_or(0);
-    let log = find(&id, &app, StatusCode::BAD_REQUEST)?.log();
+    let log = find(&id, &app, ApiError::invalid)?.log();
     let log = log.ok_or_else(|| ApiError::invalid(format!("command {id} is not a background command")))?;
     Ok(log_reply(&log, cursor, CURSOR_HEADER))
 }

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use execd_actors::terminal::{Attachment, Event, Feed, Role, ShellProcess, Terminal};
+use execd_api::ErrorCode;
 use execd_budget::Reservation;
 use futures_util::stream::{SplitSink, SplitStream};
 use futures_util::{FutureExt, SinkExt, StreamExt};
@@ -15,8 +16,8 @@ use tokio_tungstenite::tungstenite::protocol::frame::Frame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
 use tokio_tungstenite::tungstenite::{Error, Message};
 
-use super::classify;
 use super::frames::{self, Request};
+use crate::http::terminal_error_code;
 use crate::http::websocket::Socket;
 
 /// A viewer is dropped at this many attempts to write.
@@ -25,7 +26,7 @@ const FRAGMENT_BYTES: usize = 64 << 10;
 const MIN_PING_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How a connection ends.
-enum Parting {
+enum CloseReason {
     /// The client has closed it, or vanished, or stalled.
     Gone,
     /// After these messages. Unless the last is a close frame, the client sees an abnormal closure.
@@ -36,35 +37,37 @@ fn close(code: u16, reason: &'static str) -> Message {
     Message::Close(Some(CloseFrame { code: code.into(), reason: reason.into() }))
 }
 
-/// `patience` bounds each write, and the time for which the client may send nothing, not even a pong.
+/// `stall_timeout` bounds each write, and the time for which the client may send nothing, not even a pong.
 pub async fn serve(
     socket: Socket,
     terminal: Terminal,
     role: Role,
     since: u64,
     replay_room: Reservation,
-    patience: Duration,
+    stall_timeout: Duration,
 ) {
     let (mut sink, mut stream) = socket.split();
     let attached = terminal.attach(role, since).await;
     // The replay is charged at its true size from here on.
     drop(replay_room);
-    let parting = match attached {
-        Ok(Attachment { replay, life, feed, evicted }) => {
-            let connected = frames::connected(terminal.id, life.mode, role);
+    let reason = match attached {
+        Ok(Attachment { replay, life: shell, feed, evicted }) => {
+            let connected = frames::connected(terminal.id, shell.mode, role);
             let opening = replay.map(replay_fragments).into_iter().flatten().chain([connected]);
             let (reply, replies) = mpsc::channel(MAX_VIOLATIONS);
             tokio::select! {
                 biased;
-                () = evicted.cancelled() => Parting::After(vec![close(4001, "TAKEN_OVER")]),
-                parting = listen(&mut stream, &life, role, reply, patience) => parting,
-                parting = speak(&mut sink, opening, feed, replies, patience) => parting.unwrap_or(Parting::Gone),
+                () = evicted.cancelled() => CloseReason::After(vec![close(4001, "TAKEN_OVER")]),
+                reason = receive(&mut stream, &shell, role, reply, stall_timeout) => reason,
+                reason = send(&mut sink, opening, feed, replies, stall_timeout) => reason.unwrap_or(CloseReason::Gone),
             }
         }
-        Err(refusal) => Parting::After(vec![frames::error(classify(&refusal).1, &refusal.to_string())]),
+        Err(refusal) => {
+            CloseReason::After(vec![frames::error(terminal_error_code(&refusal), &refusal.to_string())])
+        }
     };
     // The feed is dropped by now, so a client that sees the end can attach again at once.
-    drop(timeout(patience, part(sink, stream, parting)).await);
+    let _ = timeout(stall_timeout, shut_down(sink, stream, reason)).await;
 }
 
 /// One message in small fragments, since the socket's buffer never shrinks from the largest frame written.
@@ -82,12 +85,12 @@ fn replay_fragments(replay: Event) -> impl Iterator<Item = Message> {
     })
 }
 
-async fn part(
+async fn shut_down(
     mut sink: SplitSink<Socket, Message>,
     stream: SplitStream<Socket>,
-    parting: Parting,
+    reason: CloseReason,
 ) -> Option<()> {
-    let Parting::After(messages) = parting else {
+    let CloseReason::After(messages) = reason else {
         // This answers the client's close frame, if it sent one.
         return sink.flush().now_or_never()?.ok();
     };
@@ -103,86 +106,86 @@ async fn part(
 /// `Err` is an answer that ends the connection. It queues behind the others.
 type Reply = Result<Message, Message>;
 
-async fn listen(
+async fn receive(
     stream: &mut SplitStream<Socket>,
-    life: &ShellProcess,
+    shell: &ShellProcess,
     role: Role,
     replies: mpsc::Sender<Reply>,
-    patience: Duration,
-) -> Parting {
+    stall_timeout: Duration,
+) -> CloseReason {
     let mut violations = 0;
     loop {
         // Buffered messages are ready at once, and a flood of them must not hold the thread.
         tokio::task::consume_budget().await;
-        let message = match timeout(patience, stream.next()).await {
+        let message = match timeout(stall_timeout, stream.next()).await {
             Ok(Some(Ok(message))) if !message.is_close() => message,
             Ok(Some(Err(Error::Capacity(_)))) => {
-                return Parting::After(vec![close(1009, "the message exceeds max_body_bytes")]);
+                return CloseReason::After(vec![close(1009, "the message exceeds max_body_bytes")]);
             }
             Ok(Some(Err(Error::Io(error)))) if error.kind() == std::io::ErrorKind::OutOfMemory => {
-                return Parting::After(vec![close(1013, "bodies_total_max_bytes is reached")]);
+                return CloseReason::After(vec![close(1013, "bodies_total_max_bytes is reached")]);
             }
             Ok(Some(Err(Error::Utf8(_)))) => {
-                return Parting::After(vec![close(1007, "a text frame must be UTF-8")]);
+                return CloseReason::After(vec![close(1007, "a text frame must be UTF-8")]);
             }
-            _ => return Parting::Gone,
+            _ => return CloseReason::Gone,
         };
         let Some(request) = frames::parse(&message) else { continue };
         let reply = match request {
             Request::Ping => Ok(frames::pong()),
             Request::Unknown => {
-                Ok(frames::error("INVALID_FRAME", "type must be stdin, resize, signal or ping"))
+                Ok(frames::error(ErrorCode::InvalidFrame, "type must be stdin, resize, signal or ping"))
             }
             _ if role == Role::Viewer => {
                 violations += 1;
-                let error = frames::error("READ_ONLY", "a viewer cannot type, resize or signal");
+                let error = frames::error(ErrorCode::ReadOnly, "a viewer cannot type, resize or signal");
                 if violations < MAX_VIOLATIONS { Ok(error) } else { Err(error) }
             }
             request => {
-                obey(life, request).await;
+                apply(shell, request).await;
                 continue;
             }
         };
-        drop(replies.send(reply).await);
+        let _ = replies.send(reply).await;
     }
 }
 
-async fn obey(life: &ShellProcess, request: Request) {
+async fn apply(shell: &ShellProcess, request: Request) {
     match request {
-        Request::Stdin(bytes) => life.write(bytes).await,
-        Request::Resize(Some((columns, rows))) => life.resize(columns, rows).await,
-        Request::Signal(name) => life.signal(&name).await,
+        Request::Stdin(bytes) => shell.write(bytes).await,
+        Request::Resize(Some((columns, rows))) => shell.resize(columns, rows).await,
+        Request::Signal(name) => shell.signal(&name).await,
         _ => {}
     }
 }
 
 /// `None` if a write fails or stalls.
-async fn speak(
+async fn send(
     sink: &mut SplitSink<Socket, Message>,
     opening: impl Iterator<Item = Message>,
     mut feed: Feed,
     mut replies: mpsc::Receiver<Reply>,
-    patience: Duration,
-) -> Option<Parting> {
+    stall_timeout: Duration,
+) -> Option<CloseReason> {
     for message in opening {
-        timeout(patience, sink.send(message)).await.ok()?.ok()?;
+        timeout(stall_timeout, sink.send(message)).await.ok()?.ok()?;
     }
-    let interval = (patience / 2).max(MIN_PING_INTERVAL);
+    let interval = (stall_timeout / 2).max(MIN_PING_INTERVAL);
     let mut pings = interval_at(Instant::now() + interval, interval);
     pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         let message = tokio::select! {
             Some(event) = feed.next() => match (frames::event(&event), event) {
-                (exit, Event::Exit(_)) => return Some(Parting::After(vec![exit, close(1000, "process exited")])),
-                (error, Event::InputFailed(_)) => return Some(Parting::After(vec![error])),
+                (exit, Event::Exit(_)) => return Some(CloseReason::After(vec![exit, close(1000, "process exited")])),
+                (error, Event::InputFailed(_)) => return Some(CloseReason::After(vec![error])),
                 (output, _) => output,
             },
             Some(reply) = replies.recv() => match reply {
                 Ok(message) => message,
-                Err(last) => return Some(Parting::After(vec![last])),
+                Err(last) => return Some(CloseReason::After(vec![last])),
             },
             _ = pings.tick() => Message::Ping(Default::default()),
         };
-        timeout(patience, sink.send(message)).await.ok()?.ok()?;
+        timeout(stall_timeout, sink.send(message)).await.ok()?.ok()?;
     }
 }

@@ -1,16 +1,10 @@
 //! The messages of a terminal's WebSocket.
 
 use execd_actors::terminal::{Channel, Event, Mode, Role};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use execd_api::ErrorCode;
+use execd_api::terminal::{ClientMessage, RECORDED, STDERR, STDIN, STDOUT, ServerMessage, ServerMessageType};
 use tokio_tungstenite::tungstenite::Message;
 use uuid::Uuid;
-
-/// The first byte of a binary frame.
-const STDIN: u8 = 0;
-const STDOUT: u8 = 1;
-const STDERR: u8 = 2;
-const RECORDED: u8 = 3;
 
 pub enum Request {
     Stdin(Vec<u8>),
@@ -21,18 +15,9 @@ pub enum Request {
     Unknown,
 }
 
-#[derive(Deserialize)]
-struct Fields {
-    r#type: Option<String>,
-    data: Option<String>,
-    cols: Option<i64>,
-    rows: Option<i64>,
-    signal: Option<String>,
-}
-
 /// `None` for a message that is to be ignored.
 pub fn parse(message: &Message) -> Option<Request> {
-    let fields: Fields = match message {
+    let fields: ClientMessage = match message {
         Message::Binary(bytes) => return Some(Request::Stdin(bytes.strip_prefix(&[STDIN])?.to_vec())),
         Message::Text(text) => serde_json::from_str(text).ok()?,
         _ => return None,
@@ -47,21 +32,27 @@ pub fn parse(message: &Message) -> Option<Request> {
     })
 }
 
-fn text(value: Value) -> Message {
-    Message::text(value.to_string())
+fn text(r#type: ServerMessageType, fields: ServerMessage) -> Message {
+    Message::text(serde_json::to_string(&ServerMessage { r#type, ..fields }).expect("it is plain data"))
 }
 
 pub fn connected(id: Uuid, mode: Mode, role: Role) -> Message {
-    let role = if role == Role::Viewer { "viewer" } else { "holder" };
-    text(json!({ "type": "connected", "session_id": id, "mode": mode, "role": role }))
+    let fields = ServerMessage {
+        session_id: Some(id),
+        mode: Some(if mode == Mode::Pty { "pty" } else { "pipe" }.into()),
+        role: Some(if role == Role::Viewer { "viewer" } else { "holder" }.into()),
+        ..ServerMessage::default()
+    };
+    text(ServerMessageType::Connected, fields)
 }
 
 pub fn pong() -> Message {
-    text(json!({ "type": "pong" }))
+    text(ServerMessageType::Pong, ServerMessage::default())
 }
 
-pub fn error(code: &str, message: &str) -> Message {
-    text(json!({ "type": "error", "code": code, "error": message }))
+pub fn error(code: ErrorCode, message: &str) -> Message {
+    let fields = ServerMessage { code: Some(code), error: Some(message.into()), ..ServerMessage::default() };
+    text(ServerMessageType::Error, fields)
 }
 
 pub fn event(event: &Event) -> Message {
@@ -71,7 +62,10 @@ pub fn event(event: &Event) -> Message {
         Event::Recorded { offset, bytes } => {
             Message::binary([&[RECORDED], &offset.to_be_bytes()[..], bytes].concat())
         }
-        Event::InputFailed(message) => error("STDIN_WRITE_FAILED", message),
-        Event::Exit(code) => text(json!({ "type": "exit", "exit_code": code })),
+        Event::InputFailed(message) => error(ErrorCode::StdinWriteFailed, message),
+        Event::Exit(code) => text(
+            ServerMessageType::Exit,
+            ServerMessage { exit_code: Some(*code), ..ServerMessage::default() },
+        ),
     }
 }

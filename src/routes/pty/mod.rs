@@ -3,69 +3,107 @@
 mod connection;
 mod frames;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use execd_actors::terminal::{Mode, Refusal, Role, Terminal, TerminalRequest};
+use execd_actors::terminal::{self, Mode, Role, Terminal};
+use execd_api::command::Created;
+use execd_api::terminal::{TerminalRequest, TerminalStatus};
+use execd_api::{ErrorCode, paths};
 use hyper::StatusCode;
-use serde::Deserialize;
 use serde_json::json;
-use warp::{Filter, delete, get, path, post};
+use warp::Filter;
 
-use super::{first_of, route, with};
+use super::{body, with};
 use crate::App;
-use crate::http::request::{Body, Query, body, query};
+use crate::http::request::{Body, Query, query};
 use crate::http::websocket::{Handshake, handshake};
-use crate::http::{Answer, ApiError, Routes, done, json_reply};
+use crate::http::{Answer, ApiError, Group, Route, done, json_reply, param};
 
-pub fn routes(app: &Arc<App>) -> Routes {
-    let group = first_of([
-        route(path::end().and(post()).and(body(app)).and(with(app)).then(create)),
-        route(path!(String).and(get()).and(with(app)).map(status)),
-        route(path!(String).and(delete()).and(with(app)).then(remove)),
-        route(path!(String / "ws").and(get()).and(query()).and(handshake()).and(with(app)).then(connect)),
-    ]);
-    path("pty").and(group).boxed()
-}
+const PROTOCOL: &str = "\
+A binary frame starts with its kind: 0 is input, 1 output, 2 standard error, and 3 an offset of
+8 bytes, big-endian, followed by recorded output.
 
-#[derive(Deserialize)]
-#[serde(expecting = "an object")]
-struct Fields {
-    cwd: Option<String>,
-    command: Option<String>,
-    envs: Option<BTreeMap<String, String>>,
-    isolated_session_id: Option<String>,
+A text frame is JSON with a `type`. The client sends `stdin` (`data`), `resize` (`cols`, `rows`),
+`signal` (`signal`) and `ping`. The daemon sends `connected`, `pong`, `error` (`code`, `error`) and
+`exit` (`exit_code`).
+";
+
+pub fn routes(app: &Arc<App>) -> Group {
+    const UNKNOWN: &str = "There is no such terminal";
+    let id = || param("terminal_id");
+    let routes = vec![
+        Route::post(paths::CREATE_TERMINAL, body(app).and(with(app)).then(create), |doc| {
+            doc.id("createTerminal")
+                .summary("Create a terminal, on the host or in an isolated session")
+                .optional_body::<TerminalRequest>()
+                .json::<Created>(201, "Nothing starts until a holder connects")
+                .status(404, "There is no such isolated session")
+                .status(409, "That session has ended")
+                .status(429, "There are `max_terminals` terminals")
+                .status(500, "I/O failed")
+                .status(503, "A session is named, and this host has no isolation")
+        }),
+        Route::get(paths::TERMINAL, id().and(with(app)).map(status), |doc| {
+            doc.id("getTerminal")
+                .summary("Describe a terminal")
+                .json::<TerminalStatus>(200, "The terminal")
+                .status(404, UNKNOWN)
+        }),
+        Route::delete(paths::TERMINAL, id().and(with(app)).then(remove), |doc| {
+            doc.id("deleteTerminal")
+                .summary("Kill a terminal's shell and foreground job, and hang up on its other jobs")
+                .status(200, "It is gone")
+                .status(404, UNKNOWN)
+        }),
+        Route::get(
+            paths::TERMINAL_SOCKET,
+            id().and(query()).and(handshake()).and(with(app)).then(connect),
+            |doc| {
+                let flag = json!({ "enum": ["0", "1", "false", "true"] });
+                doc.id("connectToTerminal")
+                    .summary("Open a terminal's WebSocket")
+                    .description(PROTOCOL)
+                    .query::<u64>("since", "Replay from this byte")
+                    .query_with("pty", "0 gives a new shell three pipes and no terminal", flag.clone())
+                    .query_with("takeover", "1 replaces the holder", flag)
+                    .query_with("mode", "A viewer only watches", json!({ "enum": ["holder", "viewer"] }))
+                    .status(101, "The WebSocket is open")
+                    .status(400, "The request is no WebSocket handshake, or a parameter is malformed")
+                    .status(404, UNKNOWN)
+                    .status(409, "There is a holder already, or no shell for a viewer to watch")
+                    .status(429, "The terminal has 256 viewers")
+            },
+        ),
+    ];
+    Group::new("terminals", routes)
 }
 
 async fn create(body: Body, app: Arc<App>) -> Answer {
-    let fields: Fields = body.json()?;
+    let fields: TerminalRequest = body.json()?;
     // Even an empty id is looked up: a client's slip must not put its shell on the host.
     let session = fields.isolated_session_id.map(|id| app.sessions.get(&id)).transpose()?;
-    let request = TerminalRequest {
+    let request = terminal::TerminalRequest {
         cwd: fields.cwd.filter(|cwd| !cwd.is_empty()),
         command: fields.command.filter(|command| !command.is_empty()),
         envs: fields.envs.unwrap_or_default(),
     };
     let terminal = app.terminals.create(request, session).await?;
-    Ok(json_reply(StatusCode::CREATED, &json!({ "session_id": terminal.id })))
+    Ok(json_reply(StatusCode::CREATED, &Created { session_id: terminal.id }))
 }
 
 fn find(app: &App, id: &str) -> Result<Terminal, ApiError> {
-    let missing =
-        || ApiError::new(StatusCode::NOT_FOUND, "CONTEXT_NOT_FOUND", format!("there is no terminal {id}"));
+    let missing = || ApiError::of(ErrorCode::ContextNotFound, format!("there is no terminal {id}"));
     app.terminals.get(id).ok_or_else(missing)
 }
 
 fn status(id: String, app: Arc<App>) -> Answer {
     let terminal = find(&app, &id)?;
-    let mut status = json!({
-        "session_id": terminal.id,
-        "running": terminal.is_running(),
-        "output_offset": terminal.output_offset(),
-    });
-    if let Some(session) = terminal.session_id {
-        status["isolated_session_id"] = json!(session);
-    }
+    let status = TerminalStatus {
+        isolated_session_id: terminal.session_id,
+        running: terminal.is_running(),
+        output_offset: terminal.output_offset(),
+        session_id: terminal.id,
+    };
     Ok(json_reply(StatusCode::OK, &status))
 }
 
@@ -93,29 +131,17 @@ fn role(query: &Query) -> Result<Role, ApiError> {
     }
 }
 
-/// The status applies before the upgrade. After it, the code goes in an error frame.
-fn classify(refusal: &Refusal) -> (StatusCode, &'static str) {
-    match refusal {
-        Refusal::Deleted => (StatusCode::NOT_FOUND, "CONTEXT_NOT_FOUND"),
-        Refusal::Held => (StatusCode::CONFLICT, "ALREADY_CONNECTED"),
-        Refusal::NotRunning => (StatusCode::CONFLICT, "VIEWER_REQUIRES_RUNNING_SESSION"),
-        Refusal::Crowded(_) => (StatusCode::TOO_MANY_REQUESTS, "LIMIT_EXCEEDED"),
-        Refusal::StartFailed(_) => (StatusCode::INTERNAL_SERVER_ERROR, "START_FAILED"),
-    }
-}
-
 async fn connect(id: String, query: Query, handshake: Handshake, app: Arc<App>) -> Answer {
-    let (terminal, role) = (find(&app, &id)?, role(&query)?);
+    let terminal = find(&app, &id)?;
+    let role = role(&query)?;
     let since = query.get("since").and_then(|since| since.parse().ok()).unwrap_or(0);
     // Only a check: nothing starts, and no one is evicted, unless the handshake succeeds.
-    terminal.check(role).await.map_err(|refusal| {
-        let (status, code) = classify(&refusal);
-        ApiError::new(status, code, refusal.to_string())
-    })?;
+    terminal.check(role).await?;
     let replay_room = execd_budget::STREAMS.reserve(terminal.replay_bytes(since)).await?;
-    let (client, patience) = (app.terminals.client(), app.settings.get().stall_timeout.0);
+    let client = app.terminals.client();
+    let stall_timeout = app.settings.get().stall_timeout.0;
     handshake.accept(app.settings.get().max_body_bytes.ceiling(), async move |socket| {
-        connection::serve(socket, terminal, role, since, replay_room, patience).await;
+        connection::serve(socket, terminal, role, since, replay_room, stall_timeout).await;
         drop(client);
     })
 }

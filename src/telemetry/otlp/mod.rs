@@ -7,6 +7,7 @@ mod report;
 use std::sync::Arc;
 use std::time::Duration;
 
+use execd_actors::Sessions;
 use execd_conf::Settings;
 use prost::Message;
 use tokio::task::{JoinHandle, spawn_blocking};
@@ -15,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::collector::Collector;
 use self::proto::KeyValue;
 use self::report::{Reading, Report};
-use crate::App;
+use super::HostSampler;
 
 const MIN_INTERVAL_MS: u32 = 100;
 
@@ -26,14 +27,14 @@ pub struct Exporter {
 
 impl Exporter {
     /// `None` unless the settings name a usable endpoint. Call it before serving a request.
-    pub fn start(app: Arc<App>) -> Option<Self> {
-        let settings = app.settings.get();
-        let collector = Collector::find(&settings).unwrap_or_else(|(key, cause)| {
+    pub fn start(settings: &Settings, sessions: Arc<Sessions>, host: HostSampler) -> Option<Self> {
+        let collector = Collector::find(settings).unwrap_or_else(|(key, cause)| {
             tracing::warn!("no metrics are exported: {key}: {cause}");
             None
         })?;
         let interval = Duration::from_millis(settings.otlp_interval_ms.max(MIN_INTERVAL_MS).into());
-        let encoder = Encoder { attributes: attributes(&settings), origin: Arc::new(Reading::take()), app };
+        let encoder =
+            Encoder { attributes: attributes(settings), origin: Arc::new(Reading::take()), sessions, host };
         let closing = CancellationToken::new();
         Some(Self {
             task: tokio::spawn(export(Arc::new(encoder), collector, interval, closing.clone())),
@@ -49,7 +50,8 @@ impl Exporter {
 }
 
 struct Encoder {
-    app: Arc<App>,
+    sessions: Arc<Sessions>,
+    host: HostSampler,
     attributes: Vec<KeyValue>,
     origin: Arc<Reading>,
 }
@@ -59,7 +61,7 @@ impl Encoder {
     fn encode_since(&self, before: &Reading) -> (Vec<u8>, Reading) {
         let now = Reading::take();
         let report = Report { attributes: &self.attributes, origin: &self.origin, before, now: &now };
-        (report.request(&self.app).encode_to_vec(), now)
+        (report.request(&self.sessions, &self.host).encode_to_vec(), now)
     }
 }
 

@@ -2,17 +2,16 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use execd_actors::Status;
 use execd_actors::metrics::{EXECUTION_DURATION, OPERATION_DURATION};
+use execd_actors::{Sessions, Status};
 use prometheus::proto::{LabelPair, Metric as Series, MetricFamily};
 
 use super::proto::{
     CUMULATIVE, DELTA, ExportRequest, Histogram, HistogramPoint, KeyValue, Metric, NumberPoint, Numbers,
     Resource, ResourceMetrics, Scope, ScopeMetrics,
 };
-use crate::App;
 use crate::telemetry::http::{FILE_DURATION, REQUEST_DURATION};
-use crate::telemetry::{count_sessions, host_metrics, recorded};
+use crate::telemetry::{HostSampler, count_sessions, host_metrics, recorded};
 
 /// The attributes that a series is exported with, or `None` to leave it out.
 type Relabel = fn(&[LabelPair]) -> Option<Vec<KeyValue>>;
@@ -73,7 +72,7 @@ pub struct Report<'a> {
 
 impl Report<'_> {
     /// This blocks.
-    pub fn request(&self, app: &App) -> ExportRequest {
+    pub fn request(&self, sessions: &Sessions, host: &HostSampler) -> ExportRequest {
         let histograms =
             HISTOGRAMS.into_iter().filter_map(|(name, ours, relabel)| self.histogram(name, ours, relabel));
         let service =
@@ -83,7 +82,7 @@ impl Report<'_> {
                 resource: Resource { attributes: [&[service], self.attributes].concat() },
                 scope_metrics: ScopeMetrics {
                     scope: Scope { name: "opensandbox/execd".into() },
-                    metrics: histograms.chain(self.numbers(app)).collect(),
+                    metrics: histograms.chain(self.numbers(sessions, host)).collect(),
                 },
             },
         }
@@ -150,7 +149,7 @@ impl Report<'_> {
     }
 
     /// A figure that this host does not give is left out.
-    fn numbers(&self, app: &App) -> impl Iterator<Item = Metric> {
+    fn numbers(&self, sessions: &Sessions, host: &HostSampler) -> impl Iterator<Item = Metric> {
         let gauge = |name: &str, unit: &str, data_points| Metric {
             name: name.into(),
             unit: unit.into(),
@@ -158,9 +157,10 @@ impl Report<'_> {
             ..Metric::default()
         };
         let plain = |name, unit, value| gauge(name, unit, vec![self.point(value, None)]);
-        let (layers, (total, available)) = (app.sessions.layer_bytes(), host_metrics::memory_bytes());
+        let layers = sessions.layer_bytes();
+        let (total, available) = host_metrics::memory_bytes();
         let processes = procfs::process::all_processes().ok().map(|all| all.count() as u64);
-        let cpu = app.host_metrics.snapshot().ok().map(|snapshot| NumberPoint {
+        let cpu = host.snapshot().ok().map(|snapshot| NumberPoint {
             as_double: Some(snapshot.cpu_used_pct),
             as_int: None,
             ..self.point(0, None)
@@ -185,7 +185,7 @@ impl Report<'_> {
             ..Metric::default()
         });
         [
-            Some(plain("execd.isolation.session.count", "", count_sessions(&app.sessions, Status::Active))),
+            Some(plain("execd.isolation.session.count", "", count_sessions(sessions, Status::Active))),
             Some(plain("execd.isolation.upper.usage_bytes", "By", layers.on_disk + layers.in_memory)),
             Some(plain("execd.system.memory.usage_bytes", "By", total.saturating_sub(available))),
             processes.map(|count| plain("execd.system.process.count", "", count)),

@@ -1,11 +1,10 @@
 //! The router and its OpenAPI description name the same operations.
 
 use std::collections::BTreeSet;
-use std::path::Path;
 
 use serde_json::Value;
 
-use crate::support::{Daemon, eventually, host};
+use crate::support::{Daemon, eventually};
 
 const METHODS: [&str; 5] = ["GET", "POST", "PUT", "PATCH", "DELETE"];
 /// Fills every parameter. It is no one's id, and a number where one is needed.
@@ -24,11 +23,15 @@ impl Prober {
         Self { daemon, agent: config.build().new_agent(), paths }
     }
 
-    /// The status, and the error's code if there is one.
-    fn ask(&self, method: &str, path: &str) -> (u16, String) {
+    fn send(&self, method: &str, path: &str) -> ureq::http::Response<ureq::Body> {
         let request = ureq::http::Request::builder().method(method);
         let request = request.uri(format!("http://{}{path}", self.daemon.address)).body("").unwrap();
-        let mut reply = self.agent.run(request).unwrap();
+        self.agent.run(request).unwrap()
+    }
+
+    /// The status, and the error's code if there is one.
+    fn ask(&self, method: &str, path: &str) -> (u16, String) {
+        let mut reply = self.send(method, path);
         // A success may be an endless stream.
         let error =
             if reply.status().is_success() { Vec::new() } else { reply.body_mut().read_to_vec().unwrap() };
@@ -126,35 +129,40 @@ fn every_described_operation_has_a_label_in_the_metrics() {
     assert_eq!(labelled(), described);
 }
 
-/// warp cannot list its routes. So this takes each piece of a path that the source names, joins the
-/// pieces in every way that filters can, and asks the daemon which of the results it serves.
 #[test]
-fn every_served_operation_is_described() {
-    let source = host(Path::new(env!("CARGO_MANIFEST_DIR")), "find src/routes -name '*.rs' -exec cat {} +");
-    let (mut prefixes, mut endings) = (BTreeSet::from([String::new()]), BTreeSet::from([String::new()]));
-    for (call, is_whole) in [("path!(", true), ("path(", false)] {
-        for arguments in source.split(call).skip(1).map(|rest| rest.split(')').next().unwrap().trim()) {
-            let parts = arguments.split('/').map(str::trim).filter(|part| *part != "..");
-            let parts = parts.map(|part| if part.starts_with('"') { part.trim_matches('"') } else { ANY });
-            let piece: String = parts.flat_map(|part| ["/", part]).collect();
-            if is_whole && !arguments.ends_with("..") {
-                endings.insert(piece);
-            } else if arguments.starts_with('"') {
-                prefixes.insert(piece);
-            }
+fn allow_names_the_described_methods() {
+    let prober = Prober::of(Daemon::start());
+    for path in
+        prober.paths.keys().filter(|template| !template.starts_with("/proxy/")).map(|path| sample(path))
+    {
+        for path_as_sent in [path.clone(), format!("{path}/")] {
+            let reply = prober.send("OPTIONS", &path_as_sent);
+            assert_eq!(reply.status(), 405, "{path_as_sent}");
+            assert_eq!(reply.headers()["allow"], prober.described(&path).join(", "), "{path_as_sent}");
         }
     }
-    let join = |heads: &BTreeSet<String>, tails: &BTreeSet<String>| -> BTreeSet<String> {
-        heads.iter().flat_map(|head| tails.iter().map(move |tail| format!("{head}{tail}"))).collect()
-    };
-    let (prober, candidates) = (Prober::of(Daemon::start()), join(&join(&prefixes, &prefixes), &endings));
-    for template in prober.paths.keys().filter(|template| !template.starts_with("/proxy/")) {
-        assert!(candidates.contains(&sample(template)), "this search would miss a route like {template}");
-    }
-    for path in candidates.iter().filter(|path| !path.is_empty()) {
-        let served = prober.served(path);
-        if !served.is_empty() {
-            assert_eq!(served, prober.described(path), "served and described at {path}");
+}
+
+#[test]
+fn a_path_that_nearly_fits_a_route_is_unknown() {
+    let prober = Prober::of(Daemon::start());
+    for path in [
+        "/",
+        "//ping",
+        "/ping//",
+        "/pingx",
+        "/ping/x",
+        "/pty//ws",
+        "/v1/isolated",
+        "/v1/isolated/session//run",
+        "/v1/isolated/session/x/runs",
+        "/v1/filesystem/0/files",
+        "/v1/filesystem/0/0/ping",
+        "/v1/sandboxes/local/endpoints/http",
+        "/v1/sandboxes/local/endpoints/65536",
+    ] {
+        for method in METHODS {
+            assert_eq!(prober.ask(method, path), (404, "NOT_FOUND".into()), "{method} {path}");
         }
     }
 }

@@ -22,9 +22,3 @@ pub fn log_reply(log: &Log, cursor: u64, cursor_header: &'static str) -> Respons
     let reply = with_header(reply, CONTENT_LENGTH, range.end - range.start);
     with_header(reply, cursor_header, range.end).into_response()
 }
-
-/// The `error` of a status: how the code failed, and then how its log did.
-pub fn with_log_failure(failure: Option<String>, log: Option<&Log>) -> Option<String> {
-    let failures = failure.into_iter().chain(log.and_then(Log::failure));
-    failures.reduce(|first, second| format!("{first}; {second}"))
-}

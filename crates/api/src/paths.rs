@@ -1,0 +1,73 @@
+//! The path of every route. A `{name}` stands for one segment.
+
+pub const PING: &str = "/ping";
+pub const OPENAPI: &str = "/openapi.json";
+pub const ENDPOINT: &str = "/v1/sandboxes/{sandbox_id}/endpoints/{port}";
+pub const METRICS: &str = "/metrics";
+pub const METRICS_PROMETHEUS: &str = "/metrics/prometheus";
+pub const METRICS_WATCH: &str = "/metrics/watch";
+pub const PROXY: &str = "/proxy/{port}/{rest}";
+
+pub const CAPABILITIES: &str = "/v1/isolated/capabilities";
+pub const CREATE_SESSION: &str = "/v1/isolated/session";
+pub const RUN_ONCE: &str = "/v1/isolated/run";
+pub const SESSIONS: &str = "/v1/isolated/sessions";
+pub const SESSION: &str = "/v1/isolated/session/{session_id}";
+pub const START_RUN: &str = "/v1/isolated/session/{session_id}/run";
+pub const RUN: &str = "/v1/isolated/session/{session_id}/runs/{run_id}";
+pub const RUN_LOGS: &str = "/v1/isolated/session/{session_id}/runs/{run_id}/logs";
+pub const CHANGES: &str = "/v1/isolated/session/{session_id}/changes";
+pub const DIFF: &str = "/v1/isolated/session/{session_id}/diff";
+pub const COMMIT: &str = "/v1/isolated/session/{session_id}/commit";
+pub const RESET: &str = "/v1/isolated/session/{session_id}/reset";
+pub const REFRESH: &str = "/v1/isolated/session/{session_id}/refresh";
+pub const CHECKPOINTS: &str = "/v1/isolated/session/{session_id}/checkpoints";
+pub const CHECKPOINT: &str = "/v1/isolated/session/{session_id}/checkpoints/{checkpoint_id}";
+pub const ROLLBACK: &str = "/v1/isolated/session/{session_id}/rollback";
+pub const FORK: &str = "/v1/isolated/session/{session_id}/fork";
+pub const WATCH: &str = "/v1/isolated/session/{session_id}/watch";
+
+/// The file routes that follow are served with no prefix, under this one, and under `SESSION`.
+pub const IDENTITY: &str = "/v1/filesystem/{uid}/{gid}";
+pub const FILES: &str = "/files";
+pub const FILES_INFO: &str = "/files/info";
+pub const FILES_SEARCH: &str = "/files/search";
+pub const FILES_DOWNLOAD: &str = "/files/download";
+pub const FILES_UPLOAD: &str = "/files/upload";
+pub const FILES_MOVE: &str = "/files/mv";
+pub const FILES_PERMISSIONS: &str = "/files/permissions";
+pub const FILES_REPLACE: &str = "/files/replace";
+pub const DIRECTORIES: &str = "/directories";
+pub const DIRECTORIES_LIST: &str = "/directories/list";
+
+pub const COMMAND: &str = "/command";
+pub const COMMAND_STATUS: &str = "/command/status/{command_id}";
+pub const COMMAND_LOGS: &str = "/command/{command_id}/logs";
+pub const COMMAND_EVENTS: &str = "/command/{command_id}/events";
+pub const CREATE_SHELL: &str = "/session";
+pub const SHELL: &str = "/session/{shell_id}";
+pub const SHELL_RUN: &str = "/session/{shell_id}/run";
+
+pub const CODE: &str = "/code";
+pub const CREATE_CONTEXT: &str = "/code/context";
+pub const CONTEXTS: &str = "/code/contexts";
+pub const CONTEXT: &str = "/code/contexts/{context_id}";
+
+pub const CREATE_TERMINAL: &str = "/pty";
+pub const TERMINAL: &str = "/pty/{terminal_id}";
+pub const TERMINAL_SOCKET: &str = "/pty/{terminal_id}/ws";
+
+/// The name in a segment of the form `{name}`.
+pub fn parameter_name(segment: &str) -> Option<&str> {
+    segment.strip_prefix('{')?.strip_suffix('}')
+}
+
+/// Puts `values` in the place of the parameters of `path`, in order. It does not escape them.
+pub fn fill(path: &str, values: &[&str]) -> String {
+    let mut values = values.iter().copied();
+    let segments = path.split('/').map(|segment| match parameter_name(segment) {
+        Some(_) => values.next().expect("each parameter has a value"),
+        None => segment,
+    });
+    segments.collect::<Vec<_>>().join("/")
+}
