@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use execd_conf::Settings;
-use execd_sys::process::host::{self, HostProgram};
-use execd_sys::process::{Exit, Process};
+use execd_sys::process::{Exit, Process, ProcessSpec, host};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -25,19 +24,17 @@ impl Entrypoint {
             .map(|fd| fd.try_clone_to_owned());
         // It starts Jupyter and the database, so it needs their credentials even under hardening.
         let token = Settings::variable("access_token");
-        let program = HostProgram {
-            program: argv[0].clone().into(),
-            argv,
+        let spec = ProcessSpec {
             env: std::env::vars_os().filter(|(name, _)| name.to_str() != token).collect(),
             fds: (0..).zip(streams).map(|(number, fd)| Ok((number, fd?))).collect::<std::io::Result<_>>()?,
-            is_entrypoint: true,
-            ..HostProgram::default()
+            ..ProcessSpec::new(argv)
         };
-        let process = tokio::task::spawn_blocking(|| program.start())
+        let process = tokio::task::spawn_blocking(|| host::spawn_entrypoint(spec))
             .await?
             .context("the entrypoint does not start")?;
         for listener in listeners {
-            let ((kind, mut listener), process) = (listener?, process.clone());
+            let (kind, mut listener) = listener?;
+            let process = process.clone();
             tokio::spawn(async move {
                 while listener.recv().await.is_some() && process.is_running() {
                     host::signal_group(&process, kind);

@@ -7,17 +7,20 @@ use execd_sys::process::Identity;
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::Limits;
+use crate::root::Root;
 
+pub const HOST_NAME: &str = "sandbox";
 /// Where a sandbox finds the files that the daemon hands to its shells.
 pub const RUNTIME_DIR: &str = "/run/execd";
 
-/// What is fixed when a sandbox starts. Mounts come later, in an [`MountPlan`].
+/// What is fixed when a sandbox starts. Mounts come later, in a [`MountPlan`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SandboxConfig {
+    pub root: Root,
     pub share_net: bool,
     pub share_tmp: bool,
     pub identity: Identity,
-    /// The host directory that shows through the session's discardable home.
+    /// The home directory, as a path in `root`. The session gets a discardable overlay on it.
     pub home: Option<PathBuf>,
     /// Size of each private scratch directory; 0 leaves it to the kernel. Under a memory limit it is
     /// at most half of that, and the directories share it if they could hold more together.
@@ -53,7 +56,7 @@ pub struct Mount {
     pub source: Source,
 }
 
-/// The part of a sandbox that is bound late.
+/// The mounts that a running sandbox gets when a session claims it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MountPlan {
     /// In any order; shallow targets are mounted first.

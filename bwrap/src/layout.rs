@@ -13,6 +13,7 @@ use rustix::io::Errno;
 
 use crate::config::{Access, Mount, MountPlan, RUNTIME_DIR, SandboxConfig, Source};
 use crate::mount_table::{MountTable, rebase};
+use crate::root::Root;
 
 /// A path that a request may not use. The message names the path and the cause.
 #[derive(Debug, thiserror::Error)]
@@ -180,7 +181,7 @@ impl Host {
         let hidden = policy
             .hidden
             .iter()
-            .map(|path| resolve(HIDDEN, path, &[], None))
+            .map(|path| resolve(&Root::Host, HIDDEN, path, &[], None))
             .collect::<Result<Vec<_>, _>>()?;
         // One that is missing may be about to be made, as a workspace's parent.
         let missing = hidden.iter().filter(|path| !path.exists()).cloned().collect();
@@ -197,6 +198,7 @@ impl Host {
         };
         for Workspace { path: given, access } in workspaces {
             let path = resolve(
+                &Root::Host,
                 "workspace",
                 given,
                 &private,
@@ -268,8 +270,9 @@ fn resolver_inode() -> Option<u64> {
     fs::metadata("/etc/resolv.conf").map(|meta| meta.ino()).ok()
 }
 
-/// Follows the symlinks in as much of `path` as exists, and checks where it ends up.
+/// Finds the real path of `path` in `root`, and checks that a request may use it.
 fn resolve(
+    root: &Root,
     role: &'static str,
     path: &Path,
     private: &[PathBuf],
@@ -278,28 +281,18 @@ fn resolve(
     if path.is_relative() || path.components().any(|part| part == Component::ParentDir) {
         return refuse(role, path, "must be an absolute path without `..`");
     }
-    let real = real_path(path).or_else(|error| refuse(role, path, format!("cannot be resolved: {error}")))?;
+    let real =
+        root.real_path(path).or_else(|error| refuse(role, path, format!("cannot be resolved: {error}")))?;
     if private.iter().any(|own| real.starts_with(own)) {
         return refuse(role, path, "lies in the daemon's own files");
     }
     if let Some((setting, allowed)) = allowlist
-        && !allowed.iter().flat_map(|prefix| real_path(prefix)).any(|prefix| real.starts_with(prefix))
+        && !allowed.iter().flat_map(|prefix| root.real_path(prefix)).any(|prefix| real.starts_with(prefix))
     {
         let by_link = if real == path { String::new() } else { format!("leads to {real:?}, which ") };
         return refuse(role, path, format!("{by_link}is outside {setting} {allowed:?}"));
     }
     Ok(real)
-}
-
-fn real_path(path: &Path) -> io::Result<PathBuf> {
-    for existing in path.ancestors() {
-        match fs::canonicalize(existing) {
-            Ok(real) => return Ok(rebase(path, existing, &real).expect("an ancestor is a prefix")),
-            Err(error) if error.kind() == io::ErrorKind::NotFound && !existing.is_symlink() => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Err(io::ErrorKind::NotFound.into())
 }
 
 fn check_target(role: &'static str, target: &Path, layout: &Layout) -> Result<(), PathError> {
@@ -322,10 +315,11 @@ fn resolve_bind(
 ) -> Result<Bind, PathError> {
     const SOURCE: &str = "bind source";
     const TARGET: &str = "bind destination";
-    let source = resolve(SOURCE, &bind.source, private, Some(("allowed_writable", policy.writable)))?;
+    let source =
+        resolve(&Root::Host, SOURCE, &bind.source, private, Some(("allowed_writable", policy.writable)))?;
     let meta = fs::metadata(&source)
         .or_else(|error| refuse(SOURCE, &bind.source, format!("cannot be used: {error}")))?;
-    let target = resolve(TARGET, &bind.target, private, None)?;
+    let target = resolve(&base.root, TARGET, &bind.target, private, None)?;
     check_target(TARGET, &target, layout)?;
     if target != source && (target.starts_with("/run") || target.starts_with("/dev")) {
         return refuse(TARGET, &target, "must lie outside /run, /dev and /proc");
@@ -343,7 +337,7 @@ fn resolve_bind(
         .workspaces
         .iter()
         .any(|workspace| target.starts_with(&workspace.path) && workspace.path != Path::new("/"));
-    match fs::metadata(&target) {
+    match base.root.metadata(&target) {
         _ if target.starts_with("/tmp") && !base.share_tmp && !in_workspace => {}
         Ok(existing) if existing.is_dir() == meta.is_dir() => {}
         Ok(_) => return refuse(TARGET, &target, "and its source must both be directories or both be files"),

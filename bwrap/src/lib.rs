@@ -10,6 +10,7 @@ mod layout;
 mod mount_table;
 mod peers;
 mod protocol;
+mod root;
 mod rpc;
 mod sandbox;
 mod subcommand;
@@ -19,6 +20,14 @@ pub use self::cgroup::{Cgroups, Controller, Group, Limits, Usage};
 pub use self::config::{Access, Mount, SandboxConfig};
 pub use self::layout::{Bind, Host, Layout, PathError, Policy, Workspace};
 pub use self::peers::Peers;
-pub use self::protocol::Program;
+#[doc(hidden)]
+pub use self::protocol::{Reply, Request};
+pub use self::root::Root;
 pub use self::sandbox::{Sandbox, Spool, unexpected};
 pub use self::subcommand::run_if_asked;
+
+pub struct Program {
+    pub argv: Vec<std::ffi::OsString>,
+    pub env: Vec<(std::ffi::OsString, std::ffi::OsString)>,
+    pub fd_numbers: Vec<std::os::fd::RawFd>,
+}

@@ -1,12 +1,11 @@
 //! The messages between the daemon and a sandbox's init.
 
-use std::ffi::OsString;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
 use execd_sys::Failure;
 use execd_sys::process::terminal::JobControl;
-use execd_sys::process::{Exit, Seccomp, Tag};
+use execd_sys::process::{Exit, ProcessSpec, Seccomp, StopScope};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Mount, MountPlan, SandboxConfig};
@@ -39,13 +38,16 @@ pub enum Request {
     Describe,
     /// Makes the overlays forget what they cached of their lower directories.
     Refresh,
-    /// Carries the program's descriptors. The reply is `Pid`; `Exited` follows under the same id.
-    Spawn(Program),
-    /// Ends `leader` and all that the tagged run started. The reply comes when they are gone.
+    /// Starts a process as the workload. Carries its fds, which get these numbers. The reply is `Pid`;
+    /// `Exited` follows under the same id.
+    Spawn(ProcessSpec, Vec<RawFd>),
+    /// Ends `leader` and the other processes in `scope`. The reply comes when they are gone.
     Stop {
-        tag: Tag,
         leader: i32,
+        scope: StopScope,
     },
+    /// Sends SIGKILL to this process group.
+    KillGroup(i32),
     /// Acts on the jobs under this process, which `Spawn` started.
     ControlJobs(i32, JobControl),
     Pause,
@@ -74,15 +76,6 @@ pub struct Setup {
     pub seccomp: Seccomp,
     pub fd_limit: Option<u64>,
     pub has_freezer: bool,
-}
-
-/// A process for init to start as the workload. Standard streams that it is not given are `/dev/null`.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Program {
-    pub argv: Vec<OsString>,
-    pub env: Vec<(OsString, OsString)>,
-    /// The number, below 64, that each descriptor sent along gets.
-    pub fd_numbers: Vec<RawFd>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

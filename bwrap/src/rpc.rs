@@ -100,6 +100,12 @@ impl Rpc {
         }
     }
 
+    /// Sends `request`, and ignores the reply.
+    pub fn cast(&self, request: Request) {
+        let _ =
+            self.calls.send(Call { request, fds: Vec::new(), answer: oneshot::channel().0, exited: None });
+    }
+
     /// As `call`, but an error means that init gave no reply.
     pub async fn exchange(
         &self,

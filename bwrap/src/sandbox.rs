@@ -1,14 +1,14 @@
 //! The daemon's handle on a running sandbox.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use execd_sys::fs::View;
-use execd_sys::process::terminal::JobControl;
-use execd_sys::process::{Process, Seccomp, Tag};
+use execd_sys::process::terminal::{self, JobControl};
+use execd_sys::process::{BoxFuture, Executor, Process, ProcessSpec, Seccomp, SpawnError, StopScope};
 use execd_sys::{IoContext, before_any_change, is_out_of_fds};
 use parking_lot::{Mutex, MutexGuard};
 use rustix::process::{Signal, pidfd_send_signal};
@@ -21,13 +21,16 @@ use crate::cgroup::{Cgroups, Group};
 use crate::config::{Mount, MountPlan, SandboxConfig};
 use crate::fork_server::{Launch, explain};
 use crate::layout::Host;
-use crate::protocol::{Program, Reply, Request, Setup};
+use crate::protocol::{Reply, Request, Setup};
 use crate::rpc::{Answer, Rpc};
 
 /// No event says when descriptors are free again.
 const DESCRIBE_RETRY: Duration = Duration::from_millis(20);
 /// The link closes with init, unless a child that has not reached its exec holds a copy of the socket.
 const LINK_CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
+/// A shell script that enters its first argument and runs the rest. Init must not enter the directory
+/// itself, since a path through `/proc/self/fd` could then name one of its own fds.
+const ENTER_DIRECTORY: &str = r#"cd "$1" && unset OLDPWD && shift && exec "$@""#;
 
 /// A directory that the daemon and the workload both reach.
 pub struct Spool {
@@ -41,6 +44,7 @@ pub struct Sandbox {
     link: Rpc,
     init: OwnedFd,
     home: PathBuf,
+    shell: PathBuf,
     inbound: Spool,
     outbound: Spool,
     view: Mutex<Option<Arc<View>>>,
@@ -50,9 +54,11 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
+    /// `shell` is a path in the sandbox's root.
     pub async fn start(
         isolator: Arc<dyn Isolator>,
         base: SandboxConfig,
+        shell: PathBuf,
         seccomp: Seccomp,
         cgroups: Arc<Cgroups>,
         host: Arc<Host>,
@@ -105,6 +111,7 @@ impl Sandbox {
             link,
             init,
             home,
+            shell,
             inbound,
             outbound,
             view: Mutex::default(),
@@ -222,23 +229,6 @@ impl Sandbox {
         self.call(Request::Refresh).await.map(drop)
     }
 
-    pub async fn spawn(&self, program: Program, fds: Vec<OwnedFd>) -> io::Result<Process> {
-        let (exited, exit) = watch::channel(None);
-        match self.link.call(Request::Spawn(program), fds, Some(exited)).await? {
-            (Reply::Pid(pid), _) => Ok(Process { pid, exit }),
-            _ => Err(unexpected()),
-        }
-    }
-
-    /// Ends `leader` and all that the run with `tag` started: SIGTERM, and SIGKILL after a short grace.
-    pub async fn stop(&self, tag: Tag, leader: i32) -> io::Result<()> {
-        self.call(Request::Stop { tag, leader }).await.map(drop)
-    }
-
-    pub async fn control_jobs(&self, leader: i32, control: JobControl) -> io::Result<()> {
-        self.call(Request::ControlJobs(leader, control)).await.map(drop)
-    }
-
     /// Stops every process until `resume`.
     pub async fn pause(&self) -> io::Result<()> {
         self.call(Request::Pause).await.map(drop)
@@ -302,6 +292,52 @@ impl Sandbox {
 
     pub fn is_alive(&self) -> bool {
         self.link.is_open()
+    }
+}
+
+/// A request to signal or stop fails only if the sandbox is gone, and its processes with it.
+impl Executor for Sandbox {
+    /// With a `cwd`, the process starts through the shell. It then has its program as `argv[0]`, and a
+    /// directory that cannot be entered shows as its exit code.
+    fn spawn(&self, mut spec: ProcessSpec) -> BoxFuture<'_, Result<Process, SpawnError>> {
+        Box::pin(async move {
+            if spec.user.is_some() {
+                return Err(io::Error::other("a process in a sandbox cannot run as another user").into());
+            }
+            if let Some(cwd) = spec.cwd.take() {
+                let program = std::mem::replace(&mut spec.program, self.shell.clone().into());
+                let shell = spec.program.clone();
+                let wrapper = [shell, "-c".into(), ENTER_DIRECTORY.into(), "sh".into(), cwd.into(), program];
+                spec.argv = wrapper.into_iter().chain(spec.argv.into_iter().skip(1)).collect();
+            }
+            let (numbers, fds) = std::mem::take(&mut spec.fds).into_iter().unzip();
+            let (exited, exit) = watch::channel(None);
+            match self.link.call(Request::Spawn(spec, numbers), fds, Some(exited)).await? {
+                (Reply::Pid(pid), _) => Ok(Process { pid, exit }),
+                _ => Err(unexpected().into()),
+            }
+        })
+    }
+
+    fn open_pty(&self) -> io::Result<(OwnedFd, OwnedFd)> {
+        let view = self.view().ok_or_else(|| io::Error::other("the sandbox has no filesystem"))?;
+        terminal::open_pair(Some(view.root.as_fd()))
+    }
+
+    fn control_jobs<'a>(&'a self, leader: &'a Process, control: JobControl) -> BoxFuture<'a, ()> {
+        Box::pin(async move {
+            let _ = self.call(Request::ControlJobs(leader.pid, control)).await;
+        })
+    }
+
+    fn kill_group(&self, leader: &Process) {
+        self.link.cast(Request::KillGroup(leader.pid));
+    }
+
+    fn stop<'a>(&'a self, leader: &'a Process, scope: StopScope) -> BoxFuture<'a, ()> {
+        Box::pin(async move {
+            let _ = self.call(Request::Stop { leader: leader.pid, scope }).await;
+        })
     }
 }
 

@@ -1,7 +1,7 @@
 //! Runs this binary as a fork server, a sandbox's init or the layer reader.
 
 use std::ffi::OsString;
-use std::io::{self};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::process::ExitCode;
 
@@ -29,9 +29,7 @@ pub fn run_if_asked() -> Option<ExitCode> {
         COMMAND => |arguments, inherited| serve(&Entry::recover(&arguments, inherited)?),
         _ => return None,
     };
-    #[allow(unsafe_code)]
-    // SAFETY: `main` has only just begun, so nothing owns a descriptor.
-    let inherited = unsafe { inherited_fds() };
+    let inherited = inherited_fds();
     // A signal with a handler would reach PID 1, and one that is ignored would stay so in the workload.
     default_signal_dispositions();
     match inherited.and_then(|fds| stage(arguments.collect(), fds)) {

@@ -8,10 +8,10 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::path::Path;
 use std::time::Duration;
 
+use execd_bwrap::Root;
 use execd_shell::env::{self, MAX_STRING_BYTES};
-use execd_sys::process::host::{Credentials, HostProgram, LaunchError};
-use execd_sys::process::{Process, own_ids};
-use nix::unistd::{Gid, User, getgrouplist};
+use execd_sys::process::{Credentials, Executor, HostExecutor, Process, ProcessSpec, SpawnError, own_ids};
+use nix::unistd::{Gid, getgrouplist};
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
 use tokio::net::unix::pipe;
 
@@ -19,7 +19,7 @@ use crate::error::Error;
 
 /// Where a shell finds code that is too long for an argument.
 const LONG_CODE_FD: RawFd = 9;
-/// Of a command's text, its record keeps this much.
+/// How much of a command's text its record keeps.
 const MAX_CONTENT_BYTES: usize = 64 << 10;
 
 pub enum Invocation {
@@ -41,7 +41,7 @@ pub struct CommandRequest {
 pub struct Started {
     pub process: Process,
     pub stdout: pipe::Receiver,
-    /// A background command's goes into `stdout`.
+    /// Absent for a background command, whose standard error goes into `stdout`.
     pub stderr: Option<pipe::Receiver>,
 }
 
@@ -72,66 +72,76 @@ impl CommandRequest {
         }
     }
 
-    /// The outer error refuses the request. The inner one is the command's outcome. This blocks.
     pub(super) fn start(self, shell: &Path, envs_file: &Path) -> Result<io::Result<Started>, Error> {
+        self.spawn(&HostExecutor, shell, envs_file)
+    }
+
+    /// The outer error refuses the request. The inner one is the command's outcome. This blocks.
+    pub(super) fn spawn(
+        self,
+        executor: &dyn Executor,
+        shell: &Path,
+        envs_file: &Path,
+    ) -> Result<io::Result<Started>, Error> {
         self.check().map_err(|flaw| Error::Invalid(flaw.into()))?;
-        let mut program = HostProgram { env: env::load(envs_file), ..HostProgram::default() };
-        env::overlay(&mut program.env, &self.envs)?;
+        let mut spec = ProcessSpec { env: env::load(envs_file), ..ProcessSpec::default() };
+        env::overlay(&mut spec.env, &self.envs)?;
         if let Some(cwd) = &self.cwd {
-            let cwd = std::path::absolute(Path::new(".").join(env::expand_directory(cwd, &program.env)?))?;
+            let cwd = std::path::absolute(Path::new(".").join(env::expand_directory(cwd, &spec.env)?))?;
             // Checked here too, so that a bad `cwd` is refused even if the program is missing.
             if !cwd.is_dir() {
                 return Err(Error::Invalid(format!("cwd {cwd:?} is not a directory")));
             }
-            program.env.insert("PWD".into(), cwd.clone().into());
-            program.cwd = Some(cwd);
+            spec.env.insert("PWD".into(), cwd.clone().into());
+            spec.cwd = Some(cwd);
         }
-        program.user = self.user.and_then(|(uid, gid)| credentials(uid, gid));
+        spec.user = self.user.and_then(|(uid, gid)| credentials(uid, gid));
         match self.invocation {
-            Invocation::Shell(code) => run_in_shell(&mut program, shell, code)?,
+            Invocation::Shell(code) => run_in_shell(&mut spec, shell, code)?,
             Invocation::Argv(words) => {
-                program.program = words[0].clone().into();
-                program.argv = words.into_iter().map(Into::into).collect();
+                spec.program = words[0].clone().into();
+                spec.argv = words.into_iter().map(Into::into).collect();
             }
         }
 
-        let (stdout, writer) = output_pipe(program.user.as_ref())?;
+        let (stdout, writer) = output_pipe(spec.user.as_ref())?;
         let (stderr, error_writer) = if self.background {
             (None, writer.try_clone()?)
         } else {
-            output_pipe(program.user.as_ref()).map(|(reader, writer)| (Some(reader), writer))?
+            output_pipe(spec.user.as_ref()).map(|(reader, writer)| (Some(reader), writer))?
         };
-        program.fds.extend([(1, writer), (2, error_writer)]);
-        match program.start() {
+        spec.fds.extend([(1, writer), (2, error_writer)]);
+        match executor.spawn_blocking(spec) {
             Ok(process) => Ok(Ok(Started { process, stdout, stderr })),
-            Err(LaunchError::Io(error)) => Ok(Err(error)),
-            Err(refusal @ LaunchError::Directory(..)) => Err(Error::Invalid(refusal.to_string())),
+            Err(SpawnError::Io(error)) => Ok(Err(error)),
+            Err(refusal @ SpawnError::Directory(..)) => Err(Error::Invalid(refusal.to_string())),
         }
     }
 }
 
-fn run_in_shell(program: &mut HostProgram, shell: &Path, mut code: String) -> io::Result<()> {
+fn run_in_shell(spec: &mut ProcessSpec, shell: &Path, mut code: String) -> io::Result<()> {
     if code.len() >= MAX_STRING_BYTES {
         let mut file = File::from(memfd_create("command", MemfdFlags::CLOEXEC)?);
         write!(file, "exec {LONG_CODE_FD}<&-; {code}")?;
-        program.fds.push((LONG_CODE_FD, file.into()));
+        spec.fds.push((LONG_CODE_FD, file.into()));
         code = format!(". /proc/self/fd/{LONG_CODE_FD}");
     } else if code.starts_with(['-', '+']) {
         // The shell would take it for an option.
         code.insert(0, ' ');
     }
     let name: OsString = shell.file_name().unwrap_or_default().into();
-    (program.program, program.argv) = (shell.into(), vec![name, "-c".into(), code.into()]);
+    spec.program = shell.into();
+    spec.argv = vec![name, "-c".into(), code.into()];
     Ok(())
 }
 
-/// `None` where an unprivileged daemon is asked for what it is already.
+/// The ids and groups to switch to. `None` if an unprivileged daemon is asked for its own ids.
 fn credentials(uid: u32, gid: Option<u32>) -> Option<Credentials> {
     let (own_uid, own_gid) = own_ids();
     if own_uid != 0 && uid == own_uid && gid.is_none_or(|gid| gid == own_gid) {
         return None;
     }
-    let account = User::from_uid(uid.into()).ok().flatten();
+    let account = Root::Host.account(uid);
     // Never the daemon's group, which is often root's.
     let gid = gid.or(account.as_ref().map(|account| account.gid.as_raw())).unwrap_or(uid);
     let groups =

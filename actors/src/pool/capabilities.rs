@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use execd_bwrap::{Access, Controller, Limits, Policy, SandboxConfig, Workspace};
+use execd_bwrap::{Access, Controller, Limits, Policy, Root, SandboxConfig, Workspace};
 use execd_conf::{Settings, UidMode};
 use execd_shell::{Ending, Script};
 use execd_sys::process::own_ids;
@@ -81,51 +81,64 @@ impl Capabilities {
         if let Err(cause) = self.available() {
             return vec![cause];
         }
-        self.features().into_iter().filter_map(|(name, support)| explain(name, support)).collect()
+        self.features().iter().filter_map(Feature::shortcoming).collect()
     }
 
-    fn features(&self) -> [(&'static str, &Support); 10] {
+    fn features(&self) -> [Feature<'_>; 10] {
+        let feature =
+            |name, support, is_needed: fn(&SessionSpec) -> bool| Feature { name, support, is_needed };
         [
-            ("uid_mode setpriv", &self.setpriv),
-            ("uid_mode userns", &self.userns),
-            ("a uid or gid other than the daemon's under setpriv", &self.identity_switch),
-            ("share_net: false under setpriv", &self.setpriv_net),
-            ("share_net: false under userns", &self.userns_net),
-            ("workspace mode overlay", &self.overlay),
-            ("persist", &self.persist),
-            ("limits.memory_bytes", &self.memory_limit),
-            ("limits.cpus", &self.cpu_limit),
-            ("limits.pids", &self.pids_limit),
+            feature("uid_mode setpriv", &self.setpriv, uses_setpriv),
+            feature("uid_mode userns", &self.userns, |spec| !uses_setpriv(spec)),
+            feature("a uid or gid other than the daemon's under setpriv", &self.identity_switch, |spec| {
+                uses_setpriv(spec) && has_other_ids(spec)
+            }),
+            feature("share_net: false under setpriv", &self.setpriv_net, |spec| {
+                uses_setpriv(spec) && !spec.share_net
+            }),
+            feature("share_net: false under userns", &self.userns_net, |spec| {
+                !uses_setpriv(spec) && !spec.share_net
+            }),
+            feature("workspace mode overlay", &self.overlay, |spec| {
+                spec.mounts.iter().any(|mount| mount.mode == execd_conf::WorkspaceMode::Overlay)
+            }),
+            feature("persist", &self.persist, SessionSpec::persists),
+            feature("limits.memory_bytes", &self.memory_limit, |spec| spec.limits.memory_bytes.is_some()),
+            feature("limits.cpus", &self.cpu_limit, |spec| spec.limits.millicpus.is_some()),
+            feature("limits.pids", &self.pids_limit, |spec| spec.limits.pids.is_some()),
         ]
     }
 
     /// Refuses a session that needs what this host lacks. There is no fallback to less isolation.
     pub(crate) fn check(&self, spec: &SessionSpec) -> Result<(), Error> {
         self.available().map_err(Error::Unavailable)?;
-        let (setpriv, (own_uid, own_gid)) = (spec.uid_mode == UidMode::Setpriv, own_ids());
-        let switches =
-            spec.uid.is_some_and(|uid| uid != own_uid) || spec.gid.is_some_and(|gid| gid != own_gid);
-        let needed = [
-            setpriv,
-            !setpriv,
-            setpriv && switches,
-            setpriv && !spec.share_net,
-            !setpriv && !spec.share_net,
-            spec.mounts.iter().any(|mount| mount.mode == execd_conf::WorkspaceMode::Overlay),
-            spec.persists(),
-            spec.limits.memory_bytes.is_some(),
-            spec.limits.millicpus.is_some(),
-            spec.limits.pids.is_some(),
-        ];
-        let mut missing = self.features().into_iter().zip(needed).filter(|(_, needed)| *needed);
-        missing
-            .find_map(|((name, support), _)| explain(name, support))
+        let mut needed = self.features().into_iter().filter(|feature| (feature.is_needed)(spec));
+        needed
+            .find_map(|feature| feature.shortcoming())
             .map_or(Ok(()), |cause| Err(Error::NotSupported(cause)))
     }
 }
 
-fn explain(name: &str, support: &Support) -> Option<String> {
-    support.as_ref().err().map(|cause| format!("{name} is unavailable: {cause}"))
+/// Something that a session may ask for and a host may lack.
+struct Feature<'a> {
+    name: &'static str,
+    support: &'a Support,
+    is_needed: fn(&SessionSpec) -> bool,
+}
+
+impl Feature<'_> {
+    fn shortcoming(&self) -> Option<String> {
+        self.support.as_ref().err().map(|cause| format!("{} is unavailable: {cause}", self.name))
+    }
+}
+
+fn uses_setpriv(spec: &SessionSpec) -> bool {
+    spec.uid_mode == UidMode::Setpriv
+}
+
+fn has_other_ids(spec: &SessionSpec) -> bool {
+    let (own_uid, own_gid) = own_ids();
+    spec.uid.is_some_and(|uid| uid != own_uid) || spec.gid.is_some_and(|gid| gid != own_gid)
 }
 
 fn working_mode(setpriv: &Support) -> UidMode {
@@ -225,8 +238,10 @@ async fn try_session(factory: &Factory, settings: &Settings, question: Question)
     };
     let (host, scratch_bytes) = (factory.host.clone(), settings.scratch_max_bytes.0);
     let plan = spawn_blocking(move || {
-        let (identity, home) = identity::resolve(question.uid, question.uid, question.mode);
+        let root = Root::Host;
+        let (identity, home) = identity::resolve(&root, question.uid, question.uid, question.mode);
         let base = SandboxConfig {
+            root,
             share_net: question.share_net,
             share_tmp: false,
             identity,

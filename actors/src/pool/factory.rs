@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use execd_bwrap::{Access, Cgroups, Host, Isolator, Layout, Mount, Sandbox, SandboxConfig};
+use execd_bwrap::{Access, Cgroups, Host, Isolator, Layout, Mount, Root, Sandbox, SandboxConfig};
 use execd_layers::{Layer, UpperLocation};
 use execd_shell::{Launcher, Shell, Snapshot};
 use execd_sys::process::Seccomp;
@@ -72,6 +72,7 @@ pub struct ReadySandbox {
 pub struct Factory {
     pub isolator: Arc<dyn Isolator>,
     pub seccomp: Seccomp,
+    /// What `Root::Host.find_shell` found when the daemon started.
     pub shell: PathBuf,
     pub host: Arc<Host>,
     pub cgroups: Arc<Cgroups>,
@@ -79,10 +80,18 @@ pub struct Factory {
 }
 
 impl Factory {
+    fn shell_in(&self, root: &Root) -> &Path {
+        match root {
+            Root::Host => &self.shell,
+        }
+    }
+
     async fn sandbox(&self, kind: &SandboxKey) -> io::Result<WarmSandbox> {
+        let shell = self.shell_in(&kind.base.root);
         let sandbox = Sandbox::start(
             self.isolator.clone(),
             kind.base.clone(),
+            shell.into(),
             self.seccomp.clone(),
             self.cgroups.clone(),
             self.host.clone(),
@@ -90,7 +99,7 @@ impl Factory {
         .await?;
         let env =
             identity::environment(std::env::vars_os(), &kind.env, kind.base.identity.uid, sandbox.home());
-        Ok(WarmSandbox { launcher: Arc::new(Launcher::new(sandbox, self.shell.clone(), env)), shell: None })
+        Ok(WarmSandbox { launcher: Arc::new(Launcher::new(sandbox, shell.into(), env)), shell: None })
     }
 
     pub async fn bare(&self, kind: &SandboxKey) -> io::Result<WarmSandbox> {

@@ -1,6 +1,6 @@
 //! The sandbox configuration that a create gets by default.
 
-use execd_bwrap::{Limits, SandboxConfig};
+use execd_bwrap::{Limits, Root, SandboxConfig};
 use execd_conf::{Settings, UidMode};
 
 use super::factory::SandboxKey;
@@ -20,10 +20,11 @@ pub fn base(
     mode: UidMode,
     limits: Limits,
 ) -> SandboxConfig {
-    let (identity, home) = identity::resolve(uid, gid, mode);
+    let root = Root::Host;
+    let (identity, home) = identity::resolve(&root, uid, gid, mode);
     // Scratch files count as memory and outlive their writer. They must leave room for a shell.
     let scratch_bytes = limits
         .memory_bytes
         .map_or(settings.scratch_max_bytes.0, |memory| settings.scratch_max_bytes.ceiling().min(memory / 2));
-    SandboxConfig { share_net: true, share_tmp: false, identity, home, scratch_bytes, limits }
+    SandboxConfig { root, share_net: true, share_tmp: false, identity, home, scratch_bytes, limits }
 }

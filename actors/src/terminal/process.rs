@@ -1,49 +1,20 @@
-//! A terminal's shell, on the host or in a session.
+//! A process of a terminal, on the host or in a session.
 
-use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use execd_sys::process::Exit;
-use execd_sys::process::host::{HostProgram, signal_group};
 use execd_sys::process::terminal::JobControl;
-use rustix::process::Signal;
-use tokio::task::spawn_blocking;
+use execd_sys::process::{self, Executor, Exit, HostExecutor, ProcessSpec};
 
 use super::spec::TerminalSpec;
 use super::streams::{Mode, Streams};
 use crate::error::Error;
-use crate::session::{SandboxChild, Session};
+use crate::session::{SandboxChild as ActivityGuard, Session};
 
-pub enum Process {
-    Host(execd_sys::process::Process),
-    Isolated(SandboxChild),
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        if let Self::Host(shell) = self
-            && shell.is_running()
-        {
-            signal_group(shell, Signal::KILL);
-        }
-    }
-}
-
-async fn start_on_host(
-    spec: &TerminalSpec,
-    streams: [OwnedFd; 3],
-) -> io::Result<execd_sys::process::Process> {
-    let program = HostProgram {
-        program: spec.argv[0].clone().into(),
-        argv: spec.argv.clone(),
-        env: spec.env.iter().cloned().collect(),
-        cwd: Some(spec.cwd.clone()),
-        controlling_terminal: rustix::termios::isatty(&streams[0]),
-        fds: (0..).zip(streams).collect(),
-        ..HostProgram::default()
-    };
-    Ok(spawn_blocking(|| program.start()).await??)
+/// Dropping it while it runs, as a panic would, kills its process group.
+pub struct Process {
+    process: process::Process,
+    executor: Arc<dyn Executor>,
+    session: Option<(Session, ActivityGuard)>,
 }
 
 impl Process {
@@ -52,31 +23,48 @@ impl Process {
         session: Option<Session>,
         mode: Mode,
     ) -> Result<(Streams, Self), Error> {
-        if let Some(session) = session {
-            let (streams, guest) = session.start_terminal(&spec, mode).await?;
-            return Ok((streams, Self::Isolated(guest)));
-        }
-        let (streams, theirs) = Streams::open(mode, None)?;
-        Ok((streams, Self::Host(start_on_host(&spec, theirs).await?)))
+        Self::spawn(&spec.process, session, mode).await
+    }
+
+    pub(super) async fn spawn(
+        spec: &ProcessSpec,
+        session: Option<Session>,
+        mode: Mode,
+    ) -> Result<(Streams, Self), Error> {
+        // Held only during the start, so that no process appears in the middle of a commit.
+        let _admission;
+        let (executor, session): (Arc<dyn Executor>, _) = match session {
+            Some(session) => {
+                _admission = session.share().await?;
+                let activity = session.keep_active().await?;
+                (activity.executor(), Some((session, activity)))
+            }
+            None => (Arc::new(HostExecutor), None),
+        };
+        let (streams, theirs) = Streams::open(mode, &*executor)?;
+        let process = executor.spawn(spec.with_streams(theirs)).await.map_err(std::io::Error::from)?;
+        Ok((streams, Self { process, executor, session }))
     }
 
     /// The exit code, or -1 if it was killed. This is cancel safe.
     pub async fn wait(&mut self) -> i32 {
-        let exit = match self {
-            Self::Host(shell) => shell.wait().await.inspect(|_| crate::host_writes::record_anywhere()),
-            Self::Isolated(guest) => guest.wait().await,
-        };
+        let exit = self.process.wait().await;
+        match &self.session {
+            Some((session, _)) => session.record_host_writes(),
+            None => crate::host_writes::record_anywhere(),
+        }
         if let Some(Exit::Code(code)) = exit { code } else { -1 }
     }
 
     pub async fn control(&mut self, control: JobControl) {
-        match self {
-            Self::Host(shell) => {
-                let shell = shell.clone();
-                // Once it has ended, its pid may be another's.
-                drop(spawn_blocking(move || shell.is_running().then(|| control.apply(shell.pid))).await);
-            }
-            Self::Isolated(guest) => guest.control(control).await,
+        self.executor.control_jobs(&self.process, control).await;
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if self.process.is_running() {
+            self.executor.kill_group(&self.process);
         }
     }
 }

@@ -4,15 +4,24 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use execd_shell::Script;
 use execd_shell::env::expand_directory;
+use execd_sys::process::terminal::JobControl;
+use execd_sys::process::{Environment, ProcessSpec};
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 
+use super::process::Process;
+use super::streams::Mode;
 use crate::error::Error;
+use crate::session::Session;
 
 /// The kernel's limit on one argument or variable, less its terminator.
 const MAX_STRING_BYTES: usize = (128 << 10) - 1;
+const MAKE_DIRECTORY: &str = r#"{ [ -d "$1" ] || command -p mkdir -p "$1"; } && cd "$1""#;
+const MAKE_DIRECTORY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct TerminalRequest {
     /// `~` and `$NAME` are expanded. It is made if it is missing.
@@ -39,16 +48,15 @@ impl TerminalRequest {
     }
 }
 
+/// A checked request: the process that a terminal starts whenever it needs a new shell.
 pub struct TerminalSpec {
-    pub argv: Vec<OsString>,
-    pub env: Vec<(OsString, OsString)>,
-    /// Absolute.
-    pub cwd: PathBuf,
+    /// It has an absolute `cwd`, and no fds yet.
+    pub(super) process: ProcessSpec,
 }
 
 impl TerminalSpec {
     /// `env` is what the request's `envs` are added to, and `base` is the default directory.
-    pub fn new(
+    fn new(
         request: TerminalRequest,
         shell: &Path,
         env: impl IntoIterator<Item = (OsString, OsString)>,
@@ -56,7 +64,7 @@ impl TerminalSpec {
     ) -> Result<Self, Error> {
         request.check().map_err(Error::Invalid)?;
         let added = request.envs.into_iter().map(|(name, value)| (name.into(), value.into()));
-        let env: BTreeMap<OsString, OsString> = env.into_iter().chain(added).collect();
+        let env: Environment = env.into_iter().chain(added).collect();
         let cwd = request.cwd.map(|cwd| expand_directory(&cwd, &env)).transpose()?;
 
         let mut argv = vec![shell.into()];
@@ -64,22 +72,56 @@ impl TerminalSpec {
             argv.extend(["--noprofile".into(), "--norc".into()]);
         }
         argv.extend(request.command.into_iter().flat_map(|command| ["-c".into(), command.into()]));
-        Ok(Self { argv, env: env.into_iter().collect(), cwd: cwd.map_or(base.into(), |cwd| base.join(cwd)) })
+        let cwd = cwd.map_or(base.into(), |cwd| base.join(cwd));
+        Ok(Self { process: ProcessSpec { env, cwd: Some(cwd), ..ProcessSpec::new(argv) } })
     }
 
     /// Fills in `request` from the daemon's own environment and directory, and makes its directory.
     pub async fn for_host(request: TerminalRequest, shell: PathBuf) -> Result<Self, Error> {
         spawn_blocking(move || {
-            let env = execd_sys::process::host::inherited_environment().into_iter();
+            let env = execd_sys::process::host::inherited_environment();
             let base = std::env::current_dir().unwrap_or_else(|_| "/".into());
             let spec = Self::new(request, &shell, env, &base)?;
-            std::fs::create_dir_all(&spec.cwd).map_err(|error| spec.unusable_directory(error))?;
+            std::fs::create_dir_all(spec.cwd()).map_err(|error| spec.unusable_directory(error))?;
             Ok(spec)
         })
         .await?
     }
 
-    pub fn unusable_directory(&self, cause: impl Display) -> Error {
-        Error::Invalid(format!("cwd {:?} cannot be used as a directory: {cause}", self.cwd))
+    /// Fills in `request` from the session's shell, environment and workspace, and makes its directory.
+    pub async fn for_session(request: TerminalRequest, session: &Session) -> Result<Self, Error> {
+        let (shell, env) = session.keep_active().await?.shell();
+        let workspace = session.start_directory();
+        let spec = Self::new(request, &shell, env, &workspace)?;
+        if spec.cwd() == workspace {
+            return Ok(spec);
+        }
+        // Only a process in the sandbox has the session's ids and sees its mounts.
+        let argv = vec![shell.into(), "-c".into(), MAKE_DIRECTORY.into(), "sh".into(), spec.cwd().into()];
+        let mkdir = ProcessSpec { env: spec.process.env.clone(), ..ProcessSpec::new(argv) };
+        let (streams, mut mkdir) = Process::spawn(&mkdir, Some(session.clone()), Mode::Pipe).await?;
+        let cause = match timeout(MAKE_DIRECTORY_TIMEOUT, mkdir.wait()).await {
+            Ok(0) => return Ok(spec),
+            Ok(_) => streams.leftovers().into_iter().flat_map(|(_, bytes)| bytes).collect(),
+            Err(_) => {
+                mkdir.control(JobControl::HangUp).await;
+                b"its filesystem does not answer".to_vec()
+            }
+        };
+        Err(spec.unusable_directory(String::from_utf8_lossy(&cause).trim()))
+    }
+
+    fn cwd(&self) -> &Path {
+        self.process.cwd.as_deref().expect("`new` sets the directory")
+    }
+
+    fn unusable_directory(&self, cause: impl Display) -> Error {
+        Error::Invalid(format!("cwd {:?} cannot be used as a directory: {cause}", self.cwd()))
+    }
+}
+
+impl Session {
+    pub(crate) async fn prepare_terminal(&self, request: TerminalRequest) -> Result<TerminalSpec, Error> {
+        TerminalSpec::for_session(request, self).await
     }
 }

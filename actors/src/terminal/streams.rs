@@ -1,11 +1,11 @@
 //! The daemon's ends of a shell's standard streams: a pseudo-terminal, or three pipes.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use execd_sys::IoContext;
 use execd_sys::fd::watch;
-use execd_sys::process::terminal;
+use execd_sys::process::{Executor, terminal};
 use rustix::buffer::spare_capacity;
 use rustix::io::{Errno, ioctl_fionbio, read, write};
 use rustix::pipe::{PipeFlags, pipe_with};
@@ -41,19 +41,20 @@ pub struct Streams {
 }
 
 impl Streams {
-    /// Also returns the shell's ends. `root` is that of the sandbox that it will run in.
-    pub fn open(mode: Mode, root: Option<BorrowedFd>) -> io::Result<(Self, [OwnedFd; 3])> {
+    /// Also returns the shell's ends. `executor` is the one that will start it.
+    pub fn open(mode: Mode, executor: &dyn Executor) -> io::Result<(Self, [OwnedFd; 3])> {
         let watch = |fd| watch(fd, Interest::READABLE);
         if mode == Mode::Pty {
-            let (master, slave) = terminal::open_pair(root)?;
+            let (master, slave) = executor.open_pty()?;
             let theirs = [slave.try_clone()?, slave.try_clone()?, slave.try_clone()?];
             let ours =
                 Self { input: master.try_clone()?, stdout: watch(master)?, stderr: None, slave: Some(slave) };
             return Ok((ours, theirs));
         }
         let pipe = || pipe_with(PipeFlags::CLOEXEC).context("make a pipe");
-        let ((their_input, input), (stdout, their_stdout), (stderr, their_stderr)) =
-            (pipe()?, pipe()?, pipe()?);
+        let (their_input, input) = pipe()?;
+        let (stdout, their_stdout) = pipe()?;
+        let (stderr, their_stderr) = pipe()?;
         [&input, &stdout, &stderr].into_iter().try_for_each(|fd| ioctl_fionbio(fd, true))?;
         let ours = Self { input, stdout: watch(stdout)?, stderr: Some(watch(stderr)?), slave: None };
         Ok((ours, [their_input, their_stdout, their_stderr]))
@@ -62,7 +63,7 @@ impl Streams {
     /// Pipes have no size.
     pub fn resize(&self, columns: u16, rows: u16) {
         if let Some(slave) = &self.slave {
-            drop(terminal::resize(slave, columns, rows));
+            let _ = terminal::resize(slave, columns, rows);
         }
     }
 
@@ -93,7 +94,8 @@ impl Streams {
         let mut chunks = Vec::new();
         for (channel, fd) in [(Channel::Stdout, Some(&self.stdout)), (Channel::Stderr, self.stderr.as_ref())]
         {
-            let (Some(fd), mut bytes) = (fd, Vec::with_capacity(LEFTOVER_BYTES)) else { continue };
+            let Some(fd) = fd else { continue };
+            let mut bytes = Vec::with_capacity(LEFTOVER_BYTES);
             while bytes.len() < LEFTOVER_BYTES && matches!(read(fd, spare_capacity(&mut bytes)), Ok(1..)) {}
             chunks.extend(bytes.chunks(CHUNK_BYTES).map(|chunk| (channel, chunk.to_vec())));
         }

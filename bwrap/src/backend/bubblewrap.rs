@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
 use execd_sys::fd::fd_path;
+use execd_sys::process::find_on_path;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use super::Isolator;
-use crate::fork_server::{ForkServer, HOST_NAME, Launch, Order};
+use crate::config::HOST_NAME;
+use crate::fork_server::{ForkServer, Launch, Order};
 
 const OLDEST_VERSION: [u32; 2] = [0, 8];
 const USUAL_NAME: &str = "bwrap";
@@ -44,9 +46,7 @@ impl Bubblewrap {
             std::path::absolute(program)?
         } else {
             let search = std::env::var_os("PATH").unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
-            std::env::split_paths(&search)
-                .map(|directory| directory.join(program))
-                .find(|path| path.is_absolute() && path.is_file())
+            find_on_path(program, std::env::split_paths(&search))
                 .ok_or_else(|| io::Error::other(format!("{program:?} is not on PATH; install bubblewrap")))?
         };
         Ok(Self {

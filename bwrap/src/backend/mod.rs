@@ -1,4 +1,4 @@
-//! The seam between sessions and whatever builds their namespaces.
+//! The back ends that create a sandbox's namespaces.
 //!
 //! Both back ends start from the fork server, which holds a `template` of the filesystem. Init does
 //! all the rest (scratch directories, workspaces, identity, seccomp), so they isolate alike.
@@ -9,7 +9,7 @@ mod native;
 use std::io;
 
 pub use self::bubblewrap::Bubblewrap;
-pub use self::native::{Native, furnish_namespaces};
+pub use self::native::Native;
 use crate::fork_server::Launch;
 
 /// Starts our init as PID 1 of new mount, pid, IPC and UTS namespaces.

@@ -5,7 +5,6 @@
 //! `Group::memory_kills`, which read the kernel's counters, may block.
 
 mod discover;
-mod freezer;
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -21,8 +20,6 @@ use std::time::{Duration, Instant};
 use execd_sys::IoContext;
 use parking_lot::{Mutex, MutexGuard};
 use serde::{Deserialize, Serialize};
-
-pub use self::freezer::Freezer;
 
 const NAME_PREFIX: &str = "execd-session-";
 const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
@@ -221,10 +218,14 @@ impl Group {
             .collect()
     }
 
-    /// The files for a `Freezer`, if there is a v2 group.
+    /// `cgroup.freeze` and `cgroup.events`, through which init pauses the sandbox, if there is a v2 group.
     pub(crate) fn open_freezer(&self) -> Option<io::Result<[OwnedFd; 2]>> {
         let (place, ..) = self.held.iter().find(|(place, ..)| place.unified)?;
-        Some(Freezer::open(&place.path).context("open the cgroup's freezer"))
+        let open = || {
+            let freeze = File::options().write(true).open(place.path.join("cgroup.freeze"))?;
+            io::Result::Ok([freeze.into(), File::open(place.path.join("cgroup.events"))?.into()])
+        };
+        Some(open().context("open the cgroup's freezer"))
     }
 
     /// The number after `key` in a controller's file, or the file's one number if `key` is empty.

@@ -61,5 +61,3 @@ pub async fn explain(errors: OwnedFd, error: io::Error) -> io::Error {
         io::Error::other(String::from_utf8_lossy(&message).trim().to_owned())
     }
 }
-
-pub const HOST_NAME: &str = "sandbox";

@@ -7,5 +7,5 @@ mod server;
 mod template;
 
 pub use self::client::ForkServer;
-pub use self::launch::{HOST_NAME, Launch, explain};
+pub use self::launch::{Launch, explain};
 pub use self::server::{COMMAND, Order, serve};

@@ -11,20 +11,22 @@
 mod attach;
 mod entry;
 mod fixtures;
+mod freezer;
 pub mod mounting;
 mod pause;
 mod processes;
 mod scratch;
+mod start;
 mod workload;
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Stdin};
 use std::os::fd::OwnedFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::process::raw::detach;
-use execd_sys::process::{Exit, table};
+use execd_sys::process::{Exit, ProcessSpec, Stop, signal_group, table};
 use execd_sys::{Failure, IoContext};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -36,13 +38,15 @@ use rustix::process::{
 use self::attach::Mounts;
 pub use self::entry::Entry;
 pub use self::fixtures::{inbound_path, outbound_path};
+use self::freezer::Freezer;
 use self::pause::Pause;
-use self::processes::Stop;
+pub use self::start::{fork, run_under};
 use self::workload::Workload;
-use crate::cgroup::Freezer;
 use crate::protocol::{Reply, Request, Setup};
 
 pub(crate) const COMMAND: &str = "--sandbox-init";
+/// How often a stop is advanced after its grace period, if no child exits.
+const STOP_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(crate) fn serve(entry: &Entry) -> io::Result<()> {
     // Outside a pid namespace of its own, pausing "every process" would reach the host's.
@@ -139,12 +143,13 @@ impl<'a> Init<'a> {
 
     fn serve(mut self, mut incoming: Incoming) -> io::Result<()> {
         loop {
-            let deadline = self.stops.iter().map(|(_, stop)| stop.next_step()).min();
-            let patience =
-                deadline.and_then(|at| Timespec::try_from(at.saturating_duration_since(Instant::now())).ok());
+            let kill_time = self.stops.iter().map(|(_, stop)| stop.kill_time()).min();
+            let timeout = kill_time
+                .map(|at| at.saturating_duration_since(Instant::now()).max(STOP_POLL_INTERVAL))
+                .and_then(|timeout| Timespec::try_from(timeout).ok());
             let mut ready =
                 [PollFd::new(&self.socket, PollFlags::IN), PollFd::new(&self.exits, PollFlags::IN)];
-            rustix::io::retry_on_intr(|| poll(&mut ready, patience.as_ref()))?;
+            rustix::io::retry_on_intr(|| poll(&mut ready, timeout.as_ref()))?;
             let [has_request, has_signal] = ready.map(|fd| !fd.revents().is_empty());
             if has_signal {
                 self.reap()?;
@@ -163,7 +168,8 @@ impl<'a> Init<'a> {
                 continue;
             }
             let spawned = self.spawned();
-            let finished: Vec<_> = self.stops.extract_if(.., |(_, stop)| stop.advance(&spawned)).collect();
+            let finished: Vec<_> =
+                self.stops.extract_if(.., |(_, stop)| stop.advance(Some(&spawned))).collect();
             for (id, _) in finished {
                 self.reply(id, &Reply::Done, Vec::new())?;
             }
@@ -204,23 +210,28 @@ impl<'a> Init<'a> {
             }
             Request::Describe => return self.mounts.describe(false).map(Some),
             Request::Refresh => self.mounts.refresh().map(|()| Reply::Done)?,
-            Request::Spawn(_) if self.is_half_attached => {
+            Request::Spawn(..) if self.is_half_attached => {
                 return Err(io::Error::other("the sandbox lacks some of its mounts"));
             }
             // The child would freeze before its exec, for which init waits.
-            Request::Spawn(_) if matches!(self.pause, Some(Pause::LowerLayer { .. })) => {
+            Request::Spawn(..) if matches!(self.pause, Some(Pause::Frozen { .. })) => {
                 return Err(io::Error::other("the sandbox is paused"));
             }
-            Request::Spawn(program) => {
-                let pid = self.workload.spawn(program, fds)?;
+            Request::Spawn(spec, numbers) => {
+                let pid = self
+                    .workload
+                    .spawn(ProcessSpec { fds: numbers.into_iter().zip(fds).collect(), ..spec })?;
                 self.children.insert(pid, id);
                 Reply::Pid(pid)
             }
-            Request::Stop { tag, leader } => {
-                // Once reaped, the leader's pid may belong to another process.
-                let leader = self.children.contains_key(&leader).then_some(leader);
-                self.stops.push((id, Stop::begin(tag, leader, &self.spawned())));
+            Request::Stop { leader, scope } => {
+                let is_reaped = !self.children.contains_key(&leader);
+                self.stops.push((id, Stop::begin(scope, leader, is_reaped, Some(&self.spawned()))));
                 return Ok(None);
+            }
+            Request::KillGroup(group) => {
+                signal_group(group, rustix::process::Signal::KILL);
+                Reply::Done
             }
             Request::ControlJobs(leader, control) => {
                 if self.children.contains_key(&leader) {
@@ -269,7 +280,7 @@ impl<'a> Init<'a> {
 
     /// Waits, for a bounded time, until no process is left.
     fn reap_all(&mut self) -> io::Result<()> {
-        let deadline = Instant::now() + table::PATIENCE;
+        let deadline = Instant::now() + table::SIGNAL_TIMEOUT;
         while self.reap()?
             && let Some(left) = deadline.checked_duration_since(Instant::now())
         {

@@ -6,17 +6,17 @@ use std::{fs, io};
 
 use execd_sys::IoContext;
 use execd_sys::process::raw::{detach, seize_and_stop};
-use execd_sys::process::table::{GRACE, PATIENCE, all, thread_states};
+use execd_sys::process::table::{GRACE, SIGNAL_TIMEOUT, all, thread_states};
 use nix::sys::signal::{Signal, kill};
 use procfs::process::Process;
 
+use super::freezer::Freezer;
 use super::processes::{EVERYONE, signal};
-use crate::cgroup::Freezer;
 
 /// The processes go on when it is dropped.
 pub enum Pause {
     /// The workload can neither see nor undo this.
-    LowerLayer { _guard: LowerLayer },
+    Frozen { _guard: Frozen },
     /// For a sandbox with no cgroup.
     Stopped { _guard: Stopped },
 }
@@ -24,7 +24,7 @@ pub enum Pause {
 impl Pause {
     pub fn begin(freezer: Option<&Freezer>) -> io::Result<Self> {
         Ok(match freezer {
-            Some(freezer) => Self::LowerLayer { _guard: LowerLayer::begin(freezer.clone())? },
+            Some(freezer) => Self::Frozen { _guard: Frozen::begin(freezer.clone())? },
             None => Self::Stopped { _guard: Stopped::begin()? },
         })
     }
@@ -35,7 +35,7 @@ fn wait_until(mut is_paused: impl FnMut(Duration) -> io::Result<bool>) -> io::Re
     let began = Instant::now();
     let mut interval = Duration::from_micros(50);
     while !is_paused(began.elapsed())? {
-        if began.elapsed() > PATIENCE {
+        if began.elapsed() > SIGNAL_TIMEOUT {
             return Err(io::Error::other("a background process does not pause"));
         }
         // Only a parent is told when a process stops, and a cgroup's events come up to 10 ms late.
@@ -45,9 +45,9 @@ fn wait_until(mut is_paused: impl FnMut(Duration) -> io::Result<bool>) -> io::Re
     Ok(())
 }
 
-pub struct LowerLayer(Freezer);
+pub struct Frozen(Freezer);
 
-impl LowerLayer {
+impl Frozen {
     fn begin(freezer: Freezer) -> io::Result<Self> {
         freezer.set(true).context("freeze the session's cgroup")?;
         let frozen = Self(freezer);
@@ -58,7 +58,7 @@ impl LowerLayer {
     }
 }
 
-impl Drop for LowerLayer {
+impl Drop for Frozen {
     fn drop(&mut self) {
         self.0.set(false).expect("the file that froze a cgroup can thaw it");
     }

@@ -1,12 +1,9 @@
-//! Finds and stops the processes of the sandbox, through its own `/proc`.
+//! Counts, signals and inspects the processes of the sandbox, through its own `/proc`.
 
-use std::collections::HashSet;
 use std::path::Path;
-use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use execd_sys::process::table::{GRACE, PATIENCE, all, thread_states};
-use execd_sys::process::{RunProcesses, Tag};
+use execd_sys::process::table::{all, thread_states};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::Process;
@@ -27,40 +24,6 @@ pub fn signal(pid: i32, signal: Signal) {
 
 pub fn kill_all() {
     let _ = kill(EVERYONE, Signal::SIGKILL);
-}
-
-/// A run's processes on their way out.
-pub struct Stop {
-    processes: RunProcesses,
-    began: Instant,
-}
-
-impl Stop {
-    /// `spawned` holds the processes that init has started.
-    pub fn begin(tag: Tag, leader: Option<i32>, spawned: &HashSet<i32>) -> Self {
-        let mut stop = Self { processes: RunProcesses::new(tag, leader), began: Instant::now() };
-        // The leader comes first, or it would go on to its next command when a child dies.
-        for member in stop.processes.scan(Some(spawned)) {
-            signal(member.pid, Signal::SIGTERM);
-            signal(member.pid, Signal::SIGCONT);
-        }
-        stop
-    }
-
-    /// When to call `advance` if no child has exited by then.
-    pub fn next_step(&self) -> Instant {
-        (self.began + GRACE).max(Instant::now() + Duration::from_millis(10))
-    }
-
-    /// Returns true when there is nothing more to do.
-    pub fn advance(&mut self, spawned: &HashSet<i32>) -> bool {
-        let remaining = self.processes.scan(Some(spawned));
-        let elapsed = self.began.elapsed();
-        if elapsed >= GRACE {
-            remaining.iter().for_each(|member| signal(member.pid, Signal::SIGKILL));
-        }
-        remaining.is_empty() || elapsed > PATIENCE
-    }
 }
 
 /// Names the processes with a directory, descriptor or shared mapping on one of

@@ -2,47 +2,38 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::Path;
 
 use execd_sys::IoContext;
-use execd_sys::process::raw::trim_bounding_set;
+use execd_sys::process::privileges::{
+    Ambient, are_other_ids, keep_capabilities, restore_fd_limit, switch_ids, trim_bounding_set,
+};
+use execd_sys::process::terminal::chown_streams;
 use execd_sys::process::{
-    BORROW_MEMORY, Exec, FILE_WORK, Identity, PARKING, Seccomp, locate, map_own_ids, start_child,
+    Exec, FILE_WORK, FailurePipe, Identity, ProcessSpec, SHARE_MEMORY, Seccomp, map_own_ids, own_ids,
+    start_child,
 };
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::SigSet;
-use nix::unistd::{Gid, Uid, setfsgid, setfsuid, setgroups, setresgid, setresuid};
-use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use rustix::pipe::{PipeFlags, pipe_with};
+use nix::unistd::{setfsgid, setfsuid};
+use rustix::io::Errno;
 use rustix::process::{
-    DumpableBehavior, Resource, Rlimit, WaitId, WaitIdOptions, getrlimit, ioctl_tiocsctty,
-    set_dumpable_behavior, setrlimit, setsid, waitid,
+    DumpableBehavior, WaitId, WaitIdOptions, ioctl_tiocsctty, set_dumpable_behavior, setsid, waitid,
 };
-use rustix::thread::{
-    CapabilitySet, CapabilitySets, capabilities, clear_ambient_capability_set, set_capabilities,
-};
+use rustix::thread::{CapabilitySet, set_thread_groups};
 
 use super::mounting::clone_tree;
-use crate::protocol::{Program, Setup};
+use crate::protocol::Setup;
 
 /// Keeps what mounting, switching identity and signalling take. An overlay copies files up with
 /// the capabilities of whoever mounted it, hence `MKNOD` and `SETFCAP`.
 pub fn shed_unused_capabilities() -> io::Result<()> {
     use CapabilitySet as Set;
     let mounting = FILE_WORK | Set::SYS_ADMIN | Set::SYS_CHROOT | Set::MKNOD | Set::SETFCAP;
-    keep_capabilities(mounting | Set::SETUID | Set::SETGID | Set::SETPCAP | Set::KILL | Set::SYS_PTRACE)
+    let wanted = mounting | Set::SETUID | Set::SETGID | Set::SETPCAP | Set::KILL | Set::SYS_PTRACE;
+    Ok(keep_capabilities(wanted, Ambient::Clear)?)
 }
 
-fn keep_capabilities(wanted: CapabilitySet) -> io::Result<()> {
-    let kept = capabilities(None)?.permitted & wanted;
-    clear_ambient_capability_set()?;
-    Ok(set_capabilities(
-        None,
-        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
-    )?)
-}
-
-/// Every process of the sandbox descends from init, so none exists then.
+/// Whether init has no children, in which case the sandbox has no other process.
 fn is_childless() -> bool {
     let any_child = WaitIdOptions::from_bits_retain(libc::__WALL.cast_unsigned());
     let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
@@ -80,7 +71,7 @@ impl Workload {
     /// The uid and gid that the workload has in init's view.
     pub fn owner(&self) -> (u32, u32) {
         match self.mapping_proc {
-            Some(_) => (Uid::effective().as_raw(), Gid::effective().as_raw()),
+            Some(_) => own_ids(),
             None => (self.identity.uid, self.identity.gid),
         }
     }
@@ -98,71 +89,63 @@ impl Workload {
         result
     }
 
-    pub fn spawn(&self, program: Program, fds: Vec<OwnedFd>) -> io::Result<i32> {
-        let name = program.argv.first().ok_or_else(|| io::Error::other("no program was named"))?;
+    pub fn spawn(&self, mut spec: ProcessSpec) -> io::Result<i32> {
         let Identity { uid, gid, .. } = self.identity;
-        self.start(name.as_ref(), &program, fds)
-            .context(format_args!("start {name:?} as uid {uid} and gid {gid}"))
+        self.start(&mut spec).context(format_args!("start {:?} as uid {uid} and gid {gid}", spec.program))
     }
 
-    fn start(&self, name: &Path, program: &Program, fds: Vec<OwnedFd>) -> io::Result<i32> {
-        let terminal = execd_sys::process::terminal::hand_over(&program.fd_numbers, &fds, self.owner().0)?;
-        let env = || program.env.iter().map(|(name, value)| (name, value));
-        let file = locate(name, env().find(|(name, _)| *name == "PATH").map(|(_, path)| path))?;
-        let exec =
-            Exec::new(&file, &program.argv, env(), program.fd_numbers.iter().copied().zip(fds).collect())?;
-        let (failures, low_end) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        let failures_end = fcntl_dupfd_cloexec(low_end, PARKING)?;
+    fn start(&self, spec: &mut ProcessSpec) -> io::Result<i32> {
+        chown_streams(&spec.fds, self.owner().0)?;
+        let has_terminal = spec.has_terminal();
+        let exec = Exec::new(&spec.locate()?, spec)?;
+        let terminal = has_terminal.then(|| exec.standard_input());
+        let failures = FailurePipe::new()?;
         #[allow(unsafe_code)]
         let mut child = || {
-            let confined = self.confine().and_then(|()| Ok(terminal.iter().try_for_each(ioctl_tiocsctty)?));
+            let confined = self.confine().and_then(|()| Ok(terminal.map_or(Ok(()), ioctl_tiocsctty)?));
             let errno = match confined {
-                // SAFETY: this is the child, and the one descriptor that it uses afterwards is parked.
+                // SAFETY: this is the child, and the one fd that it uses afterwards, the failure pipe,
+                // is at `FIRST_PRIVATE_FD` or above.
                 Ok(()) => unsafe { exec.run() },
                 Err(error) => Errno::from_io_error(&error).unwrap_or(Errno::INVAL),
             };
-            let _ = rustix::io::write(&failures_end, &errno.raw_os_error().to_ne_bytes());
+            failures.send(0, errno);
         };
         // The child takes the workload's ids before its exec, so it may have init's own memory
         // only while no workload exists that could reach into it.
-        let flags = if is_childless() { BORROW_MEMORY } else { CloneFlags::empty() };
+        let flags = if is_childless() { SHARE_MEMORY } else { CloneFlags::empty() };
         #[allow(unsafe_code)]
         // SAFETY: init has one thread and no signal handler.
         let pid = unsafe { start_child(flags, &mut child) }?;
-        // The child's change of ids resets this for the memory that it borrowed.
+        // The child's change of ids resets this for the memory that it shared.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-        let mut errno = [0; 4];
-        match rustix::io::read(failures, &mut errno) {
-            Ok(4) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
-            _ => Ok(pid.as_raw_pid()),
-        }
+        failures.receive().map_or(Ok(pid.as_raw_pid()), |(_, error)| Err(error))
     }
 
     /// Runs in the child. Each step needs a privilege that a later one takes away.
     fn confine(&self) -> io::Result<()> {
         let Identity { uid, gid, .. } = self.identity;
-        for door in &self.procs_files {
-            rustix::io::write(door, b"0")?;
+        for procs_file in &self.procs_files {
+            rustix::io::write(procs_file, b"0")?;
         }
         // Its own session: no controlling terminal, and `kill 0` reaches only its own.
         setsid()?;
         SigSet::empty().thread_set_mask()?;
-        setrlimit(Resource::Nofile, Rlimit { current: self.fd_limit, ..getrlimit(Resource::Nofile) })?;
+        restore_fd_limit(self.fd_limit)?;
 
         let (outer_uid, outer_gid) = self.owner();
-        let cleared = setgroups(&[]);
+        let cleared = set_thread_groups(&[]);
         if let Some(proc) = &self.mapping_proc {
             unshare(CloneFlags::CLONE_NEWUSER)?;
             map_own_ids(proc, (uid, outer_uid), (gid, outer_gid))?;
-        } else if (uid, gid) != (Uid::effective().as_raw(), Gid::effective().as_raw()) {
+        } else if are_other_ids(uid, gid) {
             cleared?;
         }
 
         let kept = if uid == 0 { FILE_WORK } else { CapabilitySet::empty() };
         trim_bounding_set(kept)?;
-        setresgid(gid.into(), gid.into(), gid.into())?;
-        setresuid(uid.into(), uid.into(), uid.into())?;
-        keep_capabilities(kept)?;
+        switch_ids(uid, gid)?;
+        keep_capabilities(kept, Ambient::Clear)?;
         // Last, because it forbids calls that the steps above make.
         Ok(self.seccomp.apply()?)
     }

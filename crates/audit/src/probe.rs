@@ -50,7 +50,8 @@ impl Probe {
             .map_max_entries("sessions", labels.min(MAX_LABELS))
             .map_max_entries("threads", if wanted("privilege") { MAX_THREADS } else { 1 })
             .load(include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probe.o")));
-        release_freed_memory();
+        // Parsing the kernel's BTF takes tens of megabytes.
+        execd_sys::process::raw::release_freed_memory();
         let mut programs = loaded.map_err(explain).context("load the probe")?;
         let labels = take_map(&mut programs, "sessions")?;
         let (losses, records) = (take_map(&mut programs, "losses")?, take_map(&mut programs, "records")?);
@@ -153,14 +154,4 @@ fn explain(error: impl Error) -> io::Error {
         message += &format!(": {cause}");
     }
     io::Error::other(message)
-}
-
-/// Parsing the kernel's BTF takes tens of megabytes, which glibc would keep.
-fn release_freed_memory() {
-    #[cfg(target_env = "gnu")]
-    #[allow(unsafe_code)]
-    // SAFETY: this takes the allocator's own locks, and gives back only pages that are free.
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }

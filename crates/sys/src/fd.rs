@@ -27,27 +27,21 @@ pub fn raise_fd_limit() -> Option<u64> {
     })
 }
 
-/// Lists the descriptors above standard error that are open now.
-fn open_fds() -> io::Result<Vec<RawFd>> {
-    let names: Vec<_> = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.path()).collect();
-    // The listing's own descriptor is closed by now, so its link is gone.
-    let open = names.iter().filter(|path| path.is_symlink());
-    Ok(open.filter_map(|path| path.file_name()?.to_str()?.parse().ok()).filter(|fd| *fd > 2).collect())
-}
-
-/// Takes ownership of every inherited descriptor above standard error.
-///
-/// # Safety
-///
-/// Nothing in this process may own a descriptor yet.
-pub unsafe fn inherited_fds() -> io::Result<Vec<OwnedFd>> {
+/// Takes ownership of every inherited fd above standard error. A second call finds none.
+pub fn inherited_fds() -> io::Result<Vec<OwnedFd>> {
+    let names: Vec<_> =
+        std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name()).collect();
+    let numbers = names.iter().filter_map(|name| name.to_str()?.parse().ok());
+    // SAFETY: this only reads flags, and fails for a closed number such as the listing's own.
+    let lacks_cloexec = |number: RawFd| unsafe { libc::fcntl(number, libc::F_GETFD) } == 0;
     let adopt = |number| {
-        // SAFETY: the descriptor is open, and by the caller's promise it has no other owner.
+        // SAFETY: the fd is open and has no owner, since every fd that this program opens or adopts
+        // has CLOEXEC.
         let fd = unsafe { OwnedFd::from_raw_fd(number) };
         fcntl_setfd(&fd, FdFlags::CLOEXEC)?;
         Ok(fd)
     };
-    open_fds()?.into_iter().map(adopt).collect()
+    numbers.filter(|number| *number > 2 && lacks_cloexec(*number)).map(adopt).collect()
 }
 
 /// Has the runtime report when `fd` is ready.

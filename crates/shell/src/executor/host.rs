@@ -1,4 +1,5 @@
-//! The host as a place for one session's shells.
+//! The host's executor for one shell session. It adds a spool directory, and remembers the shells
+//! so that they can be ended together.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -6,45 +7,46 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use execd_bwrap::{Program, Spool};
+use execd_bwrap::Spool;
 use execd_sys::IoContext;
-use execd_sys::process::host::{self, HostProgram};
-use execd_sys::process::{Process, Tag, own_ids};
-use parking_lot::{Mutex, MutexGuard};
+use execd_sys::process::terminal::JobControl;
+use execd_sys::process::{
+    BoxFuture, Executor, HostExecutor, Process, ProcessSpec, SpawnError, StopScope, Tag, host, own_ids,
+};
+use parking_lot::Mutex;
 use rustix::process::{Pid, test_kill_process_group};
 use tempfile::TempDir;
-use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
-use super::Executor;
+use super::ShellExecutor;
 
-/// It is in memory, and isolated sessions have their own.
-const PREFERRED_PLACE: &str = "/dev/shm";
+/// Where the spool goes. `/dev/shm` is in memory, and a sandbox cannot see the host's.
+const PREFERRED_PARENT: &str = "/dev/shm";
 const PREFIX: &str = ".execd-shell-";
 /// More than a session will ever use.
-const MOST_SERIALS: u64 = 1 << 32;
+const MAX_SERIAL: u64 = 1 << 32;
 
-pub struct HostExecutor {
+pub struct HostShellExecutor {
     _directory: TempDir,
     /// Locked for as long as it is in use.
     spool: Spool,
     /// Other sessions and other daemons share the host, so tags start at a random point.
     first_tag: u64,
-    /// Those that run, or whose background jobs do.
+    /// The shells that are running, or whose background jobs are.
     shells: Mutex<Vec<Process>>,
 }
 
-impl HostExecutor {
-    /// This blocks.
+impl HostShellExecutor {
+    /// Makes the spool in `fallback` if `/dev/shm` cannot be used. This blocks.
     pub fn create(fallback: &Path) -> io::Result<Self> {
         let mut private = tempfile::Builder::new();
         private.prefix(PREFIX).permissions(Permissions::from_mode(0o700));
         let directory = private
-            .tempdir_in(PREFERRED_PLACE)
+            .tempdir_in(PREFERRED_PARENT)
             .or_else(|_| private.tempdir_in(fallback))
-            .context(format_args!("make a directory in {PREFERRED_PLACE} or {fallback:?}"))?;
+            .context(format_args!("make a directory in {PREFERRED_PARENT} or {fallback:?}"))?;
         let handle = File::open(directory.path())?;
-        // Without locks, as on some network filesystems, no one can take it for abandoned either.
+        // Where locking fails, as on some network filesystems, it fails in `remove_abandoned` too.
         let _ = handle.try_lock();
         Ok(Self {
             spool: Spool { handle: handle.into(), path: directory.path().into() },
@@ -56,7 +58,7 @@ impl HostExecutor {
 
     /// Removes the directories of daemons that were killed. This blocks.
     pub fn remove_abandoned(fallback: &Path) {
-        let entries = [Path::new(PREFERRED_PLACE), fallback].into_iter().flat_map(fs::read_dir).flatten();
+        let entries = [Path::new(PREFERRED_PARENT), fallback].into_iter().flat_map(fs::read_dir).flatten();
         for entry in entries.flatten() {
             // An empty one may be another daemon's, which is about to lock it.
             if entry.file_name().to_string_lossy().starts_with(PREFIX)
@@ -74,18 +76,14 @@ impl HostExecutor {
         rustix::fs::fstat(&self.spool.handle).is_ok_and(|stat| stat.st_nlink > 0)
     }
 
-    fn shells(&self) -> MutexGuard<'_, Vec<Process>> {
-        self.shells.lock()
-    }
-
     /// Ends the shells and their background jobs, except those that have left with `setsid`.
     pub async fn clear(&self) {
-        let shells = std::mem::take(&mut *self.shells());
-        host::stop_shells(shells, self.tag(0)..=self.tag(MOST_SERIALS)).await;
+        let shells = std::mem::take(&mut *self.shells.lock());
+        host::stop_shells(shells, self.tag(0)..=self.tag(MAX_SERIAL)).await;
     }
 }
 
-impl Executor for HostExecutor {
+impl ShellExecutor for HostShellExecutor {
     fn inbound(&self) -> &Spool {
         &self.spool
     }
@@ -97,25 +95,34 @@ impl Executor for HostExecutor {
     fn tag(&self, serial: u64) -> Tag {
         Tag::on_host(self.first_tag, serial)
     }
+}
 
-    async fn spawn(&self, program: Program, fds: Vec<OwnedFd>) -> io::Result<Process> {
-        let program = HostProgram {
-            program: program.argv.first().map(Into::into).unwrap_or_default(),
-            argv: program.argv,
-            env: program.env.into_iter().collect(),
-            fds: program.fd_numbers.into_iter().zip(fds).collect(),
-            ..HostProgram::default()
-        };
-        let shell = spawn_blocking(|| program.start()).await??;
-        let mut shells = self.shells();
-        shells.retain(|shell| {
-            Pid::from_raw(shell.pid).is_some_and(|group| test_kill_process_group(group).is_ok())
-        });
-        shells.push(shell.clone());
-        Ok(shell)
+impl Executor for HostShellExecutor {
+    fn spawn(&self, spec: ProcessSpec) -> BoxFuture<'_, Result<Process, SpawnError>> {
+        Box::pin(async move {
+            let shell = HostExecutor.spawn(spec).await?;
+            let mut shells = self.shells.lock();
+            shells.retain(|shell| {
+                Pid::from_raw(shell.pid).is_some_and(|group| test_kill_process_group(group).is_ok())
+            });
+            shells.push(shell.clone());
+            Ok(shell)
+        })
     }
 
-    async fn stop(&self, tag: Tag, shell: &Process) {
-        host::stop_run(tag, shell).await;
+    fn open_pty(&self) -> io::Result<(OwnedFd, OwnedFd)> {
+        HostExecutor.open_pty()
+    }
+
+    fn control_jobs<'a>(&'a self, leader: &'a Process, control: JobControl) -> BoxFuture<'a, ()> {
+        HostExecutor.control_jobs(leader, control)
+    }
+
+    fn kill_group(&self, leader: &Process) {
+        HostExecutor.kill_group(leader);
+    }
+
+    fn stop<'a>(&'a self, leader: &'a Process, scope: StopScope) -> BoxFuture<'a, ()> {
+        HostExecutor.stop(leader, scope)
     }
 }

@@ -1,4 +1,4 @@
-//! Where a shell runs: in a sandbox, or on the host.
+//! What the shell driver needs of an executor, beyond starting and stopping processes.
 
 mod host;
 
@@ -6,12 +6,12 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use execd_bwrap::{Program, Sandbox, Spool};
-use execd_sys::process::{Process, Tag};
+use execd_sys::process::{Process, ProcessSpec, StopScope, Tag};
 
-pub use self::host::HostExecutor;
+pub use self::host::HostShellExecutor;
 
-/// All that the shell driver needs of the place where its shells run.
-pub trait Executor: Send + Sync + 'static {
+/// An executor with the directories through which the daemon and a session's shells exchange files.
+pub trait ShellExecutor: execd_sys::process::Executor {
     /// For the daemon's files and FIFOs.
     fn inbound(&self) -> &Spool;
 
@@ -20,14 +20,9 @@ pub trait Executor: Send + Sync + 'static {
 
     /// A tag that no other process within reach of `stop` has.
     fn tag(&self, serial: u64) -> Tag;
-
-    fn spawn(&self, program: Program, fds: Vec<OwnedFd>) -> impl Future<Output = io::Result<Process>> + Send;
-
-    /// Ends `shell` and every process with `tag`, and waits for that.
-    fn stop(&self, tag: Tag, shell: &Process) -> impl Future<Output = ()> + Send;
 }
 
-impl Executor for Sandbox {
+impl ShellExecutor for Sandbox {
     fn inbound(&self) -> &Spool {
         self.inbound()
     }
@@ -39,13 +34,40 @@ impl Executor for Sandbox {
     fn tag(&self, serial: u64) -> Tag {
         Tag::new(serial)
     }
+}
+
+pub type HostExecutor = HostShellExecutor;
+
+/// The former interface of `ShellExecutor`.
+pub trait Executor: Send + Sync + 'static {
+    fn inbound(&self) -> &Spool;
+    fn outbound(&self) -> &Spool;
+    fn tag(&self, serial: u64) -> Tag;
+    fn spawn(&self, program: Program, fds: Vec<OwnedFd>) -> impl Future<Output = io::Result<Process>> + Send;
+    fn stop(&self, tag: Tag, shell: &Process) -> impl Future<Output = ()> + Send;
+}
+
+impl<E: ShellExecutor> Executor for E {
+    fn inbound(&self) -> &Spool {
+        ShellExecutor::inbound(self)
+    }
+
+    fn outbound(&self) -> &Spool {
+        ShellExecutor::outbound(self)
+    }
+
+    fn tag(&self, serial: u64) -> Tag {
+        ShellExecutor::tag(self, serial)
+    }
 
     async fn spawn(&self, program: Program, fds: Vec<OwnedFd>) -> io::Result<Process> {
-        self.spawn(program, fds).await
+        let env = program.env.into_iter().collect();
+        let fds = program.fd_numbers.into_iter().zip(fds).collect();
+        let spec = ProcessSpec { env, fds, ..ProcessSpec::new(program.argv) };
+        Ok(execd_sys::process::Executor::spawn(self, spec).await?)
     }
 
     async fn stop(&self, tag: Tag, shell: &Process) {
-        // This fails only if the sandbox is gone, which does the job too.
-        let _ = self.stop(tag, shell.pid).await;
+        execd_sys::process::Executor::stop(self, shell, StopScope::Run(tag)).await;
     }
 }

@@ -1,43 +1,29 @@
 //! Starting a program: the steps that the daemon and a sandbox's init share.
 #![allow(unsafe_code)]
 
-use std::ffi::{CString, OsStr, OsString, c_char, c_int, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::AtomicI32;
 
 use nix::sched::CloneFlags;
 use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::pipe::{PipeFlags, pipe_with};
 use rustix::process::Pid;
 
 use super::raw::last_errno;
+use super::spec::ProcessSpec;
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const STACK_BYTES: usize = 64 << 10;
 /// A multiple of every page size.
 const GUARD_BYTES: usize = 64 << 10;
-/// Above every target, so that placing one descriptor cannot overwrite another.
-pub const PARKING: RawFd = 64;
-
-/// Looks for a bare name on `path`.
-pub fn locate(program: &Path, path: Option<&OsString>) -> io::Result<PathBuf> {
-    if program.as_os_str().as_bytes().contains(&b'/') {
-        return Ok(program.into());
-    }
-    let is_program = |file: &PathBuf| {
-        file.is_absolute()
-            && file.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
-    };
-    let places = std::env::split_paths(path.map_or(OsStr::new(DEFAULT_PATH), OsString::as_os_str));
-    places.map(|place| place.join(program)).find(is_program).ok_or_else(|| {
-        io::Error::new(io::ErrorKind::NotFound, format!("cannot start {program:?}: not found on PATH"))
-    })
-}
+/// The fds that a child needs until exec are moved to this number or above, so that giving the
+/// program its own fds, whose numbers are lower, cannot overwrite one.
+pub const FIRST_PRIVATE_FD: RawFd = 64;
 
 /// Strings as `execve` takes them.
 struct Strings {
@@ -62,27 +48,25 @@ pub struct Exec {
 }
 
 impl Exec {
-    /// Standard streams that are not among `fds` are `/dev/null`.
-    pub fn new<'a>(
-        file: &Path,
-        argv: &[OsString],
-        env: impl Iterator<Item = (&'a OsString, &'a OsString)>,
-        given: Vec<(RawFd, OwnedFd)>,
-    ) -> io::Result<Self> {
+    /// Takes the fds out of `spec`. `file` is its program, located.
+    pub fn new(file: &Path, spec: &mut ProcessSpec) -> io::Result<Self> {
+        let given = std::mem::take(&mut spec.fds);
         let mut fds = Vec::new();
         let nothing = File::options().read(true).write(true).open("/dev/null");
         for stream in (0..=2).filter(|stream| given.iter().all(|(number, _)| number != stream)) {
             let nothing =
                 nothing.as_ref().map_err(|error| io::Error::new(error.kind(), error.to_string()))?;
-            fds.push((stream, fcntl_dupfd_cloexec(nothing, PARKING)?));
+            fds.push((stream, fcntl_dupfd_cloexec(nothing, FIRST_PRIVATE_FD)?));
         }
         for (number, fd) in given {
-            fds.push((number, fcntl_dupfd_cloexec(fd, PARKING)?));
+            fds.push((number, fcntl_dupfd_cloexec(fd, FIRST_PRIVATE_FD)?));
         }
         Ok(Self {
             file: CString::new(file.as_os_str().as_bytes())?,
-            argv: Strings::new(argv.iter().map(|word| word.as_bytes().into()))?,
-            env: Strings::new(env.map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat()))?,
+            argv: Strings::new(spec.argv.iter().map(|word| word.as_bytes().into()))?,
+            env: Strings::new(
+                spec.env.iter().map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat()),
+            )?,
             fds,
         })
     }
@@ -93,7 +77,7 @@ impl Exec {
 
     /// # Safety
     ///
-    /// The caller must be a new child that uses no descriptor below `PARKING` afterwards.
+    /// The caller must be a new child that uses no descriptor below `FIRST_PRIVATE_FD` afterwards.
     pub unsafe fn place_fds(&self) -> Result<(), Errno> {
         // SAFETY: by the caller's promise, nothing will use a descriptor that this replaces.
         let placed = self.fds.iter().all(|(number, fd)| unsafe { libc::dup2(fd.as_raw_fd(), *number) } >= 0);
@@ -107,7 +91,7 @@ impl Exec {
         last_errno()
     }
 
-    /// Both steps at once.
+    /// `place_fds`, then `become_program`.
     ///
     /// # Safety
     ///
@@ -118,8 +102,36 @@ impl Exec {
     }
 }
 
-/// The child has its parent's own memory until exec, as in `posix_spawn`, so that nothing is copied.
-pub const BORROW_MEMORY: CloneFlags = CloneFlags::CLONE_VM;
+/// Carries the reason why a child did not reach exec. The child may have a copy of its parent's memory,
+/// so a variable would not do.
+pub struct FailurePipe {
+    reader: OwnedFd,
+    writer: OwnedFd,
+}
+
+impl FailurePipe {
+    pub fn new() -> Result<Self, Errno> {
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        Ok(Self { reader, writer: fcntl_dupfd_cloexec(writer, FIRST_PRIVATE_FD)? })
+    }
+
+    /// Runs in the child. `step` is the caller's number for what failed.
+    pub fn send(&self, step: u8, errno: Errno) {
+        let [a, b, c, d] = errno.raw_os_error().to_ne_bytes();
+        let _ = rustix::io::write(&self.writer, &[step, a, b, c, d]);
+    }
+
+    /// Runs in the parent, after `start_child`. `None` means that the program is running.
+    pub fn receive(self) -> Option<(u8, io::Error)> {
+        let mut failure = [0; 5];
+        let is_whole = rustix::io::read(&self.reader, &mut failure) == Ok(failure.len());
+        let [step, errno @ ..] = failure;
+        is_whole.then(|| (step, io::Error::from_raw_os_error(i32::from_ne_bytes(errno))))
+    }
+}
+
+/// The child shares its parent's memory until exec, as in `posix_spawn`, so that nothing is copied.
+pub const SHARE_MEMORY: CloneFlags = CloneFlags::CLONE_VM;
 
 /// A child's stack. An overflow hits the guard below it, and so cannot write to the parent's memory.
 struct Stack(*mut c_void);

@@ -1,19 +1,26 @@
 //! Starting, confining, finding and stopping processes.
 
 mod exec;
+mod executor;
 mod handle;
 pub mod host;
 mod identity;
+pub mod privileges;
 pub mod raw;
 mod run_processes;
 mod seccomp;
+mod spec;
+mod stop;
 pub mod table;
 mod tag;
 pub mod terminal;
 
-pub use self::exec::{BORROW_MEMORY, Exec, PARKING, locate, start_child};
+pub use self::exec::{Exec, FIRST_PRIVATE_FD, FailurePipe, SHARE_MEMORY, start_child};
+pub use self::executor::{BoxFuture, Executor, SpawnError};
 pub use self::handle::{Exit, Process};
+pub use self::host::HostExecutor;
 pub use self::identity::{FILE_WORK, Identity, map_own_ids, own_ids};
-pub use self::run_processes::RunProcesses;
 pub use self::seccomp::Seccomp;
+pub use self::spec::{Credentials, Environment, ProcessSpec, find_on_path};
+pub use self::stop::{Stop, StopScope, signal_group};
 pub use self::tag::Tag;

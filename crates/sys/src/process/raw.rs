@@ -4,7 +4,6 @@
 use std::io;
 
 use rustix::io::Errno;
-use rustix::thread::{CapabilitySet, capability_is_in_bounding_set, remove_capability_from_bounding_set};
 
 /// Undoes any handler, and any "ignore" that was inherited, as from `nohup` or a shell's `&`.
 pub fn default_signal_dispositions() {
@@ -52,22 +51,6 @@ pub fn load_filter(filter: &[Instruction]) -> Result<(), Errno> {
 
 pub fn last_errno() -> Errno {
     Errno::from_raw_os_error(nix::errno::Errno::last_raw())
-}
-
-/// Root regains the bounding set at exec, so that is the set to trim.
-pub fn trim_bounding_set(kept: CapabilitySet) -> Result<(), Errno> {
-    let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
-    // Asking is much cheaper than removing, which copies the process's credentials.
-    let remove = |capability| match capability_is_in_bounding_set(capability)? {
-        true => remove_capability_from_bounding_set(capability),
-        false => Ok(()),
-    };
-    match all.filter(|capability| !kept.contains(*capability)).try_for_each(remove) {
-        // The first means past the last capability that this kernel has. The second means no
-        // CAP_SETPCAP, and then `no_new_privs` still keeps exec from granting any.
-        Err(Errno::INVAL | Errno::PERM) => Ok(()),
-        outcome => outcome,
-    }
 }
 
 /// A `ptrace` request whose data is a number, or a pointer to a `siginfo_t`.
@@ -130,5 +113,14 @@ pub fn release_startup_pages() {
     for (start, end) in maps.iter().filter(is_pristine).map(|map| map.address) {
         // SAFETY: the mapping is read-only and has no page of its own, so it reads the same afterwards.
         unsafe { libc::syscall(libc::SYS_madvise, start, end - start, libc::MADV_DONTNEED) };
+    }
+}
+
+/// Returns the allocator's free pages to the kernel, which glibc does not do by itself.
+pub fn release_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: this takes the allocator's own locks, and gives back only pages that are free.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }

@@ -33,6 +33,7 @@ const MAX_INSTRUCTIONS: usize = 4096;
 const ARCHITECTURE_CHECK_STEPS: usize = 3;
 
 // Operations of classic BPF.
+const LOAD: u16 = 0x20;
 const JUMP: u16 = 0x05;
 const RETURN: u16 = 0x06;
 const IF_EQUAL: u16 = 0x15;
@@ -146,11 +147,26 @@ fn compile(mut names: Vec<&str>) -> Result<Vec<Instruction>, seccompiler::Backen
     let mut body = program.into_iter().map(|step| Instruction(step.code, step.jt, step.jf, step.k));
     // Its check of the architecture goes first, which halves the kernel's work on loading the filter.
     let mut filter: Vec<_> = body.by_ref().take(ARCHITECTURE_CHECK_STEPS).collect();
+    assert!(is_architecture_check(&filter), "seccompiler's program begins in an unknown way: {filter:?}");
     filter.extend(preamble(deny_namespaces));
     filter.extend(deny_each(listed(true), libc::ENOSYS));
     filter.extend(deny_each(listed(false), libc::EACCES));
     filter.extend(body);
     Ok(filter)
+}
+
+/// Whether `steps` load the architecture and kill the process unless it is the expected one. Only
+/// then does no jump cross their end, so that other instructions can be inserted there.
+fn is_architecture_check(steps: &[Instruction]) -> bool {
+    const ARCHITECTURE_OFFSET: u32 = 4;
+    matches!(
+        steps,
+        [
+            Instruction(LOAD, 0, 0, ARCHITECTURE_OFFSET),
+            Instruction(IF_EQUAL, 1, 0, _),
+            Instruction(RETURN, 0, 0, libc::SECCOMP_RET_KILL_PROCESS),
+        ]
+    )
 }
 
 /// Denies the call whose number is loaded if it is one of these. On loading a filter, the kernel runs
@@ -178,7 +194,7 @@ fn fail_with(errno: i32) -> Instruction {
 
 /// The two checks that seccompiler cannot express.
 fn preamble(hide_clone3: bool) -> Vec<Instruction> {
-    const LOAD_CALL_NUMBER: Instruction = Instruction(0x20, 0, 0, 0);
+    const LOAD_CALL_NUMBER: Instruction = Instruction(LOAD, 0, 0, 0);
     const X32_BIT: u32 = 0x4000_0000;
     let if_at_least = |value| Instruction(IF_AT_LEAST, 0, 1, value);
     let if_equal = |value| Instruction(IF_EQUAL, 0, 1, value);

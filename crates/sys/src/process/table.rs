@@ -8,7 +8,7 @@ use procfs::process::{LimitValue, Process};
 pub const GRACE: Duration = Duration::from_millis(250);
 
 /// A process in uninterruptible sleep can outlast SIGKILL, or SIGSTOP, for any time.
-pub const PATIENCE: Duration = Duration::from_secs(2);
+pub const SIGNAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Every process but init.
 pub fn all() -> impl Iterator<Item = Process> {

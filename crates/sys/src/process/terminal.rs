@@ -42,16 +42,15 @@ pub fn resize(terminal: impl AsFd, columns: u16, rows: u16) -> io::Result<()> {
 }
 
 /// Gives `owner` the terminals and pipes among a workload's standard streams, so that it can open
-/// them again, as `/dev/stderr` does. Returns the terminal that it is to control.
-pub fn hand_over(numbers: &[RawFd], fds: &[OwnedFd], owner: u32) -> io::Result<Option<OwnedFd>> {
-    let streams = || numbers.iter().zip(fds).filter(|(number, _)| **number <= 2).map(|(_, fd)| fd);
-    for stream in streams() {
+/// them again, as `/dev/stderr` does.
+pub fn chown_streams(fds: &[(RawFd, OwnedFd)], owner: u32) -> io::Result<()> {
+    for (_, stream) in fds.iter().filter(|(number, _)| *number <= 2) {
         if isatty(stream) || FileType::from_raw_mode(fstat(stream)?.st_mode).is_fifo() {
-            // Without the right to, the workload still has the open descriptor.
+            // If this is not permitted, the workload still has the open fd.
             let _ = fchown(stream, Some(Uid::from_raw(owner)), None);
         }
     }
-    streams().find(|stream| isatty(stream)).map(OwnedFd::try_clone).transpose()
+    Ok(())
 }
 
 /// What can be done to the processes under a shell.

@@ -1,6 +1,6 @@
 //! What happens between fork and exec.
 //!
-//! The child borrows the daemon's memory until exec, as in `posix_spawn`, so a start costs the same
+//! The child shares the daemon's memory until exec, as in `posix_spawn`, so a start costs the same
 //! however large the daemon is. It may therefore make only plain system calls: no allocation, no
 //! lock, no panic, and none of libc's `setuid` family, which would signal the daemon's threads.
 //!
@@ -16,22 +16,21 @@ use std::path::Path;
 
 use nix::sched::CloneFlags;
 use nix::sys::signal::{SigSet, SigmaskHow};
-use rustix::io::{Errno, fcntl_dupfd_cloexec};
-use rustix::pipe::{PipeFlags, pipe_with};
-use rustix::process::{
-    DumpableBehavior, Gid, Pid, Resource, Rlimit, Uid, WaitOptions, chdir, getegid, geteuid, getpid,
-    getrlimit, ioctl_tiocsctty, set_dumpable_behavior, setpgid, setrlimit, setsid, waitpid,
-};
-use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use rustix::io::Errno;
+use rustix::process::{Gid, Pid, WaitOptions, chdir, getpid, ioctl_tiocsctty, setpgid, setsid, waitpid};
+use rustix::thread::set_thread_groups;
 
+use super::Role;
 use super::hardening::Hardening;
 use super::landlock::Ruleset;
 use super::reaper::{Claim, Starting};
 use super::watchdog::Watchdog;
-use super::{HostProgram, LaunchError};
 use crate::error::IoContext;
-use crate::process::exec::{BORROW_MEMORY, Exec, PARKING, start_child_noting_pid};
+use crate::process::exec::{Exec, FailurePipe, SHARE_MEMORY, start_child_noting_pid};
+use crate::process::executor::SpawnError;
+use crate::process::privileges::{are_other_ids, restore_fd_limit, switch_ids};
 use crate::process::raw::default_signal_dispositions;
+use crate::process::spec::ProcessSpec;
 
 /// Where the child failed.
 #[derive(Clone, Copy)]
@@ -49,39 +48,36 @@ const STEPS: [Step; 4] = [Step::Setup, Step::Identity, Step::Directory, Step::Ex
 struct Plan {
     exec: Exec,
     cwd: Option<CString>,
-    user: Option<(Uid, Gid, Vec<Gid>)>,
-    changes_ids: bool,
+    /// The uid, the gid and the supplementary groups.
+    user: Option<(u32, u32, Vec<Gid>)>,
     watchdog: Option<&'static Watchdog>,
-    controlling_terminal: bool,
-    fd_limit: Rlimit,
-    is_entrypoint: bool,
-    floor: Option<&'static Hardening>,
+    has_terminal: bool,
+    fd_limit: Option<u64>,
+    role: Role,
+    hardening: Option<&'static Hardening>,
     ruleset: Option<Ruleset>,
 }
 
 impl Plan {
-    fn new(file: &Path, program: &mut HostProgram, watchdog: Option<&'static Watchdog>) -> io::Result<Self> {
-        // The kernel reads this id as "leave it unchanged".
-        if program.user.as_ref().is_some_and(|user| user.uid == u32::MAX || user.gid == u32::MAX) {
-            return Err(Errno::INVAL.into());
-        }
+    fn new(
+        file: &Path,
+        spec: &mut ProcessSpec,
+        role: Role,
+        watchdog: Option<&'static Watchdog>,
+    ) -> io::Result<Self> {
         Ok(Self {
-            exec: Exec::new(file, &program.argv, program.env.iter(), std::mem::take(&mut program.fds))?,
-            cwd: program.cwd.as_ref().map(|cwd| CString::new(cwd.as_os_str().as_bytes())).transpose()?,
-            user: program.user.as_ref().map(|user| {
-                let groups = user.groups.iter().copied().map(Gid::from_raw_unchecked).collect();
-                (Uid::from_raw(user.uid), Gid::from_raw(user.gid), groups)
+            // Before `exec`, which takes the fds.
+            has_terminal: spec.has_terminal(),
+            exec: Exec::new(file, spec)?,
+            cwd: spec.cwd.as_ref().map(|cwd| CString::new(cwd.as_os_str().as_bytes())).transpose()?,
+            user: spec.user.as_ref().map(|user| {
+                (user.uid, user.gid, user.groups.iter().copied().map(Gid::from_raw_unchecked).collect())
             }),
-            changes_ids: program
-                .user
-                .as_ref()
-                .is_some_and(|user| (user.uid, user.gid) != (geteuid().as_raw(), getegid().as_raw())),
             watchdog,
-            controlling_terminal: program.controlling_terminal,
-            is_entrypoint: program.is_entrypoint,
-            floor: Hardening::get(),
+            role,
+            hardening: Hardening::get(),
             ruleset: Hardening::get().map_or(Ok(None), Hardening::ruleset)?,
-            fd_limit: Rlimit { current: crate::fd::raise_fd_limit(), ..getrlimit(Resource::Nofile) },
+            fd_limit: crate::fd::raise_fd_limit(),
         })
     }
 
@@ -98,10 +94,10 @@ impl Plan {
     /// Leaves behind the daemon's signal handling, descriptors, session and limit.
     fn detach(&self) -> Result<(), Errno> {
         default_signal_dispositions();
-        // For those that the daemon inherited; its own have the flag. This fails before Linux 5.11.
+        // Sets CLOEXEC on the fds that the daemon inherited. Its own have it. This fails before Linux 5.11.
         // SAFETY: it only sets a flag, in the child's own copy of the descriptor table.
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
-        if self.is_entrypoint {
+        if self.role == Role::Entrypoint {
             setpgid(None, None)?;
         } else {
             setsid()?;
@@ -110,52 +106,45 @@ impl Plan {
         if let Some(watchdog) = self.watchdog {
             watchdog.mark_caller();
         }
-        if self.controlling_terminal {
-            ioctl_tiocsctty(self.exec.standard_input())?;
-        } else if self.is_entrypoint {
+        if self.role == Role::Entrypoint {
             // Under `docker run -it`, it must be in the foreground to read the terminal.
             let _ = rustix::termios::tcsetpgrp(self.exec.standard_input(), getpid());
+        } else if self.has_terminal {
+            ioctl_tiocsctty(self.exec.standard_input())?;
         }
         // Before the limit and the seccomp filter, either of which could forbid it.
         // SAFETY: this is the child, and the descriptors that it uses later, the ruleset and the pipe
-        // for its failure, are parked.
+        // for its failure, are at `FIRST_PRIVATE_FD` or above.
         unsafe { self.exec.place_fds() }?;
-        setrlimit(Resource::Nofile, self.fd_limit)
+        restore_fd_limit(self.fd_limit)
     }
 
     fn drop_privileges(&self) -> Result<(), Errno> {
-        self.floor.map(Hardening::before_identity).transpose()?;
+        self.hardening.map(Hardening::before_identity).transpose()?;
         if let Some((uid, gid, groups)) = &self.user {
             set_thread_groups(groups)?;
-            set_thread_res_gid(*gid, *gid, *gid)?;
-            if self.changes_ids {
-                // The change may make this copy of the daemon's memory dumpable. Until that is undone,
-                // the old saved uid keeps the user from tracing it.
-                set_thread_res_uid(*uid, *uid, geteuid())?;
-                set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-            }
-            set_thread_res_uid(*uid, *uid, *uid)?;
+            switch_ids(*uid, *gid)?;
         }
-        self.floor.map_or(Ok(()), |floor| floor.after_identity(self.ruleset.as_ref()))
+        self.hardening.map_or(Ok(()), |hardening| hardening.after_identity(self.ruleset.as_ref()))
     }
 }
 
 /// Returns once the child runs `file`. The caller must reap it.
 pub fn spawn(
     file: &Path,
-    mut program: HostProgram,
+    mut spec: ProcessSpec,
+    role: Role,
     watchdog: Option<&'static Watchdog>,
-) -> Result<(Pid, Claim), LaunchError> {
+) -> Result<(Pid, Claim), SpawnError> {
     let starting = format!("start {file:?}");
-    let plan = Plan::new(file, &mut program, watchdog).context(&starting)?;
-    let (failures, low_end) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).context(&starting)?;
-    let failures_end = fcntl_dupfd_cloexec(low_end, PARKING).context(&starting)?;
+    let plan = Plan::new(file, &mut spec, role, watchdog).context(&starting)?;
+    let failures = FailurePipe::new().context(&starting)?;
     let mut child = || {
         let Err((step, errno)) = plan.enter();
-        let [a, b, c, d] = errno.raw_os_error().to_ne_bytes();
-        let _ = rustix::io::write(&failures_end, &[step as u8, a, b, c, d]);
+        failures.send(step as u8, errno);
     };
-    let flags = if plan.changes_ids { CloneFlags::empty() } else { BORROW_MEMORY };
+    let changes_ids = spec.user.as_ref().is_some_and(|user| are_other_ids(user.uid, user.gid));
+    let flags = if changes_ids { CloneFlags::empty() } else { SHARE_MEMORY };
     let start = Starting::new();
     // One of the daemon's handlers must not run in the child.
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).context(&starting)?;
@@ -165,17 +154,12 @@ pub fn spawn(
     let pid = started.context(&starting)?;
     let claim = start.finish();
 
-    let mut failure = [0; 5];
-    if rustix::io::read(failures, &mut failure) != Ok(failure.len()) {
-        return Ok((pid, claim));
-    }
-    let [step, errno @ ..] = failure;
+    let Some((step, errno)) = failures.receive() else { return Ok((pid, claim)) };
     let step = STEPS.get(usize::from(step)).copied().unwrap_or(Step::Exec);
-    let errno = io::Error::from_raw_os_error(i32::from_ne_bytes(errno));
     let _ = rustix::io::retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty()));
-    let doing = match (step, program.user) {
+    let doing = match (step, spec.user) {
         (Step::Directory, _) => {
-            return Err(LaunchError::Directory(program.cwd.unwrap_or_default(), errno));
+            return Err(SpawnError::Directory(spec.cwd.unwrap_or_default(), errno));
         }
         (Step::Identity, Some(user)) => format!("switch to uid {} and gid {}", user.uid, user.gid),
         _ => starting,

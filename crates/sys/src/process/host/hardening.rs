@@ -1,4 +1,4 @@
-//! The hardening floor: what every host process gives up between fork and exec.
+//! Hardening: what every host process gives up between fork and exec.
 //!
 //! The methods that run in the child make only plain system calls.
 
@@ -7,21 +7,18 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use rustix::io::Errno;
-use rustix::thread::{
-    CapabilitySet, CapabilitySets, capabilities, configure_capability_in_ambient_set, set_capabilities,
-    set_keep_capabilities, set_no_new_privs,
-};
+use rustix::thread::{CapabilitySet, capabilities, set_keep_capabilities, set_no_new_privs};
 
 use super::landlock::{Landlock, Ruleset};
-use crate::process::raw::trim_bounding_set;
+use crate::process::privileges::{Ambient, keep_capabilities, trim_bounding_set};
 use crate::process::seccomp::Seccomp;
 
-/// These configure the daemon, though they are no secrets. Under the floor, only the entrypoint gets them.
+/// These configure the daemon, though they are no secrets. Under hardening, only the entrypoint gets them.
 pub const CONFIGURATION_VARIABLES: [&str; 3] = ["JUPYTER_HOST", "EXECD_ISOLATION_CONFIG", "EXECD_ENVS"];
 
-static FLOOR: OnceLock<Hardening> = OnceLock::new();
+static HARDENING: OnceLock<Hardening> = OnceLock::new();
 
-/// Whether a layer of confinement is in force.
+/// Whether one of the protections is in force.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ProtectionState {
     Active,
@@ -38,7 +35,7 @@ pub struct HardeningSettings<'a> {
     pub landlock: Option<LandlockPaths>,
 }
 
-/// Beyond the built-in ones.
+/// The paths that Landlock allows besides the built-in ones.
 pub struct LandlockPaths {
     /// These may be missing.
     pub usual_writable: Vec<PathBuf>,
@@ -52,6 +49,14 @@ pub struct HardeningReport {
     pub landlock: ProtectionState,
 }
 
+/// A mistake in the settings. `install_hardening` returns it inside an `io::Error`.
+#[derive(Debug, thiserror::Error)]
+#[error("{key}: {cause}")]
+pub struct InvalidSetting {
+    pub key: &'static str,
+    pub cause: String,
+}
+
 pub struct Hardening {
     /// Absent if capabilities are left alone.
     kept: Option<CapabilitySet>,
@@ -59,7 +64,7 @@ pub struct Hardening {
     landlock: Option<Landlock>,
 }
 
-/// Puts the floor under every host process started from now on. A layer that this host cannot
+/// Hardens every host process started from now on. A protection that this host cannot
 /// provide is left out and reported; only a mistake in the settings is an error. This blocks.
 pub fn install_hardening(settings: HardeningSettings) -> io::Result<HardeningReport> {
     let mut report = HardeningReport {
@@ -67,13 +72,15 @@ pub fn install_hardening(settings: HardeningSettings) -> io::Result<HardeningRep
         seccomp: ProtectionState::Disabled,
         landlock: ProtectionState::Disabled,
     };
-    let mut floor = Hardening { kept: None, seccomp: None, landlock: None };
+    let mut hardening = Hardening { kept: None, seccomp: None, landlock: None };
     if let Some(names) = settings.keep_capabilities {
         if settings.seccomp_deny.is_some_and(|deny| deny.iter().any(|name| name == "execve")) {
-            return Err(io::Error::other("seccomp_deny: with execve denied, no program could start"));
+            let cause = "with execve denied, no program could start".into();
+            return Err(io::Error::other(InvalidSetting { key: "seccomp_deny", cause }));
         }
-        let (wanted, own) = (parse_capabilities(names)?, capabilities(None)?);
-        floor.kept = Some(wanted & own.permitted);
+        let wanted = parse_capabilities(names)?;
+        let own = capabilities(None)?;
+        hardening.kept = Some(wanted & own.permitted);
         report.cap_drop = match wanted - own.permitted {
             _ if !own.effective.contains(CapabilitySet::SETPCAP) => ProtectionState::Degraded(
                 "without CAP_SETPCAP the bounding set stays, though no_new_privs keeps it out of reach"
@@ -85,17 +92,23 @@ pub fn install_hardening(settings: HardeningSettings) -> io::Result<HardeningRep
             _ => ProtectionState::Active,
         };
         match Seccomp::deny_list(settings.seccomp_deny).and_then(Seccomp::tried) {
-            Ok(seccomp) => (floor.seccomp, report.seccomp) = (Some(seccomp), ProtectionState::Active),
+            Ok(seccomp) => {
+                hardening.seccomp = Some(seccomp);
+                report.seccomp = ProtectionState::Active;
+            }
             Err(error) => report.seccomp = ProtectionState::Unsupported(error.to_string()),
         }
     }
     match settings.landlock.map(|paths| Landlock::new(&paths)) {
-        Some(Ok(landlock)) => (floor.landlock, report.landlock) = (Some(landlock), ProtectionState::Active),
+        Some(Ok(landlock)) => {
+            hardening.landlock = Some(landlock);
+            report.landlock = ProtectionState::Active;
+        }
         Some(Err(state)) => report.landlock = state,
         None => {}
     }
-    if floor.kept.is_some() || floor.landlock.is_some() {
-        FLOOR.set(floor).map_err(|_| io::Error::other("the floor is in place already"))?;
+    if hardening.kept.is_some() || hardening.landlock.is_some() {
+        HARDENING.set(hardening).map_err(|_| io::Error::other("hardening is installed already"))?;
     }
     Ok(report)
 }
@@ -103,15 +116,17 @@ pub fn install_hardening(settings: HardeningSettings) -> io::Result<HardeningRep
 fn parse_capabilities(names: &[String]) -> io::Result<CapabilitySet> {
     let parse = |name: &String| {
         let upper = name.to_ascii_uppercase();
-        CapabilitySet::from_name(upper.strip_prefix("CAP_").unwrap_or(&upper))
-            .ok_or_else(|| io::Error::other(format!("keep_capabilities: {name:?} is not a capability")))
+        CapabilitySet::from_name(upper.strip_prefix("CAP_").unwrap_or(&upper)).ok_or_else(|| {
+            let cause = format!("{name:?} is not a capability");
+            io::Error::other(InvalidSetting { key: "keep_capabilities", cause })
+        })
     };
     names.iter().map(parse).collect()
 }
 
 impl Hardening {
     pub fn get() -> Option<&'static Self> {
-        FLOOR.get()
+        HARDENING.get()
     }
 
     pub fn strips_variables(&self) -> bool {
@@ -134,9 +149,7 @@ impl Hardening {
 
     pub fn after_identity(&self, ruleset: Option<&Ruleset>) -> Result<(), Errno> {
         if let Some(kept) = self.kept {
-            set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable: kept })?;
-            // Only the ambient set survives exec for a user other than root.
-            kept.iter().try_for_each(|capability| configure_capability_in_ambient_set(capability, true))?;
+            keep_capabilities(kept, Ambient::Raise)?;
         }
         ruleset.map(Ruleset::enforce).transpose()?;
         // Last, because it may forbid calls that the steps above make.

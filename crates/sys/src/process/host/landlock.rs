@@ -64,7 +64,7 @@ impl Landlock {
         };
         let fd: Option<OwnedFd> = build().map_err(io::Error::other)?.into();
         let fd = fd.ok_or_else(|| io::Error::other("this kernel has no Landlock, or has it switched off"))?;
-        Ok(Ruleset(fcntl_dupfd_cloexec(fd, crate::process::exec::PARKING)?))
+        Ok(Ruleset(fcntl_dupfd_cloexec(fd, crate::process::exec::FIRST_PRIVATE_FD)?))
     }
 }
 

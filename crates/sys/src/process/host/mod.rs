@@ -11,33 +11,33 @@ mod service;
 mod stop;
 mod watchdog;
 
-use std::collections::BTreeMap;
-use std::ffi::{OsStr, OsString};
 use std::io;
-use std::os::fd::{OwnedFd, RawFd};
-use std::path::PathBuf;
+use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 
-use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, pidfd_open, waitpid};
 use tokio::io::Interest;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
+use tokio::task::spawn_blocking;
 
 pub use self::drain::drain;
 use self::hardening::{CONFIGURATION_VARIABLES, Hardening};
 pub use self::hardening::{
-    HardeningReport, HardeningSettings, LandlockPaths, ProtectionState, install_hardening,
+    HardeningReport, HardeningSettings, InvalidSetting, LandlockPaths, ProtectionState, install_hardening,
 };
 pub use self::reaper::{Claim, reap_orphans};
 pub use self::service::run_service_if_asked;
-pub use self::stop::{signal_group, stop_descendants, stop_job, stop_run, stop_shells};
+pub use self::stop::{signal_group, stop_descendants, stop_job, stop_shells};
 pub use self::watchdog::dismiss_watchdog;
-use super::exec::locate;
+use super::executor::{BoxFuture, Executor, SpawnError};
 use super::handle::{Exit, Process};
+pub use super::spec::Environment;
+use super::spec::ProcessSpec;
+use super::stop::StopScope;
+use super::terminal::{self, JobControl};
 
 static WITHHELD: OnceLock<Vec<&str>> = OnceLock::new();
-
-pub type Environment = BTreeMap<OsString, OsString>;
 
 /// Names the variables that `inherited_environment` leaves out. Only the first call counts.
 pub fn withhold_variables(names: Vec<&'static str>) {
@@ -51,72 +51,73 @@ pub fn inherited_environment() -> Environment {
     std::env::vars_os().filter(|(name, _)| !withheld.iter().any(|secret| name == secret)).collect()
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Credentials {
-    pub uid: u32,
-    pub gid: u32,
-    pub groups: Vec<u32>,
-}
+/// Runs processes directly on the host.
+pub struct HostExecutor;
 
-/// A process to start. It leads a new session and process group, and has default signal
-/// dispositions and the descriptor limit that the daemon started with.
-#[derive(Debug, Default)]
-pub struct HostProgram {
-    /// A bare name is looked for on the `PATH` of `env`. A relative path starts at `cwd`.
-    pub program: PathBuf,
-    /// With the program's name first.
-    pub argv: Vec<OsString>,
-    pub env: Environment,
-    pub cwd: Option<PathBuf>,
-    pub user: Option<Credentials>,
-    /// Each gets its number, which is below 64. Standard streams that are not here are `/dev/null`.
-    pub fds: Vec<(RawFd, OwnedFd)>,
-    /// Makes standard input the session's controlling terminal.
-    pub controlling_terminal: bool,
-    /// The container's own workload. It stays in the daemon's session, and keeps all its variables.
-    pub is_entrypoint: bool,
-}
+impl Executor for HostExecutor {
+    fn spawn(&self, spec: ProcessSpec) -> BoxFuture<'_, Result<Process, SpawnError>> {
+        Box::pin(async { spawn_blocking(|| start(spec, Role::User)).await.map_err(io::Error::from)? })
+    }
 
-#[derive(Debug, thiserror::Error)]
-pub enum LaunchError {
-    #[error("cannot enter cwd {0:?}: {1}")]
-    Directory(PathBuf, io::Error),
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
+    fn spawn_blocking(&self, spec: ProcessSpec) -> Result<Process, SpawnError> {
+        start(spec, Role::User)
+    }
 
-impl From<LaunchError> for io::Error {
-    fn from(error: LaunchError) -> Self {
-        match error {
-            LaunchError::Io(error) => error,
-            LaunchError::Directory(_, ref cause) => Self::new(cause.kind(), error),
-        }
+    fn open_pty(&self) -> io::Result<(OwnedFd, OwnedFd)> {
+        terminal::open_pair(None)
+    }
+
+    fn control_jobs<'a>(&'a self, leader: &'a Process, control: JobControl) -> BoxFuture<'a, ()> {
+        let leader = leader.clone();
+        Box::pin(async move {
+            // Once the leader has exited, its pid may belong to another process.
+            let _ = spawn_blocking(move || leader.is_running().then(|| control.apply(leader.pid))).await;
+        })
+    }
+
+    fn kill_group(&self, leader: &Process) {
+        signal_group(leader, Signal::KILL);
+    }
+
+    fn stop<'a>(&'a self, leader: &'a Process, scope: StopScope) -> BoxFuture<'a, ()> {
+        Box::pin(stop::stop(leader, scope))
     }
 }
 
-impl HostProgram {
-    /// Blocks until the program is loaded, so call it on one of the runtime's blocking threads.
-    /// The process is reaped whether or not anyone waits for it.
-    pub fn start(mut self) -> Result<Process, LaunchError> {
-        if !self.is_entrypoint && Hardening::get().is_some_and(Hardening::strips_variables) {
-            self.env.retain(|name, _| !CONFIGURATION_VARIABLES.iter().any(|variable| name == variable));
-        }
-        let file = locate(&self.program, self.env.get(OsStr::new("PATH")))?;
-        let watchdog = if self.is_entrypoint { None } else { watchdog::ensure_running() };
-        let (pid, claim) = child::spawn(&file, self, watchdog)?;
-        let leader = watchdog.map(|watchdog| watchdog.add_leader(pid));
-        let (exited, exit) = watch::channel(None);
-        tokio::spawn(async move {
-            let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok();
-            exited.send_replace(reap(pid, pidfd).await.ok());
-            drop(leader);
-            drop(claim);
-        });
-        Ok(Process { pid: pid.as_raw_pid(), exit })
-    }
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    /// A command, a shell or a terminal.
+    User,
+    Entrypoint,
 }
 
-/// Without a pidfd, as before Linux 5.3 and under gVisor, it looks again at every SIGCHLD.
+/// Starts the container's own workload. It stays in the daemon's session, keeps all its variables,
+/// and is not killed by the watchdog. This blocks.
+pub fn spawn_entrypoint(spec: ProcessSpec) -> Result<Process, SpawnError> {
+    start(spec, Role::Entrypoint)
+}
+
+/// Blocks until the program is loaded.
+fn start(mut spec: ProcessSpec, role: Role) -> Result<Process, SpawnError> {
+    if role == Role::User && Hardening::get().is_some_and(Hardening::strips_variables) {
+        spec.env.retain(|name, _| !CONFIGURATION_VARIABLES.iter().any(|variable| name == variable));
+    }
+    let file = spec.locate()?;
+    let watchdog = if role == Role::User { watchdog::ensure_running() } else { None };
+    let (pid, claim) = child::spawn(&file, spec, role, watchdog)?;
+    let leader = watchdog.map(|watchdog| watchdog.add_leader(pid));
+    let (exited, exit) = watch::channel(None);
+    tokio::spawn(async move {
+        let pidfd = pidfd_open(pid, PidfdFlags::empty()).ok();
+        exited.send_replace(reap(pid, pidfd).await.ok());
+        drop(leader);
+        drop(claim);
+    });
+    Ok(Process { pid: pid.as_raw_pid(), exit })
+}
+
+/// Waits for a child to exit. Without a pidfd, as before Linux 5.3 and under gVisor, this checks at
+/// every SIGCHLD.
 pub async fn reap(pid: Pid, pidfd: Option<OwnedFd>) -> io::Result<Exit> {
     let exit = || -> io::Result<Exit> {
         let (_, status) = waitpid(Some(pid), WaitOptions::NOHANG)?.ok_or(io::ErrorKind::WouldBlock)?;
@@ -142,17 +143,14 @@ mod tests {
 
     use super::*;
 
-    fn shell(code: &str) -> HostProgram {
-        HostProgram {
-            argv: ["sh", "-c", code].map(Into::into).into(),
-            program: "sh".into(),
-            ..Default::default()
-        }
+    fn shell(code: &str) -> ProcessSpec {
+        ProcessSpec::new(["sh", "-c", code].map(Into::into).into())
     }
 
     #[tokio::test]
     async fn a_child_is_reaped_without_a_pidfd() {
-        let (pid, _claim) = child::spawn("/bin/sh".as_ref(), shell("sleep 0.05; exit 7"), None).unwrap();
+        let (pid, _claim) =
+            child::spawn("/bin/sh".as_ref(), shell("sleep 0.05; exit 7"), Role::User, None).unwrap();
         assert_eq!(reap(pid, None).await.unwrap(), Exit::Code(7));
     }
 
@@ -164,8 +162,8 @@ mod tests {
         let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
         let slave = rustix::fs::open(ptsname(&master, Vec::new()).unwrap(), flags, Mode::empty()).unwrap();
         let fds = vec![(0, slave.try_clone().unwrap())];
-        let program = HostProgram { fds, controlling_terminal: true, ..shell("printf ok >/dev/tty") };
-        let (pid, _claim) = child::spawn("/bin/sh".as_ref(), program, None).unwrap();
+        let spec = ProcessSpec { fds, ..shell("printf ok >/dev/tty") };
+        let (pid, _claim) = child::spawn("/bin/sh".as_ref(), spec, Role::User, None).unwrap();
         assert_eq!(reap(pid, None).await.unwrap(), Exit::Code(0));
         let mut heard = [0; 2];
         std::fs::File::from(master).read_exact(&mut heard).unwrap();

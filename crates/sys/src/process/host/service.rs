@@ -65,8 +65,8 @@ impl Service {
 
     #[allow(unsafe_code)]
     fn run(&self) -> io::Result<()> {
-        // SAFETY: `main` has only just begun, so nothing owns a descriptor.
-        drop(unsafe { inherited_fds() }?);
+        // Closes them.
+        drop(inherited_fds()?);
         // It has the daemon's rights and none of a workload's confinement.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         rustix::thread::set_name(self.process_name)?;

@@ -1,43 +1,32 @@
-//! Ends processes on the host, where no init of ours stands over them.
+//! Drives a [`Stop`] on the host, and picks the processes that the daemon ends in bulk.
 
 use std::ops::RangeInclusive;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use procfs::process::Stat;
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::Signal;
 
 use crate::process::handle::Process;
-use crate::process::run_processes::RunProcesses;
-use crate::process::table::{GRACE, PATIENCE, all, tag_limit, thread_states};
+use crate::process::stop::{self, Stop, StopScope};
+use crate::process::table::{GRACE, tag_limit};
 use crate::process::tag::Tag;
 
-const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+const MIN_POLL_INTERVAL: Duration = Duration::from_micros(250);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Signals the process group that `leader` began. Returns false if nothing is left of it.
 pub fn signal_group(leader: &Process, signal: Signal) -> bool {
-    Pid::from_raw(leader.pid).is_some_and(|group| kill_process_group(group, signal).is_ok())
+    stop::signal_group(leader.pid, signal)
 }
 
 /// Ends the session of `leader`: SIGTERM, and SIGKILL after `grace`.
 pub async fn stop_job(leader: &Process, grace: Duration) {
-    let (leader, id) = (leader.clone(), leader.pid);
-    let is_member = move |_: &procfs::process::Process, stat: &Stat| stat.session == id;
-    stop(grace, matching(is_member), move |members| {
-        // A signal to a group also reaches a child that is just being forked.
-        let first = if grace.is_zero() { Signal::KILL } else { Signal::TERM };
-        for signal in [first, Signal::CONT] {
-            signal_group(&leader, signal);
-        }
-        members.retain(|member| member.pgrp != id);
-    })
-    .await;
+    stop(leader, StopScope::Session { grace }).await;
 }
 
-/// Ends `shell` and all that its run with `tag` started, as a sandbox's init does.
-pub async fn stop_run(tag: Tag, shell: &Process) {
-    let mut run = RunProcesses::new(tag, shell.is_running().then_some(shell.pid));
-    // The shell comes first, or it would go on to its next command when a child dies.
-    stop(GRACE, move || run.scan(None), |_| {}).await;
+pub async fn stop(leader: &Process, scope: StopScope) {
+    let leader = leader.clone();
+    drive(move || Stop::begin(scope, leader.pid, !leader.is_running(), None)).await;
 }
 
 /// Ends `shells` and what is left in their sessions. An ended shell's id may have been reused, so
@@ -49,7 +38,7 @@ pub async fn stop_shells(shells: Vec<Process>, tags: RangeInclusive<Tag>) {
             shell.is_running() || tag_limit(process).is_some_and(|limit| limits.contains(&limit))
         })
     };
-    stop(GRACE, matching(is_member), |_| {}).await;
+    drive(|| Stop::begin_where(GRACE, is_member)).await;
 }
 
 /// Ends all that descends from the daemon.
@@ -59,48 +48,18 @@ pub async fn stop_descendants(grace: Duration) {
     let is_member = move |_: &procfs::process::Process, stat: &Stat| {
         std::iter::successors(Some(stat.ppid), parent_of).any(|ancestor| ancestor == own)
     };
-    stop(grace, matching(is_member), |_| {}).await;
+    drive(move || Stop::begin_where(grace, is_member)).await;
 }
 
-/// Lists the processes that `is_member` picks and that have not exited.
-fn matching(is_member: impl Fn(&procfs::process::Process, &Stat) -> bool) -> impl FnMut() -> Vec<Stat> {
-    move || {
-        let is_live_member =
-            |process, stat: &Stat| is_member(&process, stat) && thread_states(&process).next().is_some();
-        all().filter_map(|process| process.stat().ok().filter(|stat| is_live_member(process, stat))).collect()
-    }
-}
-
-/// `begin` is given the members, and leaves those that are to get SIGTERM, in order.
-async fn stop(
-    grace: Duration,
-    mut remaining: impl FnMut() -> Vec<Stat> + Send + 'static,
-    begin: impl FnOnce(&mut Vec<Stat>) + Send + 'static,
-) {
-    let send = |members: &[Stat], signals: &[Signal]| {
-        for pid in members.iter().filter_map(|member| Pid::from_raw(member.pid)) {
-            // It fails if the process has just exited, or has become another user's.
-            for signal in signals {
-                let _ = kill_process(pid, *signal);
-            }
-        }
-    };
+async fn drive(begin: impl FnOnce() -> Stop + Send + 'static) {
     let work = move || {
-        let (began, mut members, mut pause) = (Instant::now(), remaining(), Duration::from_micros(250));
-        begin(&mut members);
-        send(&members, &[Signal::TERM, Signal::CONT]);
-        loop {
-            let (members, elapsed) = (remaining(), began.elapsed());
-            if elapsed >= grace {
-                send(&members, &[Signal::KILL]);
-            }
-            if members.is_empty() || elapsed > grace + PATIENCE {
-                return;
-            }
-            // Most are not our children, so their end is no event here.
-            std::thread::sleep(pause);
-            pause = (pause * 2).min(LONGEST_PAUSE);
+        let mut stop = begin();
+        let mut interval = MIN_POLL_INTERVAL;
+        while !stop.advance(None) {
+            // Most of the processes are not the daemon's children, so no event tells of their exit.
+            std::thread::sleep(interval);
+            interval = (interval * 2).min(MAX_POLL_INTERVAL);
         }
     };
-    drop(tokio::task::spawn_blocking(work).await);
+    let _ = tokio::task::spawn_blocking(work).await;
 }

@@ -20,7 +20,7 @@ use rustix::net::SendFlags;
 use rustix::process::{Pid, Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
 
 use super::service::Service;
-use crate::process::table::{PATIENCE, all, thread_states};
+use crate::process::table::{SIGNAL_TIMEOUT, all, thread_states};
 
 pub const SERVICE: Service = Service { argument: "--watchdog", process_name: c"execd-watchdog", serve };
 
@@ -139,7 +139,7 @@ fn serve() -> io::Result<()> {
     let mut sessions = words.filter_map(|pid| pid.try_into().ok()).filter(|pid| *pid != 0).collect();
     let began = Instant::now();
     // A process may fork between being listed and being killed.
-    while kill_members(mark, &mut sessions) && began.elapsed() < PATIENCE {
+    while kill_members(mark, &mut sessions) && began.elapsed() < SIGNAL_TIMEOUT {
         std::thread::sleep(PAUSE);
     }
     Ok(())

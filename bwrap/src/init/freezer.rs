@@ -7,7 +7,6 @@ use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::rc::Rc;
 
 /// `cgroup.freeze` and `cgroup.events`. The daemon opens them, since init's `/sys` is read-only.
@@ -15,12 +14,7 @@ use std::rc::Rc;
 pub struct Freezer(Rc<[File; 2]>);
 
 impl Freezer {
-    pub(super) fn open(group: &Path) -> io::Result<[OwnedFd; 2]> {
-        let freeze = File::options().write(true).open(group.join("cgroup.freeze"))?;
-        Ok([freeze.into(), File::open(group.join("cgroup.events"))?.into()])
-    }
-
-    /// Takes the files of `open` from the end of `fds`.
+    /// Takes the two files from the end of `fds`.
     pub fn take_from(fds: &mut Vec<OwnedFd>) -> Option<Self> {
         let events = fds.pop()?;
         Some(Self(Rc::new([fds.pop()?.into(), events.into()])))
