@@ -13,7 +13,7 @@ pub const HOST_NAME: &str = "sandbox";
 /// Where a sandbox finds the files that the daemon hands to its shells.
 pub const RUNTIME_DIR: &str = "/run/execd";
 
-/// What is fixed when a sandbox starts. Mounts come later, in a [`MountPlan`].
+/// The settings that cannot change once a sandbox has started. Mounts come later, in a [`MountPlan`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SandboxConfig {
     pub root: Root,
@@ -36,7 +36,7 @@ pub enum Access {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Source {
+pub enum MountSource {
     Bind {
         writable: bool,
     },
@@ -53,7 +53,7 @@ pub enum Source {
 pub struct Mount {
     pub host_path: PathBuf,
     pub target: PathBuf,
-    pub source: Source,
+    pub source: MountSource,
 }
 
 /// The mounts that a running sandbox gets when a session claims it.

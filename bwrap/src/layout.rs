@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
-use crate::config::{Access, Mount, MountPlan, RUNTIME_DIR, SandboxConfig, Source};
+use crate::config::{Access, Mount, MountPlan, MountSource, RUNTIME_DIR, SandboxConfig};
 use crate::mount_table::{MountTable, rebase};
 use crate::root::Root;
 
@@ -43,7 +43,7 @@ pub struct Bind {
     pub writable: bool,
 }
 
-/// What the operator allows.
+/// The operator's settings on which paths a session may use.
 pub struct Policy<'a> {
     pub workspaces: Option<&'a [PathBuf]>,
     pub writable: &'a [PathBuf],
@@ -71,12 +71,12 @@ pub struct Layout {
 
 impl Layout {
     /// `layers` is asked once for each overlay, by its index in `workspaces`.
-    pub fn attachment(&self, layers: impl Fn(usize) -> Layers) -> MountPlan {
+    pub fn mount_plan(&self, layers: impl Fn(usize) -> Layers) -> MountPlan {
         let workspaces = (0..self.workspaces.len()).map(|index| self.mount(index, || layers(index)));
         let binds = self.binds.iter().map(|bind| Mount {
             host_path: bind.source.clone(),
             target: bind.target.clone(),
-            source: Source::Bind { writable: bind.writable },
+            source: MountSource::Bind { writable: bind.writable },
         });
         MountPlan {
             mounts: workspaces.chain(binds).collect(),
@@ -88,8 +88,10 @@ impl Layout {
     pub fn mount(&self, index: usize, layers: impl FnOnce() -> Layers) -> Mount {
         let Workspace { path, access } = &self.workspaces[index];
         let source = match access {
-            Access::CopyOnWrite => Source::Overlay { layers: layers(), nested: self.nested[index].clone() },
-            _ => Source::Bind { writable: *access == Access::ReadWrite },
+            Access::CopyOnWrite => {
+                MountSource::Overlay { layers: layers(), nested: self.nested[index].clone() }
+            }
+            _ => MountSource::Bind { writable: *access == Access::ReadWrite },
         };
         Mount { host_path: path.clone(), target: path.clone(), source }
     }
@@ -116,7 +118,7 @@ fn relative_to<'a>(directory: &Path, paths: impl Iterator<Item = &'a PathBuf>) -
     inside.filter(|path| !path.as_os_str().is_empty()).map(Into::into).collect()
 }
 
-/// The daemon's view of the machine. Its methods block.
+/// The host's mount table, and the daemon's own files. Its methods block.
 pub struct Host {
     /// The daemon's own files, which no session may see.
     private: Vec<PathBuf>,
@@ -165,27 +167,27 @@ impl Host {
     /// The paths inside `workspace`, relative to it, that a commit must leave alone right now.
     pub fn protected(&self, workspace: &Path) -> Vec<PathBuf> {
         let mounts = self.state().mounts;
-        relative_to(workspace, mounts.children(workspace).iter().chain(&every_name(&mounts, &self.private)))
+        relative_to(workspace, mounts.children(workspace).iter().chain(&all_aliases(&mounts, &self.private)))
     }
 
     /// Checks every path, and only then creates the workspaces that are missing.
     pub fn lay_out(
         &self,
         policy: &Policy,
-        base: &SandboxConfig,
+        config: &SandboxConfig,
         workspaces: &[Workspace],
         binds: &[Bind],
     ) -> Result<Layout, PathError> {
         let State { epoch, mounts, .. } = self.state();
-        let private = every_name(&mounts, &self.private);
+        let private = all_aliases(&mounts, &self.private);
         let hidden = policy
             .hidden
             .iter()
             .map(|path| resolve(&Root::Host, HIDDEN, path, &[], None))
             .collect::<Result<Vec<_>, _>>()?;
-        // One that is missing may be about to be made, as a workspace's parent.
+        // A hidden path that is missing is masked too, since it may be made below as a workspace's parent.
         let missing = hidden.iter().filter(|path| !path.exists()).cloned().collect();
-        let masked = [private.clone(), every_name(&mounts, &hidden), missing].concat();
+        let masked = [private.clone(), all_aliases(&mounts, &hidden), missing].concat();
         let mut layout = Layout {
             workspaces: Vec::new(),
             binds: Vec::new(),
@@ -215,7 +217,7 @@ impl Host {
             layout.workspaces.push(Workspace { path, access: *access });
         }
         for bind in binds {
-            let bind = resolve_bind(bind, policy, base, &private, &layout)?;
+            let bind = resolve_bind(bind, policy, config, &private, &layout)?;
             if bind.source != bind.target {
                 layout
                     .masks
@@ -255,7 +257,7 @@ impl Host {
 }
 
 /// The real path of each of `paths` that exists, and every other at which it is mounted.
-fn every_name(mounts: &MountTable, paths: &[PathBuf]) -> Vec<PathBuf> {
+fn all_aliases(mounts: &MountTable, paths: &[PathBuf]) -> Vec<PathBuf> {
     let identity = |path: &Path| fs::metadata(path).map(|meta| (meta.dev(), meta.ino())).ok();
     let mut names = Vec::new();
     for real in paths.iter().filter_map(|path| fs::canonicalize(path).ok()) {
@@ -309,7 +311,7 @@ fn check_target(role: &'static str, target: &Path, layout: &Layout) -> Result<()
 fn resolve_bind(
     bind: &Bind,
     policy: &Policy,
-    base: &SandboxConfig,
+    config: &SandboxConfig,
     private: &[PathBuf],
     layout: &Layout,
 ) -> Result<Bind, PathError> {
@@ -319,7 +321,7 @@ fn resolve_bind(
         resolve(&Root::Host, SOURCE, &bind.source, private, Some(("allowed_writable", policy.writable)))?;
     let meta = fs::metadata(&source)
         .or_else(|error| refuse(SOURCE, &bind.source, format!("cannot be used: {error}")))?;
-    let target = resolve(&base.root, TARGET, &bind.target, private, None)?;
+    let target = resolve(&config.root, TARGET, &bind.target, private, None)?;
     check_target(TARGET, &target, layout)?;
     if target != source && (target.starts_with("/run") || target.starts_with("/dev")) {
         return refuse(TARGET, &target, "must lie outside /run, /dev and /proc");
@@ -337,8 +339,8 @@ fn resolve_bind(
         .workspaces
         .iter()
         .any(|workspace| target.starts_with(&workspace.path) && workspace.path != Path::new("/"));
-    match base.root.metadata(&target) {
-        _ if target.starts_with("/tmp") && !base.share_tmp && !in_workspace => {}
+    match config.root.metadata(&target) {
+        _ if target.starts_with("/tmp") && !config.share_tmp && !in_workspace => {}
         Ok(existing) if existing.is_dir() == meta.is_dir() => {}
         Ok(_) => return refuse(TARGET, &target, "and its source must both be directories or both be files"),
         Err(error) => {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use execd_sys::IoContext;
 
 #[derive(Debug)]
-struct Entry {
+struct MountInfo {
     device: Vec<u8>,
     /// The directory of the filesystem that is mounted.
     root: PathBuf,
@@ -16,7 +16,7 @@ struct Entry {
 }
 
 #[derive(Debug, Default)]
-pub struct MountTable(Vec<Entry>);
+pub struct MountTable(Vec<MountInfo>);
 
 impl MountTable {
     pub const PATH: &str = "/proc/self/mountinfo";
@@ -29,7 +29,7 @@ impl MountTable {
     fn parse(text: &[u8]) -> Self {
         let entry = |line: &[u8]| {
             let mut fields = line.split(|byte| *byte == b' ').skip(2);
-            Some(Entry {
+            Some(MountInfo {
                 device: fields.next()?.to_vec(),
                 root: unescape(fields.next()?),
                 point: unescape(fields.next()?),
@@ -50,13 +50,13 @@ impl MountTable {
 
     /// Every path at which the file at `path` may be seen, since a filesystem can be mounted twice.
     pub fn aliases(&self, path: &Path) -> Vec<PathBuf> {
-        let holders =
+        let containing =
             self.0.iter().filter_map(|entry| Some((entry, rebase(path, &entry.point, &entry.root)?)));
-        let Some((holder, in_filesystem)) = holders.max_by_key(|(entry, _)| entry.point.as_os_str().len())
+        let Some((mount, in_filesystem)) = containing.max_by_key(|(entry, _)| entry.point.as_os_str().len())
         else {
             return vec![path.into()];
         };
-        let same_filesystem = self.0.iter().filter(|entry| entry.device == holder.device);
+        let same_filesystem = self.0.iter().filter(|entry| entry.device == mount.device);
         same_filesystem.filter_map(|entry| rebase(&in_filesystem, &entry.root, &entry.point)).collect()
     }
 }

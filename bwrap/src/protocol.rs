@@ -18,7 +18,7 @@ pub enum Request {
     Prepare(Setup),
     /// The reply is `Mounted`.
     Attach(MountPlan),
-    /// Replaces the mounts at these indices of the attachment, all or none. The reply is `Mounted`,
+    /// Replaces the mounts at these indices of the `MountPlan`, all or none. The reply is `Mounted`,
     /// or `Failed` if nothing has changed.
     Swap {
         mounts: Vec<(usize, Mount)>,
@@ -34,7 +34,7 @@ pub enum Request {
         new: Mount,
         old: Mount,
     },
-    /// Asks for the descriptors of `Mounted` again.
+    /// Asks for the fds of `Mounted` again.
     Describe,
     /// Makes the overlays forget what they cached of their lower directories.
     Refresh,
@@ -56,12 +56,13 @@ pub enum Request {
     ProcessCount {
         besides: Option<i32>,
     },
-    /// The reply is `Names`, of the processes that use these mounts. `shell` may have one as its root.
-    Holders {
+    /// The reply is `Names`, of the processes that use these mounts. `shell` does not count for
+    /// having its cwd or root on one.
+    MountUsers {
         mounts: Vec<usize>,
         shell: Option<i32>,
     },
-    /// As `Pause` and `Holders`, but does neither if `shell` is the only process.
+    /// As `Pause` and `MountUsers`, but does neither if `shell` is the only process.
     PauseAndListUsers {
         mounts: Vec<usize>,
         shell: Option<i32>,
@@ -70,7 +71,7 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Setup {
-    pub base: SandboxConfig,
+    pub config: SandboxConfig,
     /// The host's mount points in the home directory.
     pub in_home: Vec<PathBuf>,
     pub seccomp: Seccomp,

@@ -23,7 +23,7 @@ use crate::protocol::{Reply, Request};
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 const SEND_RETRY: Duration = Duration::from_millis(5);
 
-/// A reply, and its descriptors unless the daemon had no room for them.
+/// A reply, and its fds unless the daemon had no room for them.
 pub type Answer = (Reply, io::Result<Vec<OwnedFd>>);
 
 struct Call {
@@ -39,7 +39,7 @@ pub struct Rpc {
     fatal: Arc<OnceLock<Failure>>,
 }
 
-/// Where init's replies go.
+/// The callers that wait for a reply or for an exit, by request id.
 #[derive(Default)]
 struct Replies {
     incoming: Incoming,
@@ -67,16 +67,16 @@ impl Replies {
 }
 
 impl Rpc {
-    /// The task ends when the link closes.
+    /// The task ends when the socket closes.
     pub fn new(socket: UnixStream) -> io::Result<(Self, JoinHandle<io::Result<()>>)> {
         socket.set_nonblocking(true)?;
-        // Watching for room all the time would wake the daemon whenever init reads.
+        // Watching for writability all the time would wake the daemon whenever init reads.
         let socket = watch_for(socket.into(), Interest::READABLE)?;
         let (calls, queue) = mpsc::unbounded_channel();
         let mut replies = Replies::default();
-        let link = Self { calls, fatal: replies.fatal.clone() };
-        // `replies` outlives the queue, so a caller that hears of the end also finds the link closed.
-        Ok((link, tokio::spawn(async move { Self::relay(socket, queue, &mut replies).await })))
+        let rpc = Self { calls, fatal: replies.fatal.clone() };
+        // `replies` outlives the queue, so a caller that hears of the end also finds `is_open` false.
+        Ok((rpc, tokio::spawn(async move { Self::relay(socket, queue, &mut replies).await })))
     }
 
     /// Why init exited, if it said.
@@ -146,7 +146,7 @@ impl Rpc {
                         }
                         Err(error) => {
                             let _ = answer.send((Reply::Failed((&error).into()), Ok(Vec::new())));
-                            // Init would not know that it failed, and would start a queued program.
+                            // Init never hears of this attach, so it would start a queued program without the mounts.
                             if matches!(request, Request::Attach(_)) {
                                 return Err(error);
                             }
@@ -182,7 +182,7 @@ async fn send(frame: Option<&mut Outgoing>, socket: &AsyncFd<OwnedFd>) -> io::Re
         }
         match socket.get_ref().try_clone().and_then(|socket| watch_for(socket, Interest::WRITABLE)) {
             Ok(room) => return room.async_io(Interest::WRITABLE, |socket| frame.send(socket)).await,
-            // With no descriptor to spare there is no event to wait for, and giving up would end the sandbox.
+            // With no fd to spare there is no event to wait for, and giving up would end the sandbox.
             Err(_) => sleep(SEND_RETRY).await,
         }
     }

@@ -24,10 +24,10 @@ use crate::layout::Host;
 use crate::protocol::{Reply, Request, Setup};
 use crate::rpc::{Answer, Rpc};
 
-/// No event says when descriptors are free again.
+/// How often to ask for the view again while the daemon is out of fds. No event says when that ends.
 const DESCRIBE_RETRY: Duration = Duration::from_millis(20);
-/// The link closes with init, unless a child that has not reached its exec holds a copy of the socket.
-const LINK_CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
+/// The socket closes with init, unless a child that has not reached its exec holds a copy of the socket.
+const SOCKET_CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
 /// A shell script that enters its first argument and runs the rest. Init must not enter the directory
 /// itself, since a path through `/proc/self/fd` could then name one of its own fds.
 const ENTER_DIRECTORY: &str = r#"cd "$1" && unset OLDPWD && shift && exec "$@""#;
@@ -41,7 +41,7 @@ pub struct Spool {
 
 /// A sandbox. Dropping it kills every process inside.
 pub struct Sandbox {
-    link: Rpc,
+    rpc: Rpc,
     init: OwnedFd,
     home: PathBuf,
     shell: PathBuf,
@@ -57,35 +57,35 @@ impl Sandbox {
     /// `shell` is a path in the sandbox's root.
     pub async fn start(
         isolator: Arc<dyn Isolator>,
-        base: SandboxConfig,
+        config: SandboxConfig,
         shell: PathBuf,
         seccomp: Seccomp,
         cgroups: Arc<Cgroups>,
         host: Arc<Host>,
     ) -> io::Result<Self> {
         let launch = move || {
-            let group = (!base.limits.is_empty()).then(|| cgroups.create(base.limits)).transpose()?;
+            let group = (!config.limits.is_empty()).then(|| cgroups.create(config.limits)).transpose()?;
             let mut procs_files = group.as_ref().map(Group::procs_files).transpose()?.unwrap_or_default();
             let freezer = group.as_ref().and_then(Group::open_freezer).transpose()?;
             let has_freezer = freezer.is_some();
             procs_files.extend(freezer.into_iter().flatten());
-            let (epoch, in_home) = host.mounts_inside(base.home.as_deref());
-            let launch = isolator.launch(base.share_net, epoch)?;
+            let (epoch, in_home) = host.mounts_inside(config.home.as_deref());
+            let launch = isolator.launch(config.share_net, epoch)?;
             let fd_limit = execd_sys::fd::raise_fd_limit();
-            let setup = Setup { base, in_home, seccomp, fd_limit, has_freezer };
+            let setup = Setup { config, in_home, seccomp, fd_limit, has_freezer };
             io::Result::Ok((launch, setup, epoch, group.map(Arc::new), procs_files))
         };
-        let (Launch { socket, errors, holder }, setup, epoch, group, procs_files) =
+        let (Launch { socket, errors, process }, setup, epoch, group, procs_files) =
             spawn_blocking(launch).await??;
-        let (link, relay) = Rpc::new(socket)?;
+        let (rpc, relay) = Rpc::new(socket)?;
 
-        let prepared = link.call(Request::Prepare(setup), procs_files, None).await;
+        let prepared = rpc.call(Request::Prepare(setup), procs_files, None).await;
         let (home, mut fds) = match prepared {
             Ok((Reply::Home(home), fds)) => {
                 (home, fds.context("receive the sandbox's descriptors")?.into_iter())
             }
             Ok(_) => return Err(unexpected()),
-            Err(error) if link.fatal().is_some() => return Err(error),
+            Err(error) if rpc.fatal().is_some() => return Err(error),
             Err(error) => return Err(explain(errors, error).await),
         };
         let (Some(init), Some(inbound), Some(outbound), network) =
@@ -96,19 +96,19 @@ impl Sandbox {
         let weak_group = group.as_ref().map_or_else(Weak::new, Arc::downgrade);
         let (alive, gone) = watch::channel(());
         tokio::spawn(async move {
-            holder.wait().await;
-            // Whoever hears of the end asks for `init_error`, which the link may not have read yet.
-            let _ = timeout(LINK_CLOSE_TIMEOUT, relay).await;
+            process.wait().await;
+            // Whoever hears of the end asks for `init_error`, which the relay task may not have read yet.
+            let _ = timeout(SOCKET_CLOSE_TIMEOUT, relay).await;
             // A private network stays pinned, and the cgroups stay, for as long as any process does.
             if network.is_some() || group.is_some() {
-                drop(spawn_blocking(move || drop((network, group))).await);
+                let _ = spawn_blocking(move || drop((network, group))).await;
             }
             drop(alive);
         });
         let inbound = Spool { handle: inbound, path: crate::init::inbound_path() };
         let outbound = Spool { handle: outbound, path: crate::init::outbound_path() };
         Ok(Self {
-            link,
+            rpc,
             init,
             home,
             shell,
@@ -121,7 +121,7 @@ impl Sandbox {
         })
     }
 
-    /// As `Layout::epoch`, when it started.
+    /// The epoch of the host's mount table when the sandbox started. See `Layout::epoch`.
     pub fn epoch(&self) -> u64 {
         self.epoch
     }
@@ -148,15 +148,15 @@ impl Sandbox {
 
     /// `None` until mounts are attached.
     pub fn view(&self) -> Option<Arc<View>> {
-        self.view_slot().clone()
+        self.lock_view().clone()
     }
 
-    fn view_slot(&self) -> MutexGuard<'_, Option<Arc<View>>> {
+    fn lock_view(&self) -> MutexGuard<'_, Option<Arc<View>>> {
         self.view.lock()
     }
 
     fn set_view(&self, view: Option<View>) {
-        let old = std::mem::replace(&mut *self.view_slot(), view.map(Arc::new));
+        let old = std::mem::replace(&mut *self.lock_view(), view.map(Arc::new));
         if let (Some(old), Ok(runtime)) = (old, tokio::runtime::Handle::try_current()) {
             // Closing the last handle on a mount tears its filesystem down, which can take long.
             runtime.spawn_blocking(move || drop(old));
@@ -164,11 +164,11 @@ impl Sandbox {
     }
 
     async fn call(&self, request: Request) -> io::Result<Answer> {
-        self.link.call(request, Vec::new(), None).await
+        self.rpc.call(request, Vec::new(), None).await
     }
 
-    pub async fn attach(&self, attachment: MountPlan) -> io::Result<()> {
-        self.fetch_view(Request::Attach(attachment)).await
+    pub async fn attach(&self, plan: MountPlan) -> io::Result<()> {
+        self.fetch_view(Request::Attach(plan)).await
     }
 
     /// Puts each mount in place of the one at its index. Whatever still uses an old one keeps it,
@@ -176,7 +176,7 @@ impl Sandbox {
     /// ask [`execd_sys::mounts_unchanged`].
     pub async fn swap(&self, mounts: Vec<(usize, Mount)>, kill: bool, shell: Option<i32>) -> io::Result<()> {
         self.check_room_for_view()?;
-        match self.link.exchange(Request::Swap { mounts, kill, shell }, Vec::new(), None).await? {
+        match self.rpc.exchange(Request::Swap { mounts, kill, shell }, Vec::new(), None).await? {
             (Reply::Failed(failure), _) => Err(before_any_change(&failure.into())),
             answer => self.replace_view(answer).await.map(drop),
         }
@@ -186,12 +186,12 @@ impl Sandbox {
     /// that cannot be done. After an error, ask [`execd_sys::mounts_unchanged`].
     pub async fn freeze(&self, index: usize, new: Mount, old: Mount) -> io::Result<bool> {
         self.check_room_for_view()?;
-        // Init holds the same mounts, so this closes nothing for good, but it lets init do so.
-        drop(self.view_slot().take());
+        // Init cannot release the old overlay while the daemon's view has an fd on it.
+        drop(self.lock_view().take());
         self.replace_view(self.call(Request::Freeze { index, new, old }).await?).await
     }
 
-    /// Refuses a change of mounts, while that is still possible, if its reply would not fit.
+    /// Fails before a change of mounts if the daemon has too few free fds to receive the new view.
     fn check_room_for_view(&self) -> io::Result<()> {
         let count = self.view().map_or(0, |view| 1 + view.mounts.len() + view.memory.len());
         let spares: io::Result<Vec<_>> = (0..count).map(|_| self.init.try_clone()).collect();
@@ -248,7 +248,7 @@ impl Sandbox {
 
     /// Names the processes that could still write to `mounts` after a swap.
     pub async fn holders(&self, mounts: Vec<usize>, shell: Option<i32>) -> io::Result<Vec<String>> {
-        self.names(Request::Holders { mounts, shell }).await
+        self.names(Request::MountUsers { mounts, shell }).await
     }
 
     /// Pauses whatever runs beside the idle `shell`, and names those of them that use `mounts`.
@@ -287,11 +287,11 @@ impl Sandbox {
 
     /// The error or panic that ended init, if one did.
     pub fn init_error(&self) -> Option<&str> {
-        self.link.fatal().map(|failure| failure.message.as_str())
+        self.rpc.fatal().map(|failure| failure.message.as_str())
     }
 
     pub fn is_alive(&self) -> bool {
-        self.link.is_open()
+        self.rpc.is_open()
     }
 }
 
@@ -312,7 +312,7 @@ impl Executor for Sandbox {
             }
             let (numbers, fds) = std::mem::take(&mut spec.fds).into_iter().unzip();
             let (exited, exit) = watch::channel(None);
-            match self.link.call(Request::Spawn(spec, numbers), fds, Some(exited)).await? {
+            match self.rpc.call(Request::Spawn(spec, numbers), fds, Some(exited)).await? {
                 (Reply::Pid(pid), _) => Ok(Process { pid, exit }),
                 _ => Err(unexpected().into()),
             }
@@ -331,7 +331,7 @@ impl Executor for Sandbox {
     }
 
     fn kill_group(&self, leader: &Process) {
-        self.link.cast(Request::KillGroup(leader.pid));
+        self.rpc.cast(Request::KillGroup(leader.pid));
     }
 
     fn stop<'a>(&'a self, leader: &'a Process, scope: StopScope) -> BoxFuture<'a, ()> {

@@ -9,7 +9,7 @@ use execd_sys::fd::inherited_fds;
 use execd_sys::process::raw::default_signal_dispositions;
 
 use crate::fork_server;
-use crate::init::{COMMAND, Entry, serve};
+use crate::init::{COMMAND, InitContext, serve};
 
 /// Does the work of a fork server, a reader or an init if the arguments ask for it. Returns `None` in
 /// every other process.
@@ -26,7 +26,7 @@ pub fn run_if_asked() -> Option<ExitCode> {
             drop(inherited);
             execd_layers::reader::serve()
         },
-        COMMAND => |arguments, inherited| serve(&Entry::recover(&arguments, inherited)?),
+        COMMAND => |arguments, inherited| serve(&InitContext::recover(&arguments, inherited)?),
         _ => return None,
     };
     let inherited = inherited_fds();

@@ -1,4 +1,4 @@
-//! Finds what this host can do, by building a real session for each question and running code in it.
+//! Finds what this host can do, by building a real session for each feature and running code in it.
 
 use std::io;
 use std::path::Path;
@@ -149,8 +149,9 @@ fn is_lack_of_space(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
+/// The options of a session that is built to see whether they work.
 #[derive(Clone, Copy)]
-struct Question {
+struct Trial {
     mode: UidMode,
     uid: Option<u32>,
     share_net: bool,
@@ -160,28 +161,28 @@ struct Question {
 
 /// `store` says whether there is a state directory.
 pub async fn probe(factory: &Factory, settings: &Settings, store: io::Result<()>) -> Capabilities {
-    let ask =
-        async |question| try_session(factory, settings, question).await.map_err(|error| error.to_string());
-    // A private network is the harder question, so a yes settles both.
-    let ask_mode = async |mode| {
-        let plain = Question { mode, uid: None, share_net: true, access: Access::ReadOnly, persist: false };
-        let net = ask(Question { share_net: false, ..plain }).await;
-        (if net.is_ok() { Ok(()) } else { ask(plain).await }, net)
+    let attempt =
+        async |trial| try_session(factory, settings, trial).await.map_err(|error| error.to_string());
+    // If a mode works with a private network, it works without one too.
+    let attempt_mode = async |mode| {
+        let plain = Trial { mode, uid: None, share_net: true, access: Access::ReadOnly, persist: false };
+        let net = attempt(Trial { share_net: false, ..plain }).await;
+        (if net.is_ok() { Ok(()) } else { attempt(plain).await }, net)
     };
     let ((setpriv, setpriv_net), (userns, userns_net)) =
-        tokio::join!(ask_mode(UidMode::Setpriv), ask_mode(UidMode::Userns));
+        tokio::join!(attempt_mode(UidMode::Setpriv), attempt_mode(UidMode::Userns));
 
     let mode = working_mode(&setpriv);
-    let overlaid = Question { mode, uid: None, share_net: true, access: Access::CopyOnWrite, persist: false };
+    let overlaid = Trial { mode, uid: None, share_net: true, access: Access::CopyOnWrite, persist: false };
     let (identity_switch, overlay, persist) = tokio::join!(
         async {
             if !execd_sys::fs::may_mount() {
                 return Err("the daemon is not root with CAP_SYS_ADMIN; use uid_mode userns".into());
             }
-            ask(Question { mode: UidMode::Setpriv, uid: Some(NOBODY), access: Access::ReadOnly, ..overlaid })
+            attempt(Trial { mode: UidMode::Setpriv, uid: Some(NOBODY), access: Access::ReadOnly, ..overlaid })
                 .await
         },
-        ask(overlaid),
+        attempt(overlaid),
         persist(factory, settings, mode, store),
     );
     let mut capabilities = Capabilities {
@@ -219,8 +220,8 @@ pub async fn persist(
     // Not every step reports an errno, so the disk is asked, also beforehand in case it is freed meanwhile.
     let is_disk_full = || factory.store.get().is_some_and(|store| store.reserve.is_disk_full());
     let was_full = is_disk_full();
-    let question = Question { mode, uid: None, share_net: true, access: Access::CopyOnWrite, persist: true };
-    match try_session(factory, settings, question).await {
+    let trial = Trial { mode, uid: None, share_net: true, access: Access::CopyOnWrite, persist: true };
+    match try_session(factory, settings, trial).await {
         Ok(()) => Ok(()),
         Err(Error::Io(error)) if is_lack_of_space(&error) => Err(error),
         Err(error) if was_full || is_disk_full() => {
@@ -230,19 +231,18 @@ pub async fn persist(
     }
 }
 
-async fn try_session(factory: &Factory, settings: &Settings, question: Question) -> Result<(), Error> {
+async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Result<(), Error> {
     // The shell's own directory always exists, and neither mode can change it.
-    let workspace = Workspace {
-        path: factory.shell.parent().unwrap_or(Path::new("/bin")).into(),
-        access: question.access,
-    };
-    let (host, scratch_bytes) = (factory.host.clone(), settings.scratch_max_bytes.0);
+    let workspace =
+        Workspace { path: factory.shell.parent().unwrap_or(Path::new("/bin")).into(), access: trial.access };
+    let host = factory.host.clone();
+    let scratch_bytes = settings.scratch_max_bytes.0;
     let plan = spawn_blocking(move || {
         let root = Root::Host;
-        let (identity, home) = identity::resolve(&root, question.uid, question.uid, question.mode);
+        let (identity, home) = identity::resolve(&root, trial.uid, trial.uid, trial.mode);
         let base = SandboxConfig {
             root,
-            share_net: question.share_net,
+            share_net: trial.share_net,
             share_tmp: false,
             identity,
             home,
@@ -252,21 +252,16 @@ async fn try_session(factory: &Factory, settings: &Settings, question: Question)
         let layout =
             host.lay_out(&Policy { workspaces: None, writable: &[], hidden: &[] }, &base, &[workspace], &[])?;
         let kind = SandboxKey { base, env: EnvSpec::default() };
-        Ok::<_, Error>(SessionPlan {
-            kind,
-            layout,
-            persist: vec![question.persist],
-            layer_max_bytes: 1 << 20,
-        })
+        Ok::<_, Error>(SessionPlan { kind, layout, persist: vec![trial.persist], layer_max_bytes: 1 << 20 })
     });
-    let mut built = factory.build(&Arc::new(plan.await??), None, None).await?;
-    let code = if question.access == Access::CopyOnWrite { ": >execd-probe" } else { ":" };
-    built.shell.settle().await;
-    if !built.shell.is_ready() {
+    let mut ready = factory.build(&Arc::new(plan.await??), None, None).await?;
+    let code = if trial.access == Access::CopyOnWrite { ": >execd-probe" } else { ":" };
+    ready.shell.settle().await;
+    if !ready.shell.is_ready() {
         return Err(io::Error::other(format!("the shell {:?} does not start", factory.shell)).into());
     }
-    let _output = built.shell.begin(&mut Script { code: code.into(), ..Script::default() }).await?;
-    match built.shell.finished().await {
+    let _output = ready.shell.begin(&mut Script { code: code.into(), ..Script::default() }).await?;
+    match ready.shell.finished().await {
         Ending::Exit(0) => Ok(()),
         ending => Err(io::Error::other(format!("a test run ended with {ending:?}")).into()),
     }

@@ -19,14 +19,14 @@ use crate::store::{SessionDirectory, StoreSlot};
 /// A layer in memory has this much room past its cap, so that going over can be told from filling it.
 const MEMORY_SLACK_BYTES: u64 = 1 << 20;
 
-/// All that the first step fixes.
+/// The settings that cannot change once the sandbox has started. The key of the pool's warm sandboxes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SandboxKey {
     pub base: SandboxConfig,
     pub env: EnvSpec,
 }
 
-/// All that both steps fix.
+/// The settings and the mounts of a session. The key of the pool's ready sandboxes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SessionPlan {
     pub kind: SandboxKey,
@@ -86,60 +86,60 @@ impl Factory {
         }
     }
 
-    async fn sandbox(&self, kind: &SandboxKey) -> io::Result<WarmSandbox> {
-        let shell = self.shell_in(&kind.base.root);
+    async fn sandbox(&self, key: &SandboxKey) -> io::Result<WarmSandbox> {
+        let shell = self.shell_in(&key.base.root);
         let sandbox = Sandbox::start(
             self.isolator.clone(),
-            kind.base.clone(),
+            key.base.clone(),
             shell.into(),
             self.seccomp.clone(),
             self.cgroups.clone(),
             self.host.clone(),
         )
         .await?;
-        let env =
-            identity::environment(std::env::vars_os(), &kind.env, kind.base.identity.uid, sandbox.home());
+        let env = identity::environment(std::env::vars_os(), &key.env, key.base.identity.uid, sandbox.home());
         Ok(WarmSandbox { launcher: Arc::new(Launcher::new(sandbox, shell.into(), env)), shell: None })
     }
 
-    pub async fn bare(&self, kind: &SandboxKey) -> io::Result<WarmSandbox> {
-        let bare = self.sandbox(kind).await?;
-        Ok(WarmSandbox { shell: Some(bare.launcher.resume(Path::new("/"), None, false).await?), ..bare })
+    pub async fn warm(&self, key: &SandboxKey) -> io::Result<WarmSandbox> {
+        let warm = self.sandbox(key).await?;
+        Ok(WarmSandbox { shell: Some(warm.launcher.resume(Path::new("/"), None, false).await?), ..warm })
     }
 
-    /// Finishes `bare`, or else starts from nothing. A fork has a `parent`.
+    /// Finishes `warm`, or else starts from nothing. A fork has a `parent`.
     pub async fn build(
         &self,
         plan: &Arc<SessionPlan>,
-        bare: Option<WarmSandbox>,
+        warm: Option<WarmSandbox>,
         parent: Option<&Arc<Checkpoint>>,
     ) -> Result<ReadySandbox, Error> {
         let id = Uuid::new_v4();
         let generation = crate::host_writes::generation();
-        let bare = async {
-            match bare {
-                Some(bare) => Ok(bare),
+        let warm = async {
+            match warm {
+                Some(warm) => Ok(warm),
                 None => Ok(self.sandbox(&plan.kind).await?),
             }
         };
         let layers = async { block_in_place(|| self.layers(id, plan, parent)) };
         let (WarmSandbox { launcher, shell, .. }, (directory, mut layers)) =
-            tokio::try_join!(biased; bare, layers)?;
+            tokio::try_join!(biased; warm, layers)?;
         for layer in layers.iter_mut().flatten() {
             if let UpperLocation::Memory { owner, .. } = &mut layer.top {
                 *owner = Arc::<Sandbox>::downgrade(&launcher.sandbox);
             }
         }
         let layers_of = |index: usize| layers[index].as_ref().expect("each overlay has a layer").layers();
-        let attach = launcher.sandbox.attach(plan.layout.attachment(layers_of));
+        let attach = launcher.sandbox.attach(plan.layout.mount_plan(layers_of));
 
-        let (workspace, snapshot) = (plan.workspace(), parent.and_then(|parent| parent.snapshot.clone()));
+        let workspace = plan.workspace();
+        let snapshot = parent.and_then(|parent| parent.snapshot.clone());
         let shell = match shell {
             Some(mut shell) => {
                 attach.await?;
                 shell.enter_workspace(workspace, snapshot.as_ref()).await.map(|()| shell)?
             }
-            // Init takes its orders in turn, and starts nothing after a failed attachment.
+            // Init handles requests in order, and starts nothing after a failed attach.
             None => tokio::try_join!(biased; attach, launcher.start(workspace, snapshot.as_ref(), false))?.1,
         };
         Ok(ReadySandbox { id, generation, launcher, shell, snapshot, directory, layers })

@@ -6,13 +6,13 @@ use execd_conf::{Settings, UidMode};
 use super::factory::SandboxKey;
 use crate::spec::{EnvSpec, identity};
 
-/// The kind of session that a create with no options makes. This blocks.
+/// The key of a create with no options. This blocks.
 pub fn default_key(settings: &Settings) -> SandboxKey {
     let limits = crate::spec::limits(settings, None, None, None).unwrap_or_default();
     SandboxKey { base: base(settings, None, None, UidMode::Setpriv, limits), env: EnvSpec::default() }
 }
 
-/// The default kind of sandbox, for this identity and these limits. This blocks.
+/// The default configuration, for this identity and these limits. This blocks.
 pub fn base(
     settings: &Settings,
     uid: Option<u32>,

@@ -1,10 +1,12 @@
 //! Keeps sandboxes warm. Each is used once.
 //!
-//! For each recent kind of session there is a bucket of bare sandboxes. A plan that comes a
-//! second time also gets a bucket of finished ones, whose overlays are mounted but unread: they
-//! have cached nothing, so they show the workspace as it is when they are claimed.
+//! For each recent `SandboxKey` there is a bucket of warm sandboxes, which have no workspace yet.
+//! A `SessionPlan` that comes a second time also gets a bucket of ready ones, whose overlays are
+//! mounted but unread: they have cached nothing, so they show the workspace as it is when they are
+//! claimed.
 //!
-//! A bucket that runs empty grows, and shrinks again when it is left alone. A reload of the settings empties every bucket.
+//! A bucket that runs empty grows, and shrinks again when it is left alone.
+//! A reload of the settings empties every bucket.
 
 mod capabilities;
 mod checkpoint;
@@ -32,14 +34,14 @@ pub use self::key::base;
 use self::key::default_key;
 use crate::metrics;
 
-const MAX_KINDS: usize = 4;
-const MAX_BLUEPRINTS: usize = 8;
-/// A finished sandbox keeps its workspace's filesystem busy, so an unused bucket is cleared.
-const BUCKET_LIFE: Duration = Duration::from_secs(300);
+const MAX_KEYS: usize = 4;
+const MAX_PLANS: usize = 8;
+/// A ready sandbox keeps its workspace's filesystem busy, so an unused bucket is cleared.
+const BUCKET_IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 /// A bucket that runs empty may grow to this many times `pool_size`.
 const GROWTH: usize = 4;
-/// It goes back to `pool_size` once it has been left alone for this long.
-const PEAK_LIFE: Duration = Duration::from_secs(20);
+/// A bucket goes back to `pool_size` once it has been left alone for this long.
+const SHRINK_DELAY: Duration = Duration::from_secs(20);
 /// Starting a sandbox takes both cores of a small machine for a moment. Refilling waits this long
 /// after a claim, so that the new session's first run does not have to share them.
 const REFILL_DELAY: Duration = Duration::from_millis(3);
@@ -50,7 +52,7 @@ pub enum Claimed {
     Nothing,
 }
 
-/// How far along a sandbox may be.
+/// The furthest stage of a sandbox that a claim accepts.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stage {
     WarmSandbox,
@@ -117,16 +119,17 @@ impl<K: PartialEq + Clone, T> Buckets<K, T> {
         &mut self.0[0]
     }
 
-    /// Gives up what was stocked for a peak, and clears the buckets that have gone unused, but for `kept`.
+    /// Shrinks idle buckets to `size`, and removes those that have been idle for longer, except `kept`.
     fn expire(&mut self, size: usize, kept: Option<&K>) {
-        self.0.retain(|bucket| bucket.last_used.elapsed() < BUCKET_LIFE || Some(&bucket.key) == kept);
-        for bucket in self.0.iter_mut().filter(|bucket| bucket.last_used.elapsed() > PEAK_LIFE) {
+        self.0.retain(|bucket| bucket.last_used.elapsed() < BUCKET_IDLE_TIMEOUT || Some(&bucket.key) == kept);
+        for bucket in self.0.iter_mut().filter(|bucket| bucket.last_used.elapsed() > SHRINK_DELAY) {
             bucket.wanted = bucket.wanted.min(size);
             bucket.stock.truncate(size);
         }
     }
 
-    fn short(&self) -> Option<K> {
+    /// The key of the first bucket that holds less than it should.
+    fn first_understocked(&self) -> Option<K> {
         self.0.iter().find(|bucket| bucket.stock.len() < bucket.wanted).map(|bucket| bucket.key.clone())
     }
 
@@ -158,8 +161,8 @@ pub struct State {
     settings: Arc<Settings>,
     /// Always kept warm.
     default_key: SandboxKey,
-    bare: Buckets<SandboxKey, Box<WarmSandbox>>,
-    built: Buckets<Arc<SessionPlan>, Box<ReadySandbox>>,
+    warm: Buckets<SandboxKey, Box<WarmSandbox>>,
+    ready: Buckets<Arc<SessionPlan>, Box<ReadySandbox>>,
     refill: Refill,
     _reloads: AbortOnDropHandle<()>,
 }
@@ -167,9 +170,9 @@ pub struct State {
 impl State {
     fn clear_buckets(&mut self) {
         let size = self.settings.pool_size;
-        self.built.0.clear();
-        self.bare.0.clear();
-        self.bare.touch(&self.default_key, size, size, MAX_KINDS);
+        self.ready.0.clear();
+        self.warm.0.clear();
+        self.warm.touch(&self.default_key, size, size, MAX_KEYS);
         if self.refill == Refill::Busy {
             self.refill = Refill::Stale;
         }
@@ -181,37 +184,39 @@ impl State {
     }
 
     fn claim(&mut self, plan: &Arc<SessionPlan>, stage: Stage) -> Claimed {
-        let (size, layout) = (self.settings.pool_size, &plan.layout);
+        let size = self.settings.pool_size;
+        let layout = &plan.layout;
         // These can never match again: the host has changed under them.
-        self.built.0.retain(|bucket| {
+        self.ready.0.retain(|bucket| {
             let old = &bucket.key.layout;
             old.epoch >= layout.epoch
                 && (old == layout || (&old.workspaces, &old.binds) != (&layout.workspaces, &layout.binds))
         });
-        for bucket in &mut self.bare.0 {
-            bucket.stock.retain(|bare| {
-                bare.launcher.sandbox.epoch() >= layout.epoch && bare.launcher.sandbox.is_alive()
+        for bucket in &mut self.warm.0 {
+            bucket.stock.retain(|warm| {
+                warm.launcher.sandbox.epoch() >= layout.epoch && warm.launcher.sandbox.is_alive()
             });
         }
-        let bare = self.bare.touch(&plan.kind, 1, size, MAX_KINDS);
-        let finished =
-            (stage == Stage::ReadySandbox).then(|| self.built.touch(plan, 0, size, MAX_BLUEPRINTS));
-        let mut finished = finished.filter(|bucket| bucket.wanted > 0);
-        finished.iter_mut().for_each(|bucket| bucket.stock.retain(|built| built.shell.is_ready()));
-        let bare = match finished.map(|bucket| bucket.take(size)) {
-            Some(Some(built)) => return Claimed::ReadySandbox(built),
+        let warm = self.warm.touch(&plan.kind, 1, size, MAX_KEYS);
+        let ready = (stage == Stage::ReadySandbox).then(|| self.ready.touch(plan, 0, size, MAX_PLANS));
+        let mut ready = ready.filter(|bucket| bucket.wanted > 0);
+        ready.iter_mut().for_each(|bucket| bucket.stock.retain(|ready| ready.shell.is_ready()));
+        let warm = match ready.map(|bucket| bucket.take(size)) {
+            Some(Some(sandbox)) => return Claimed::ReadySandbox(sandbox),
             // A shell must start inside the root that it will use.
             _ if layout.replaces_root() => None,
-            // The finished bucket grows in its place.
-            Some(None) => bare.stock.pop_front(),
-            None => bare.take(size),
+            // The ready bucket has just grown, so the warm one does not.
+            Some(None) => warm.stock.pop_front(),
+            None => warm.take(size),
         };
-        bare.map_or(Claimed::Nothing, Claimed::WarmSandbox)
+        warm.map_or(Claimed::Nothing, Claimed::WarmSandbox)
     }
 
     fn refill(&mut self, pool: ActorRef<Message>, delay: Duration) {
-        let (plan, kind, factory) = (self.built.short(), self.bare.short(), self.config.factory.clone());
-        if self.refill != Refill::Idle || plan.is_none() && kind.is_none() {
+        let plan = self.ready.first_understocked();
+        let key = self.warm.first_understocked();
+        let factory = self.config.factory.clone();
+        if self.refill != Refill::Idle || plan.is_none() && key.is_none() {
             return;
         }
         self.refill = Refill::Busy;
@@ -221,15 +226,15 @@ impl State {
             }
             if let Some(plan) = plan {
                 let build = async {
-                    let mut built = factory.build(&plan, None, None).await.map_err(io::Error::other)?;
-                    built.shell.settle().await;
-                    Ok(built)
+                    let mut ready = factory.build(&plan, None, None).await.map_err(io::Error::other)?;
+                    ready.shell.settle().await;
+                    Ok(ready)
                 };
                 let made = catch_panic(build).await;
                 let _ = pool.cast(Message::MadeReady(plan, made));
-            } else if let Some(kind) = kind {
-                let made = catch_panic(factory.bare(&kind)).await;
-                let _ = pool.cast(Message::MadeWarm(kind, made));
+            } else if let Some(key) = key {
+                let made = catch_panic(factory.warm(&key)).await;
+                let _ = pool.cast(Message::MadeWarm(key, made));
             }
         });
     }
@@ -256,11 +261,12 @@ impl Actor for Pool {
         myself: ActorRef<Message>,
         config: Config,
     ) -> Result<State, ActorProcessingErr> {
-        myself.send_interval(PEAK_LIFE / 4, || Message::Expire);
-        let (mut reloads, pool) = (config.settings.subscribe(), myself.clone());
+        myself.send_interval(SHRINK_DELAY / 4, || Message::Expire);
+        let mut reloads = config.settings.subscribe();
+        let pool = myself.clone();
         let reloads = tokio::spawn(async move {
             while reloads.changed().await.is_ok() {
-                drop(pool.cast(Message::Reloaded));
+                let _ = pool.cast(Message::Reloaded);
             }
         });
         let settings = config.settings.get();
@@ -268,8 +274,8 @@ impl Actor for Pool {
             config,
             settings: settings.clone(),
             default_key: spawn_blocking(move || default_key(&settings)).await?,
-            bare: Buckets(Vec::new()),
-            built: Buckets(Vec::new()),
+            warm: Buckets(Vec::new()),
+            ready: Buckets(Vec::new()),
             refill: Refill::Idle,
             _reloads: AbortOnDropHandle::new(reloads),
         };
@@ -296,23 +302,23 @@ impl Actor for Pool {
             Message::Claim(plan, stage, reply) => {
                 let claimed = state.claim(&plan, stage);
                 metrics::count_pool_claim(!matches!(claimed, Claimed::Nothing));
-                drop(reply.send(claimed));
+                let _ = reply.send(claimed);
                 delay = REFILL_DELAY;
             }
-            Message::MadeWarm(kind, made) => {
+            Message::MadeWarm(key, made) => {
                 if state.end_refill() {
-                    state.bare.deliver(&kind, made);
+                    state.warm.deliver(&key, made);
                 }
             }
             Message::MadeReady(plan, made) => {
                 if state.end_refill() {
-                    state.built.deliver(&plan, made);
+                    state.ready.deliver(&plan, made);
                 }
             }
             Message::Reloaded => {}
             Message::Expire => {
-                state.built.expire(state.settings.pool_size, None);
-                state.bare.expire(state.settings.pool_size, Some(&state.default_key));
+                state.ready.expire(state.settings.pool_size, None);
+                state.warm.expire(state.settings.pool_size, Some(&state.default_key));
             }
         }
         state.refill(myself, delay);

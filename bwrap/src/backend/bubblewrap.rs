@@ -11,7 +11,7 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
 use super::Isolator;
 use crate::config::HOST_NAME;
-use crate::fork_server::{ForkServer, Launch, Order};
+use crate::fork_server::{ForkRequest, ForkServer, Launch};
 
 const OLDEST_VERSION: [u32; 2] = [0, 8];
 const USUAL_NAME: &str = "bwrap";
@@ -100,10 +100,10 @@ impl Isolator for Bubblewrap {
         // Bubblewrap reads the whole mount table for each bind, so there is one: the template, which
         // is read-only already and has no devices outside its own /dev.
         words.extend(["--as-pid-1", "--chdir", "/", "--dev-bind", "/", "/", "--"]);
-        let order = Order::Run {
+        let request = ForkRequest::Run {
             program: self.program.clone(),
             arguments: words.into_iter().map(Into::into).collect(),
         };
-        self.server.launch(&order, self.in_memory.as_ref(), epoch)
+        self.server.launch(&request, self.in_memory.as_ref(), epoch)
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 
 use super::Isolator;
-use crate::fork_server::{ForkServer, Launch, Order};
+use crate::fork_server::{ForkRequest, ForkServer, Launch};
 
 #[derive(Default)]
 pub struct Native(ForkServer);
@@ -18,6 +18,6 @@ impl Isolator for Native {
     }
 
     fn launch(&self, share_net: bool, epoch: u64) -> io::Result<Launch> {
-        self.0.launch(&Order::Init { share_net }, None, epoch)
+        self.0.launch(&ForkRequest::Init { share_net }, None, epoch)
     }
 }

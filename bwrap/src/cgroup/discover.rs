@@ -7,14 +7,14 @@ use execd_sys::IoContext;
 use procfs::process::Process;
 use rustix::fs::{Access, access};
 
-use super::{Controller, Place};
+use super::{CgroupDir, Controller};
 use crate::mount_table::rebase;
 
-/// Where the daemon goes to leave its v2 group free of processes.
+/// The child group into which the daemon moves, since a v2 group with controllers may hold no process.
 const OWN_LEAF: &str = "execd-daemon";
 
 /// In the order of `Controller::ALL`.
-pub fn parents(root: Option<&Path>) -> [Result<Place, String>; 4] {
+pub fn parents(root: Option<&Path>) -> [Result<CgroupDir, String>; 4] {
     let v1 =
         Controller::ALL.map(|controller| own_directory(Some(controller.name())).filter(|_| root.is_none()));
     let wanted: Vec<_> =
@@ -25,10 +25,10 @@ pub fn parents(root: Option<&Path>) -> [Result<Place, String>; 4] {
         .map(|path| (delegate(&path, &wanted, root.is_none()), path));
     Controller::ALL.map(|controller| match (&v1[controller as usize], &v2) {
         (Some(path), _) => writable(path)
-            .map(|()| Place { path: path.clone(), unified: false })
+            .map(|()| CgroupDir { path: path.clone(), unified: false })
             .map_err(|error| error.to_string()),
         (None, Some((Ok(enabled), path))) if enabled.contains(&controller) => {
-            Ok(Place { path: path.clone(), unified: true })
+            Ok(CgroupDir { path: path.clone(), unified: true })
         }
         (None, Some((Ok(_), path))) => {
             Err(format!("the cgroup {path:?} has no {} controller", controller.name()))
@@ -39,13 +39,13 @@ pub fn parents(root: Option<&Path>) -> [Result<Place, String>; 4] {
 }
 
 /// The v2 directory for the groups that pause a sandbox, if the daemon may move processes there.
-pub fn freezer_parent(parents: &[Result<Place, String>]) -> Option<Place> {
-    if let Some(place) = parents.iter().flatten().find(|place| place.unified) {
-        return Some(place.clone());
+pub fn freezer_parent(parents: &[Result<CgroupDir, String>]) -> Option<CgroupDir> {
+    if let Some(dir) = parents.iter().flatten().find(|dir| dir.unified) {
+        return Some(dir.clone());
     }
     let path = own_directory(None)?;
     writable(&path).and_then(|()| writable(&path.join("cgroup.procs"))).ok()?;
-    Some(Place { path, unified: true })
+    Some(CgroupDir { path, unified: true })
 }
 
 /// The daemon's own group in the v1 hierarchy of `controller`, or else in the v2 one.
@@ -73,7 +73,8 @@ fn delegate(path: &Path, wanted: &[Controller], is_own: bool) -> io::Result<Vec<
     let list = |name| fs::read_to_string(path.join(name)).context(format_args!("read the cgroup {path:?}"));
     let has =
         |list: &str, controller: &Controller| list.split_whitespace().any(|name| name == controller.name());
-    let (offered, enabled) = (list("cgroup.controllers")?, list("cgroup.subtree_control")?);
+    let offered = list("cgroup.controllers")?;
+    let enabled = list("cgroup.subtree_control")?;
     let usable: Vec<_> = wanted.iter().copied().filter(|controller| has(&offered, controller)).collect();
     let missing: Vec<_> = usable
         .iter()

@@ -18,13 +18,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use execd_sys::IoContext;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 const NAME_PREFIX: &str = "execd-session-";
 const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
 /// How long a start waits for the processes of a dead daemon to finish dying.
-const DYING_PATIENCE: Duration = Duration::from_secs(2);
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
@@ -69,24 +69,21 @@ impl Controller {
 
 /// A directory in one hierarchy.
 #[derive(Clone, Debug)]
-struct Place {
+struct CgroupDir {
     path: PathBuf,
     unified: bool,
 }
 
-/// Where the daemon makes groups, for each controller, or why it cannot.
+/// Makes the cgroups of sandboxes.
 pub struct Cgroups {
-    parents: [Result<Place, String>; 4],
-    freezer_parent: Option<Place>,
+    /// For each controller, where groups are made, or why they cannot be.
+    parents: [Result<CgroupDir, String>; 4],
+    freezer_parent: Option<CgroupDir>,
     /// Starts each group's name. A daemon in another pid namespace can have the same pid.
     prefix: String,
     serials: AtomicU64,
-    /// Of the groups in the unified hierarchy that exist now.
+    /// The ids of the groups in the unified hierarchy that exist now.
     ids: Arc<Mutex<HashSet<u64>>>,
-}
-
-fn lock(ids: &Mutex<HashSet<u64>>) -> MutexGuard<'_, HashSet<u64>> {
-    ids.lock()
 }
 
 impl Cgroups {
@@ -94,7 +91,7 @@ impl Cgroups {
     /// daemon has children. It also removes the groups that a dead daemon left there.
     pub fn find(root: Option<&Path>) -> Self {
         let parents = discover::parents(root);
-        let deadline = Instant::now() + DYING_PATIENCE;
+        let deadline = Instant::now() + CLEANUP_TIMEOUT;
         let freezer_parent = discover::freezer_parent(&parents);
         for parent in parents.iter().flatten().chain(&freezer_parent) {
             remove_abandoned(&parent.path, deadline);
@@ -110,21 +107,21 @@ impl Cgroups {
 
     /// Whether this is the v2 id of a sandbox's group.
     pub fn has_id(&self, id: u64) -> bool {
-        lock(&self.ids).contains(&id)
+        self.ids.lock().contains(&id)
     }
 
     pub fn create(&self, limits: Limits) -> io::Result<Group> {
         let name = format!("{}-{}", self.prefix, self.serials.fetch_add(1, Ordering::Relaxed));
-        let place = |parent: &Place| Place { path: parent.path.join(&name), unified: parent.unified };
-        let places = self.parents.each_ref().map(|parent| parent.as_ref().ok().map(place));
-        let mut group = Group { places: places.clone(), held: Vec::new(), ids: self.ids.clone() };
-        for place in places.into_iter().flatten().chain(self.freezer_parent.as_ref().map(place)) {
-            if !group.held.iter().any(|(held, ..)| held.path == place.path) {
+        let dir = |parent: &CgroupDir| CgroupDir { path: parent.path.join(&name), unified: parent.unified };
+        let dirs = self.parents.each_ref().map(|parent| parent.as_ref().ok().map(dir));
+        let mut group = Group { dirs: dirs.clone(), held: Vec::new(), ids: self.ids.clone() };
+        for dir in dirs.into_iter().flatten().chain(self.freezer_parent.as_ref().map(dir)) {
+            if !group.held.iter().any(|(held, ..)| held.path == dir.path) {
                 let directory =
-                    make_locked(&place.path).context(format_args!("create the cgroup {:?}", place.path))?;
+                    make_locked(&dir.path).context(format_args!("create the cgroup {:?}", dir.path))?;
                 let id = directory.metadata()?.ino();
-                lock(&self.ids).extend(place.unified.then_some(id));
-                group.held.push((place, directory, id));
+                self.ids.lock().extend(dir.unified.then_some(id));
+                group.held.push((dir, directory, id));
             }
         }
         group.limit(limits)?;
@@ -167,18 +164,16 @@ fn remove_abandoned(parent: &Path, deadline: Instant) {
 
 /// One sandbox's groups. Dropping it removes them, so its processes must be gone by then.
 pub struct Group {
-    places: [Option<Place>; 4],
+    dirs: [Option<CgroupDir>; 4],
     /// Each distinct directory, locked, and its inode.
-    held: Vec<(Place, File, u64)>,
+    held: Vec<(CgroupDir, File, u64)>,
     ids: Arc<Mutex<HashSet<u64>>>,
 }
 
 impl Group {
     /// The path of a controller's file, given its v1 and its v2 name.
     fn file(&self, controller: Controller, v1: &str, v2: &str) -> Option<PathBuf> {
-        self.places[controller as usize]
-            .as_ref()
-            .map(|place| place.path.join(if place.unified { v2 } else { v1 }))
+        self.dirs[controller as usize].as_ref().map(|dir| dir.path.join(if dir.unified { v2 } else { v1 }))
     }
 
     fn set(&self, controller: Controller, (v1, v2): (&str, &str), value: impl ToString) -> io::Result<()> {
@@ -190,7 +185,7 @@ impl Group {
     }
 
     fn is_unified(&self, controller: Controller) -> bool {
-        self.places[controller as usize].as_ref().is_some_and(|place| place.unified)
+        self.dirs[controller as usize].as_ref().is_some_and(|dir| dir.unified)
     }
 
     fn limit(&self, limits: Limits) -> io::Result<()> {
@@ -211,19 +206,19 @@ impl Group {
     /// A process with one thread joins by writing "0" to each of these.
     pub(crate) fn procs_files(&self) -> io::Result<Vec<OwnedFd>> {
         // Moving only the calling thread spares v1 a lock that takes milliseconds.
-        let door = |place: &Place| place.path.join(if place.unified { "cgroup.procs" } else { "tasks" });
+        let procs_file = |dir: &CgroupDir| dir.path.join(if dir.unified { "cgroup.procs" } else { "tasks" });
         self.held
             .iter()
-            .map(|(place, ..)| Ok(File::options().write(true).open(door(place))?.into()))
+            .map(|(dir, ..)| Ok(File::options().write(true).open(procs_file(dir))?.into()))
             .collect()
     }
 
     /// `cgroup.freeze` and `cgroup.events`, through which init pauses the sandbox, if there is a v2 group.
     pub(crate) fn open_freezer(&self) -> Option<io::Result<[OwnedFd; 2]>> {
-        let (place, ..) = self.held.iter().find(|(place, ..)| place.unified)?;
+        let (dir, ..) = self.held.iter().find(|(dir, ..)| dir.unified)?;
         let open = || {
-            let freeze = File::options().write(true).open(place.path.join("cgroup.freeze"))?;
-            io::Result::Ok([freeze.into(), File::open(place.path.join("cgroup.events"))?.into()])
+            let freeze = File::options().write(true).open(dir.path.join("cgroup.freeze"))?;
+            io::Result::Ok([freeze.into(), File::open(dir.path.join("cgroup.events"))?.into()])
         };
         Some(open().context("open the cgroup's freezer"))
     }
@@ -256,12 +251,12 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        for (place, _, id) in &self.held {
-            if place.unified {
-                lock(&self.ids).remove(id);
+        for (dir, _, id) in &self.held {
+            if dir.unified {
+                self.ids.lock().remove(id);
             }
-            if let Err(error) = fs::remove_dir(&place.path) {
-                tracing::warn!(%error, path = ?place.path, "a cgroup stays until the next start");
+            if let Err(error) = fs::remove_dir(&dir.path) {
+                tracing::warn!(%error, path = ?dir.path, "a cgroup stays until the next start");
             }
         }
     }
@@ -284,14 +279,14 @@ mod tests {
         let group = cgroups
             .create(Limits { memory_bytes: Some(1 << 26), millicpus: Some(1500), pids: Some(9) })
             .unwrap();
-        let [(place, _, id)] = &group.held[..] else { panic!("there should be one directory") };
+        let [(dir, _, id)] = &group.held[..] else { panic!("there should be one directory") };
         let written =
-            ["memory.max", "memory.swap.max", "cpu.max", "pids.max"].map(|name| read(place.path.join(name)));
+            ["memory.max", "memory.swap.max", "cpu.max", "pids.max"].map(|name| read(dir.path.join(name)));
         assert_eq!(written, ["67108864", "0", "150000", "9"]);
         assert!(cgroups.has_id(*id));
 
-        fs::write(place.path.join("memory.events"), "oom 3\noom_kill 2\noom_group_kill 0\n").unwrap();
-        fs::write(place.path.join("cpu.stat"), "usage_usec 77\nuser_usec 70\n").unwrap();
+        fs::write(dir.path.join("memory.events"), "oom 3\noom_kill 2\noom_group_kill 0\n").unwrap();
+        fs::write(dir.path.join("cpu.stat"), "usage_usec 77\nuser_usec 70\n").unwrap();
         assert_eq!((group.memory_kills(), group.usage().cpu_microseconds), (2, Some(77)));
     }
 }

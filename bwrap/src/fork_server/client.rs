@@ -15,10 +15,10 @@ use execd_sys::process::host::Claim;
 use parking_lot::Mutex;
 
 use super::launch::{Launch, SandboxProcess};
-use super::server::{Answer, COMMAND, Order};
+use super::server::{COMMAND, ForkReply, ForkRequest};
 
 /// A fork takes well under a millisecond. A server that takes this long has been stopped.
-const PATIENCE: Duration = Duration::from_secs(5);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct ForkServer(Mutex<Option<Running>>);
@@ -26,12 +26,12 @@ pub struct ForkServer(Mutex<Option<Running>>);
 struct Running {
     child: Child,
     socket: UnixStream,
-    /// Its template shows the host's mounts as they were then.
+    /// The epoch of the host's mounts that its template shows.
     epoch: u64,
     _claim: Claim,
 }
 
-/// The daemon's ends of a new sandbox's socket and error pipe, and what an order carries.
+/// The daemon's ends of a new sandbox's socket and error pipe, and the fds that the request carries.
 struct Channels {
     socket: UnixStream,
     errors: OwnedFd,
@@ -50,11 +50,11 @@ impl Channels {
 
 impl ForkServer {
     /// This blocks.
-    pub fn launch(&self, order: &Order, program: Option<&File>, epoch: u64) -> io::Result<Launch> {
+    pub fn launch(&self, request: &ForkRequest, program: Option<&File>, epoch: u64) -> io::Result<Launch> {
         let mut running = self.0.lock();
         running.take_if(|server| server.epoch < epoch);
         let mut attempt = || {
-            // First, so that a lack of descriptors does not cost the server.
+            // This comes first, so that a lack of fds is not taken for a dead server.
             let channels = match Channels::new(program).context("connect to a new sandbox") {
                 Ok(channels) => channels,
                 Err(error) => return Ok(Err(error)),
@@ -63,7 +63,7 @@ impl ForkServer {
                 Some(server) => server,
                 None => Running::start(epoch).context("start the fork server")?,
             };
-            let launched = server.ask(order, channels).context("reach the fork server")?;
+            let launched = server.ask(request, channels).context("reach the fork server")?;
             // One that refuses may have no template, so the next launch tries a new one.
             *running = Some(server).filter(|_| launched.is_ok());
             io::Result::Ok(launched)
@@ -83,7 +83,7 @@ impl Running {
                 .and_then(|()| fs::set_permissions(mount_point, Permissions::from_mode(mode)));
         }
         let (socket, theirs) = UnixStream::pair()?;
-        socket.set_read_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(REPLY_TIMEOUT))?;
         let claim = Claim::before_start();
         // The environment is empty from the start, or it would stay readable in /proc.
         let child = Command::new("/proc/self/exe")
@@ -99,13 +99,15 @@ impl Running {
     }
 
     /// The outer error means that the server is lost.
-    fn ask(&self, order: &Order, channels: Channels) -> io::Result<io::Result<Launch>> {
+    fn ask(&self, request: &ForkRequest, channels: Channels) -> io::Result<io::Result<Launch>> {
         let Channels { socket, errors, sent } = channels;
-        let (claim, mut incoming) = (Claim::before_start(), Incoming::default());
-        Outgoing::new(0, order, sent)?.send(&self.socket)?;
+        let claim = Claim::before_start();
+        let mut incoming = Incoming::default();
+        Outgoing::new(0, request, sent)?.send(&self.socket)?;
         while incoming.fill(&self.socket)? {
-            if let Some((_, answer, _)) = incoming.next::<Answer>()? {
-                let launch = |pid| Launch { socket, errors, holder: SandboxProcess::new(pid, claim.on(pid)) };
+            if let Some((_, answer, _)) = incoming.next::<ForkReply>()? {
+                let launch =
+                    |pid| Launch { socket, errors, process: SandboxProcess::new(pid, claim.on(pid)) };
                 return Ok(answer.map_err(io::Error::from).map(launch));
             }
         }

@@ -1,4 +1,4 @@
-//! A sandbox that has just been started, and the process that holds it up.
+//! A sandbox that has just been started, and its outermost process.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -12,14 +12,14 @@ use tokio::net::unix::pipe;
 use tokio::time::timeout;
 
 const MAX_EXPLANATION_BYTES: u64 = 4096;
-const EXPLANATION_PATIENCE: Duration = Duration::from_secs(1);
+const EXPLANATION_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Launch {
     /// Init is at the other end.
     pub(crate) socket: UnixStream,
-    /// Explains a failed start.
+    /// The child's standard error, which explains a failed start.
     pub(crate) errors: OwnedFd,
-    pub(crate) holder: SandboxProcess,
+    pub(crate) process: SandboxProcess,
 }
 
 /// A child of the daemon that lasts as long as any process of the sandbox. Dropping it unreaped
@@ -33,7 +33,7 @@ impl SandboxProcess {
 
     pub async fn wait(mut self) {
         if let Some((pid, _claim)) = self.0.take() {
-            drop(reap(pid, pidfd_open(pid, PidfdFlags::empty()).ok()).await);
+            let _ = reap(pid, pidfd_open(pid, PidfdFlags::empty()).ok()).await;
         }
     }
 }
@@ -43,17 +43,20 @@ impl Drop for SandboxProcess {
         if let (Some((pid, claim)), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
             // Until it is reaped, the pid is still its own.
             let _ = kill_process(pid, Signal::KILL);
-            runtime.spawn(async move { drop((reap(pid, None).await, claim)) });
+            runtime.spawn(async move {
+                let _ = reap(pid, None).await;
+                drop(claim);
+            });
         }
     }
 }
 
-/// Prefers a failed launch's own account to ours.
+/// What a sandbox that failed to start wrote to `errors`, or `error` if it wrote nothing.
 pub async fn explain(errors: OwnedFd, error: io::Error) -> io::Error {
     let mut message = Vec::new();
     if let Ok(errors) = pipe::Receiver::from_owned_fd(errors) {
         let _ =
-            timeout(EXPLANATION_PATIENCE, errors.take(MAX_EXPLANATION_BYTES).read_to_end(&mut message)).await;
+            timeout(EXPLANATION_TIMEOUT, errors.take(MAX_EXPLANATION_BYTES).read_to_end(&mut message)).await;
     }
     if message.is_empty() {
         error

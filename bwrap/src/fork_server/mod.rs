@@ -8,4 +8,4 @@ mod template;
 
 pub use self::client::ForkServer;
 pub use self::launch::{Launch, explain};
-pub use self::server::{COMMAND, Order, serve};
+pub use self::server::{COMMAND, ForkRequest, serve};

@@ -21,43 +21,44 @@ use rustix::io::fcntl_dupfd_cloexec;
 use serde::{Deserialize, Serialize};
 
 use super::template;
-use crate::init::{self, Entry};
+use crate::init::{self, InitContext};
 
 pub const COMMAND: &str = "--sandbox-server";
 
 /// Each carries init's socket, and a pipe on which the child explains a failed start.
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum ForkRequest {
     /// The child is init, in new namespaces.
     Init { share_net: bool },
     /// The child runs a program, with init's command line after these arguments. If it has no
-    /// path, it is the third descriptor.
+    /// path, it is the third fd.
     Run { program: Option<PathBuf>, arguments: Vec<OsString> },
 }
 
 /// The child's pid, or why there is none.
-pub type Answer = Result<i32, Failure>;
+pub type ForkReply = Result<i32, Failure>;
 
 pub fn serve(arguments: &[OsString]) -> io::Result<()> {
     rustix::thread::set_name(c"execd-forks")?;
     // The daemon may have lowered its own limit, which is not meant for the sandboxes.
     raise_fd_limit();
-    let (socket, mut incoming) = (io::stdin(), Incoming::default());
-    let entry = match !arguments.is_empty() {
+    let socket = io::stdin();
+    let mut incoming = Incoming::default();
+    let context = match !arguments.is_empty() {
         false if !execd_sys::fs::may_mount() => Err(restart_in_user_namespace().unwrap_err()),
         in_user_namespace => template::enter(in_user_namespace),
     };
     while incoming.fill(&socket)? {
-        while let Some((id, order, fds)) = incoming.next()? {
-            let forked = match &entry {
-                Ok(entry) => {
-                    fds.and_then(|fds| fork(entry, order, fds)).map_err(|error| Failure::from(&error))
+        while let Some((id, request, fds)) = incoming.next()? {
+            let forked = match &context {
+                Ok(context) => {
+                    fds.and_then(|fds| fork(context, request, fds)).map_err(|error| Failure::from(&error))
                 }
                 Err(error) => Err(Failure::from(error)),
             };
             Outgoing::new(id, &forked, Vec::new())?.send(&socket)?;
         }
-        if entry.is_err() {
+        if context.is_err() {
             break;
         }
     }
@@ -75,18 +76,19 @@ fn restart_in_user_namespace() -> io::Result<Infallible> {
         .context("restart in a user namespace")
 }
 
-fn fork(entry: &Entry, order: Order, fds: Vec<OwnedFd>) -> io::Result<i32> {
+fn fork(context: &InitContext, request: ForkRequest, fds: Vec<OwnedFd>) -> io::Result<i32> {
     let mut fds = fds.into_iter();
-    let mut next = || fds.next().ok_or_else(|| io::Error::other("an order lacks a descriptor"));
-    let (socket, errors) = (next()?, next()?);
-    match order {
-        Order::Init { share_net } => init::fork(entry, share_net, socket, errors),
-        Order::Run { program: Some(program), arguments } => {
-            init::run_under(entry, &program, arguments, socket, errors)
+    let mut next = || fds.next().ok_or_else(|| io::Error::other("a request lacks a descriptor"));
+    let socket = next()?;
+    let errors = next()?;
+    match request {
+        ForkRequest::Init { share_net } => init::fork(context, share_net, socket, errors),
+        ForkRequest::Run { program: Some(program), arguments } => {
+            init::run_under(context, &program, arguments, socket, errors)
         }
-        Order::Run { program: None, arguments } => {
+        ForkRequest::Run { program: None, arguments } => {
             let in_memory = fcntl_dupfd_cloexec(next()?, FIRST_PRIVATE_FD)?;
-            init::run_under(entry, &fd_path(&in_memory), arguments, socket, errors)
+            init::run_under(context, &fd_path(&in_memory), arguments, socket, errors)
         }
     }
 }

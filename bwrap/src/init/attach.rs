@@ -15,24 +15,24 @@ use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
 
-use super::entry::Entry;
+use super::context::InitContext;
 use super::mounting::{self, clone_tree, open_exact, place, place_on};
 use super::scratch;
-use crate::config::{Mount, MountPlan, Source};
+use crate::config::{Mount, MountPlan, MountSource};
 use crate::mount_table::MountTable;
 use crate::protocol::Reply;
 
-const REMOUNT: &str = "a mount fits where its twin just was";
+const REMOUNT: &str = "cannot remount the overlay";
 
 /// Detached mounts and where they go.
 type Trees = Vec<(PathBuf, OwnedFd)>;
 
 pub struct Mounts<'a> {
-    host: &'a Entry,
+    host: &'a InitContext,
     own_namespace: File,
-    /// In the order of the attachment.
+    /// In the order of the `MountPlan`.
     attached: Vec<Attached>,
-    /// Closing it would wait for the kernel's next grace period.
+    /// The tmpfs of the home's overlay. It is kept because closing it would wait for an RCU grace period.
     home_memory: Option<OwnedFd>,
     memory_limit: Option<u64>,
 }
@@ -43,11 +43,11 @@ struct Attached {
     /// The tmpfs that holds its layer.
     memory: Option<OwnedFd>,
     /// Set once it is known that nothing is mounted inside it.
-    is_bare: bool,
+    is_leaf: bool,
 }
 
 impl<'a> Mounts<'a> {
-    pub fn new(host: &'a Entry, memory_limit: Option<u64>) -> io::Result<Self> {
+    pub fn new(host: &'a InitContext, memory_limit: Option<u64>) -> io::Result<Self> {
         Ok(Self {
             host,
             own_namespace: File::open("/proc/self/ns/mnt")?,
@@ -68,7 +68,7 @@ impl<'a> Mounts<'a> {
     }
 
     pub fn overlay_home(&mut self, home: &Path, nested: Vec<PathBuf>, memory: OwnedFd) -> io::Result<()> {
-        let source = Source::Overlay {
+        let source = MountSource::Overlay {
             layers: Layers { upper: Upper::Memory { max_bytes: 0 }, frozen: Vec::new() },
             nested,
         };
@@ -79,14 +79,15 @@ impl<'a> Mounts<'a> {
         install(&tree.mount, home, nested)
     }
 
-    pub fn attach(&mut self, attachment: MountPlan) -> io::Result<()> {
-        let MountPlan { mounts, mut masks, links } = attachment;
+    pub fn attach(&mut self, plan: MountPlan) -> io::Result<()> {
+        let MountPlan { mounts, mut masks, links } = plan;
         let build = |(index, mount)| Ok((index, mount, self.build(mount)?, nested_trees(mount)));
         let mut built =
             self.on_host(|| mounts.iter().enumerate().map(build).collect::<io::Result<Vec<_>>>())?;
         built.sort_by_key(|(_, mount, ..)| depth(&mount.target));
         masks.sort_by_key(|path| Reverse(depth(path)));
-        let (mut placed, mut covers) = (Vec::new(), Vec::new());
+        let mut placed = Vec::new();
+        let mut covers = Vec::new();
         let mut mask_above = |limit: usize| {
             while let Some(path) = masks.pop_if(|path| depth(path) < limit) {
                 covers.extend(mask(&path).context(format_args!("hide {path:?}"))?);
@@ -96,7 +97,7 @@ impl<'a> Mounts<'a> {
         for (index, mount, tree, nested) in built {
             mask_above(depth(&mount.target))?;
             // A new root takes along /proc, /dev and all else that the sandbox has.
-            let inside = if is_root(&mount.target) { carry_children(&mount.target)? } else { nested };
+            let inside = if is_root(&mount.target) { clone_children(&mount.target)? } else { nested };
             install(&tree.mount, &mount.target, inside).context(format_args!("mount {:?}", mount.target))?;
             placed.push((index, tree));
         }
@@ -107,7 +108,7 @@ impl<'a> Mounts<'a> {
         for (link, target) in links {
             restore_link(&link, &target).context(format_args!("recreate the symlink {link:?}"))?;
         }
-        // Only now, since mount points and links may have been made in them.
+        // Masks become read-only last, since mount points and links may have been made in them.
         covers.iter().try_for_each(|cover| mounting::set_read_only(cover, false))
     }
 
@@ -128,7 +129,8 @@ impl<'a> Mounts<'a> {
         if mounting::reconfigure(&self.attached[index].mount, Some("ro")).is_err() {
             return false;
         }
-        let Source::Overlay { layers: Layers { upper: Upper::Disk(directory), .. }, .. } = &old.source else {
+        let MountSource::Overlay { layers: Layers { upper: Upper::Disk(directory), .. }, .. } = &old.source
+        else {
             let swapped = self.swap(&[(index, new.clone())], || {});
             let reopen = |_| mounting::reconfigure(&self.attached[index].mount, Some("rw")).expect(REMOUNT);
             return swapped.map_err(reopen).is_ok();
@@ -146,17 +148,19 @@ impl<'a> Mounts<'a> {
         changed
     }
 
-    /// Masks are among the mounts that this moves, so init ends rather than go on without them.
+    /// Replaces one mount, and moves those inside it to its successor. They include masks, so any
+    /// failure is a panic, which ends the sandbox.
     fn replace(&mut self, index: usize, successor: impl FnOnce(&Self, Attached) -> Attached) {
         // The workload may have renamed a parent, so ask where each mount is now.
         let locate = |attached: &Attached| std::fs::read_link(fd_path(&attached.mount)).expect(REMOUNT);
         let mut places: Vec<_> = self.attached.iter().map(locate).collect();
-        let (target, previous) = (places.remove(index), self.attached.remove(index));
-        let inside = if previous.is_bare { Vec::new() } else { carry_children(&target).expect(REMOUNT) };
+        let target = places.remove(index);
+        let previous = self.attached.remove(index);
+        let inside = if previous.is_leaf { Vec::new() } else { clone_children(&target).expect(REMOUNT) };
         if !is_root(&target) {
             mounting::detach(&previous.mount).expect(REMOUNT);
         }
-        let new = Attached { is_bare: inside.is_empty(), ..successor(self, previous) };
+        let new = Attached { is_leaf: inside.is_empty(), ..successor(self, previous) };
         install(&new.mount, &target, inside).expect(REMOUNT);
         for (attached, place) in
             self.attached.iter_mut().zip(places).filter(|(_, place)| place.starts_with(&target))
@@ -206,17 +210,18 @@ impl<'a> Mounts<'a> {
         mount: &Mount,
         memory: impl FnOnce(u64) -> io::Result<OwnedFd>,
     ) -> io::Result<Attached> {
-        let (path, in_user_namespace) = (&mount.host_path, self.host.in_user_namespace);
+        let path = &mount.host_path;
+        let in_user_namespace = self.host.in_user_namespace;
         let (Layers { upper, frozen }, nested) = match &mount.source {
-            Source::Bind { writable } => {
+            MountSource::Bind { writable } => {
                 let mount =
                     mounting::bind(path, *writable, !is_root(path)).context(format_args!("bind {path:?}"))?;
-                return Ok(Attached { mount, is_overlay: false, memory: None, is_bare: false });
+                return Ok(Attached { mount, is_overlay: false, memory: None, is_leaf: false });
             }
-            Source::Overlay { layers, nested } => (layers, nested),
+            MountSource::Overlay { layers, nested } => (layers, nested),
         };
         if matches!(upper, Upper::Memory { .. }) && mounting::layers_must_be_attached() {
-            // Other inits use the host's copy too. This one goes when it is left.
+            // Other inits share the copy of the host's namespace, so the tmpfs is attached in a temporary one.
             unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
         }
         let open = |path: &PathBuf| open_exact(path).context(format_args!("open {path:?}"));
@@ -231,7 +236,7 @@ impl<'a> Mounts<'a> {
             }
         };
         let overlay =
-            overlay.map(|(mount, memory)| Attached { mount, is_overlay: true, memory, is_bare: false });
+            overlay.map(|(mount, memory)| Attached { mount, is_overlay: true, memory, is_leaf: false });
         match nested.first().filter(|_| in_user_namespace) {
             Some(inner) => overlay
                 .context(format_args!("overlay {path:?} without root, as {inner:?} is mounted inside it")),
@@ -251,13 +256,13 @@ fn is_root(path: &Path) -> bool {
 /// Read-only copies of the host's mounts inside an overlay. One that cannot be opened, such as
 /// another user's FUSE mount, could not be read either.
 fn nested_trees(mount: &Mount) -> Trees {
-    let Source::Overlay { nested, .. } = &mount.source else { return Vec::new() };
+    let MountSource::Overlay { nested, .. } = &mount.source else { return Vec::new() };
     let copy = |path: &PathBuf| Some((path.clone(), mounting::bind(path, false, true).ok()?));
     nested.iter().filter(|_| !is_root(&mount.target)).filter_map(copy).collect()
 }
 
 /// Copies of the sandbox's mounts inside `directory`.
-fn carry_children(directory: &Path) -> io::Result<Trees> {
+fn clone_children(directory: &Path) -> io::Result<Trees> {
     let mut trees = Vec::new();
     for path in MountTable::read()?.children(directory) {
         match open_exact(&path) {

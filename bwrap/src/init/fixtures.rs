@@ -43,10 +43,10 @@ pub fn mount_proc() -> io::Result<OwnedFd> {
 /// A later mount covers an earlier one, so their order is fixed. Workspaces, binds and masks come
 /// after all of these. `owner` is the uid and gid that the workload's files have in init's view.
 pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Result<Fixtures> {
-    let base = &setup.base;
-    let mut scratch = Scratch::new(base)?;
+    let config = &setup.config;
+    let mut scratch = Scratch::new(config)?;
     let resolver = hidden_resolver().map(|(file, at)| bind(&file, false, false).map(|tree| (tree, at)));
-    let tmp = match base.share_tmp {
+    let tmp = match config.share_tmp {
         true => mounts.on_host(|| bind(&fs::canonicalize("/tmp")?, true, true)),
         false => scratch.directory(0o1777),
     };
@@ -68,7 +68,7 @@ pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Res
     let outbound = tmpfs("777", OUTBOUND_BYTES)?;
     place(&outbound, &outbound_path())?;
 
-    let home = match &base.home {
+    let home = match &config.home {
         Some(home) if mounts.overlay_home(home, setup.in_home.clone(), scratch.directory(0o700)?).is_ok() => {
             home.clone()
         }

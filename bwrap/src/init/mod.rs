@@ -9,7 +9,7 @@
 //! process with fewer capabilities.
 
 mod attach;
-mod entry;
+mod context;
 mod fixtures;
 mod freezer;
 pub mod mounting;
@@ -36,7 +36,7 @@ use rustix::process::{
 };
 
 use self::attach::Mounts;
-pub use self::entry::Entry;
+pub use self::context::InitContext;
 pub use self::fixtures::{inbound_path, outbound_path};
 use self::freezer::Freezer;
 use self::pause::Pause;
@@ -48,7 +48,7 @@ pub(crate) const COMMAND: &str = "--sandbox-init";
 /// How often a stop is advanced after its grace period, if no child exits.
 const STOP_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-pub(crate) fn serve(entry: &Entry) -> io::Result<()> {
+pub(crate) fn serve(context: &InitContext) -> io::Result<()> {
     // Outside a pid namespace of its own, pausing "every process" would reach the host's.
     if !getpid().is_init() {
         return Err(io::Error::other("the sandbox's init must be PID 1"));
@@ -56,14 +56,14 @@ pub(crate) fn serve(entry: &Entry) -> io::Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::thread::set_name(c"execd-init")?;
     rustix::process::setsid()?;
-    workload::shed_unused_capabilities().context("drop init's capabilities")?;
+    workload::drop_unused_capabilities().context("drop init's capabilities")?;
 
-    // The daemon reads standard error only during the start, since a pipe would cost it a descriptor
+    // The daemon reads standard error only during the start, since a pipe would cost it an fd
     // for each session.
     std::panic::set_hook(Box::new(|panic| {
         report_fatal(Failure { message: panic.to_string().replace('\n', " "), errno: None });
     }));
-    serve_requests(entry).inspect_err(|error| report_fatal(error.into()))
+    serve_requests(context).inspect_err(|error| report_fatal(error.into()))
 }
 
 fn report_fatal(failure: Failure) {
@@ -74,12 +74,12 @@ fn report_fatal(failure: Failure) {
     }
 }
 
-fn serve_requests(entry: &Entry) -> io::Result<()> {
+fn serve_requests(context: &InitContext) -> io::Result<()> {
     let socket = io::stdin();
     let mut incoming = Incoming::default();
     loop {
         if let Some((id, Request::Prepare(setup), procs_files)) = incoming.next()? {
-            return Init::prepare(socket, id, entry, setup, procs_files?)?.serve(incoming);
+            return Init::prepare(socket, id, context, setup, procs_files?)?.serve(incoming);
         }
         if !incoming.fill(&socket)? {
             return Ok(());
@@ -92,7 +92,7 @@ struct Init<'a> {
     /// Readable when a child has ended.
     exits: SignalFd,
     mounts: Mounts<'a>,
-    /// Masks may be missing then.
+    /// Set after a failed attach. Masks may be missing, so no process may start.
     is_half_attached: bool,
     workload: Workload,
     /// The id of the request that started each child.
@@ -106,16 +106,16 @@ impl<'a> Init<'a> {
     fn prepare(
         socket: Stdin,
         id: u64,
-        entry: &'a Entry,
+        context: &'a InitContext,
         setup: Setup,
         mut procs_files: Vec<OwnedFd>,
     ) -> io::Result<Self> {
         let freezer = if setup.has_freezer { Freezer::take_from(&mut procs_files) } else { None };
         let proc = fixtures::mount_proc()?;
-        let workload = Workload::new(&setup, entry.in_user_namespace, &proc, procs_files)?;
+        let workload = Workload::new(&setup, context.in_user_namespace, &proc, procs_files)?;
         // Root needs no capability to write to `/proc/sys`.
         mounting::set_read_only(proc, false)?;
-        let mut mounts = Mounts::new(entry, setup.base.limits.memory_bytes)?;
+        let mut mounts = Mounts::new(context, setup.config.limits.memory_bytes)?;
         let fixtures = fixtures::install(&mut mounts, &setup, workload.owner())?;
         let pidfd =
             pidfd_open(getpid(), PidfdFlags::empty()).context("open a pidfd (Linux 5.12 is needed)")?;
@@ -134,7 +134,7 @@ impl<'a> Init<'a> {
             pause: None,
         };
         let mut fds = vec![pidfd, fixtures.inbound, fixtures.outbound];
-        if !setup.base.share_net {
+        if !setup.config.share_net {
             fds.push(std::fs::File::open("/proc/self/ns/net")?.into());
         }
         init.reply(id, &Reply::Home(fixtures.home), fds)?;
@@ -185,9 +185,9 @@ impl<'a> Init<'a> {
     ) -> io::Result<Option<(Reply, Vec<OwnedFd>)>> {
         let reply = match request {
             Request::Prepare(_) => return Err(io::Error::other("the sandbox is prepared already")),
-            Request::Attach(attachment) => {
+            Request::Attach(plan) => {
                 self.is_half_attached = true;
-                self.mounts.attach(attachment)?;
+                self.mounts.attach(plan)?;
                 self.is_half_attached = false;
                 return self.mounts.describe(true).map(Some);
             }
@@ -245,18 +245,18 @@ impl<'a> Init<'a> {
                 Reply::Done
             }
             Request::ProcessCount { besides } => Reply::Count(processes::count_besides(besides)),
-            Request::Holders { mounts, shell } => self.holders(&mounts, shell)?,
+            Request::MountUsers { mounts, shell } => self.mount_users(&mounts, shell)?,
             Request::PauseAndListUsers { shell, .. } if processes::count_besides(shell) == 0 => {
                 Reply::Names(Vec::new())
             }
             Request::PauseAndListUsers { mounts, shell } => {
-                self.pause().and_then(|()| self.holders(&mounts, shell))?
+                self.pause().and_then(|()| self.mount_users(&mounts, shell))?
             }
         };
         Ok(Some((reply, Vec::new())))
     }
 
-    /// The daemon must hear of a change even without the descriptors, for which it then asks again.
+    /// The daemon must hear of a change even without the fds, for which it then asks again.
     fn describe_change(&self, changed: bool) -> (Reply, Vec<OwnedFd>) {
         let without_fds = |_| (Reply::Mounted { in_memory: Vec::new(), changed }, Vec::new());
         self.mounts.describe(changed).unwrap_or_else(without_fds)
@@ -273,9 +273,9 @@ impl<'a> Init<'a> {
         Ok(())
     }
 
-    fn holders(&self, mounts: &[usize], shell: Option<i32>) -> io::Result<Reply> {
+    fn mount_users(&self, mounts: &[usize], shell: Option<i32>) -> io::Result<Reply> {
         let mount_ids = self.mounts.ids(mounts)?;
-        Ok(Reply::Names(self.workload.as_inspector(|| processes::holders(&mount_ids, shell))))
+        Ok(Reply::Names(self.workload.as_inspector(|| processes::mount_users(&mount_ids, shell))))
     }
 
     /// Waits, for a bounded time, until no process is left.

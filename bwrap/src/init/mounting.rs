@@ -1,4 +1,4 @@
-//! Building blocks over the descriptor-based mount calls. A mount is made detached, then placed.
+//! Building blocks over the fd-based mount calls. A mount is made detached, then placed.
 //! See <https://docs.kernel.org/filesystems/overlayfs.html>.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -18,7 +18,7 @@ use rustix::mount::{
 };
 use rustix::process::chdir;
 
-pub const HARMLESS: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+pub const NOSUID_NODEV: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
 
 /// Opens a path that was resolved earlier. A symlink in it now means that someone swapped it.
 pub fn open_exact(path: &Path) -> Result<OwnedFd, Errno> {
@@ -40,7 +40,7 @@ pub fn clone_tree(source: impl AsFd, recursive: bool) -> io::Result<OwnedFd> {
 /// A detached copy of `path`, without setuid programs or devices.
 pub fn bind(path: &Path, writable: bool, recursive: bool) -> io::Result<OwnedFd> {
     let tree = clone_tree(open_exact(path)?, recursive)?;
-    set_mount_flags(&tree, HARMLESS | if writable { 0 } else { libc::MOUNT_ATTR_RDONLY }, 0, recursive)?;
+    set_mount_flags(&tree, NOSUID_NODEV | if writable { 0 } else { libc::MOUNT_ATTR_RDONLY }, 0, recursive)?;
     Ok(tree)
 }
 
@@ -70,14 +70,15 @@ pub fn tmpfs(mode: &str, max_bytes: u64) -> io::Result<OwnedFd> {
 }
 
 /// An overlay on `lowers`, newest first, whose `upper` and `work` directories lie in `layer`. Paths
-/// go to the kernel as descriptors, so no character in them can be taken for an option. This may
+/// go to the kernel as fds, so no character in them can be taken for an option. This may
 /// change the current directory.
 pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd, in_user_namespace: bool) -> io::Result<OwnedFd> {
     // An option has room for 255 bytes, so the names are as short as can be.
     chdir("/proc/self/fd")?;
     let lower = lowers.iter().map(|lower| lower.as_raw_fd().to_string()).collect::<Vec<_>>().join(":");
     let layer = fd_path(layer);
-    let (upper, work) = (layer.join(execd_layers::UPPER), layer.join(execd_layers::WORK));
+    let upper = layer.join(execd_layers::UPPER);
+    let work = layer.join(execd_layers::WORK);
     let options = [
         ("lowerdir", &*lower),
         ("upperdir", &*upper.to_string_lossy()),
@@ -117,7 +118,7 @@ pub fn overlay_in_memory(
     if !layers_must_be_attached() {
         return Ok((overlay(lowers, &memory, in_user_namespace)?, memory));
     }
-    // This place is never a workspace.
+    // Any mount point will do that can never be a workspace.
     place_on(&memory, open_exact(Path::new("/proc/sys"))?)?;
     let merged = overlay(lowers, &memory, in_user_namespace);
     detach(&memory)?;

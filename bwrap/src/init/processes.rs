@@ -10,7 +10,7 @@ use procfs::process::Process;
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use rustix::io::Errno;
 
-const MAX_NAMED_HOLDERS: usize = 8;
+const MAX_NAMED_USERS: usize = 8;
 pub const EVERYONE: Pid = Pid::from_raw(-1);
 
 pub fn count_besides(pid: Option<i32>) -> usize {
@@ -26,14 +26,14 @@ pub fn kill_all() {
     let _ = kill(EVERYONE, Signal::SIGKILL);
 }
 
-/// Names the processes with a directory, descriptor or shared mapping on one of
+/// Names the processes with a directory, fd or shared mapping on one of
 /// `mounts`. One that cannot be inspected counts too.
-pub fn holders(mounts: &[u64], shell: Option<i32>) -> Vec<String> {
+pub fn mount_users(mounts: &[u64], shell: Option<i32>) -> Vec<String> {
     let is_on_mount = |path: &Path| match statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID) {
         Ok(stat) => mounts.contains(&stat.stx_mnt_id),
         Err(errno) => errno != Errno::NOENT,
     };
-    let holds = |process: &Process| -> io::Result<bool> {
+    let is_user = |process: &Process| -> io::Result<bool> {
         let directory = Path::new("/proc").join(process.pid.to_string());
         // The idle shell waits in `/`, and is sent back into the new mount before its next run.
         if Some(process.pid) != shell && ["cwd", "root"].iter().any(|name| is_on_mount(&directory.join(name)))
@@ -53,5 +53,5 @@ pub fn holders(mounts: &[u64], shell: Option<i32>) -> Vec<String> {
         format!("{} (pid {})", process.stat().map(|stat| stat.comm).unwrap_or_default(), process.pid)
     };
     let alive = all().filter(|process| thread_states(process).next().is_some());
-    alive.filter(|process| holds(process).unwrap_or(true)).take(MAX_NAMED_HOLDERS).map(name).collect()
+    alive.filter(|process| is_user(process).unwrap_or(true)).take(MAX_NAMED_USERS).map(name).collect()
 }

@@ -33,9 +33,9 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub fn new(base: &SandboxConfig) -> io::Result<Self> {
-        let total = base.limits.memory_bytes.map(|memory| memory / 2);
-        let max_bytes = base.scratch_bytes;
+    pub fn new(config: &SandboxConfig) -> io::Result<Self> {
+        let total = config.limits.memory_bytes.map(|memory| memory / 2);
+        let max_bytes = config.scratch_bytes;
         let mut shared = None;
         if total.is_some_and(|total| max_bytes.saturating_mul(DIRECTORIES) > total) {
             let memory = tmpfs_with_inode_limit("700", max_bytes)?;
@@ -64,7 +64,8 @@ impl Scratch {
     }
 }
 
-/// The tmpfs for an in-memory layer. A workspace may need most of the memory, so it gets all but a shell's.
+/// The tmpfs for an in-memory layer. A workspace may need most of the memory, so it gets the whole
+/// limit less `SHELL_BYTES`.
 pub fn layer_memory(max_bytes: u64, memory_limit: Option<u64>) -> io::Result<OwnedFd> {
     match memory_limit {
         Some(memory) => tmpfs_with_inode_limit("700", max_bytes.min(memory - SHELL_BYTES.min(memory / 4))),

@@ -19,11 +19,11 @@ use nix::unistd::{dup2_stderr, dup2_stdin};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with};
 
-use super::Entry;
+use super::InitContext;
 use crate::config::HOST_NAME;
 
 /// Forks a child of the daemon that is init itself, in new namespaces. Returns its pid.
-pub fn fork(entry: &Entry, share_net: bool, socket: OwnedFd, errors: OwnedFd) -> io::Result<i32> {
+pub fn fork(context: &InitContext, share_net: bool, socket: OwnedFd, errors: OwnedFd) -> io::Result<i32> {
     // Trimming once here saves doing it for every workload. Init makes no exec, so it loses nothing.
     static TRIMMED: Once = Once::new();
     TRIMMED.call_once(|| _ = trim_bounding_set(FILE_WORK));
@@ -41,14 +41,14 @@ pub fn fork(entry: &Entry, share_net: bool, socket: OwnedFd, errors: OwnedFd) ->
         dup2_stdin(socket)?;
         dup2_stderr(errors)?;
         set_up_namespaces(share_net)?;
-        super::serve(entry)
+        super::serve(context)
     };
     std::process::exit(serve().inspect_err(|error| eprintln!("{error}")).is_err().into())
 }
 
 /// Starts `program` as a child of the daemon, with init's command line after `arguments`. Returns its pid.
 pub fn run_under(
-    entry: &Entry,
+    context: &InitContext,
     program: &Path,
     arguments: Vec<OsString>,
     socket: OwnedFd,
@@ -56,14 +56,14 @@ pub fn run_under(
 ) -> io::Result<i32> {
     const NAMESPACE: RawFd = 3;
     const BINARY: RawFd = 4;
-    // Starting init by descriptor works even if its file is hidden or replaced.
+    // Starting init by fd works even if its file is hidden or replaced.
     let binary = open("/proc/self/exe", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-    let init = [format!("/proc/self/fd/{BINARY}").into()].into_iter().chain(entry.to_arguments(NAMESPACE));
+    let init = [format!("/proc/self/fd/{BINARY}").into()].into_iter().chain(context.to_arguments(NAMESPACE));
     let argv: Vec<_> = ["bwrap".into()].into_iter().chain(arguments).chain(init).collect();
     let fds = vec![
         (0, socket),
         (2, errors.try_clone()?),
-        (NAMESPACE, entry.host_namespace.try_clone()?),
+        (NAMESPACE, context.host_namespace.try_clone()?),
         (BINARY, binary),
     ];
     let exec = Exec::new(program, &mut ProcessSpec { fds, ..ProcessSpec::new(argv) })?;

@@ -24,9 +24,9 @@ use rustix::thread::{CapabilitySet, set_thread_groups};
 use super::mounting::clone_tree;
 use crate::protocol::Setup;
 
-/// Keeps what mounting, switching identity and signalling take. An overlay copies files up with
+/// Init keeps only what it needs to mount, switch ids and signal. An overlay copies files up with
 /// the capabilities of whoever mounted it, hence `MKNOD` and `SETFCAP`.
-pub fn shed_unused_capabilities() -> io::Result<()> {
+pub fn drop_unused_capabilities() -> io::Result<()> {
     use CapabilitySet as Set;
     let mounting = FILE_WORK | Set::SYS_ADMIN | Set::SYS_CHROOT | Set::MKNOD | Set::SETFCAP;
     let wanted = mounting | Set::SETUID | Set::SETGID | Set::SETPCAP | Set::KILL | Set::SYS_PTRACE;
@@ -56,7 +56,7 @@ impl Workload {
         proc: &OwnedFd,
         procs_files: Vec<OwnedFd>,
     ) -> io::Result<Self> {
-        let identity = setup.base.identity;
+        let identity = setup.config.identity;
         let mapping_proc =
             if identity.mapped || in_user_namespace { Some(clone_tree(proc, false)?) } else { None };
         Ok(Self {
@@ -80,7 +80,8 @@ impl Workload {
     /// grant `CAP_SYS_PTRACE`; having the workload's own ids does as well.
     pub fn as_inspector<T>(&self, inspect: impl FnOnce() -> T) -> T {
         let (uid, gid) = self.owner();
-        let (own_gid, own_uid) = (setfsgid(gid.into()), setfsuid(uid.into()));
+        let own_gid = setfsgid(gid.into());
+        let own_uid = setfsuid(uid.into());
         let result = inspect();
         setfsuid(own_uid);
         setfsgid(own_gid);

@@ -1,10 +1,10 @@
 //! The eBPF audit: exec, connect and privilege changes in the daemon's cgroup, as rotated JSONL.
 //!
-//! `probe.c` sends records through a ring buffer to one thread, which writes them to the journal.
-//! Without the `probe` feature only this file is built, and the layer reports `unsupported`.
+//! `probe.c` sends records through a ring buffer to one thread, which writes them to the log.
+//! Without the `probe` feature only this file is built, and the audit reports `unsupported`.
 
 #[cfg(feature = "probe")]
-mod journal;
+mod log;
 #[cfg(feature = "probe")]
 mod probe;
 #[cfg(feature = "probe")]

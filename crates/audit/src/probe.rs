@@ -9,7 +9,7 @@ use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
 use aya::programs::{RawTracePoint, RawTracePointRunOptions, TestRun};
 use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
 use execd_sys::IoContext;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::Config;
@@ -29,7 +29,7 @@ const MAX_LABELS: u32 = 65_536;
 pub type Labels = HashMap<MapData, u32, [u8; SESSION_ID_BYTES]>;
 static LABELS: OnceLock<Mutex<Labels>> = OnceLock::new();
 
-/// Dropping it detaches it.
+/// The loaded eBPF programs. Dropping this detaches them.
 pub struct Probe {
     programs: Ebpf,
     losses: Array<MapData, u64>,
@@ -37,7 +37,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// Adds to `gaps` whatever it runs without.
+    /// Adds a message to `gaps` for each way in which the audit is degraded.
     pub fn attach(config: &Config, gaps: &mut Vec<String>) -> io::Result<(Self, Labels)> {
         for name in config.observe.iter().filter(|name| KINDS.iter().all(|(kind, _)| kind != name)) {
             gaps.push(format!("audit_observe names {name:?}, which is not exec, connect or privilege"));
@@ -54,7 +54,8 @@ impl Probe {
         execd_sys::process::raw::release_freed_memory();
         let mut programs = loaded.map_err(explain).context("load the probe")?;
         let labels = take_map(&mut programs, "sessions")?;
-        let (losses, records) = (take_map(&mut programs, "losses")?, take_map(&mut programs, "records")?);
+        let losses = take_map(&mut programs, "losses")?;
+        let records = take_map(&mut programs, "records")?;
         let mut probe = Self { programs, losses, records };
 
         let located = probe.load("locate")?.test_run(RawTracePointRunOptions::default());
@@ -110,14 +111,14 @@ pub fn label<F: Future<Output = ()> + Send + 'static>(
     let insert = || -> io::Result<_> {
         let id: [u8; SESSION_ID_BYTES] = session_id.to_string().as_bytes().try_into().map_err(explain)?;
         let (init, gone) = sandbox()?;
-        lock(labels).insert(init, id, 0).map_err(explain)?;
+        labels.lock().insert(init, id, 0).map_err(explain)?;
         Ok((init, id, gone))
     };
     match insert() {
         Ok((init, id, gone)) => {
             tokio::spawn(async move {
                 gone.await;
-                let mut labels = lock(labels);
+                let mut labels = labels.lock();
                 if labels.get(&init, 0).is_ok_and(|current| current == id) {
                     let _ = labels.remove(&init);
                 }
@@ -125,10 +126,6 @@ pub fn label<F: Future<Output = ()> + Send + 'static>(
         }
         Err(error) => tracing::warn!(session = %session_id, %error, "audit events will lack the session id"),
     }
-}
-
-fn lock(labels: &Mutex<Labels>) -> MutexGuard<'_, Labels> {
-    labels.lock()
 }
 
 fn check_prerequisites() -> io::Result<()> {

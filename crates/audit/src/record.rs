@@ -54,8 +54,10 @@ impl<'a> Line<'a> {
     pub fn decode(record: &'a [u8], sandbox_id: &'a str, booted: SystemTime) -> Option<Self> {
         let mut fields = Fields(record);
         let time = booted + Duration::from_nanos(fields.u64()?);
-        let (kind, pid) = (fields.u32()?, fields.u32()?);
-        let (comm, session_id) = (text(fields.bytes::<16>()?), text(fields.bytes::<SESSION_ID_BYTES>()?));
+        let kind = fields.u32()?;
+        let pid = fields.u32()?;
+        let comm = text(fields.bytes::<16>()?);
+        let session_id = text(fields.bytes::<SESSION_ID_BYTES>()?);
         let ppid = Some(fields.u32()?).filter(|ppid| *ppid != 0);
         let (event, detail) = match kind {
             0 => ("exec", Detail::Exec { filename: text(fields.0), ppid }),
@@ -112,7 +114,7 @@ fn text(bytes: &[u8]) -> Cow<'_, str> {
     String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default())
 }
 
-/// One that is newer than this build goes by its number.
+/// A capability that is newer than this build goes by its number.
 fn capability_names(set: u64) -> Vec<String> {
     let name = |bit: u32| match CapabilitySet::from_bits_retain(1 << bit).iter_names().next() {
         Some((name, _)) => format!("CAP_{name}"),

@@ -1,4 +1,4 @@
-//! The thread that moves events from the probe to the journal, and accounts for those that are lost.
+//! The thread that moves events from the probe to the log, and accounts for those that are lost.
 
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::sync::mpsc;
@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::Config;
-use crate::journal::Journal;
+use crate::log::AuditLog;
 use crate::probe::{Probe, start_labelling};
 use crate::record::Line;
 
@@ -27,17 +27,18 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    /// Also says what the audit runs without.
+    /// Also returns a message for each way in which the audit is degraded.
     pub(super) fn start(config: &Config) -> io::Result<(Self, Vec<String>)> {
         let mut gaps = Vec::new();
         let (probe, labels) = Probe::attach(config, &mut gaps)?;
-        let journal = Journal::create(config.file)?;
+        let log = AuditLog::create(config.file)?;
         let sandbox_id = std::env::var("OPENSANDBOX_ID").unwrap_or_default();
         if sandbox_id.is_empty() {
             gaps.push("OPENSANDBOX_ID is not set, so events have an empty sandbox_id".into());
         }
-        let ((stopped, stop), (finish, finished)) = (io::pipe()?, mpsc::channel());
-        let mut worker = Worker { probe, journal, sandbox_id, reported: [0; 2], unwritten: None };
+        let (stopped, stop) = io::pipe()?;
+        let (finish, finished) = mpsc::channel();
+        let mut worker = Worker { probe, log, sandbox_id, reported: [0; 2], unwritten: None };
         let work = move || {
             worker.run(&stopped);
             let _ = finish.send(());
@@ -59,17 +60,18 @@ impl Drop for Recorder {
 
 struct Worker {
     probe: Probe,
-    journal: Journal,
+    log: AuditLog,
     sandbox_id: String,
     /// The probe's losses as of the last report.
     reported: [u64; 2],
-    /// How many events the journal has refused since then, and why.
+    /// How many events the log has refused since then, and why.
     unwritten: Option<(u64, io::Error)>,
 }
 
 impl Worker {
     fn run(&mut self, stopped: &PipeReader) {
-        let (mut reported_at, mut expired_at) = (Instant::now(), Instant::now());
+        let mut reported_at = Instant::now();
+        let mut expired_at = Instant::now();
         let mut batch = Vec::new();
         loop {
             let stopping = self.wait(stopped);
@@ -83,7 +85,7 @@ impl Worker {
             }
             if expired_at.elapsed() >= EXPIRY_INTERVAL {
                 expired_at = Instant::now();
-                if let Err(error) = self.journal.expire() {
+                if let Err(error) = self.log.expire() {
                     tracing::warn!(%error, "old audit events may remain");
                 }
             }
@@ -100,7 +102,8 @@ impl Worker {
 
     /// Returns whether more records may be waiting.
     fn write_batch(&mut self, batch: &mut Vec<u8>) -> bool {
-        let (booted, mut events) = (boot_time(), 0);
+        let booted = boot_time();
+        let mut events = 0;
         batch.clear();
         while batch.len() < BATCH_BYTES
             && let Some(record) = self.probe.records.next()
@@ -111,7 +114,7 @@ impl Worker {
             events += 1;
         }
         if events > 0
-            && let Err(error) = self.journal.append(batch)
+            && let Err(error) = self.log.append(batch)
         {
             let earlier = self.unwritten.take().map_or(0, |(count, _)| count);
             self.unwritten = Some((earlier + events, error));

@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::fmt::{self, Display};
-use std::io::{self};
+use std::io;
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};

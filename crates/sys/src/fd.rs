@@ -11,12 +11,12 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// A path that names exactly the file behind `fd`, for calls that take no descriptor.
+/// A path that names exactly the file behind `fd`, for calls that take no fd.
 pub fn fd_path(fd: impl AsFd) -> PathBuf {
     format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()).into()
 }
 
-/// Lets this process use as many descriptors as it may. Returns the soft limit that it started
+/// Lets this process use as many fds as it may. Returns the soft limit that it started
 /// with, which workloads get back: programs that call `select` break above 1024.
 pub fn raise_fd_limit() -> Option<u64> {
     static ORIGINAL: OnceLock<Option<u64>> = OnceLock::new();
@@ -47,6 +47,6 @@ pub fn inherited_fds() -> io::Result<Vec<OwnedFd>> {
 /// Has the runtime report when `fd` is ready.
 pub fn watch(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     #[allow(unsafe_code)]
-    // SAFETY: the `AsyncFd` owns the descriptor, so that stays open and the same until it is dropped.
+    // SAFETY: the `AsyncFd` owns the fd, so that stays open and the same until it is dropped.
     Ok(unsafe { AsyncFd::register_with_interest(fd, interest) }?)
 }

@@ -61,11 +61,11 @@ impl Outgoing {
     }
 }
 
-/// Bytes and descriptors received, until they make a frame.
+/// Bytes and fds received, until they make a frame.
 #[derive(Default)]
 pub struct Incoming {
     bytes: Vec<u8>,
-    /// The descriptors of each frame that has any. One read never brings those of two frames.
+    /// The fds of each frame that has any. One read never brings those of two frames.
     fds: VecDeque<Vec<OwnedFd>>,
 }
 
@@ -84,7 +84,7 @@ impl Incoming {
                 fds.extend(rights);
             }
         }
-        // The kernel closes the descriptors that do not fit, but delivers the bytes.
+        // The kernel closes the fds that do not fit, but delivers the bytes.
         if !fds.is_empty() || received.flags.contains(ReturnFlags::CTRUNC) {
             self.fds.push_back(fds);
         }
@@ -96,7 +96,8 @@ impl Incoming {
         let Some((&[length @ .., count], rest)) = self.bytes.split_first_chunk::<HEADER_BYTES>() else {
             return Ok(None);
         };
-        let (length, count) = (u32::from_le_bytes(length) as usize, usize::from(count));
+        let length = u32::from_le_bytes(length) as usize;
+        let count = usize::from(count);
         if length > MAX_FRAME_BYTES || count > 0 && self.fds.is_empty() {
             return Err(io::Error::other("malformed frame"));
         }
@@ -108,5 +109,5 @@ impl Incoming {
     }
 }
 
-/// An id, a message, and its descriptors unless the receiver had no room for them.
+/// An id, a message, and its fds unless the receiver had no room for them.
 pub type Frame<T> = (u64, T, io::Result<Vec<OwnedFd>>);

@@ -77,9 +77,9 @@ impl Exec {
 
     /// # Safety
     ///
-    /// The caller must be a new child that uses no descriptor below `FIRST_PRIVATE_FD` afterwards.
+    /// The caller must be a new child that uses no fd below `FIRST_PRIVATE_FD` afterwards.
     pub unsafe fn place_fds(&self) -> Result<(), Errno> {
-        // SAFETY: by the caller's promise, nothing will use a descriptor that this replaces.
+        // SAFETY: by the caller's promise, nothing will use an fd that this replaces.
         let placed = self.fds.iter().all(|(number, fd)| unsafe { libc::dup2(fd.as_raw_fd(), *number) } >= 0);
         if placed { Ok(()) } else { Err(last_errno()) }
     }

@@ -9,7 +9,7 @@ pub enum Exit {
     Signal(i32),
 }
 
-/// A process that init, or the launcher on the host, started.
+/// A process that an executor started. `pid` is in that executor's pid namespace.
 #[derive(Clone)]
 pub struct Process {
     pub pid: i32,

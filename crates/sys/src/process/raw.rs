@@ -9,7 +9,8 @@ use rustix::io::Errno;
 pub fn default_signal_dispositions() {
     // All zeros mean `SIG_DFL`, no flags and no mask, in every architecture's layout. The C library
     // would refuse the two signals that it reserves, which its own `posix_spawn` leaves ignored.
-    let (default_action, mask_bytes) = ([0_u64; 8], size_of::<u64>());
+    let default_action = [0_u64; 8];
+    let mask_bytes = size_of::<u64>();
     for signal in 1..=libc::SIGRTMAX() {
         // SAFETY: the kernel only reads the action, which is larger than its `sigaction`, and the
         // default installs no handler, so no code of ours can run in signal context.

@@ -173,7 +173,8 @@ fn is_architecture_check(steps: &[Instruction]) -> bool {
 /// it for every call. Over seccompiler's one long chain that took a third as long as starting bash.
 fn deny_each(numbers: BTreeSet<u32>, errno: i32) -> Vec<Instruction> {
     const GROUP: usize = 6;
-    let (numbers, mut program) = (Vec::from_iter(numbers), VecDeque::new());
+    let numbers = Vec::from_iter(numbers);
+    let mut program = VecDeque::new();
     for group in numbers.chunks(GROUP).rev() {
         let past_the_rest = u32::try_from(program.len() + 1).expect("there are few system calls");
         program.push_front(fail_with(errno));

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use procfs::process::{LimitValue, Process};
 
-/// Between SIGTERM and SIGKILL: enough to remove a lock file, too little to notice.
+/// The time between SIGTERM and SIGKILL: enough to remove a lock file, too little to notice.
 pub const GRACE: Duration = Duration::from_millis(250);
 
-/// A process in uninterruptible sleep can outlast SIGKILL, or SIGSTOP, for any time.
+/// How long to wait for SIGKILL or SIGSTOP to work. A process in uninterruptible sleep can outlast
+/// either for any time.
 pub const SIGNAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Every process but init.

@@ -77,9 +77,11 @@ impl JobControl {
                 let _ = Signal::try_from(number).and_then(|signal| killpg(foreground, signal));
             }
             Self::HangUp => {
-                let _ = (killpg(shell, Signal::SIGKILL), killpg(foreground, Signal::SIGKILL));
+                let _ = killpg(shell, Signal::SIGKILL);
+                let _ = killpg(foreground, Signal::SIGKILL);
                 for job in stats().filter(|stat| stat.session == leader).map(|stat| Pid::from_raw(stat.pid)) {
-                    let _ = (kill(job, Signal::SIGHUP), kill(job, Signal::SIGCONT));
+                    let _ = kill(job, Signal::SIGHUP);
+                    let _ = kill(job, Signal::SIGCONT);
                 }
             }
         }

@@ -91,11 +91,11 @@ impl Plan {
         Err((Step::Exec, self.exec.become_program()))
     }
 
-    /// Leaves behind the daemon's signal handling, descriptors, session and limit.
+    /// Leaves behind the daemon's signal handling, fds, session and limit.
     fn detach(&self) -> Result<(), Errno> {
         default_signal_dispositions();
         // Sets CLOEXEC on the fds that the daemon inherited. Its own have it. This fails before Linux 5.11.
-        // SAFETY: it only sets a flag, in the child's own copy of the descriptor table.
+        // SAFETY: it only sets a flag, in the child's own copy of the fd table.
         unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) };
         if self.role == Role::Entrypoint {
             setpgid(None, None)?;
@@ -113,7 +113,7 @@ impl Plan {
             ioctl_tiocsctty(self.exec.standard_input())?;
         }
         // Before the limit and the seccomp filter, either of which could forbid it.
-        // SAFETY: this is the child, and the descriptors that it uses later, the ruleset and the pipe
+        // SAFETY: this is the child, and the fds that it uses later, the ruleset and the pipe
         // for its failure, are at `FIRST_PRIVATE_FD` or above.
         unsafe { self.exec.place_fds() }?;
         restore_fd_limit(self.fd_limit)

@@ -35,7 +35,8 @@ const SOCKET_KEY: u64 = 0;
 
 static SOCKET: Mutex<Option<OwnedFd>> = Mutex::new(None);
 
-/// Has all that is written to `pipe` discarded, until its last writer closes it. It must not block.
+/// Has all that is written to `pipe` discarded, until its last writer closes it.
+/// `pipe` must be non-blocking.
 pub fn drain(pipe: OwnedFd) {
     let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
     runtime.spawn_blocking(move || {

@@ -33,7 +33,8 @@ fn rule(path: &Path, access: BitFlags<AccessFs>) -> Result<(OwnedFd, BitFlags<Ac
 impl Landlock {
     /// Fails with the state to report.
     pub fn new(paths: &LandlockPaths) -> Result<Self, ProtectionState> {
-        let (read, write) = (AccessFs::from_read(VERSION), AccessFs::from_all(VERSION));
+        let read = AccessFs::from_read(VERSION);
+        let write = AccessFs::from_all(VERSION);
         let built_in = |list: &'static str, access| {
             list.split_whitespace().flat_map(move |path| rule(path.as_ref(), access))
         };

@@ -13,7 +13,7 @@ use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use procfs::process::{LimitValue, Process};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::SendFlags;
@@ -25,11 +25,11 @@ use crate::process::table::{SIGNAL_TIMEOUT, all, thread_states};
 pub const SERVICE: Service = Service { argument: "--watchdog", process_name: c"execd-watchdog", serve };
 
 /// Marks lie above every run's tag, which is the soft limit, and below "unlimited".
-const LEAST_MARK: u64 = 3 << 61;
+const MIN_MARK: u64 = 3 << 61;
 const MARK_END: u64 = (1 << 63) - 1;
 /// The shared file is a list of 64-bit words: the mark, and then leaders' pids. Zero means none.
 const WORD_BYTES: u64 = 8;
-const PAUSE: Duration = Duration::from_millis(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 static WATCHDOG: OnceLock<Watchdog> = OnceLock::new();
 
@@ -48,10 +48,6 @@ struct Slots {
     free: Vec<u64>,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock()
-}
-
 /// Starts the watchdog unless it runs already. PID 1 needs none: the kernel does its job. This blocks.
 pub fn ensure_running() -> Option<&'static Watchdog> {
     if getpid().is_init() {
@@ -62,19 +58,20 @@ pub fn ensure_running() -> Option<&'static Watchdog> {
             Some(watchdog) => watchdog,
             None => Watchdog::new().map(|new| WATCHDOG.get_or_init(|| new))?,
         };
-        SERVICE.connect(&mut lock(&watchdog.socket), || Ok(watchdog.file.try_clone()?.into()))?;
+        SERVICE.connect(&mut watchdog.socket.lock(), || Ok(watchdog.file.try_clone()?.into()))?;
         Ok(watchdog)
     };
     if let Err(error) = start() {
         tracing::warn!(%error, "cannot start the watchdog, so host processes would outlive a crash");
     }
-    // One that starts later finds these processes too.
+    // A watchdog that starts later finds these processes too.
     WATCHDOG.get()
 }
 
-/// For an orderly exit, which has ended what it should: jobs that finished commands left behind go on.
+/// Has the watchdog exit without killing anything. After an orderly shutdown, the jobs that finished
+/// commands left behind are meant to go on.
 pub fn dismiss_watchdog() {
-    if let Some(socket) = WATCHDOG.get().and_then(|watchdog| lock(&watchdog.socket).take()) {
+    if let Some(socket) = WATCHDOG.get().and_then(|watchdog| watchdog.socket.lock().take()) {
         let _ = rustix::net::send(socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
     }
 }
@@ -84,7 +81,7 @@ impl Watchdog {
         // Only privilege can raise a hard limit, and a daemon under another's watchdog has a mark already.
         let end = getrlimit(Resource::Locks).maximum.map_or(MARK_END, |limit| limit.min(MARK_END));
         let random = RandomState::new().hash_one(());
-        let mark = random.checked_rem(end.saturating_sub(LEAST_MARK)).map(|offset| LEAST_MARK + offset);
+        let mark = random.checked_rem(end.saturating_sub(MIN_MARK)).map(|offset| MIN_MARK + offset);
         let file = File::from(memfd_create("execd-watchdog", MemfdFlags::CLOEXEC)?);
         file.write_all_at(&mark.unwrap_or(0).to_ne_bytes(), 0)?;
         Ok(Self { mark, file, socket: Mutex::default(), slots: Mutex::default() })
@@ -98,7 +95,7 @@ impl Watchdog {
     }
 
     pub fn add_leader(&'static self, pid: Pid) -> Leader {
-        let mut slots = lock(&self.slots);
+        let mut slots = self.slots.lock();
         let slot = slots.free.pop().unwrap_or_else(|| {
             slots.last += 1;
             slots.last
@@ -123,7 +120,7 @@ pub struct Leader {
 impl Drop for Leader {
     fn drop(&mut self) {
         self.watchdog.write(self.slot, 0);
-        lock(&self.watchdog.slots).free.push(self.slot);
+        self.watchdog.slots.lock().free.push(self.slot);
     }
 }
 
@@ -140,7 +137,7 @@ fn serve() -> io::Result<()> {
     let began = Instant::now();
     // A process may fork between being listed and being killed.
     while kill_members(mark, &mut sessions) && began.elapsed() < SIGNAL_TIMEOUT {
-        std::thread::sleep(PAUSE);
+        std::thread::sleep(POLL_INTERVAL);
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! What init is given by the fork server, also across an exec.
+//! What the fork server passes to init: in memory after a fork, or as arguments across an exec.
 
 use std::ffi::OsString;
 use std::io;
@@ -6,14 +6,14 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
 use super::COMMAND;
 
-pub struct Entry {
+pub struct InitContext {
     /// A private copy of the host's mount namespace, which all inits share and none changes.
     pub host_namespace: OwnedFd,
     pub in_user_namespace: bool,
 }
 
-impl Entry {
-    /// Init's command line, if it will find the namespace at this descriptor.
+impl InitContext {
+    /// Init's command line, if it will find the namespace at this fd.
     pub fn to_arguments(&self, number: RawFd) -> [OsString; 3] {
         let privilege = if self.in_user_namespace { "userns" } else { "root" };
         [COMMAND.into(), number.to_string().into(), privilege.into()]

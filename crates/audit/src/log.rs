@@ -18,23 +18,23 @@ use crate::BACKUPS;
 const MAX_FILE_BYTES: u64 = 100 << 20;
 const MAX_BACKUP_AGE: Duration = Duration::from_secs(7 * 24 * 3600);
 
-pub struct Journal {
+pub struct AuditLog {
     /// Newest first.
     files: [PathBuf; BACKUPS + 1],
 }
 
-impl Journal {
+impl AuditLog {
     pub fn create(file: &Path) -> io::Result<Self> {
-        let journal = Self { files: crate::files(file) };
+        let log = Self { files: crate::files(file) };
         let current = open(file)?;
-        journal.expire()?;
+        log.expire()?;
         // A crash may have cut the last line short, and the next must not be glued to it.
         let mut last = [b'\n'];
         rustix::io::pread(&current, &mut last, current.metadata()?.len().saturating_sub(1))?;
         if last != [b'\n'] {
-            journal.append(b"\n")?;
+            log.append(b"\n")?;
         }
-        Ok(journal)
+        Ok(log)
     }
 
     /// Writes all of `lines` or none. Opening the file each time lets an operator move it away.
@@ -44,9 +44,10 @@ impl Journal {
         let mut length = file.metadata()?.len();
         if length + lines.len() as u64 > MAX_FILE_BYTES {
             self.rotate().context(format_args!("rotate {path:?}"))?;
-            (file, length) = (open(path)?, 0);
+            file = open(path)?;
+            length = 0;
         }
-        let written = file.write_all(lines).inspect_err(|_| drop(file.set_len(length)));
+        let written = file.write_all(lines).inspect_err(|_| _ = file.set_len(length));
         written.context(format_args!("write to {path:?}"))
     }
 
