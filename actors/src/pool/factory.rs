@@ -126,11 +126,11 @@ impl Factory {
             tokio::try_join!(biased; warm, layers)?;
         for layer in layers.iter_mut().flatten() {
             if let UpperLocation::Memory { owner, .. } = &mut layer.top {
-                *owner = Arc::<Sandbox>::downgrade(&launcher.sandbox);
+                *owner = Arc::<Sandbox>::downgrade(launcher.executor());
             }
         }
         let layers_of = |index: usize| layers[index].as_ref().expect("each overlay has a layer").layers();
-        let attach = launcher.sandbox.attach(plan.layout.mount_plan(layers_of));
+        let attach = launcher.executor().attach(plan.layout.mount_plan(layers_of));
 
         let workspace = plan.workspace();
         let snapshot = parent.and_then(|parent| parent.snapshot.clone());

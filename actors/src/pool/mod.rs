@@ -194,7 +194,7 @@ impl State {
         });
         for bucket in &mut self.warm.0 {
             bucket.stock.retain(|warm| {
-                warm.launcher.sandbox.epoch() >= layout.epoch && warm.launcher.sandbox.is_alive()
+                warm.launcher.executor().epoch() >= layout.epoch && warm.launcher.executor().is_alive()
             });
         }
         let warm = self.warm.touch(&plan.kind, 1, size, MAX_KEYS);

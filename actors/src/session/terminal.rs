@@ -22,7 +22,7 @@ pub struct ActivityGuard {
 impl ActivityGuard {
     /// The sandbox that the session had when the guard was made.
     pub(crate) fn executor(&self) -> Arc<dyn Executor> {
-        self.launcher.sandbox.clone()
+        self.launcher.executor().clone()
     }
 
     /// The program and the environment of the session's shells.
