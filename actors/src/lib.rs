@@ -16,16 +16,16 @@ mod ask;
 mod code;
 mod command;
 mod error;
-#[cfg(debug_assertions)]
-mod failpoints;
 pub mod host_writes;
 mod manager;
 pub mod metrics;
+mod periodic;
 mod pool;
 mod registry;
 mod session;
 pub mod spec;
 mod store;
+mod supervised;
 mod supervisor;
 pub mod terminal;
 

@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 use ractor::{Actor, ActorId, ActorProcessingErr, ActorRef, SupervisionEvent};
 use tokio::sync::oneshot;
 
+use crate::supervised::Supervised;
+
 /// The first restart is immediate. The second waits this long, and each further one twice as long.
 const MIN_RESTART_DELAY: Duration = Duration::from_millis(50);
 /// An actor that has run for this long counts as healthy again.
@@ -25,18 +27,17 @@ impl Supervisor {
         Ok(Self(Actor::spawn(None, Root, ()).await.map_err(io::Error::other)?.0))
     }
 
-    /// Starts a child. If it panics or fails, its state is dropped and `recover` runs.
+    /// Starts a child, whose state is dropped as soon as it stops. If it panics or fails, `recover` runs.
     pub async fn spawn<A: Actor, F: Future<Output = ()> + Send + 'static>(
         &self,
         actor: A,
         arguments: A::Arguments,
         recover: impl FnOnce() -> F + Send + 'static,
     ) -> io::Result<ActorRef<A::Msg>> {
-        #[cfg(debug_assertions)]
-        let actor = crate::failpoints::WithFailpoint(actor);
+        let actor = Supervised(actor);
         let (child, _) =
             Actor::spawn_linked(None, actor, arguments, self.0.get_cell()).await.map_err(io::Error::other)?;
-        drop(self.0.cast((child.get_id(), Box::new(move || Box::pin(recover())))));
+        let _ = self.0.cast((child.get_id(), Box::new(move || Box::pin(recover()))));
         Ok(child)
     }
 
@@ -106,7 +107,7 @@ impl Actor for Root {
         (id, recovery): Self::Msg,
         children: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
-        note(children, id, Child::Running(recovery));
+        record_child(children, id, Child::Running(recovery));
         Ok(())
     }
 
@@ -119,11 +120,11 @@ impl Actor for Root {
     ) -> Result<(), ActorProcessingErr> {
         match event {
             SupervisionEvent::ActorTerminated(child, ..) => {
-                note(children, child.get_id(), Child::Ended { failed: false })
+                record_child(children, child.get_id(), Child::Ended { failed: false })
             }
             SupervisionEvent::ActorFailed(child, error) => {
                 tracing::error!(%error, "an actor failed");
-                note(children, child.get_id(), Child::Ended { failed: true });
+                record_child(children, child.get_id(), Child::Ended { failed: true });
             }
             _ => {}
         }
@@ -131,11 +132,16 @@ impl Actor for Root {
     }
 }
 
-fn note(children: &mut HashMap<ActorId, Child>, id: ActorId, news: Child) {
-    match (children.remove(&id), news) {
-        (None, news) => drop(children.insert(id, news)),
+/// Pairs a child's start with its end, whichever is reported first, and recovers from a failure.
+fn record_child(children: &mut HashMap<ActorId, Child>, id: ActorId, report: Child) {
+    match (children.remove(&id), report) {
+        (None, report) => {
+            children.insert(id, report);
+        }
         (Some(Child::Running(recover)), Child::Ended { failed: true })
-        | (Some(Child::Ended { failed: true }), Child::Running(recover)) => drop(tokio::spawn(recover())),
+        | (Some(Child::Ended { failed: true }), Child::Running(recover)) => {
+            tokio::spawn(recover());
+        }
         _ => {}
     }
 }
@@ -195,6 +201,49 @@ mod tests {
         supervisor.keep_running(Arc::new(make), Arc::new(move |child| announce.send(child).unwrap())).await;
         started.recv().await.unwrap();
         assert!(began.elapsed() >= MIN_RESTART_DELAY * 3);
+    }
+
+    /// Keeps its argument as its state.
+    struct Keeper;
+
+    impl Actor for Keeper {
+        type Msg = ();
+        type State = Arc<()>;
+        type Arguments = Arc<()>;
+
+        async fn pre_start(&self, _: ActorRef<()>, state: Arc<()>) -> Result<Arc<()>, ActorProcessingErr> {
+            Ok(state)
+        }
+    }
+
+    #[tokio::test]
+    async fn a_stopped_actor_does_not_leave_its_state_to_the_supervisor() {
+        /// Never handles a supervision event, so it keeps whatever one carries.
+        struct Stuck;
+
+        impl Actor for Stuck {
+            type Msg = (ActorId, Recovery);
+            type State = ();
+            type Arguments = ();
+
+            async fn pre_start(&self, _: ActorRef<Self::Msg>, (): ()) -> Result<(), ActorProcessingErr> {
+                Ok(())
+            }
+
+            async fn post_start(
+                &self,
+                _: ActorRef<Self::Msg>,
+                (): &mut (),
+            ) -> Result<(), ActorProcessingErr> {
+                std::future::pending().await
+            }
+        }
+
+        let supervisor = Supervisor(Actor::spawn(None, Stuck, ()).await.unwrap().0);
+        let state = Arc::new(());
+        let child = supervisor.spawn(Keeper, state.clone(), async || {}).await.unwrap();
+        child.stop_and_wait(None, None).await.unwrap();
+        assert_eq!(Arc::strong_count(&state), 1);
     }
 
     #[tokio::test]

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use execd_budget::{BodyCharge, Reservation};
+use execd_budget::BodyCharge;
 use execd_interpreters::{
     Cell, ContextSpec, Execution, Fault, Jupyter, Kernel, KernelConnection, Progress, Reporter,
 };
@@ -15,11 +15,13 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Services;
+use crate::ask::ask;
 use crate::error::Error;
 
-/// How long after its beginning a cell may still be in the kernel's own code. No message tells.
-const SETTLING: Duration = Duration::from_millis(100);
-const SECOND_SIGNAL: Duration = Duration::from_secs(1);
+/// How long after a cell begins the kernel may still miss an interrupt. No message says when that ends.
+const CELL_START_DELAY: Duration = Duration::from_millis(100);
+/// How long a cell that has just begun gets to react before it is interrupted again.
+const SECOND_SIGNAL_DELAY: Duration = Duration::from_secs(1);
 
 pub struct Context {
     pub id: String,
@@ -40,18 +42,20 @@ impl Context {
         is_default: bool,
     ) -> Result<Arc<Self>, Fault> {
         let jupyter = services.jupyter.clone()?;
-        let place =
+        let reservation =
             execd_budget::CONTEXTS.try_reserve(1).map_err(|error| Fault::TooMany(error.to_string()))?;
         let max_result_bytes = services.settings.get().max_result_bytes.ceiling();
-        let link = KernelConnection::start(jupyter.clone(), spec.clone(), max_result_bytes).await?;
-        let (id, kernel) = (link.kernel().session, link.kernel.subscribe());
-        let (registry, failed) = (services.clone(), id.clone());
-        let recover = async move || registry.delete(&failed).await.unwrap_or(());
-        let actor = (services.supervisor.spawn(Admitter, (link, place), recover).await)
+        let connection = KernelConnection::start(jupyter.clone(), spec.clone(), max_result_bytes).await?;
+        let id = connection.kernel().session;
+        let kernel = connection.kernel.subscribe();
+        let for_recovery = services.clone();
+        let failed_id = id.clone();
+        let recover = async move || for_recovery.delete(&failed_id).await.unwrap_or(());
+        let actor = (services.supervisor.spawn(Admitter, connection, recover).await)
             .map_err(|error| Fault::Jupyter(format!("the context does not start: {error}")))?;
         let stall_timeout = services.settings.get().stall_timeout.0;
         let context = Arc::new(Self { id, spec, is_default, actor, jupyter, kernel, stall_timeout });
-        services.contexts.insert(context.id.clone(), context.clone());
+        services.contexts.insert(context.id.clone(), context.clone(), Some(reservation));
         tracing::info!(context = context.id, language = ?context.spec.language, "context created");
         Ok(context)
     }
@@ -64,30 +68,31 @@ impl Context {
             timer.finish(succeeded);
         });
         let (execution, reporter) = Execution::new(self.id.clone(), self.stall_timeout, on_finish);
-        drop(self.actor.cast(Message::Run((code, BodyCharge::current()), reporter)));
+        let _ = self.actor.cast(Message::Run((code, BodyCharge::current()), reporter));
         execution
     }
 
     /// Interrupts the kernel, whose state survives.
     pub(super) async fn interrupt(self: Arc<Self>) -> Result<(), Error> {
-        let answer = self.actor.call(Message::Interrupt, None).await.ok();
-        let running = answer.and_then(|answer| answer.success_or(()).ok()).flatten();
-        let is_young = |cell: &watch::Receiver<Progress>| {
-            cell.borrow().began.is_none_or(|began| began.elapsed() < SETTLING)
+        let running = ask(&self.actor, Message::Interrupt).await.ok().flatten();
+        let is_starting = |cell: &watch::Receiver<Progress>| {
+            cell.borrow().began.is_none_or(|began| began.elapsed() < CELL_START_DELAY)
         };
-        match running.filter(is_young) {
-            Some(cell) => drop(tokio::spawn(async move { self.interrupt_young(cell).await })),
+        match running.filter(is_starting) {
+            Some(cell) => {
+                tokio::spawn(async move { self.interrupt_starting_cell(cell).await });
+            }
             None => self.signal().await?,
         }
         Ok(())
     }
 
     /// A kernel ignores a signal that comes before the cell, and can miss one that comes as it begins.
-    async fn interrupt_young(&self, mut cell: watch::Receiver<Progress>) {
+    async fn interrupt_starting_cell(&self, mut cell: watch::Receiver<Progress>) {
         if cell.wait_for(|progress| progress.began.is_some()).await.is_err() {
             return;
         }
-        for delay in [SETTLING, SECOND_SIGNAL] {
+        for delay in [CELL_START_DELAY, SECOND_SIGNAL_DELAY] {
             // The channel closes when the cell ends.
             if timeout(delay, cell.wait_for(|_| false)).await.is_ok() {
                 return;
@@ -107,7 +112,7 @@ impl Context {
     }
 
     pub(super) async fn end(&self) {
-        drop(self.actor.stop_and_wait(None, None).await);
+        let _ = self.actor.stop_and_wait(None, None).await;
         self.jupyter.delete(&self.kernel()).await;
         tracing::info!(context = self.id, "context deleted");
     }
@@ -124,8 +129,8 @@ enum Message {
 struct State {
     cells: mpsc::UnboundedSender<Cell>,
     running: Option<watch::Sender<Progress>>,
-    /// Taken when the actor stops, since its state can outlive it for a moment.
-    holdings: Option<(AbortOnDropHandle<()>, Reservation)>,
+    /// Dropping this closes the connection to the kernel.
+    _connection_task: AbortOnDropHandle<()>,
 }
 
 struct Admitter;
@@ -133,27 +138,25 @@ struct Admitter;
 impl Actor for Admitter {
     type Msg = Message;
     type State = State;
-    type Arguments = (KernelConnection, Reservation);
+    type Arguments = KernelConnection;
 
     async fn pre_start(
         &self,
         myself: ActorRef<Message>,
-        (link, place): Self::Arguments,
+        connection: KernelConnection,
     ) -> Result<State, ActorProcessingErr> {
-        let ((cells, admitted), actor) = (mpsc::unbounded_channel(), myself.clone());
-        let serving = tokio::spawn(link.serve(admitted, move || drop(actor.cast(Message::Finished))));
+        let (cells, admitted) = mpsc::unbounded_channel();
+        let actor = myself.clone();
+        let serving = tokio::spawn(connection.serve(admitted, move || {
+            let _ = actor.cast(Message::Finished);
+        }));
         let serving = AbortOnDropHandle::new(serving);
         let watching = tokio::spawn(async move {
             if serving.await.is_err() {
-                drop(myself.cast(Message::ConnectionFailed));
+                let _ = myself.cast(Message::ConnectionFailed);
             }
         });
-        Ok(State { cells, running: None, holdings: Some((AbortOnDropHandle::new(watching), place)) })
-    }
-
-    async fn post_stop(&self, _: ActorRef<Message>, state: &mut State) -> Result<(), ActorProcessingErr> {
-        state.holdings = None;
-        Ok(())
+        Ok(State { cells, running: None, _connection_task: AbortOnDropHandle::new(watching) })
     }
 
     async fn handle(
@@ -168,14 +171,14 @@ impl Actor for Admitter {
             }
             Message::Run(code, reporter) => {
                 let progress = state.running.insert(watch::Sender::default()).clone();
-                drop(state.cells.send(Cell { code, reporter, progress }));
+                let _ = state.cells.send(Cell { code, reporter, progress });
             }
             Message::Finished => state.running = None,
             Message::Interrupt(reply) => {
                 if let Some(running) = &state.running {
                     running.send_modify(|progress| progress.is_interrupted = true);
                 }
-                drop(reply.send(state.running.as_ref().map(watch::Sender::subscribe)));
+                let _ = reply.send(state.running.as_ref().map(watch::Sender::subscribe));
             }
             Message::ConnectionFailed => return Err("the task that talks to a kernel panicked".into()),
         }

@@ -9,29 +9,30 @@ use dashmap::DashMap;
 use execd_conf::LiveSettings;
 use execd_interpreters::{ContextSpec, Database, Execution, Fault, Jupyter};
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Shared, join_all};
+use futures_util::future::{self, BoxFuture, join_all};
 
 pub use self::context::Context;
 use crate::error::Error;
+use crate::registry::Registry;
 use crate::supervisor::Supervisor;
 
-type Starting = Shared<BoxFuture<'static, Result<Arc<Context>, Fault>>>;
+type Starting = future::Shared<BoxFuture<'static, Result<Arc<Context>, Fault>>>;
 
 pub struct Services {
     settings: LiveSettings,
     supervisor: Supervisor,
     /// An error if the settings name no usable server.
     jupyter: Result<Arc<Jupyter>, Fault>,
-    contexts: DashMap<String, Arc<Context>>,
-    /// Default contexts on their way, by language, so that simultaneous first cells share one.
+    contexts: Registry<Arc<Context>, String>,
+    /// Default contexts that are starting, by language, so that simultaneous first cells share one.
     starting: DashMap<String, Starting>,
 }
 
 impl Services {
     async fn delete(&self, id: &str) -> Option<()> {
-        let (_, context) = self.contexts.remove(id)?;
+        let context = self.contexts.remove(&id.into())?.value;
         // In a task, so that a client that hangs up leaves no kernel behind.
-        drop(tokio::spawn(async move { context.end().await }).await);
+        let _ = tokio::spawn(async move { context.end().await }).await;
         Some(())
     }
 }
@@ -46,7 +47,7 @@ impl Interpreter {
     pub fn new(settings: LiveSettings, supervisor: Supervisor) -> Self {
         let services = Services {
             jupyter: Jupyter::new(settings.clone()).map(Arc::new),
-            contexts: DashMap::new(),
+            contexts: Registry::default(),
             starting: DashMap::new(),
             settings: settings.clone(),
             supervisor,
@@ -78,7 +79,8 @@ impl Interpreter {
     }
 
     fn start_default(&self, language: String) -> Starting {
-        let (services, spec) = (self.services.clone(), ContextSpec { language: language.clone(), cwd: None });
+        let services = self.services.clone();
+        let spec = ContextSpec { language: language.clone(), cwd: None };
         let task = tokio::spawn(async move {
             let started = tokio::spawn(Context::start(services.clone(), spec, true)).await;
             services.starting.remove(&language);
@@ -89,14 +91,13 @@ impl Interpreter {
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<Context>> {
-        self.services.contexts.get(id).map(|context| context.clone())
+        self.services.contexts.find(id)
     }
 
     pub fn list(&self, language: Option<&str>) -> Vec<Arc<Context>> {
-        (self.services.contexts.iter())
-            .filter(|context| language.is_none_or(|language| context.spec.language == language))
-            .map(|context| context.clone())
-            .collect()
+        let mut contexts = self.services.contexts.list();
+        contexts.retain(|context| language.is_none_or(|language| context.spec.language == language));
+        contexts
     }
 
     /// Ends its running cell and its kernel. `None` if there is no such context.

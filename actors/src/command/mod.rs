@@ -15,7 +15,6 @@ use std::time::SystemTime;
 use dashmap::DashMap;
 use execd_conf::LiveSettings;
 use execd_shell::{Ending, HostExecutor, env};
-use execd_sys::process::host::Environment;
 use parking_lot::Mutex;
 use tokio::task::{JoinSet, spawn_blocking};
 use uuid::Uuid;
@@ -29,6 +28,7 @@ pub use self::request::{CommandRequest, Invocation};
 pub use self::shell_session::ShellRun;
 use self::shell_session::ShellSession;
 use crate::error::Error;
+use crate::periodic::Periodic;
 use crate::supervisor::Supervisor;
 
 struct Shared {
@@ -54,15 +54,15 @@ impl Commands {
         spill_directory: PathBuf,
     ) -> io::Result<Self> {
         let settings = live.get();
-        let (chosen, fallback) = (settings.shell.clone(), spill_directory.clone());
+        let chosen = settings.shell.clone();
+        let fallback = spill_directory.clone();
         let shell = spawn_blocking(move || {
             HostExecutor::remove_abandoned(&fallback);
             execd_shell::find_program(chosen.as_deref())
         });
         let envs_file = settings.envs_file.clone().unwrap_or_else(|| settings.upper_root.join("envs"));
         let records = Arc::new(Records::new(settings.command_retention.0));
-        let expiring = records.clone();
-        supervisor.keep_running(Arc::new(move || (Expiry(expiring.clone()), ())), Arc::new(drop)).await;
+        Periodic::start(&supervisor, Expiry(records.clone())).await;
         let shared = Shared {
             settings: live,
             supervisor,
@@ -75,16 +75,14 @@ impl Commands {
         Ok(Self { shared: Arc::new(shared) })
     }
 
-    /// What a host process starts with: the daemon's variables, then the `EXECD_ENVS` file's. This blocks.
-    pub fn environment(&self) -> Environment {
-        env::load(&self.shared.envs_file)
-    }
-
     /// Starts a command. The reader has all of its output, and sets its pace until it is dropped.
     pub async fn run(&self, request: CommandRequest) -> Result<(Arc<Command>, Follower), Error> {
         let slot = execd_budget::COMMANDS.try_reserve(1)?;
-        let (content, background, timeout) = (request.content(), request.background, request.timeout);
-        let (started_at, shared, for_start) = (SystemTime::now(), self.shared.clone(), self.shared.clone());
+        let content = request.content();
+        let CommandRequest { background, timeout, .. } = request;
+        let started_at = SystemTime::now();
+        let shared = self.shared.clone();
+        let for_start = self.shared.clone();
         let body_charge = execd_budget::BodyCharge::current();
         let starting = spawn_blocking(move || {
             let _body_charge = body_charge;
@@ -120,12 +118,12 @@ impl Commands {
     }
 
     pub fn command(&self, id: &str) -> Option<Arc<Command>> {
-        self.shared.records.by_id.get(&id.parse().ok()?).map(|entry| entry.clone())
+        self.shared.records.by_id.find(id)
     }
 
     /// Newest first.
     pub fn list(&self) -> Vec<Arc<Command>> {
-        let mut commands: Vec<_> = self.shared.records.by_id.iter().map(|entry| entry.clone()).collect();
+        let mut commands = self.shared.records.by_id.list();
         commands.sort_unstable_by_key(|command| std::cmp::Reverse(command.started_at));
         commands
     }

@@ -4,13 +4,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dashmap::DashMap;
 use execd_shell::Outcome;
 use parking_lot::Mutex;
-use ractor::{Actor, ActorProcessingErr, ActorRef};
-use uuid::Uuid;
 
 use super::actor::Command;
+use crate::periodic::PeriodicJob;
+use crate::registry::Registry;
 
 /// How long the output of a finished foreground command waits for a client to come back.
 const RESUME_WINDOW: Duration = Duration::from_secs(600);
@@ -46,22 +45,22 @@ impl RetentionQueue {
     }
 }
 
-/// They are separate so that many quick commands cannot push out a background command's log.
-struct Shelves {
+/// The queues are separate so that many quick commands cannot push out a background command's log.
+struct Queues {
     foreground: RetentionQueue,
     foreground_output: RetentionQueue,
     background: RetentionQueue,
 }
 
 pub struct Records {
-    pub by_id: DashMap<Uuid, Arc<Command>>,
-    shelves: Mutex<Shelves>,
+    pub by_id: Registry<Arc<Command>>,
+    queues: Mutex<Queues>,
     retention: Duration,
 }
 
 impl Records {
     pub fn new(retention: Duration) -> Self {
-        let shelves = Shelves {
+        let queues = Queues {
             foreground: RetentionQueue::new(10_000, TEXT_BYTES, retention),
             foreground_output: RetentionQueue::new(
                 1024,
@@ -70,38 +69,39 @@ impl Records {
             ),
             background: RetentionQueue::new(4096, TEXT_BYTES, retention),
         };
-        Self { by_id: DashMap::new(), shelves: Mutex::new(shelves), retention }
+        Self { by_id: Registry::default(), queues: Mutex::new(queues), retention }
     }
 
     pub fn add(&self, command: &Arc<Command>) {
-        self.by_id.insert(command.id, command.clone());
+        self.by_id.insert(command.id, command.clone(), None);
     }
 
-    /// Publishes the outcome, and starts the clock on the record.
+    /// Publishes the outcome, and starts the record's retention.
     pub fn finish(&self, command: &Arc<Command>, outcome: Outcome) {
         command.feed.finish(outcome);
-        let (text, output) = (command.content.len() as u64, command.feed.kept_bytes());
-        self.trim(|shelves| {
+        let text = command.content.len() as u64;
+        let output = command.feed.kept_bytes();
+        self.trim(|queues| {
             if command.background {
-                return shelves.background.push(command, text);
+                return queues.background.push(command, text);
             }
-            shelves.foreground.push(command, text);
+            queues.foreground.push(command, text);
             match output {
                 0 => command.feed.discard(),
-                _ => shelves.foreground_output.push(command, output),
+                _ => queues.foreground_output.push(command, output),
             }
         });
     }
 
-    fn trim(&self, add: impl FnOnce(&mut Shelves)) {
-        let mut shelves = self.shelves.lock();
-        add(&mut shelves);
+    fn trim(&self, add: impl FnOnce(&mut Queues)) {
+        let mut queues = self.queues.lock();
+        add(&mut queues);
         // The other half is left to background logs, whose clients have not had the output yet.
-        shelves.foreground_output.max_bytes = RESUMABLE_OUTPUT_BYTES.min(execd_budget::LOGS.limit() / 2);
-        while let Some(command) = shelves.foreground_output.evict() {
+        queues.foreground_output.max_bytes = RESUMABLE_OUTPUT_BYTES.min(execd_budget::LOGS.limit() / 2);
+        while let Some(command) = queues.foreground_output.evict() {
             command.feed.discard();
         }
-        while let Some(command) = shelves.foreground.evict().or_else(|| shelves.background.evict()) {
+        while let Some(command) = queues.foreground.evict().or_else(|| queues.background.evict()) {
             self.by_id.remove(&command.id);
             command.feed.discard();
         }
@@ -109,21 +109,15 @@ impl Records {
 }
 
 /// Expires records while no command finishes.
+#[derive(Clone)]
 pub struct Expiry(pub Arc<Records>);
 
-impl Actor for Expiry {
-    type Msg = ();
-    type State = ();
-    type Arguments = ();
-
-    async fn pre_start(&self, myself: ActorRef<()>, (): ()) -> Result<(), ActorProcessingErr> {
-        let tick = (self.0.retention / 4).clamp(Duration::from_millis(250), Duration::from_secs(60));
-        myself.send_interval(tick, || ());
-        Ok(())
+impl PeriodicJob for Expiry {
+    fn interval(&self) -> Duration {
+        (self.0.retention / 4).clamp(Duration::from_millis(250), Duration::from_secs(60))
     }
 
-    async fn handle(&self, _: ActorRef<()>, (): (), (): &mut ()) -> Result<(), ActorProcessingErr> {
+    fn tick(&self) {
         self.0.trim(|_| {});
-        Ok(())
     }
 }

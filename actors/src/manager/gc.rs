@@ -3,25 +3,20 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ractor::{Actor, ActorProcessingErr, ActorRef};
-
+use crate::periodic::PeriodicJob;
 use crate::session::{Cause, Session, Shared};
 
 const TICK: Duration = Duration::from_millis(250);
 
+#[derive(Clone)]
 pub struct Gc(pub Arc<Shared>);
 
-impl Actor for Gc {
-    type Msg = ();
-    type State = ();
-    type Arguments = ();
-
-    async fn pre_start(&self, myself: ActorRef<()>, (): ()) -> Result<(), ActorProcessingErr> {
-        myself.send_interval(TICK, || ());
-        Ok(())
+impl PeriodicJob for Gc {
+    fn interval(&self) -> Duration {
+        TICK
     }
 
-    async fn handle(&self, _: ActorRef<()>, (): (), (): &mut ()) -> Result<(), ActorProcessingErr> {
+    fn tick(&self) {
         let now = Instant::now();
         let registry = &self.0.registry;
         let is_due = |session: &Session| session.summary().expires.is_some_and(|at| at <= now);
@@ -29,6 +24,5 @@ impl Actor for Gc {
             // The session checks again: a run may be ahead of this message.
             session.end(Cause::Expired);
         }
-        Ok(())
     }
 }

@@ -18,14 +18,14 @@ use futures_util::future::OptionFuture;
 use ractor::ActorRef;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
-use uuid::Uuid;
 
 use self::gc::Gc;
 use self::persist::Probed;
 use self::quota::Quota;
 use crate::error::Error;
+use crate::periodic::Periodic;
 use crate::pool::{self, Capabilities, Factory, Pool};
-use crate::session::{Cause, Registry, Session, Shared, WorkspaceLocks};
+use crate::session::{Cause, Session, Shared, WorkspaceLocks};
 use crate::store::{StoreError, StoreSlot};
 use crate::supervisor::Supervisor;
 
@@ -46,7 +46,7 @@ pub struct LayerBytes {
     pub in_memory: u64,
 }
 
-/// The daemon's own files.
+/// The daemon's own files, which sandboxes must not see.
 fn private_paths(settings: &Settings) -> Vec<PathBuf> {
     let sources = settings.sources.iter().cloned();
     let audit = execd_audit::files(&settings.audit_file).into_iter().filter(|_| settings.audit);
@@ -63,7 +63,7 @@ impl Sessions {
         let shared = Arc::new(Shared {
             settings: live.clone(),
             supervisor: supervisor.clone(),
-            registry: Registry::default(),
+            registry: Default::default(),
             host,
             store_slot,
             commits: WorkspaceLocks::default(),
@@ -84,14 +84,16 @@ impl Sessions {
         let fill_reserve = OptionFuture::from(shared.store().map(|store| store.reserve.clone().fill()));
         let (capabilities, _) = tokio::join!(probe, fill_reserve);
 
-        let (for_gc, for_quota) = (shared.clone(), shared.clone());
-        supervisor.keep_running(Arc::new(move || (Gc(for_gc.clone()), ())), Arc::new(drop)).await;
+        Periodic::start(&supervisor, Gc(shared.clone())).await;
+        let for_quota = shared.clone();
         supervisor.keep_running(Arc::new(move || (Quota(for_quota.clone()), ())), Arc::new(drop)).await;
         let (announce, pool) = watch::channel(None);
         let factory = factory.ok().map(Arc::new);
         if let Some(factory) = factory.clone().filter(|_| capabilities.setpriv.is_ok()) {
             let config = pool::Config { factory, settings: live };
-            let announce = Arc::new(move |pool| drop(announce.send_replace(Some(pool))));
+            let announce = Arc::new(move |pool| {
+                announce.send_replace(Some(pool));
+            });
             supervisor.keep_running(Arc::new(move || (Pool, config.clone())), announce).await;
         }
         let probed = Probed::start(capabilities, shared.clone(), factory.clone());
@@ -112,15 +114,14 @@ impl Sessions {
     }
 
     pub fn get(&self, id: &str) -> Result<Session, Error> {
-        let found = id.parse().ok().and_then(|id: Uuid| self.shared.registry.get(&id));
-        found.ok_or_else(|| {
+        self.shared.registry.find(id).ok_or_else(|| {
             self.capabilities().available().err().map_or_else(|| Error::no_session(id), Error::Unavailable)
         })
     }
 
     /// Oldest first, retained ones included.
     pub fn list(&self) -> Vec<Session> {
-        let mut sessions: Vec<_> = self.shared.registry.iter().map(|entry| entry.clone()).collect();
+        let mut sessions = self.shared.registry.list();
         sessions.sort_by_key(Session::created_at);
         sessions
     }
@@ -139,11 +140,11 @@ impl Sessions {
         self.shared.store().iter().for_each(|store| store.shelf.close());
         let pool = self.pool.borrow().clone();
         if let Some(pool) = pool {
-            drop(pool.stop_and_wait(None, None).await);
+            let _ = pool.stop_and_wait(None, None).await;
         }
         let endings: Vec<_> = self.list().iter().map(|session| session.end(Cause::Shutdown)).collect();
         for ending in endings {
-            drop(ending.await);
+            let _ = ending.await;
         }
         let _no_commit_in_progress = self.shared.commits.lock(vec!["/".into()]).await;
         if let Some(store) = self.shared.store()
@@ -154,6 +155,7 @@ impl Sessions {
     }
 }
 
+/// What start-up learns from the host with blocking calls.
 struct Parts {
     host: Arc<Host>,
     peers: Arc<Peers>,

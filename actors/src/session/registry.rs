@@ -6,18 +6,20 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use dashmap::DashMap;
 use execd_budget::Reservation;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::{Session, Status};
+use crate::registry;
+
+pub type Registry = SessionRegistry;
 
 #[derive(Default)]
-pub struct Registry {
-    sessions: DashMap<Uuid, Session>,
+pub struct SessionRegistry {
+    sessions: registry::Registry<Session>,
     /// The active sessions, and ended ones until their layers have been measured.
-    monitored: DashMap<Uuid, Session>,
+    monitored: registry::Registry<Session>,
     retained: Mutex<Retained>,
     stored_bytes: Arc<AtomicU64>,
 }
@@ -37,12 +39,12 @@ impl Retained {
     }
 }
 
-impl Registry {
+impl SessionRegistry {
     pub fn insert(&self, id: Uuid, session: Session) {
         session.meter().add_to(self.stored_bytes.clone());
-        self.monitored.insert(id, session.clone());
-        self.sessions.insert(id, session.clone());
-        // It was found on disk, or its sandbox ended before now.
+        self.monitored.insert(id, session.clone(), None);
+        self.sessions.insert(id, session.clone(), None);
+        // A session that was found on disk, or that died while it started, is retained from the outset.
         let summary = session.summary();
         if summary.status != Status::Active {
             self.retain(id, summary.expires.unwrap_or_else(Instant::now));
@@ -51,8 +53,8 @@ impl Registry {
 
     /// Notes that a session has ended, and is kept until `expires`.
     pub fn retain(&self, id: Uuid, expires: Instant) {
-        let mut retained = self.retained();
-        if self.sessions.contains_key(&id) {
+        let mut retained = self.retained.lock();
+        if self.sessions.contains(&id) {
             let reservation =
                 retained.remove(id).unwrap_or_else(|| execd_budget::RETAINED_SESSIONS.charge(1));
             retained.by_id.insert(id, (expires, reservation));
@@ -61,33 +63,28 @@ impl Registry {
     }
 
     pub fn remove(&self, id: &Uuid) -> Option<Session> {
-        let (_, session) = self.sessions.remove(id)?;
+        let session = self.sessions.remove(id)?.value;
         self.monitored.remove(id);
-        self.retained().remove(*id);
+        self.retained.lock().remove(*id);
         session.meter().remove_from_total();
         Some(session)
     }
 
-    fn retained(&self) -> MutexGuard<'_, Retained> {
-        self.retained.lock()
+    pub fn find(&self, id: &str) -> Option<Session> {
+        self.sessions.find(id)
     }
 
-    pub fn get(&self, id: &Uuid) -> Option<Session> {
-        self.sessions.get(id).map(|entry| entry.clone())
-    }
-
-    /// Holds a lock, so nothing may wait while it is in use.
-    pub fn iter(&self) -> dashmap::iter::Iter<'_, Uuid, Session> {
-        self.sessions.iter()
+    pub fn list(&self) -> Vec<Session> {
+        self.sessions.list()
     }
 
     /// The active sessions, and those that have only just ended.
     pub fn monitored(&self) -> Vec<Session> {
-        self.monitored.iter().map(|entry| entry.clone()).collect()
+        self.monitored.list()
     }
 
     pub fn is_monitored(&self, id: &Uuid) -> bool {
-        self.monitored.contains_key(id)
+        self.monitored.contains(id)
     }
 
     /// For an ended session whose layers have been measured.
@@ -97,11 +94,11 @@ impl Registry {
 
     /// The ended sessions whose retention is over.
     pub fn expired(&self, now: Instant) -> Vec<Session> {
-        let retained = self.retained();
-        retained.by_expiry.range(..=(now, Uuid::max())).filter_map(|(_, id)| self.get(id)).collect()
+        let retained = self.retained.lock();
+        retained.by_expiry.range(..=(now, Uuid::max())).filter_map(|(_, id)| self.sessions.get(id)).collect()
     }
 
-    /// The size of all sessions' top layers on disk, as last measured.
+    /// The size of all sessions' upper layers on disk, as last measured.
     pub fn stored_bytes(&self) -> u64 {
         self.stored_bytes.load(Relaxed)
     }

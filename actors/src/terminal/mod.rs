@@ -16,11 +16,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use dashmap::DashMap;
 use execd_budget::Reservation;
 use execd_conf::LiveSettings;
-use ractor::{ActorRef, RpcReplyPort};
-use tokio::sync::{Mutex, oneshot, watch};
+use ractor::ActorRef;
+use tokio::sync::{Mutex, watch};
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -34,19 +33,19 @@ use self::record::Record;
 pub use self::shell_process::ShellProcess;
 pub use self::spec::{TerminalRequest, TerminalSpec};
 pub use self::streams::{Channel, Mode, Streams};
+use crate::ask::ask;
 use crate::error::Error;
+use crate::registry::Registry;
 use crate::session::Session;
 use crate::supervisor::Supervisor;
 
 /// How long a delete waits for the shell to go, and a shutdown for clients to hear of it.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// A terminal counts against `max_terminals` for as long as it is here.
-type Registry = Arc<DashMap<Uuid, (Terminal, Reservation)>>;
-
 pub struct Terminals {
     supervisor: Supervisor,
-    registry: Registry,
+    /// A terminal counts against `max_terminals` for as long as it is here.
+    registry: Arc<Registry<Terminal>>,
     host_shell: PathBuf,
     /// Held from counting the terminals to adding one.
     adding: Mutex<()>,
@@ -58,7 +57,7 @@ impl Terminals {
         let chosen = settings.get().shell.clone();
         Ok(Self {
             supervisor,
-            registry: Registry::default(),
+            registry: Arc::default(),
             host_shell: spawn_blocking(move || execd_shell::find_program(chosen.as_deref())).await?,
             adding: Mutex::default(),
             clients: TaskTracker::new(),
@@ -66,7 +65,7 @@ impl Terminals {
     }
 
     pub fn get(&self, id: &str) -> Option<Terminal> {
-        self.registry.get(&id.parse().ok()?).map(|entry| entry.0.clone())
+        self.registry.find(id)
     }
 
     /// Starts nothing: the first holder does. The terminal is on the host unless there is a `session`.
@@ -96,7 +95,7 @@ impl Terminals {
         let actor = self.supervisor.spawn(TerminalActor, state, async || {}).await?;
         let session_id = session.as_ref().map(Session::id);
         let terminal = Terminal { id, session_id, actor, record, deleted, registry: self.registry.clone() };
-        self.registry.insert(id, (terminal.clone(), slot));
+        self.registry.insert(id, terminal.clone(), Some(slot));
         tracing::info!(%id, session = session_id.map(tracing::field::display), "terminal created");
         tokio::spawn(terminal.clone().end_with(session));
         Ok(terminal)
@@ -107,7 +106,8 @@ impl Terminals {
         if let Some(slot) = execd_budget::TERMINALS.reserve_if_room(1) {
             return Ok(slot);
         }
-        let exited = self.registry.iter().filter_map(|entry| Some((entry.0.exited_at()?, entry.0.clone())));
+        let exited =
+            self.registry.list().into_iter().filter_map(|terminal| Some((terminal.exited_at()?, terminal)));
         let (_, oldest) = exited.min_by_key(|(at, _)| *at).ok_or_else(|| execd_budget::TERMINALS.refuse())?;
         oldest.delete().await;
         Ok(execd_budget::TERMINALS.charge(1))
@@ -119,7 +119,7 @@ impl Terminals {
     }
 
     pub async fn shut_down(&self) {
-        let terminals = self.registry.iter().map(|entry| entry.0.clone());
+        let terminals = self.registry.list().into_iter();
         let deletes: JoinSet<_> = terminals.map(|terminal| async move { terminal.delete().await }).collect();
         deletes.join_all().await;
         self.clients.close();
@@ -135,7 +135,7 @@ pub struct Terminal {
     actor: ActorRef<Message>,
     record: watch::Sender<Record>,
     deleted: CancellationToken,
-    registry: Registry,
+    registry: Arc<Registry<Terminal>>,
 }
 
 impl Terminal {
@@ -159,23 +159,15 @@ impl Terminal {
         record.exited_at.filter(|_| record.life.is_none())
     }
 
-    async fn ask<T: Send + 'static>(
-        &self,
-        message: impl FnOnce(RpcReplyPort<Result<T, Refusal>>) -> Message,
-    ) -> Result<T, Refusal> {
-        let (reply, answer) = oneshot::channel();
-        drop(self.actor.cast(message(reply.into())));
-        answer.await.unwrap_or(Err(Refusal::Deleted))
-    }
-
     /// Whether `attach` would be refused now. This changes nothing.
     pub async fn check(&self, role: Role) -> Result<(), Refusal> {
-        self.ask(|reply| Message::Check(role, reply)).await
+        ask(&self.actor, |reply| Message::Check(role, reply)).await.map_err(|_| Refusal::Deleted)?
     }
 
     /// Attaches, with a replay from the offset `since`. A holder starts the shell if none is running.
     pub async fn attach(&self, role: Role, since: u64) -> Result<Attachment, Refusal> {
-        let attachment = self.ask(|reply| Message::Attach(role, since, reply)).await?;
+        let answer = ask(&self.actor, |reply| Message::Attach(role, since, reply));
+        let attachment = answer.await.map_err(|_| Refusal::Deleted)??;
         attachment.life.started().await.map_err(Refusal::StartFailed)?;
         Ok(attachment)
     }
