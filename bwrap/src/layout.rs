@@ -63,7 +63,7 @@ pub struct Layout {
     ids: Vec<DirectoryId>,
     masks: Vec<PathBuf>,
     links: Vec<(PathBuf, PathBuf)>,
-    /// Changes when a mounted or masked path is replaced, or an overlay's root is edited.
+    /// Changes when a mounted or masked path is replaced, or an overlay's root or git index is edited.
     fingerprint: Vec<(u64, u64, [i64; 3])>,
     /// Changes when the host's mounts or its resolver file do. Any sandbox from before is stale.
     pub epoch: u64,
@@ -238,6 +238,9 @@ impl Host {
             };
             let (meta, id) = open().or_else(|error| match Errno::from_io_error(&error) {
                 Some(Errno::LOOP) => refuse("workspace", path, "has just been replaced through a symlink"),
+                Some(Errno::NOSYS) => {
+                    refuse("workspace", path, "cannot be opened with openat2 (Linux 5.12 is needed)")
+                }
                 _ => refuse("workspace", path, format!("cannot be created: {error}")),
             })?;
             layout.ids.push(id);
@@ -249,6 +252,13 @@ impl Host {
                 meta.ino(),
                 if *access == Access::CopyOnWrite { edits } else { [0; 3] },
             ));
+            if *access == Access::CopyOnWrite {
+                // A layer records the git index when it is made, as the baseline for a commit. So a pooled
+                // one is stale once the index changes.
+                let index = fs::symlink_metadata(path.join(".git/index"));
+                let stamp = index.map(|meta| (meta.dev(), meta.ino(), [meta.ctime(), meta.ctime_nsec(), 0]));
+                layout.fingerprint.push(stamp.unwrap_or_default());
+            }
         }
         let others = layout.binds.iter().flat_map(|bind| [&bind.source, &bind.target]).chain(&masked);
         layout.fingerprint.extend(others.flat_map(fs::metadata).map(|meta| (meta.dev(), meta.ino(), [0; 3])));

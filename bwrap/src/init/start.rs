@@ -10,14 +10,13 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::path::Path;
 use std::sync::Once;
 
-use execd_sys::IoContext;
 use execd_sys::process::privileges::trim_bounding_set;
 use execd_sys::process::raw::fork_sibling;
 use execd_sys::process::{Exec, FILE_WORK, ProcessSpec, SHARE_MEMORY, start_child};
+use execd_sys::{IoContext, netlink};
 use nix::sched::CloneFlags;
 use nix::unistd::{dup2_stderr, dup2_stdin};
 use rustix::fs::{Mode, OFlags, open};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with};
 
 use super::InitContext;
 use crate::config::HOST_NAME;
@@ -88,25 +87,8 @@ fn set_up_namespaces(share_net: bool) -> io::Result<()> {
 /// See rtnetlink(7). The kernel then gives the interface its addresses.
 fn raise_loopback() -> io::Result<()> {
     const LOOPBACK_INDEX: u32 = 1;
-    const REQUEST_AND_ACKNOWLEDGE: u16 = 1 | 4;
     let up = libc::IFF_UP.to_ne_bytes();
-    // A `nlmsghdr`, then an `ifinfomsg`.
-    let request: [&[u8]; 7] = [
-        &32_u32.to_ne_bytes(),
-        &libc::RTM_NEWLINK.to_ne_bytes(),
-        &REQUEST_AND_ACKNOWLEDGE.to_ne_bytes(),
-        &[0; 12],
-        &LOOPBACK_INDEX.to_ne_bytes(),
-        &up,
-        &up,
-    ];
-    let routing = socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
-    send(&routing, &request.concat(), SendFlags::empty())?;
-    let mut reply = [0; 20];
-    recv(&routing, &mut reply, RecvFlags::empty())?;
-    let [.., a, b, c, d] = reply;
-    match i32::from_ne_bytes([a, b, c, d]) {
-        0 => Ok(()),
-        code => Err(io::Error::from_raw_os_error(-code)),
-    }
+    // An `ifinfomsg`: any family and type, the interface, its flags, and which of them to change.
+    let link = [[0; 4], LOOPBACK_INDEX.to_ne_bytes(), up, up];
+    netlink::request(None, libc::RTM_NEWLINK, netlink::ACKNOWLEDGE, link.as_flattened()).map(drop)
 }
