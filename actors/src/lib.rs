@@ -7,7 +7,7 @@
 //!       ├─ expiry    forgets finished commands
 //!       ├─ command   one for each command running on the host
 //!       ├─ shell     one for each shell session on the host
-//!       ├─ terminal  one for each `/pty` terminal; seats its holder and viewers
+//!       ├─ terminal  one for each `/pty` terminal; admits its holder and viewers
 //!       ├─ context   one for each Jupyter kernel; admits one cell at a time
 //!       └─ session   one for each sandbox; admits runs, diffs, commits and checkpoints
 //! ```

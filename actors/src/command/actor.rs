@@ -1,14 +1,14 @@
-//! One command on the host: its record, and the actor that sees it to its end.
+//! One command on the host: its record, and the actor that waits for it or stops it.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use execd_budget::Reservation;
-use execd_shell::log::Log;
+use execd_shell::log::{FollowError, Log};
 use execd_shell::{Ending, Outcome, Output, StopReason};
 use execd_sys::process::host::{signal_group, stop_job};
 use execd_sys::process::{Exit, Process};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use rustix::process::Signal;
 use tokio::sync::oneshot;
@@ -16,7 +16,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::feed::{Feed, FollowError, Follower, Offsets};
+use super::output::{CommandRecording, Follower, Offsets, record};
 use super::records::Records;
 use super::request::Started;
 use crate::metrics::Timer;
@@ -32,7 +32,7 @@ pub struct Command {
     pub started_at: SystemTime,
     /// Why it never ran.
     pub start_failure: Option<String>,
-    pub(super) feed: Feed,
+    pub(super) recording: CommandRecording,
     /// Only while it runs: a stopped actor's mailbox would be most of a record's memory.
     pub(super) actor: Mutex<Option<ActorRef<Ending>>>,
 }
@@ -40,17 +40,17 @@ pub struct Command {
 impl Command {
     /// `None` while it runs. Once there is one, all output is in the log.
     pub fn outcome(&self) -> Option<Outcome> {
-        self.feed.outcome()
+        self.recording.end()
     }
 
     /// A background command's standard output and error, merged.
     pub fn log(&self) -> Option<Log> {
-        self.feed.stdout_log().filter(|_| self.background)
+        self.recording.logs().filter(|_| self.background).map(|[stdout, _]| stdout)
     }
 
-    /// Reads the output from `cursor` on. Dropping the reader does not stop the command.
-    pub fn follow(&self, cursor: Offsets) -> Result<Follower, FollowError> {
-        self.feed.follow(cursor)
+    /// Reads the output from `offsets` on. Dropping the reader does not stop the command.
+    pub fn follow(&self, offsets: Offsets) -> Result<Follower, FollowError> {
+        self.recording.follow(offsets).map(Follower)
     }
 
     /// Ends the command and the processes that it started, and waits for that.
@@ -59,14 +59,10 @@ impl Command {
     }
 
     pub(super) async fn end(&self, ending: Ending) {
-        if let Some(actor) = &*self.actor() {
-            drop(actor.cast(ending));
+        if let Some(actor) = &*self.actor.lock() {
+            let _ = actor.cast(ending);
         }
-        self.feed.finished().await;
-    }
-
-    fn actor(&self) -> MutexGuard<'_, Option<ActorRef<Ending>>> {
-        self.actor.lock()
+        self.recording.finished().await;
     }
 }
 
@@ -91,9 +87,9 @@ impl Running {
         timeout: Duration,
         slot: Reservation,
     ) -> Self {
-        let ((output, finish), ended) = (Output::new(stdout, stderr), CancellationToken::new());
-        let (recorded, has_ended) = (command.clone(), ended.clone());
-        let recorder = tokio::spawn(async move { recorded.feed.record(output, has_ended).await });
+        let (output, finish) = Output::new(stdout, stderr);
+        let ended = CancellationToken::new();
+        let recorder = tokio::spawn(record(command.recording.clone(), output, ended.clone()));
         Self {
             command,
             records,
@@ -113,7 +109,7 @@ impl Running {
         if let Some(timer) = self.timer.take() {
             timer.finish(outcome.ending == Ending::Exit(0));
         }
-        *self.command.actor() = None;
+        *self.command.actor.lock() = None;
         self.ended.cancel();
         self.records.finish(&self.command, outcome);
     }
@@ -129,7 +125,7 @@ impl Drop for Running {
     }
 }
 
-/// Its one message is how the command ended, or is to end. The first wins.
+/// Its message says how the command ended, or why to stop it. Only the first counts.
 pub struct CommandActor;
 
 impl Actor for CommandActor {
@@ -142,12 +138,13 @@ impl Actor for CommandActor {
         myself: ActorRef<Ending>,
         running: Running,
     ) -> Result<Running, ActorProcessingErr> {
-        let (mut process, timeout) = (running.process.clone(), running.timeout);
-        *running.command.actor() = Some(myself.clone());
-        // Only now, so that whoever finds it can interrupt it.
+        let mut process = running.process.clone();
+        let timeout = running.timeout;
+        *running.command.actor.lock() = Some(myself.clone());
+        // It is registered after its actor is set, so that whoever finds it can interrupt it.
         running.records.add(&running.command);
         tokio::spawn(async move {
-            drop(myself.cast(tokio::select! {
+            let ending = tokio::select! {
                 biased;
                 exit = process.wait() => match exit {
                     Some(Exit::Code(code)) => Ending::Exit(code),
@@ -155,7 +152,8 @@ impl Actor for CommandActor {
                     None => Ending::Terminated,
                 },
                 () = tokio::time::sleep(timeout), if !timeout.is_zero() => Ending::Stopped(StopReason::Timeout),
-            }));
+            };
+            let _ = myself.cast(ending);
         });
         Ok(running)
     }
@@ -175,7 +173,7 @@ impl Actor for CommandActor {
             _ => {}
         }
         crate::host_writes::record_anywhere();
-        drop(finish.send(ending.into()));
+        let _ = finish.send(ending.into());
         running.ended.cancel();
         let outcome = (&mut running.recorder).await?;
         running.conclude(outcome);

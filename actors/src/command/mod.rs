@@ -1,7 +1,7 @@
 //! Commands and shell sessions that run on the host, with no isolation.
 
 mod actor;
-mod feed;
+mod output;
 mod records;
 mod request;
 mod shell_lease;
@@ -14,6 +14,7 @@ use std::time::SystemTime;
 
 use dashmap::DashMap;
 use execd_conf::LiveSettings;
+pub use execd_shell::log::FollowError;
 use execd_shell::{Ending, HostExecutor, env};
 use parking_lot::Mutex;
 use tokio::task::{JoinSet, spawn_blocking};
@@ -21,8 +22,7 @@ use uuid::Uuid;
 
 pub use self::actor::Command;
 use self::actor::{CommandActor, Running};
-use self::feed::Feed;
-pub use self::feed::{FollowError, Follower, Offsets};
+pub use self::output::{Follower, Offsets};
 use self::records::{Expiry, Records};
 pub use self::request::{CommandRequest, Invocation};
 pub use self::shell_session::ShellRun;
@@ -97,10 +97,10 @@ impl Commands {
                 background,
                 started_at,
                 start_failure: started.as_ref().err().map(ToString::to_string),
-                feed: Feed::new(&shared.spill_directory),
+                recording: output::new_recording(&shared.spill_directory),
                 actor: Mutex::default(),
             });
-            let follower = command.follow([0; 2]).expect("a new feed has lost nothing");
+            let reader = command.follow([0; 2]).expect("a new recording has lost nothing");
             match started {
                 Ok(started) => {
                     let running =
@@ -112,7 +112,7 @@ impl Commands {
                     shared.records.finish(&command, Ending::Terminated.into());
                 }
             }
-            Ok((command, follower))
+            Ok((command, reader))
         };
         tokio::spawn(adopt).await?
     }

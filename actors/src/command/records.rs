@@ -78,16 +78,16 @@ impl Records {
 
     /// Publishes the outcome, and starts the record's retention.
     pub fn finish(&self, command: &Arc<Command>, outcome: Outcome) {
-        command.feed.finish(outcome);
+        command.recording.finish(outcome);
         let text = command.content.len() as u64;
-        let output = command.feed.kept_bytes();
+        let output = command.recording.kept_bytes();
         self.trim(|queues| {
             if command.background {
                 return queues.background.push(command, text);
             }
             queues.foreground.push(command, text);
             match output {
-                0 => command.feed.discard(),
+                0 => command.recording.discard(),
                 _ => queues.foreground_output.push(command, output),
             }
         });
@@ -99,11 +99,11 @@ impl Records {
         // The other half is left to background logs, whose clients have not had the output yet.
         queues.foreground_output.max_bytes = RESUMABLE_OUTPUT_BYTES.min(execd_budget::LOGS.limit() / 2);
         while let Some(command) = queues.foreground_output.evict() {
-            command.feed.discard();
+            command.recording.discard();
         }
         while let Some(command) = queues.foreground.evict().or_else(|| queues.background.evict()) {
             self.by_id.remove(&command.id);
-            command.feed.discard();
+            command.recording.discard();
         }
     }
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use execd_budget::{Counter, Reservation};
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::attachment::{Attachment, Feed, Refusal, Role};
+use super::attachment::{Attachment, Event, Feed, Refusal, Role};
+use super::output::{ShellRecording, TerminalOutput};
 use super::process::Process;
-use super::record::Record;
 use super::shell_process::ShellProcess;
 use super::spec::TerminalSpec;
 use super::streams::Mode;
@@ -25,7 +26,8 @@ pub enum Message {
 pub struct State {
     spec: Arc<TerminalSpec>,
     session: Option<Session>,
-    record: watch::Sender<Record>,
+    output: watch::Sender<TerminalOutput>,
+    viewers: Counter,
     deleted: CancellationToken,
 }
 
@@ -39,44 +41,56 @@ impl State {
     pub fn new(
         spec: TerminalSpec,
         session: Option<Session>,
-        record: watch::Sender<Record>,
+        output: watch::Sender<TerminalOutput>,
         deleted: CancellationToken,
     ) -> Self {
-        Self { spec: Arc::new(spec), session, record, deleted }
+        Self { spec: Arc::new(spec), session, output, viewers: Counter::default(), deleted }
     }
 
-    fn check(&self, record: &Record, role: Role) -> Result<(), Refusal> {
+    /// Returns a viewer's share of `MAX_VIEWERS`.
+    fn admit(&self, output: &TerminalOutput, role: Role) -> Result<Option<Reservation>, Refusal> {
         match role {
             _ if self.deleted.is_cancelled() => Err(Refusal::Deleted),
-            Role::Holder { takeover: false, .. } if record.is_held() => Err(Refusal::Held),
-            Role::Viewer if self.record.receiver_count() >= MAX_VIEWERS => Err(Refusal::Crowded(MAX_VIEWERS)),
-            Role::Viewer if record.life.is_none() => Err(Refusal::NotRunning),
-            _ => Ok(()),
+            Role::Holder { takeover: false, .. } if output.has_holder() => Err(Refusal::Held),
+            Role::Holder { .. } => Ok(None),
+            Role::Viewer => {
+                let viewer = self.viewers.take(MAX_VIEWERS).ok_or(Refusal::Crowded(MAX_VIEWERS))?;
+                output.shell.is_some().then_some(Some(viewer)).ok_or(Refusal::NotRunning)
+            }
         }
     }
 
-    /// With the record locked throughout, live output begins exactly where the replay ends.
-    fn attach(&self, record: &mut Record, role: Role, since: u64) -> Result<Attachment, Refusal> {
-        self.check(record, role)?;
-        let replay = record.read(since..u64::MAX);
-        let (life, feed, evicted) = match role {
+    /// `output` is locked throughout, so the shell cannot be marked as exited meanwhile.
+    fn attach(&self, output: &mut TerminalOutput, role: Role, since: u64) -> Result<Attachment, Refusal> {
+        let viewer = self.admit(output, role)?;
+        let recording = output.recording();
+        // Before the shell starts, so that its first output goes to the holder and not into the replay.
+        let (replay, cursor) = recording.replay_and_follow(since, role != Role::Viewer);
+        let life = match role {
             Role::Holder { mode, .. } => {
-                let life = record.life.get_or_insert_with(|| self.begin_life(mode)).clone();
-                let (events, evicted) = record.seat_holder();
-                (life, Feed::holder(events), evicted)
+                output.shell.get_or_insert_with(|| self.start_shell(mode, recording))
             }
-            Role::Viewer => {
-                let life = record.life.clone().ok_or(Refusal::NotRunning)?;
-                let feed = Feed::viewer(self.record.subscribe(), life.clone(), record.end());
-                (life, feed, CancellationToken::new())
-            }
+            Role::Viewer => output.shell.as_mut().ok_or(Refusal::NotRunning)?,
         };
-        Ok(Attachment { replay, life, feed, evicted })
+        let replay = replay.map(|reader| reader.read_from_memory()).filter(|(_, bytes)| !bytes.is_empty());
+        Ok(Attachment {
+            replay: replay.map(|(offset, bytes)| Event::Recorded { offset, bytes: bytes.into() }),
+            life: life.clone(),
+            evicted: cursor.replaced().clone(),
+            feed: Feed { cursor, _viewer: viewer },
+        })
     }
 
-    fn begin_life(&self, mode: Mode) -> Arc<ShellProcess> {
+    fn start_shell(&self, mode: Mode, recording: ShellRecording) -> Arc<ShellProcess> {
         let start = Process::start(self.spec.clone(), self.session.clone(), mode);
-        ShellProcess::begin(mode, start, self.session.clone(), self.record.clone(), self.deleted.clone())
+        ShellProcess::start(
+            mode,
+            start,
+            self.session.clone(),
+            recording,
+            self.output.clone(),
+            self.deleted.clone(),
+        )
     }
 }
 
@@ -98,10 +112,13 @@ impl Actor for TerminalActor {
         state: &mut State,
     ) -> Result<(), ActorProcessingErr> {
         match message {
-            Message::Check(role, reply) => drop(reply.send(state.check(&state.record.borrow(), role))),
-            Message::Attach(role, since, reply) => {
-                state.record.send_modify(|record| drop(reply.send(state.attach(record, role, since))));
+            Message::Check(role, reply) => {
+                let admitted = state.admit(&state.output.borrow(), role).map(drop);
+                let _ = reply.send(admitted);
             }
+            Message::Attach(role, since, reply) => state.output.send_modify(|output| {
+                let _ = reply.send(state.attach(output, role, since));
+            }),
         }
         Ok(())
     }

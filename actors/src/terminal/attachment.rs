@@ -1,13 +1,14 @@
-//! One client's place at a terminal.
+//! One client's connection to a terminal: its role, and the events that it gets.
 
 use std::sync::Arc;
 
-use tokio::sync::{mpsc, watch};
+use bytes::Bytes;
+use execd_budget::Reservation;
+use execd_shell::log::{Cursor, CursorEvent, Stream};
 use tokio_util::sync::CancellationToken;
 
-use super::record::{Delivery, Record};
 use super::shell_process::ShellProcess;
-use super::streams::{CHUNK_BYTES, Channel, Mode};
+use super::streams::{Channel, Mode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -36,11 +37,11 @@ pub enum Refusal {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Event {
     /// For the holder.
-    Output(Channel, Vec<u8>),
-    /// From the record, which does not know the channel.
+    Output(Channel, Bytes),
+    /// From the log, which does not know the channel.
     Recorded {
         offset: u64,
-        bytes: Vec<u8>,
+        bytes: Bytes,
     },
     InputFailed(String),
     /// Always last. It is -1 after a signal.
@@ -50,50 +51,33 @@ pub enum Event {
 pub struct Attachment {
     pub replay: Option<Event>,
     pub life: Arc<ShellProcess>,
-    /// Dropping a holder's feed frees its place.
+    /// Dropping this lets another holder or viewer attach.
     pub feed: Feed,
     /// Cancelled when another holder takes over.
     pub evicted: CancellationToken,
 }
 
-/// What happens after the replay.
-pub struct Feed(Source);
-
-enum Source {
-    /// The shell waits for the holder, so the holder misses nothing.
-    Queue(mpsc::UnboundedReceiver<Delivery>),
-    /// A viewer reads the record at its own pace, and skips what has been overwritten.
-    Record { record: watch::Receiver<Record>, life: Arc<ShellProcess>, cursor: u64 },
+/// What happens after the replay. The shell waits for the holder, which so misses nothing. A viewer
+/// reads the log at its own pace, and skips what has been overwritten.
+pub struct Feed {
+    pub(super) cursor: Cursor<1, i32>,
+    /// Counts a viewer against the limit on viewers.
+    pub(super) _viewer: Option<Reservation>,
 }
 
 impl Feed {
-    pub(super) fn holder(events: mpsc::UnboundedReceiver<Delivery>) -> Self {
-        Self(Source::Queue(events))
-    }
-
-    pub(super) fn viewer(record: watch::Receiver<Record>, life: Arc<ShellProcess>, cursor: u64) -> Self {
-        Self(Source::Record { record, life, cursor })
-    }
-
     /// `None` for an evicted holder. This is cancel safe.
     pub async fn next(&mut self) -> Option<Event> {
-        let (record, life, cursor) = match &mut self.0 {
-            Source::Queue(events) => return events.recv().await.map(|(event, _room)| event),
-            Source::Record { record, life, cursor } => (record, life, cursor),
-        };
         loop {
-            let has_news = |record: &Record| record.end() > *cursor || life.exit().is_some();
-            let record = record.wait_for(has_news).await.ok()?;
-            // What follows this shell's exit is the next shell's.
-            let exit = life.exit();
-            let from = record.start().max(*cursor);
-            let to = exit.map_or(record.end(), |exit| exit.offset).min(from + CHUNK_BYTES as u64);
-            *cursor = to;
-            // The total on logs may have trimmed that range meanwhile.
-            let exit = exit.filter(|exit| exit.offset == to);
-            if let Some(event) = record.read(from..to).or(exit.map(|exit| Event::Exit(exit.code))) {
-                return Some(event);
-            }
+            return Some(match self.cursor.next().await? {
+                _ if self.cursor.replaced().is_cancelled() => return None,
+                CursorEvent::Live(Stream::Stdout, bytes) => Event::Output(Channel::Stdout, bytes),
+                CursorEvent::Live(Stream::Stderr, bytes) => Event::Output(Channel::Stderr, bytes),
+                CursorEvent::Notice(message) => Event::InputFailed(message),
+                CursorEvent::Logged { offset, bytes, .. } => Event::Recorded { offset, bytes },
+                CursorEvent::Gap => continue,
+                CursorEvent::Finished(code) => Event::Exit(code),
+            });
         }
     }
 }

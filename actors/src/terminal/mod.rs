@@ -1,12 +1,12 @@
 //! Terminals: shells that outlive their connections, with one holder and any viewers.
 //!
 //! The actor decides who attaches and when a shell starts. Bytes never pass through its mailbox: a
-//! task for each shell moves them between its streams, the record and the holder.
+//! task for each shell moves them between its streams, the log and the holder.
 
 mod actor;
 mod attachment;
+mod output;
 mod process;
-mod record;
 mod shell_process;
 mod spec;
 mod streams;
@@ -29,7 +29,7 @@ use uuid::Uuid;
 
 use self::actor::{Message, State, TerminalActor};
 pub use self::attachment::{Attachment, Event, Feed, Refusal, Role};
-use self::record::Record;
+use self::output::TerminalOutput;
 pub use self::shell_process::ShellProcess;
 pub use self::spec::{TerminalRequest, TerminalSpec};
 pub use self::streams::{Channel, Mode, Streams};
@@ -40,7 +40,7 @@ use crate::session::Session;
 use crate::supervisor::Supervisor;
 
 /// How long a delete waits for the shell to go, and a shutdown for clients to hear of it.
-const PATIENCE: Duration = Duration::from_secs(2);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Terminals {
     supervisor: Supervisor,
@@ -89,19 +89,21 @@ impl Terminals {
     async fn add(&self, spec: TerminalSpec, session: Option<Session>) -> Result<Terminal, Error> {
         let _adding = self.adding.lock().await;
         let slot = self.make_room().await?;
-        let (id, record, deleted) = (Uuid::new_v4(), watch::Sender::default(), CancellationToken::new());
-        let state = State::new(spec, session.clone(), record.clone(), deleted.clone());
+        let id = Uuid::new_v4();
+        let output = watch::Sender::default();
+        let deleted = CancellationToken::new();
+        let state = State::new(spec, session.clone(), output.clone(), deleted.clone());
         // Dropping a failed actor's state cancels `deleted`, which is all the recovery it needs.
         let actor = self.supervisor.spawn(TerminalActor, state, async || {}).await?;
         let session_id = session.as_ref().map(Session::id);
-        let terminal = Terminal { id, session_id, actor, record, deleted, registry: self.registry.clone() };
+        let terminal = Terminal { id, session_id, actor, output, deleted, registry: self.registry.clone() };
         self.registry.insert(id, terminal.clone(), Some(slot));
         tracing::info!(%id, session = session_id.map(tracing::field::display), "terminal created");
         tokio::spawn(terminal.clone().end_with(session));
         Ok(terminal)
     }
 
-    /// Terminals never expire, so at the limit the one whose shell exited longest ago gives way.
+    /// Terminals never expire, so at the limit the one whose shell exited longest ago is deleted.
     async fn make_room(&self) -> Result<Reservation, Error> {
         if let Some(slot) = execd_budget::TERMINALS.reserve_if_room(1) {
             return Ok(slot);
@@ -113,7 +115,7 @@ impl Terminals {
         Ok(execd_budget::TERMINALS.charge(1))
     }
 
-    /// A connection holds this until it has closed, and a shutdown gives it a moment to.
+    /// A connection holds this token until it has closed. A shutdown waits briefly for all tokens.
     pub fn client(&self) -> TaskTrackerToken {
         self.clients.token()
     }
@@ -123,7 +125,7 @@ impl Terminals {
         let deletes: JoinSet<_> = terminals.map(|terminal| async move { terminal.delete().await }).collect();
         deletes.join_all().await;
         self.clients.close();
-        drop(timeout(PATIENCE, self.clients.wait()).await);
+        let _ = timeout(CLOSE_TIMEOUT, self.clients.wait()).await;
     }
 }
 
@@ -133,30 +135,30 @@ pub struct Terminal {
     /// The isolated session that it is in.
     pub session_id: Option<Uuid>,
     actor: ActorRef<Message>,
-    record: watch::Sender<Record>,
+    output: watch::Sender<TerminalOutput>,
     deleted: CancellationToken,
     registry: Arc<Registry<Terminal>>,
 }
 
 impl Terminal {
     pub fn is_running(&self) -> bool {
-        self.record.borrow().life.is_some()
+        self.output.borrow().shell.is_some()
     }
 
     /// How many bytes its shells have ever written.
     pub fn output_offset(&self) -> u64 {
-        self.record.borrow().end()
+        self.output.borrow().log.end()
     }
 
     /// The size of a replay from the offset `since`, if it were made now.
     pub fn replay_bytes(&self, since: u64) -> u64 {
-        let record = self.record.borrow();
-        record.end().saturating_sub(record.start().max(since))
+        let output = self.output.borrow();
+        output.log.end().saturating_sub(output.log.start().max(since))
     }
 
     fn exited_at(&self) -> Option<Instant> {
-        let record = self.record.borrow();
-        record.exited_at.filter(|_| record.life.is_none())
+        let output = self.output.borrow();
+        output.exited_at.filter(|_| output.shell.is_none())
     }
 
     /// Whether `attach` would be refused now. This changes nothing.
@@ -179,13 +181,16 @@ impl Terminal {
         }
         self.deleted.cancel();
         self.actor.stop(None);
-        drop(timeout(PATIENCE, self.record.subscribe().wait_for(|record| record.life.is_none())).await);
+        let _ =
+            timeout(CLOSE_TIMEOUT, self.output.subscribe().wait_for(|output| output.shell.is_none())).await;
     }
 
     /// Deletes the terminal when its session ends or its actor fails.
     async fn end_with(self, session: Option<Session>) {
         match session {
-            Some(session) => drop(self.deleted.run_until_cancelled(session.ended()).await),
+            Some(session) => {
+                self.deleted.run_until_cancelled(session.ended()).await;
+            }
             None => self.deleted.cancelled().await,
         }
         self.delete().await;

@@ -1,22 +1,20 @@
 //! One shell of a terminal, from its start to its exit, and the task that moves its bytes.
 
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use execd_shell::log::Stream;
 use execd_sys::process::terminal::JobControl;
 use nix::sys::signal::Signal;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::attachment::Event;
+use super::output::{ShellRecording, TerminalOutput};
 use super::process::Process;
-use super::record::Record;
-use super::streams::{Mode, Streams};
+use super::streams::{Channel, Mode, Streams};
 use crate::error::Error;
 use crate::session::Session;
 
-/// How far the shell may get ahead of the holder.
-const UNREAD_CHUNKS: usize = 8;
 /// How far the holder may get ahead of the shell. Below this, a signal overtakes unread input.
 const UNREAD_INPUT_BYTES: u32 = 1 << 20;
 /// The least that a piece of input counts as, since queueing it takes memory too.
@@ -31,18 +29,11 @@ enum Control {
     Signal(Signal),
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Exit {
-    pub code: i32,
-    /// Where this shell's output ends.
-    pub offset: u64,
-}
-
 /// After the shell's exit, whatever is sent to it is ignored.
 pub struct ShellProcess {
     pub mode: Mode,
     started: watch::Receiver<Option<Result<(), String>>>,
-    exit: OnceLock<Exit>,
+    pub(super) recording: ShellRecording,
     input: mpsc::UnboundedSender<Input>,
     input_room: Arc<Semaphore>,
     /// The sender is dropped when the control has been applied.
@@ -50,55 +41,55 @@ pub struct ShellProcess {
 }
 
 impl ShellProcess {
-    pub(super) fn begin(
+    pub(super) fn start(
         mode: Mode,
         start: impl Future<Output = Result<(Streams, Process), Error>> + Send + 'static,
         session: Option<Session>,
-        record: watch::Sender<Record>,
+        recording: ShellRecording,
+        output: watch::Sender<TerminalOutput>,
         deleted: CancellationToken,
     ) -> Arc<Self> {
         let (announce, started) = watch::channel(None);
-        let ((input, typed), (controls, asked)) = (mpsc::unbounded_channel(), mpsc::channel(1));
+        let (input, input_queue) = mpsc::unbounded_channel();
+        let (controls, control_queue) = mpsc::channel(1);
         let input_room = Arc::new(Semaphore::new(UNREAD_INPUT_BYTES as usize));
-        let life = Arc::new(Self { mode, started, exit: OnceLock::new(), input, input_room, controls });
-        let exit_guard = ExitGuard { life: life.clone(), record: record.clone(), code: -1 };
+        let shell =
+            Arc::new(Self { mode, started, recording: recording.clone(), input, input_room, controls });
+        let exit_guard = ExitGuard { recording: recording.clone(), output, code: -1 };
         tokio::spawn(async move {
             let (streams, process) = match start.await {
                 Ok(started) => started,
                 Err(error) => {
                     drop(exit_guard);
-                    return drop(announce.send(Some(Err(error.to_string()))));
+                    announce.send_replace(Some(Err(error.to_string())));
+                    return;
                 }
             };
             announce.send_replace(Some(Ok(())));
             let code = tokio::select! {
                 biased;
-                code = oversee(process, &streams, asked, deleted) => code,
-                never = pass_input(&streams, typed, &record, session) => never,
-                never = pass_output(&streams, &record) => never,
+                code = apply_controls(process, &streams, control_queue, deleted) => code,
+                never = pass_input(&streams, input_queue, &recording, session) => never,
+                never = pass_output(&streams, &recording) => never,
             };
             for (channel, bytes) in streams.leftovers() {
-                record.send_modify(|record| record.append(channel, bytes, None));
+                append(&recording, channel, bytes).await;
             }
             exit_guard.conclude(code);
         });
-        life
+        shell
     }
 
     pub(super) async fn started(&self) -> Result<(), String> {
-        let verdict = self.started.clone().wait_for(Option::is_some).await.ok().and_then(|seen| seen.clone());
-        verdict.unwrap_or_else(|| Err("the terminal's task failed".into()))
-    }
-
-    pub(super) fn exit(&self) -> Option<Exit> {
-        self.exit.get().copied()
+        let result = self.started.clone().wait_for(Option::is_some).await.ok().and_then(|seen| seen.clone());
+        result.unwrap_or_else(|| Err("the terminal's task failed".into()))
     }
 
     /// Queues `bytes`, and waits only if the shell is far behind.
     pub async fn write(&self, bytes: Vec<u8>) {
         let cost = u32::try_from(bytes.len() + INPUT_OVERHEAD_BYTES).unwrap_or(u32::MAX);
         if let Ok(room) = self.input_room.clone().acquire_many_owned(cost.min(UNREAD_INPUT_BYTES)).await {
-            drop(self.input.send((bytes, room)));
+            let _ = self.input.send((bytes, room));
         }
     }
 
@@ -117,15 +108,15 @@ impl ShellProcess {
     /// Waits until it is applied, so that later input comes after it.
     async fn control(&self, control: Control) {
         let (applied, done) = oneshot::channel();
-        drop(self.controls.send((control, applied)).await);
-        drop(done.await);
+        let _ = self.controls.send((control, applied)).await;
+        let _ = done.await;
     }
 }
 
 /// Tells the clients that the shell is gone, however its task ends.
 struct ExitGuard {
-    life: Arc<ShellProcess>,
-    record: watch::Sender<Record>,
+    recording: ShellRecording,
+    output: watch::Sender<TerminalOutput>,
     code: i32,
 }
 
@@ -137,18 +128,20 @@ impl ExitGuard {
 
 impl Drop for ExitGuard {
     fn drop(&mut self) {
-        self.record.send_modify(|record| {
-            self.life.exit.get_or_init(|| Exit { code: self.code, offset: record.end() });
-            record.note_exit(self.code);
+        // Under one lock, so that a client who sees the exit and attaches again gets a new shell.
+        self.output.send_modify(|output| {
+            self.recording.finish(self.code);
+            output.shell = None;
+            output.exited_at = Some(Instant::now());
         });
     }
 }
 
 /// Applies controls until the shell exits, and returns its code.
-async fn oversee(
+async fn apply_controls(
     mut process: Process,
     streams: &Streams,
-    mut asked: mpsc::Receiver<(Control, oneshot::Sender<()>)>,
+    mut control_queue: mpsc::Receiver<(Control, oneshot::Sender<()>)>,
     deleted: CancellationToken,
 ) -> i32 {
     loop {
@@ -158,7 +151,7 @@ async fn oversee(
                 process.control(JobControl::HangUp).await;
                 return process.wait().await;
             }
-            Some((control, _applied)) = asked.recv() => match control {
+            Some((control, _applied)) = control_queue.recv() => match control {
                 Control::Resize { columns, rows } => streams.resize(columns, rows),
                 Control::Signal(signal) => process.control(JobControl::Signal(signal as i32)).await,
             },
@@ -168,30 +161,36 @@ async fn oversee(
 
 async fn pass_input<Never>(
     streams: &Streams,
-    mut typed: mpsc::UnboundedReceiver<Input>,
-    record: &watch::Sender<Record>,
+    mut input_queue: mpsc::UnboundedReceiver<Input>,
+    recording: &ShellRecording,
     session: Option<Session>,
 ) -> Never {
-    while let Some((bytes, _room)) = typed.recv().await {
+    while let Some((bytes, _room)) = input_queue.recv().await {
         // The end of a line starts a command, which must see what the daemon has written.
         if let Some(session) = session.as_ref().filter(|_| memchr::memchr2(b'\r', b'\n', &bytes).is_some()) {
             session.refresh_if_stale().await;
         }
         if let Err(error) = streams.write(&bytes).await {
             tokio::time::sleep(EXIT_GRACE).await;
-            while typed.try_recv().is_ok() {}
-            let message = format!("cannot write to the shell's input: {error}");
-            record.borrow().tell_holder((Event::InputFailed(message), None));
+            while input_queue.try_recv().is_ok() {}
+            recording.send_notice(format!("cannot write to the shell's input: {error}"));
         }
     }
     std::future::pending().await
 }
 
-async fn pass_output<Never>(streams: &Streams, record: &watch::Sender<Record>) -> Never {
-    let unread = Arc::new(Semaphore::new(UNREAD_CHUNKS));
+async fn pass_output<Never>(streams: &Streams, recording: &ShellRecording) -> Never {
     loop {
-        let room = unread.clone().acquire_owned().await.ok();
+        recording.wait_for_live_cursor().await;
         let (channel, bytes) = streams.read().await;
-        record.send_modify(|record| record.append(channel, bytes, room));
+        append(recording, channel, bytes).await;
     }
+}
+
+async fn append(recording: &ShellRecording, channel: Channel, bytes: Vec<u8>) {
+    let stream = match channel {
+        Channel::Stdout => Stream::Stdout,
+        Channel::Stderr => Stream::Stderr,
+    };
+    recording.append(stream, bytes.into()).await;
 }

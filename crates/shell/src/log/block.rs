@@ -9,7 +9,7 @@ use bytes::Bytes;
 use execd_budget::{Reservation, STREAMS};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::file::Slot;
+use super::file::FileSlot;
 
 pub const BLOCK_BYTES: usize = 64 << 10;
 
@@ -27,7 +27,7 @@ struct State {
 #[derive(Clone)]
 enum Data {
     Memory(Bytes),
-    File(Arc<Slot>),
+    File(Arc<FileSlot>),
 }
 
 impl Block {
@@ -48,7 +48,7 @@ impl Block {
     /// Moves it from memory to the shared file.
     pub async fn spill(&self, directory: &Path) -> io::Result<()> {
         let Some(Data::Memory(bytes)) = self.state().data.clone() else { return Ok(()) };
-        let slot = Slot::write(directory.into(), bytes).await?;
+        let slot = FileSlot::write(directory.into(), bytes).await?;
         if let Some(data) = &mut self.state().data {
             *data = Data::File(Arc::new(slot));
         }
@@ -72,7 +72,7 @@ impl Block {
         }
     }
 
-    /// Its log lets go of it. If a reader still needs it, it counts as part of that reply from now on.
+    /// Called when the log trims this block. If a reader still needs it, it counts against `STREAMS`.
     /// Such blocks get only half of that budget, so that stalled readers cannot lock out new streams.
     pub fn release(self: Arc<Self>) {
         if Arc::strong_count(&self) == 1 {

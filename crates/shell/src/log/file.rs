@@ -87,13 +87,13 @@ impl LogFile {
 }
 
 /// The place of one block. Dropping it frees the place, and never blocks.
-pub struct Slot {
+pub struct FileSlot {
     file: Arc<LogFile>,
     index: u64,
     length: usize,
 }
 
-impl Slot {
+impl FileSlot {
     /// `bytes` are at most a block. The file is made in `directory` if there is none.
     pub async fn write(directory: PathBuf, bytes: Bytes) -> io::Result<Self> {
         on_thread(move || {
@@ -115,7 +115,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for FileSlot {
     fn drop(&mut self) {
         let mut slots = self.file.slots();
         slots.unpunched.insert(self.index);

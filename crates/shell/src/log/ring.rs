@@ -37,7 +37,7 @@ impl Ring {
         self.end - self.tail.len() as u64
     }
 
-    /// Less than a block more than can be read.
+    /// The bytes that it stores. Whole blocks are trimmed, so this can exceed the capacity by part of one.
     pub fn held_bytes(&self) -> u64 {
         self.end - self.blocks.front().map_or(self.tail_start(), |block| block.range().start)
     }

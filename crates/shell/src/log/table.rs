@@ -14,10 +14,10 @@ use super::throttle::ThrottleLock;
 
 /// A finished log that never got more than this is trimmed last.
 const SMALL_LOG_BYTES: u64 = 256 << 10;
-const REGISTERED: &str = "a log is registered until its last handle is dropped";
+const REGISTERED: &str = "a log is in the table until its last handle is dropped";
 
-static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| {
-    Mutex::new(Registry {
+static TABLE: LazyLock<Mutex<LogTable>> = LazyLock::new(|| {
+    Mutex::new(LogTable {
         logs: BTreeMap::new(),
         total: Group::default(),
         sessions: BTreeMap::new(),
@@ -26,11 +26,11 @@ static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| {
     })
 });
 
-pub fn registry() -> MutexGuard<'static, Registry> {
-    REGISTRY.lock()
+pub fn table() -> MutexGuard<'static, LogTable> {
+    TABLE.lock()
 }
 
-pub struct Registry {
+pub struct LogTable {
     logs: BTreeMap<u64, Entry>,
     total: Group,
     sessions: BTreeMap<Uuid, SessionLogs>,
@@ -60,7 +60,7 @@ enum Rank {
 }
 
 impl Entry {
-    /// Its rank and its bytes, unless it holds none.
+    /// The log's rank and size, or `None` if it is empty.
     fn usage(&self) -> Option<(Rank, u64)> {
         let bytes = self.ring.held_bytes();
         let rank = match self.finished {
@@ -106,7 +106,7 @@ impl Group {
     }
 }
 
-impl Registry {
+impl LogTable {
     /// `session` comes with the limit for its logs, which counts only if this is the first of them.
     pub fn add(&mut self, ring: Ring, session: Option<(Uuid, u64)>) -> u64 {
         if let Some((session, limit)) = session {
