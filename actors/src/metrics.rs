@@ -46,7 +46,9 @@ pub fn histogram(name: &str, help: &str, labels: &[&str]) -> HistogramVec {
 /// The `known` values start at zero, so that a rate over their first increase is right.
 pub fn counter(name: &str, help: &str, label: &str, known: &[&str]) -> IntCounterVec {
     let counter = IntCounterVec::new(Opts::new(name, help), &[label]).expect("the names are valid");
-    known.iter().for_each(|value| drop(counter.with_label_values(&[value])));
+    for value in known {
+        let _ = counter.with_label_values(&[value]);
+    }
     counter
 }
 

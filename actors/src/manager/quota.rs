@@ -1,4 +1,4 @@
-//! Ends the sessions whose layers outgrow their cap. A session at rest costs no scan, and one
+//! Ends the sessions whose layers outgrow their cap. An idle session costs no scan, and one
 //! that has ended is measured once more and then left alone.
 
 use std::collections::HashMap;
@@ -15,18 +15,19 @@ use uuid::Uuid;
 use crate::session::{Cause, Session, Shared, Status};
 
 const TICK: Duration = Duration::from_millis(250);
-/// A large layer rests this many times as long as its scan took, unless its disk fills meanwhile.
-const REST_FACTOR: u32 = 10;
+/// The time between scans of a layer, as a multiple of how long its last scan took. A layer whose
+/// estimate passes its cap is scanned sooner.
+const SCAN_INTERVAL_FACTOR: u32 = 10;
 
 pub enum Message {
     Tick,
-    Scanned(Uuid, Watch),
+    Scanned(Uuid, ScanState),
 }
 
-pub enum Watch {
+pub enum ScanState {
     Scanning,
     /// Nothing can have written since the session's `activity` had this value.
-    AtRest(u64),
+    Idle(u64),
     DueAt(Instant),
 }
 
@@ -34,7 +35,7 @@ pub struct Quota(pub Arc<Shared>);
 
 impl Actor for Quota {
     type Msg = Message;
-    type State = HashMap<Uuid, Watch>;
+    type State = HashMap<Uuid, ScanState>;
     type Arguments = ();
 
     async fn pre_start(&self, myself: ActorRef<Message>, (): ()) -> Result<Self::State, ActorProcessingErr> {
@@ -46,22 +47,22 @@ impl Actor for Quota {
         &self,
         myself: ActorRef<Message>,
         message: Message,
-        watches: &mut Self::State,
+        states: &mut Self::State,
     ) -> Result<(), ActorProcessingErr> {
-        if let Message::Scanned(id, watch) = message {
-            watches.insert(id, watch);
+        if let Message::Scanned(id, state) = message {
+            states.insert(id, state);
             return Ok(());
         }
         let registry = &self.0.registry;
-        watches.retain(|id, _| registry.is_monitored(id));
+        states.retain(|id, _| registry.is_monitored(id));
         for session in registry.monitored() {
             let meter = session.meter();
             let summary = session.summary();
-            let is_due = match watches.get(&session.id()).unwrap_or(&Watch::AtRest(0)) {
-                Watch::Scanning => false,
-                Watch::DueAt(due) => *due <= Instant::now() || meter.estimate() > meter.max_bytes(),
-                Watch::AtRest(activity) if *activity != summary.activity && meter.has_layers() => true,
-                Watch::AtRest(_) => {
+            let is_due = match states.get(&session.id()).unwrap_or(&ScanState::Idle(0)) {
+                ScanState::Scanning => false,
+                ScanState::DueAt(due) => *due <= Instant::now() || meter.estimate() > meter.max_bytes(),
+                ScanState::Idle(activity) if *activity != summary.activity && meter.has_layers() => true,
+                ScanState::Idle(_) => {
                     if summary.status != Status::Active {
                         registry.stop_monitoring(&session.id());
                     }
@@ -69,7 +70,7 @@ impl Actor for Quota {
                 }
             };
             if is_due {
-                watches.insert(session.id(), Watch::Scanning);
+                states.insert(session.id(), ScanState::Scanning);
                 tokio::spawn(scan_and_report(session, myself.clone()));
             }
         }
@@ -83,24 +84,26 @@ impl Actor for Quota {
 
 /// A scan that panics is repeated at the next tick.
 async fn scan_and_report(session: Session, quota: ActorRef<Message>) {
-    let watch = AssertUnwindSafe(scan(&session)).catch_unwind().await.ok().flatten();
-    let _ = quota.cast(Message::Scanned(session.id(), watch.unwrap_or_else(|| Watch::DueAt(Instant::now()))));
+    let state = AssertUnwindSafe(scan(&session)).catch_unwind().await.ok().flatten();
+    let _ =
+        quota.cast(Message::Scanned(session.id(), state.unwrap_or_else(|| ScanState::DueAt(Instant::now()))));
 }
 
-async fn scan(session: &Session) -> Option<Watch> {
+async fn scan(session: &Session) -> Option<ScanState> {
     failpoint::hit("scan");
-    let (summary, meter) = (session.summary(), session.meter());
-    let at_rest = !summary.working && !meter.has_writers().await;
+    let summary = session.summary();
+    let meter = session.meter();
+    let is_idle = !summary.working && !meter.has_writers().await;
     let began = Instant::now();
     let bytes = meter.try_scan().await.ok()?;
     session.trim_logs(bytes);
     if bytes > meter.max_bytes() {
         session.end(Cause::Quota);
     }
-    Some(if at_rest {
+    Some(if is_idle {
         meter.note_idle(summary.activity);
-        Watch::AtRest(summary.activity)
+        ScanState::Idle(summary.activity)
     } else {
-        Watch::DueAt(began + began.elapsed() * REST_FACTOR)
+        ScanState::DueAt(began + began.elapsed() * SCAN_INTERVAL_FACTOR)
     })
 }

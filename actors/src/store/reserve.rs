@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use execd_layers::remove_tree;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, StatVfs, fallocate};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -58,18 +58,14 @@ impl DiskReserve {
         self.disk.status().is_some_and(|disk| !has_room(&disk, 1))
     }
 
-    fn lock(&self) -> MutexGuard<'_, bool> {
-        self.is_held.lock()
-    }
-
-    /// Whether it waits to be filled, and nothing is at work on it.
+    /// Whether the reserve is empty, and is not being filled or released now.
     pub fn needs_filling(&self) -> bool {
         self.is_held.try_lock().is_some_and(|is_held| !*is_held)
     }
 
     /// Frees the space, and returns whether there was any. This blocks.
     pub fn release(&self) -> io::Result<bool> {
-        let mut is_held = self.lock();
+        let mut is_held = self.is_held.lock();
         remove_tree(&self.path)?;
         Ok(std::mem::take(&mut *is_held))
     }
@@ -77,7 +73,7 @@ impl DiskReserve {
     /// Takes the space if as much again stays free. Returns whether it is held.
     pub async fn fill(self: Arc<Self>) -> bool {
         let fill = move || {
-            let mut is_held = self.lock();
+            let mut is_held = self.is_held.lock();
             if !*is_held && let Some(disk) = self.disk.status().filter(|disk| has_room(disk, 2)) {
                 let allocated = self.allocate(&disk);
                 if let Err(error) = &allocated {

@@ -1,0 +1,144 @@
+//! One session's directory in the store: writing its manifest, and removing it.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use execd_layers::{LayerStore, usage as tree_usage};
+use execd_sys::fs::removals;
+use execd_sys::{IoContext, failpoint};
+use tokio::sync::watch;
+use tokio::task::spawn_blocking;
+
+use super::manifest::{MANIFEST, Manifest};
+
+const RECORD_RETRY_DELAY: Duration = Duration::from_millis(500);
+
+/// Unless it is claimed, the directory is removed when this is dropped.
+pub struct SessionDirectory {
+    path: PathBuf,
+    keep: AtomicBool,
+    /// Dropped to tell `discard` that it need wait no longer.
+    removed: Option<watch::Sender<()>>,
+    /// With this much free space, no one need wait for its files to go.
+    ample_bytes: AtomicU64,
+}
+
+impl SessionDirectory {
+    pub(super) fn new(path: PathBuf) -> Self {
+        Self {
+            path,
+            keep: AtomicBool::new(false),
+            removed: Some(watch::Sender::new(())),
+            ample_bytes: u64::MAX.into(),
+        }
+    }
+
+    pub fn layer(&self, index: usize) -> PathBuf {
+        self.path.join(index.to_string())
+    }
+
+    /// Makes the manifest's file ahead of time, which is most of the cost of writing it.
+    pub fn prepare(&self) -> io::Result<()> {
+        File::create(self.path.join(MANIFEST)).map(drop).context("record the session")
+    }
+
+    /// Keeps the directory when this is dropped.
+    pub fn claim(&self) {
+        self.keep.store(true, Ordering::Relaxed);
+    }
+
+    /// Writes the first manifest, unless there is one already.
+    pub fn record(&self, manifest: &Manifest) -> io::Result<()> {
+        let mut file = File::options().write(true).open(self.path.join(MANIFEST))?;
+        if file.metadata()?.len() > 0 {
+            return Ok(());
+        }
+        let written = file.write_all(&serde_json::to_vec(manifest)?);
+        if written.is_err() {
+            // Half a manifest would pass for a whole one at the next attempt.
+            file.set_len(0)?;
+        }
+        written
+    }
+
+    /// Calls `done` after the first attempt to `record`, even if that panics. After a failure it
+    /// keeps trying for as long as the session exists.
+    pub fn record_in_background(
+        self: Arc<Self>,
+        manifest: Manifest,
+        done: impl FnOnce(io::Result<()>) + Send + 'static,
+    ) {
+        let directory = Arc::downgrade(&self);
+        let attempt = move || {
+            let write = || {
+                failpoint::hit("manifest");
+                directory.upgrade().map_or(Ok(()), |directory| directory.record(&manifest))
+            };
+            catch_unwind(AssertUnwindSafe(write)).unwrap_or_else(|_| Err(io::Error::other("internal error")))
+        };
+        spawn_blocking(move || {
+            let written = attempt();
+            if written.is_err() {
+                tokio::spawn(async move {
+                    loop {
+                        tokio::time::sleep(RECORD_RETRY_DELAY).await;
+                        if let Ok(Ok(())) = spawn_blocking(attempt.clone()).await {
+                            return;
+                        }
+                    }
+                });
+            }
+            done(written);
+        });
+    }
+
+    pub fn record_again(&self, manifest: &Manifest) -> io::Result<()> {
+        let draft = self.path.join(MANIFEST).with_extension("new");
+        fs::write(&draft, serde_json::to_vec(manifest)?)
+            .and_then(|()| fs::rename(&draft, self.path.join(MANIFEST)))
+            .context("record the session")
+    }
+
+    /// Has the directory removed once its last user drops it. The future resolves when it is gone
+    /// or, if its disk has `ample_bytes` free, as soon as a restart would not find the session.
+    pub fn discard(&self, ample_bytes: u64) -> impl Future<Output = ()> + use<> {
+        self.ample_bytes.store(ample_bytes, Ordering::Relaxed);
+        self.keep.store(false, Ordering::Relaxed);
+        let removed = self.removed.as_ref().map(watch::Sender::subscribe);
+        async move {
+            if let Some(mut removed) = removed {
+                let _ = removed.changed().await;
+            }
+        }
+    }
+}
+
+impl Drop for SessionDirectory {
+    fn drop(&mut self) {
+        if *self.keep.get_mut() {
+            return;
+        }
+        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+        let path = std::mem::take(&mut self.path);
+        let mut removed = self.removed.take();
+        let ample_bytes = *self.ample_bytes.get_mut();
+        runtime.spawn_blocking(move || {
+            // First, so that a half-removed layer is never taken for a session.
+            let _ = fs::remove_file(path.join(MANIFEST));
+            let mut unawaited_bytes = 0;
+            if rustix::fs::statvfs(&path)
+                .is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) > ample_bytes)
+            {
+                removed = None;
+                unawaited_bytes = tree_usage(&path);
+            }
+            removals::count(unawaited_bytes, || LayerStore::remove_discarded(path));
+            drop(removed);
+        });
+    }
+}
