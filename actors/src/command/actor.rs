@@ -6,11 +6,9 @@ use std::time::{Duration, SystemTime};
 use execd_budget::Reservation;
 use execd_shell::log::{FollowError, Log};
 use execd_shell::{Ending, Outcome, Output, StopReason};
-use execd_sys::process::host::{signal_group, stop_job};
-use execd_sys::process::{Exit, Process};
+use execd_sys::process::{Executor, Exit, Process, StopScope};
 use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
-use rustix::process::Signal;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
@@ -70,6 +68,7 @@ impl Command {
 pub struct Running {
     command: Arc<Command>,
     records: Arc<Records>,
+    executor: Arc<dyn Executor>,
     process: Process,
     timeout: Duration,
     finish: Option<oneshot::Sender<Outcome>>,
@@ -83,6 +82,7 @@ impl Running {
     pub fn new(
         command: Arc<Command>,
         records: Arc<Records>,
+        executor: Arc<dyn Executor>,
         Started { process, stdout, stderr }: Started,
         timeout: Duration,
         slot: Reservation,
@@ -93,6 +93,7 @@ impl Running {
         Self {
             command,
             records,
+            executor,
             process,
             timeout,
             finish: Some(finish),
@@ -101,6 +102,10 @@ impl Running {
             slot: Some(slot),
             timer: Some(Timer::start_on_host("run_command")),
         }
+    }
+
+    async fn stop(&self, grace: Duration) {
+        self.executor.stop(&self.process, StopScope::Session { grace }).await;
     }
 
     fn conclude(&mut self, outcome: Outcome) {
@@ -118,7 +123,7 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         if self.slot.is_some() {
-            signal_group(&self.process, Signal::KILL);
+            self.executor.kill_group(&self.process);
             self.recorder.abort();
             self.conclude(Ending::Terminated.into());
         }
@@ -166,10 +171,10 @@ impl Actor for CommandActor {
     ) -> Result<(), ActorProcessingErr> {
         let Some(finish) = running.finish.take() else { return Ok(()) };
         match ending {
-            Ending::Stopped(StopReason::Interrupted) => stop_job(&running.process, INTERRUPT_GRACE).await,
-            Ending::Stopped(_) => stop_job(&running.process, Duration::ZERO).await,
-            Ending::Terminated => stop_job(&running.process, SHUTDOWN_GRACE).await,
-            _ if running.command.background => drop(signal_group(&running.process, Signal::KILL)),
+            Ending::Stopped(StopReason::Interrupted) => running.stop(INTERRUPT_GRACE).await,
+            Ending::Stopped(_) => running.stop(Duration::ZERO).await,
+            Ending::Terminated => running.stop(SHUTDOWN_GRACE).await,
+            _ if running.command.background => running.executor.kill_group(&running.process),
             _ => {}
         }
         crate::host_writes::record_anywhere();

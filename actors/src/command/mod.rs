@@ -13,9 +13,11 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use dashmap::DashMap;
+use execd_bwrap::Root;
 use execd_conf::LiveSettings;
 pub use execd_shell::log::FollowError;
 use execd_shell::{Ending, HostExecutor, env};
+use execd_sys::process::{self, Executor};
 use parking_lot::Mutex;
 use tokio::task::{JoinSet, spawn_blocking};
 use uuid::Uuid;
@@ -34,6 +36,7 @@ use crate::supervisor::Supervisor;
 struct Shared {
     settings: LiveSettings,
     supervisor: Supervisor,
+    executor: Arc<dyn Executor>,
     shell: PathBuf,
     envs_file: PathBuf,
     spill_directory: PathBuf,
@@ -58,7 +61,7 @@ impl Commands {
         let fallback = spill_directory.clone();
         let shell = spawn_blocking(move || {
             HostExecutor::remove_abandoned(&fallback);
-            execd_shell::find_program(chosen.as_deref())
+            Root::Host.find_shell(chosen.as_deref())
         });
         let envs_file = settings.envs_file.clone().unwrap_or_else(|| settings.upper_root.join("envs"));
         let records = Arc::new(Records::new(settings.command_retention.0));
@@ -66,6 +69,7 @@ impl Commands {
         let shared = Shared {
             settings: live,
             supervisor,
+            executor: Arc::new(process::HostExecutor),
             shell: shell.await?,
             envs_file: std::path::absolute(envs_file)?,
             spill_directory,
@@ -86,7 +90,7 @@ impl Commands {
         let body_charge = execd_budget::BodyCharge::current();
         let starting = spawn_blocking(move || {
             let _body_charge = body_charge;
-            request.start(&for_start.shell, &for_start.envs_file)
+            request.spawn(&*for_start.executor, &for_start.shell, &for_start.envs_file)
         });
         // In a task, so that a client who leaves cannot leave a process without its actor.
         let adopt = async move {
@@ -103,8 +107,14 @@ impl Commands {
             let reader = command.follow([0; 2]).expect("a new recording has lost nothing");
             match started {
                 Ok(started) => {
-                    let running =
-                        Running::new(command.clone(), shared.records.clone(), started, timeout, slot);
+                    let running = Running::new(
+                        command.clone(),
+                        shared.records.clone(),
+                        shared.executor.clone(),
+                        started,
+                        timeout,
+                        slot,
+                    );
                     shared.supervisor.spawn(CommandActor, running, async || {}).await?;
                 }
                 Err(_) => {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use execd_shell::log::{Cursor, CursorEvent, Log, Pacing, Recording, Stream};
+use execd_shell::log::{Cursor, CursorEvent, Log, Pacing, Recording, StdStream};
 use execd_shell::{Ending, Outcome, Output, OutputEvent};
 use tokio_util::sync::CancellationToken;
 
@@ -25,8 +25,8 @@ pub async fn record(recording: CommandRecording, mut output: Output, ended: Canc
     let outcome = loop {
         ended.run_until_cancelled(recording.wait_for_live_cursor()).await;
         match output.next().await {
-            Some(OutputEvent::Stdout(bytes)) => recording.append(Stream::Stdout, bytes).await,
-            Some(OutputEvent::Stderr(bytes)) => recording.append(Stream::Stderr, bytes).await,
+            Some(OutputEvent::Stdout(bytes)) => recording.append(StdStream::Stdout, bytes).await,
+            Some(OutputEvent::Stderr(bytes)) => recording.append(StdStream::Stderr, bytes).await,
             Some(OutputEvent::Finished(outcome)) => break outcome,
             None => break Ending::Terminated.into(),
         }
@@ -48,10 +48,10 @@ impl Follower {
     pub async fn next(&mut self) -> Option<OutputEvent> {
         loop {
             return match self.0.next().await? {
-                CursorEvent::Live(Stream::Stdout, bytes) | CursorEvent::Logged { log: 0, bytes, .. } => {
+                CursorEvent::Live(StdStream::Stdout, bytes) | CursorEvent::Logged { log: 0, bytes, .. } => {
                     Some(OutputEvent::Stdout(bytes))
                 }
-                CursorEvent::Live(Stream::Stderr, bytes) | CursorEvent::Logged { bytes, .. } => {
+                CursorEvent::Live(StdStream::Stderr, bytes) | CursorEvent::Logged { bytes, .. } => {
                     Some(OutputEvent::Stderr(bytes))
                 }
                 CursorEvent::Finished(outcome) => Some(OutputEvent::Finished(outcome)),

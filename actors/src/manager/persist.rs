@@ -26,7 +26,7 @@ pub async fn open_store(shared: &Arc<Shared>) -> Result<(), StoreError> {
         Ok::<_, StoreError>((store, sessions))
     };
     let (store, sessions) = spawn_blocking(open).await.map_err(StoreError::recovery)??;
-    // Only now, since recovery removes the layers of sessions that are not recorded yet.
+    // The store is published after recovery, which would remove the layers of a new, unrecorded session.
     shared.store_slot.get_or_init(|| Arc::new(store));
     for stored in sessions {
         Session::revive(shared.clone(), stored, "the daemon restarted")
@@ -90,6 +90,10 @@ impl Probed {
             pool::persist(factory, &self.shared.settings.get(), capabilities.uid_mode(), store).await;
         capabilities.set_persist(persist);
         if capabilities.persist.is_ok() {
+            // Before any session can fill the disk again, since a rollback then needs the reserve.
+            if let Some(store) = self.shared.store() {
+                store.reserve.clone().fill().await;
+            }
             tracing::info!("the disk has room again, and persist is available");
         }
         self.capabilities.send_replace(Arc::new(capabilities));

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use execd_budget::Reservation;
-use execd_shell::log::{Cursor, CursorEvent, Stream};
+use execd_shell::log::{Cursor, CursorEvent, StdStream};
 use tokio_util::sync::CancellationToken;
 
 use super::shell_process::ShellProcess;
-use super::streams::{Channel, Mode};
+use super::streams::Mode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -36,9 +36,9 @@ pub enum Refusal {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Event {
-    /// For the holder.
-    Output(Channel, Bytes),
-    /// From the log, which does not know the channel.
+    /// For the holder. All that a pseudo-terminal shows is `Stdout`.
+    Output(StdStream, Bytes),
+    /// From the log, which does not know the stream.
     Recorded {
         offset: u64,
         bytes: Bytes,
@@ -71,8 +71,7 @@ impl Feed {
         loop {
             return Some(match self.cursor.next().await? {
                 _ if self.cursor.replaced().is_cancelled() => return None,
-                CursorEvent::Live(Stream::Stdout, bytes) => Event::Output(Channel::Stdout, bytes),
-                CursorEvent::Live(Stream::Stderr, bytes) => Event::Output(Channel::Stderr, bytes),
+                CursorEvent::Live(stream, bytes) => Event::Output(stream, bytes),
                 CursorEvent::Notice(message) => Event::InputFailed(message),
                 CursorEvent::Logged { offset, bytes, .. } => Event::Recorded { offset, bytes },
                 CursorEvent::Gap => continue,

@@ -17,7 +17,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use execd_budget::Reservation;
+use execd_bwrap::Root;
 use execd_conf::LiveSettings;
+pub use execd_shell::log::StdStream as Channel;
 use ractor::ActorRef;
 use tokio::sync::{Mutex, watch};
 use tokio::task::{JoinSet, spawn_blocking};
@@ -32,7 +34,7 @@ pub use self::attachment::{Attachment, Event, Feed, Refusal, Role};
 use self::output::TerminalOutput;
 pub use self::shell_process::ShellProcess;
 pub use self::spec::{TerminalRequest, TerminalSpec};
-pub use self::streams::{Channel, Mode, Streams};
+pub use self::streams::{Mode, Streams};
 use crate::ask::ask;
 use crate::error::Error;
 use crate::registry::Registry;
@@ -58,7 +60,7 @@ impl Terminals {
         Ok(Self {
             supervisor,
             registry: Arc::default(),
-            host_shell: spawn_blocking(move || execd_shell::find_program(chosen.as_deref())).await?,
+            host_shell: spawn_blocking(move || Root::Host.find_shell(chosen.as_deref())).await?,
             adding: Mutex::default(),
             clients: TaskTracker::new(),
         })
@@ -78,7 +80,7 @@ impl Terminals {
         // In a task, so that a client who leaves cannot stop it half way.
         tokio::spawn(async move {
             let spec = match &session {
-                Some(session) => session.prepare_terminal(request).await?,
+                Some(session) => TerminalSpec::for_session(request, session).await?,
                 None => TerminalSpec::for_host(request, terminals.host_shell.clone()).await?,
             };
             terminals.add(spec, session).await

@@ -48,7 +48,7 @@ impl TerminalOutput {
 
 #[cfg(test)]
 mod tests {
-    use execd_shell::log::Stream;
+    use execd_shell::log::StdStream;
 
     use super::*;
 
@@ -62,7 +62,7 @@ mod tests {
             let mut bytes = vec![0; random.usize(1..=32 << 10)];
             random.fill(&mut bytes);
             whole.extend_from_slice(&bytes);
-            recording.append(Stream::Stdout, bytes.into()).await;
+            recording.append(StdStream::Stdout, bytes.into()).await;
 
             let asked = random.usize(..whole.len() + 9);
             let asked = asked..asked + random.usize(..100_000);

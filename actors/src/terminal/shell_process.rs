@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use execd_shell::log::Stream;
 use execd_sys::process::terminal::JobControl;
 use nix::sys::signal::Signal;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot, watch};
@@ -11,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::output::{ShellRecording, TerminalOutput};
 use super::process::Process;
-use super::streams::{Channel, Mode, Streams};
+use super::streams::{Mode, Streams};
 use crate::error::Error;
 use crate::session::Session;
 
@@ -72,8 +71,8 @@ impl ShellProcess {
                 never = pass_input(&streams, input_queue, &recording, session) => never,
                 never = pass_output(&streams, &recording) => never,
             };
-            for (channel, bytes) in streams.leftovers() {
-                append(&recording, channel, bytes).await;
+            for (stream, bytes) in streams.leftovers() {
+                recording.append(stream, bytes.into()).await;
             }
             exit_guard.conclude(code);
         });
@@ -182,15 +181,7 @@ async fn pass_input<Never>(
 async fn pass_output<Never>(streams: &Streams, recording: &ShellRecording) -> Never {
     loop {
         recording.wait_for_live_cursor().await;
-        let (channel, bytes) = streams.read().await;
-        append(recording, channel, bytes).await;
+        let (stream, bytes) = streams.read().await;
+        recording.append(stream, bytes.into()).await;
     }
-}
-
-async fn append(recording: &ShellRecording, channel: Channel, bytes: Vec<u8>) {
-    let stream = match channel {
-        Channel::Stdout => Stream::Stdout,
-        Channel::Stderr => Stream::Stderr,
-    };
-    recording.append(stream, bytes.into()).await;
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
+use execd_shell::log::StdStream;
 use execd_sys::IoContext;
 use execd_sys::fd::watch;
 use execd_sys::process::{Executor, terminal};
@@ -23,13 +24,6 @@ const LEFTOVER_BYTES: usize = 1 << 20;
 pub enum Mode {
     Pty,
     Pipe,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Channel {
-    /// Also all that a terminal shows.
-    Stdout,
-    Stderr,
 }
 
 pub struct Streams {
@@ -73,7 +67,7 @@ impl Streams {
                 Ok(written) => bytes = &bytes[written..],
                 // Watched only when full: otherwise every key that the shell reads would wake the daemon.
                 Err(Errno::AGAIN) => {
-                    drop(watch(self.input.try_clone()?, Interest::WRITABLE)?.writable().await?);
+                    let _ = watch(self.input.try_clone()?, Interest::WRITABLE)?.writable().await?;
                 }
                 Err(errno) => return Err(errno.into()),
             }
@@ -82,22 +76,23 @@ impl Streams {
     }
 
     /// The next chunk. At the end of the output this waits for ever. It is cancel safe.
-    pub async fn read(&self) -> (Channel, Vec<u8>) {
+    pub async fn read(&self) -> (StdStream, Vec<u8>) {
         tokio::select! {
-            bytes = next_chunk(Some(&self.stdout)) => (Channel::Stdout, bytes),
-            bytes = next_chunk(self.stderr.as_ref()) => (Channel::Stderr, bytes),
+            bytes = next_chunk(Some(&self.stdout)) => (StdStream::Stdout, bytes),
+            bytes = next_chunk(self.stderr.as_ref()) => (StdStream::Stderr, bytes),
         }
     }
 
     /// What has been written up to now, in chunks.
-    pub fn leftovers(&self) -> Vec<(Channel, Vec<u8>)> {
+    pub fn leftovers(&self) -> Vec<(StdStream, Vec<u8>)> {
         let mut chunks = Vec::new();
-        for (channel, fd) in [(Channel::Stdout, Some(&self.stdout)), (Channel::Stderr, self.stderr.as_ref())]
+        for (stream, fd) in
+            [(StdStream::Stdout, Some(&self.stdout)), (StdStream::Stderr, self.stderr.as_ref())]
         {
             let Some(fd) = fd else { continue };
             let mut bytes = Vec::with_capacity(LEFTOVER_BYTES);
             while bytes.len() < LEFTOVER_BYTES && matches!(read(fd, spare_capacity(&mut bytes)), Ok(1..)) {}
-            chunks.extend(bytes.chunks(CHUNK_BYTES).map(|chunk| (channel, chunk.to_vec())));
+            chunks.extend(bytes.chunks(CHUNK_BYTES).map(|chunk| (stream, chunk.to_vec())));
         }
         chunks
     }

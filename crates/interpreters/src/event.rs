@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 /// Events on their way to the client. Beyond these, a slow reader slows the source.
-const IN_FLIGHT: usize = 4;
+const MAX_QUEUED_EVENTS: usize = 4;
 
 /// One value in each of its forms, by MIME type.
 pub type Bundle = BTreeMap<String, Box<RawValue>>;
@@ -66,7 +66,7 @@ impl Exception {
     }
 }
 
-/// A failure of the machinery, as opposed to one of the code.
+/// A failure of the server, the kernel or a limit, as opposed to one of the code.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Fault {
     #[error("{0}")]
@@ -104,26 +104,26 @@ impl From<Fault> for Exception {
     }
 }
 
-/// Is told whether the code ran to its end without raising, before its client is.
+/// Called before the client hears of the end, with whether the code completed without raising.
 pub type OnFinish = Box<dyn FnOnce(bool) + Send + Sync>;
 
 /// Code in progress. Dropping this discards its output, and does not stop it.
 pub struct Execution {
-    /// What to interrupt it by.
+    /// The id that an interrupt request names.
     pub id: String,
     events: Option<mpsc::Receiver<Queued>>,
 }
 
 impl Execution {
-    /// A reader that takes nothing for `patience` is cut off.
-    pub fn new(id: String, patience: Duration, on_finish: OnFinish) -> (Self, Reporter) {
-        let (sender, events) = mpsc::channel(IN_FLIGHT);
+    /// A reader that takes nothing for `stall_timeout` is cut off.
+    pub fn new(id: String, stall_timeout: Duration, on_finish: OnFinish) -> (Self, Reporter) {
+        let (sender, events) = mpsc::channel(MAX_QUEUED_EVENTS);
         // Reserved now, so that the last event never waits for the reader.
         let last = sender.clone().try_reserve_owned().expect("the channel is empty");
         let reporter = Reporter {
             sender,
             last,
-            patience,
+            stall_timeout,
             stalled: false,
             raised: false,
             began: Instant::now(),
@@ -146,7 +146,7 @@ impl Execution {
 pub struct Reporter {
     sender: mpsc::Sender<Queued>,
     last: mpsc::OwnedPermit<Queued>,
-    patience: Duration,
+    stall_timeout: Duration,
     stalled: bool,
     raised: bool,
     began: Instant,
@@ -157,12 +157,13 @@ impl Reporter {
     pub async fn send(&mut self, event: CodeEvent) {
         self.raised |= matches!(event, CodeEvent::Raised(_));
         if !self.stalled {
-            let sent = self.sender.send_timeout(queued(event), self.patience).await;
+            let sent = self.sender.send_timeout(queued(event), self.stall_timeout).await;
             self.stalled = matches!(sent, Err(mpsc::error::SendTimeoutError::Timeout(_)));
         }
         if !self.stalled && STREAMS.used() > STREAMS.limit() {
             // Past the total, the source waits until the client has taken all that is queued.
-            self.stalled = timeout(self.patience, self.sender.reserve_many(IN_FLIGHT - 1)).await.is_err();
+            self.stalled =
+                timeout(self.stall_timeout, self.sender.reserve_many(MAX_QUEUED_EVENTS - 1)).await.is_err();
         }
     }
 

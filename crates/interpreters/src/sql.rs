@@ -3,10 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::event::OnFinish;
 use dashmap::DashMap;
-use execd_budget::Exceeded;
-use execd_budget::{BodyCharge, Reservation};
+use execd_budget::{BodyCharge, Exceeded, Reservation};
 use execd_conf::LiveSettings;
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Opts, OptsBuilder, QueryResult, TextProtocol, Value};
@@ -17,12 +15,12 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use crate::event::{CodeEvent, Exception, Execution, Fault, Reporter};
+use crate::event::{CodeEvent, Exception, Execution, Fault, OnFinish, Reporter};
 
 /// For connecting, for a ping, and for an interrupted statement to end.
-const PATIENCE: Duration = Duration::from_secs(5);
+const SERVER_TIMEOUT: Duration = Duration::from_secs(5);
 /// The server forgets a kill that arrives before its statement does.
-const KILL_AGAIN: Duration = Duration::from_millis(200);
+const KILL_RETRY_INTERVAL: Duration = Duration::from_millis(200);
 /// A growing table reserves its memory in steps of this size.
 const RESERVE_STEP_BYTES: u64 = 64 << 10;
 const NO_DATABASE_SELECTED: u16 = 1046;
@@ -42,7 +40,8 @@ impl Database {
 
     pub fn run(self: Arc<Self>, statements: String, on_finish: OnFinish) -> Result<Execution, Exceeded> {
         let slot = execd_budget::SQL_CALLS.try_reserve(1)?;
-        let (id, stop) = (Uuid::new_v4().to_string(), CancellationToken::new());
+        let id = Uuid::new_v4().to_string();
+        let stop = CancellationToken::new();
         let (execution, mut reporter) =
             Execution::new(id.clone(), self.settings.get().stall_timeout.0, on_finish);
         self.running.insert(id.clone(), stop.clone());
@@ -65,15 +64,15 @@ impl Database {
         self.running.get(id).map(|stop| stop.cancel())
     }
 
-    /// Leaves the connection in `slot` if it is fit for another call.
+    /// Leaves the connection in `kept` if it is fit for another call.
     async fn execute(
         &self,
-        slot: &mut Option<Conn>,
+        kept: &mut Option<Conn>,
         statements: &str,
         reporter: &mut Reporter,
         stop: &CancellationToken,
     ) -> Result<(), Exception> {
-        let mut connection = match alive(slot.take()).await {
+        let mut connection = match alive(kept.take()).await {
             Some(connection) => connection,
             None => self.connect().await?,
         };
@@ -81,10 +80,11 @@ impl Database {
         let is_select = statements.get(..6).is_some_and(|word| word.eq_ignore_ascii_case("select"));
         let name = if is_select { "DBQueryError" } else { "DBExecError" };
         if stop.is_cancelled() {
-            *slot = Some(connection);
+            *kept = Some(connection);
             return Err(Exception::new(name, "the statement was interrupted before it began"));
         }
-        let (thread, max_bytes) = (connection.id(), self.settings.get().max_result_bytes.ceiling());
+        let thread = connection.id();
+        let max_bytes = self.settings.get().max_result_bytes.ceiling();
         let outcome = tokio::select! {
             outcome = report(&mut connection, statements, reporter, max_bytes, stop) => outcome,
             () = self.kill_when_stopped(thread, stop) => {
@@ -93,7 +93,7 @@ impl Database {
         };
         // A new connection brings back a database that was dropped.
         if !matches!(&outcome, Err(Failure::Statement(error)) if has_code(error, NO_DATABASE_SELECTED)) {
-            *slot = Some(connection);
+            *kept = Some(connection);
         }
         outcome.map_err(|failure| match failure {
             Failure::Statement(error) => Exception::new(name, describe(&error)),
@@ -108,11 +108,11 @@ impl Database {
         let killing = async {
             let mut killer = self.connect().await.ok()?;
             while killer.query_drop(format!("KILL QUERY {thread}")).await.is_ok() {
-                sleep(KILL_AGAIN).await;
+                sleep(KILL_RETRY_INTERVAL).await;
             }
             Some(())
         };
-        drop(timeout(PATIENCE, killing).await);
+        let _ = timeout(SERVER_TIMEOUT, killing).await;
     }
 
     async fn connect(&self) -> Result<Conn, Exception> {
@@ -124,10 +124,10 @@ impl Database {
             })?;
         let address = (options.socket().map(String::from))
             .unwrap_or_else(|| format!("{}:{}", options.ip_or_hostname(), options.tcp_port()));
-        let cause = match timeout(PATIENCE, open(options)).await {
+        let cause = match timeout(SERVER_TIMEOUT, open(options)).await {
             Ok(Ok(connection)) => return Ok(connection),
             Ok(Err(error)) => describe(&error),
-            Err(_) => format!("it gave no answer in {PATIENCE:?}"),
+            Err(_) => format!("it gave no answer in {SERVER_TIMEOUT:?}"),
         };
         Err(failed(format!("cannot connect to the database at {address}: {cause}")))
     }
@@ -135,7 +135,7 @@ impl Database {
 
 async fn alive(connection: Option<Conn>) -> Option<Conn> {
     let mut connection = connection?;
-    timeout(PATIENCE, connection.ping()).await.ok()?.ok().map(|()| connection)
+    timeout(SERVER_TIMEOUT, connection.ping()).await.ok()?.ok().map(|()| connection)
 }
 
 /// Creates the database if it is missing.
@@ -218,7 +218,8 @@ async fn table(
     max_bytes: u64,
     reservation: &mut Reservation,
 ) -> Result<String, Failure> {
-    let (mut table, mut has_rows) = (format!(r#"{{"columns":{columns}"#), false);
+    let mut table = format!(r#"{{"columns":{columns}"#);
+    let mut has_rows = false;
     loop {
         let row = match results.next().await {
             Ok(Some(row)) => row,

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use super::message::{Body, Reply, Rich};
 use crate::event::{CodeEvent, Exception, Reporter};
 
-/// What a cell and whoever interrupts it know of each other.
+/// Shared by a running cell and the request that interrupts it.
 #[derive(Clone, Copy, Default)]
 pub struct Progress {
     pub began: Option<Instant>,
@@ -22,7 +22,7 @@ pub struct Cell {
     pub progress: watch::Sender<Progress>,
 }
 
-pub struct Transcriber<'a> {
+pub struct CellDecoder<'a> {
     cell: &'a mut Cell,
     /// Displays wait for the cell's value, which callers expect as the first result.
     held: Vec<Rich>,
@@ -33,7 +33,7 @@ pub struct Transcriber<'a> {
     reply: Option<Reply>,
 }
 
-impl<'a> Transcriber<'a> {
+impl<'a> CellDecoder<'a> {
     pub fn new(cell: &'a mut Cell, max_held_bytes: u64) -> Self {
         Self {
             cell,
@@ -46,7 +46,7 @@ impl<'a> Transcriber<'a> {
         }
     }
 
-    pub async fn take(&mut self, body: Body) {
+    pub async fn handle(&mut self, body: Body) {
         if self.cell.progress.borrow().began.is_none() {
             self.cell.progress.send_modify(|progress| progress.began = Some(Instant::now()));
         }
@@ -62,7 +62,7 @@ impl<'a> Transcriber<'a> {
                 }
                 self.send(CodeEvent::Result(value.data)).await;
                 self.has_value = true;
-                self.release().await;
+                self.flush_displays().await;
             }
             Body::Display(display) => self.hold(display).await,
             Body::Update(update) => {
@@ -70,7 +70,7 @@ impl<'a> Transcriber<'a> {
                     Some(held) => {
                         self.held_bytes = self.held_bytes - size(held) + size(&update);
                         *held = update;
-                        self.release_if_due().await;
+                        self.flush_displays_if_due().await;
                     }
                     None => self.hold(update).await,
                 }
@@ -99,24 +99,24 @@ impl<'a> Transcriber<'a> {
     async fn hold(&mut self, display: Rich) {
         self.held_bytes += size(&display);
         self.held.push(display);
-        self.release_if_due().await;
+        self.flush_displays_if_due().await;
     }
 
-    async fn release_if_due(&mut self) {
+    async fn flush_displays_if_due(&mut self) {
         if self.has_value || self.held_bytes > self.max_held_bytes {
-            self.release().await;
+            self.flush_displays().await;
         }
     }
 
-    pub async fn release(&mut self) {
+    pub async fn flush_displays(&mut self) {
         self.held_bytes = 0;
         for display in std::mem::take(&mut self.held).into_iter().filter(|held| !held.data.is_empty()) {
             self.send(CodeEvent::Result(display.data)).await;
         }
     }
 
-    /// Reports a failure that the kernel has only hinted at.
-    pub async fn conclude(mut self) {
+    /// Reports a cell that failed or was aborted without an error message from the kernel.
+    pub async fn report_silent_failure(mut self) {
         let is_interrupted = self.cell.progress.borrow().is_interrupted;
         let exception = match self.reply.take() {
             _ if self.has_raised => return,

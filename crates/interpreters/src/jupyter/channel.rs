@@ -66,8 +66,9 @@ impl Channel {
     }
 
     /// Waits for both the reply to a request and its idle status, which travel separately.
-    pub async fn settle(&mut self, request: &str) -> Result<(), Fault> {
-        let (mut replied, mut idle) = (false, false);
+    pub async fn wait_until_done(&mut self, request: &str) -> Result<(), Fault> {
+        let mut replied = false;
+        let mut idle = false;
         while !(replied && idle) {
             let message = self.next().await?;
             replied |= message.parent == request && matches!(message.body, Body::Reply(_));

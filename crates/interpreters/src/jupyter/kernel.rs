@@ -7,20 +7,20 @@ use std::time::Duration;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 
-use super::cell::{Cell, Transcriber};
+use super::cell::{Cell, CellDecoder};
 use super::channel::Channel;
 use super::directory::change_directory;
 use super::message::Body;
 use super::server::{Jupyter, Kernel, RETRY};
 use crate::event::{CodeEvent, Fault};
 
-const KERNEL_START: Duration = Duration::from_secs(60);
-/// For a new connection's first answer. One made during a restart may lead nowhere.
-const FIRST_ANSWER: Duration = Duration::from_secs(1);
+const KERNEL_START_TIMEOUT: Duration = Duration::from_secs(60);
+/// For a new connection's first answer. A connection made during a restart may never get one.
+const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 /// After this long with only one of a cell's two last messages, the other may never come.
-const HALF_ENDED_SILENCE: Duration = Duration::from_millis(500);
+const LAST_MESSAGE_TIMEOUT: Duration = Duration::from_millis(500);
 /// After this long with no message, Jupyter is asked whether the kernel still exists.
-const SILENCE: Duration = Duration::from_secs(5);
+const LIVENESS_INTERVAL: Duration = Duration::from_secs(5);
 const STATE_LOST: &str = "execd: the kernel was restarted, and the context's earlier state is lost\n";
 
 pub struct KernelConnection {
@@ -32,9 +32,9 @@ pub struct KernelConnection {
     /// No cell has run in this kernel process.
     is_fresh: bool,
     /// A cell whose connection was lost may still be running.
-    has_orphan: bool,
+    has_disconnected_cell: bool,
     /// The state was lost, and no client has been told.
-    owes_notice: bool,
+    must_report_lost_state: bool,
 }
 
 impl KernelConnection {
@@ -45,20 +45,20 @@ impl KernelConnection {
         max_result_bytes: u64,
     ) -> Result<Self, Fault> {
         let kernel = jupyter.start_kernel(&spec.language, spec.cwd.as_deref()).await?;
-        let mut link = Self {
+        let mut connection = Self {
             jupyter,
             spec,
             max_result_bytes,
             kernel: watch::Sender::new(kernel),
             channel: None,
             is_fresh: true,
-            has_orphan: false,
-            owes_notice: false,
+            has_disconnected_cell: false,
+            must_report_lost_state: false,
         };
-        match link.connect(false).await {
-            Ok(channel) => Ok(Self { channel: Some(channel), ..link }),
+        match connection.connect(false).await {
+            Ok(channel) => Ok(Self { channel: Some(channel), ..connection }),
             Err(fault) => {
-                link.jupyter.delete(&link.kernel()).await;
+                connection.jupyter.delete(&connection.kernel()).await;
                 Err(fault)
             }
         }
@@ -91,7 +91,8 @@ impl KernelConnection {
         loop {
             if let Err(fault) = channel.next().await {
                 if matches!(fault, Fault::KernelDied) {
-                    (self.is_fresh, self.owes_notice) = (true, true);
+                    self.is_fresh = true;
+                    self.must_report_lost_state = true;
                 }
                 self.channel = None;
                 return;
@@ -104,17 +105,17 @@ impl KernelConnection {
             Some(channel) => channel,
             None => self.connect(true).await?,
         };
-        if std::mem::take(&mut self.owes_notice) {
+        if std::mem::take(&mut self.must_report_lost_state) {
             cell.reporter.send(CodeEvent::Stderr(STATE_LOST.into())).await;
         }
         let request = channel.execute(&std::mem::take(&mut cell.code).0, false);
-        let mut transcriber = Transcriber::new(cell, self.max_result_bytes);
-        let outcome = self.follow(&mut channel, &request, &mut transcriber).await;
-        transcriber.release().await;
+        let mut decoder = CellDecoder::new(cell, self.max_result_bytes);
+        let outcome = self.follow(&mut channel, &request, &mut decoder).await;
+        decoder.flush_displays().await;
         self.is_fresh = matches!(outcome, Err(Fault::KernelDied));
-        self.has_orphan = matches!(outcome, Err(Fault::ConnectionLost(_)));
+        self.has_disconnected_cell = matches!(outcome, Err(Fault::ConnectionLost(_)));
         outcome?;
-        transcriber.conclude().await;
+        decoder.report_silent_failure().await;
         self.channel = Some(channel);
         Ok(())
     }
@@ -124,13 +125,15 @@ impl KernelConnection {
         &self,
         channel: &mut Channel,
         request: &str,
-        transcriber: &mut Transcriber<'_>,
+        decoder: &mut CellDecoder<'_>,
     ) -> Result<(), Fault> {
-        let (mut replied, mut idle, mut probe) = (false, false, None);
+        let mut replied = false;
+        let mut idle = false;
+        let mut probe = None;
         while !(replied && idle) {
             let should_probe = (replied || idle) && probe.is_none();
-            let patience = if should_probe { HALF_ENDED_SILENCE } else { SILENCE };
-            let Ok(message) = timeout(patience, channel.next()).await else {
+            let answer_timeout = if should_probe { LAST_MESSAGE_TIMEOUT } else { LIVENESS_INTERVAL };
+            let Ok(message) = timeout(answer_timeout, channel.next()).await else {
                 if !should_probe && matches!(self.jupyter.state(&self.kernel()).await, Ok(None)) {
                     return Err(Fault::KernelDied);
                 }
@@ -145,30 +148,30 @@ impl KernelConnection {
                 idle |= matches!(message.body, Body::Idle);
             }
             if message.parent == request {
-                transcriber.take(message.body).await;
+                decoder.handle(message.body).await;
             }
         }
         Ok(())
     }
 
-    /// With `may_replace`, a kernel that Jupyter no longer has gives way to a new one.
+    /// With `may_replace`, a kernel that Jupyter no longer has is replaced by a new one.
     async fn connect(&mut self, mut may_replace: bool) -> Result<Channel, Fault> {
         let attempts = async {
-            let mut patience = FIRST_ANSWER;
+            let mut answer_timeout = FIRST_ANSWER_TIMEOUT;
             loop {
-                let fault = match self.greet(patience).await {
+                let fault = match self.open_channel(answer_timeout).await {
                     Ok(channel) => return Ok(channel),
                     Err(fault) => fault,
                 };
                 match (self.jupyter.state(&self.kernel()).await?.as_deref(), fault) {
                     (None, _) if std::mem::take(&mut may_replace) => self.replace_kernel().await?,
                     (None, _) => return Err(Fault::Jupyter("the kernel died as it started".into())),
-                    (Some("busy"), None) if self.has_orphan => {
+                    (Some("busy"), None) if self.has_disconnected_cell => {
                         return Err(Fault::Busy("a cell whose connection was lost is still running"));
                     }
-                    (_, None) => patience *= 2,
+                    (_, None) => answer_timeout *= 2,
                     (_, Some(Fault::KernelDied)) => {
-                        self.owes_notice |= !self.is_fresh;
+                        self.must_report_lost_state |= !self.is_fresh;
                         self.is_fresh = true;
                         sleep(RETRY).await;
                     }
@@ -176,12 +179,12 @@ impl KernelConnection {
                 }
             }
         };
-        let late = || Fault::Jupyter(format!("the kernel gave no answer in {KERNEL_START:?}"));
-        timeout(KERNEL_START, attempts).await.unwrap_or_else(|_| Err(late()))
+        let late = || Fault::Jupyter(format!("the kernel gave no answer in {KERNEL_START_TIMEOUT:?}"));
+        timeout(KERNEL_START_TIMEOUT, attempts).await.unwrap_or_else(|_| Err(late()))
     }
 
-    /// Opens a connection that is known to carry both replies and output. `None` is silence.
-    async fn greet(&self, patience: Duration) -> Result<Channel, Option<Fault>> {
+    /// Opens a connection that is known to carry both replies and output. `Err(None)` means no answer.
+    async fn open_channel(&self, answer_timeout: Duration) -> Result<Channel, Option<Fault>> {
         let kernel = self.kernel();
         let mut channel = tokio::select! {
             channel = Channel::open(&self.jupyter, &kernel, self.max_result_bytes) => channel?,
@@ -189,18 +192,18 @@ impl KernelConnection {
             () = self.gone(&kernel) => return Err(None),
         };
         let probe = channel.probe();
-        timeout(patience, channel.settle(&probe)).await.map_err(|_| None)??;
+        timeout(answer_timeout, channel.wait_until_done(&probe)).await.map_err(|_| None)??;
         if let Some(code) = change_directory(&self.spec).filter(|_| self.is_fresh) {
             let request = channel.execute(&code, true);
-            channel.settle(&request).await?;
+            channel.wait_until_done(&request).await?;
         }
         Ok(channel)
     }
 
     async fn gone(&self, kernel: &Kernel) {
-        sleep(FIRST_ANSWER).await;
+        sleep(FIRST_ANSWER_TIMEOUT).await;
         while matches!(self.jupyter.state(kernel).await, Ok(Some(_))) {
-            sleep(FIRST_ANSWER).await;
+            sleep(FIRST_ANSWER_TIMEOUT).await;
         }
     }
 
@@ -208,8 +211,9 @@ impl KernelConnection {
         self.jupyter.delete(&self.kernel()).await;
         let kernel = self.jupyter.start_kernel(&self.spec.language, self.spec.cwd.as_deref()).await?;
         self.kernel.send_replace(kernel);
-        self.owes_notice |= !self.is_fresh;
-        (self.is_fresh, self.has_orphan) = (true, false);
+        self.must_report_lost_state |= !self.is_fresh;
+        self.is_fresh = true;
+        self.has_disconnected_cell = false;
         Ok(())
     }
 }

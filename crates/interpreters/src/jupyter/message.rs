@@ -152,7 +152,8 @@ impl Decoder {
                 self.dropped(Fault::Unreadable("it is not a JSON message of Jupyter's protocol".into()))
             }),
             Stage::Text { parent, name } if is_last || self.buffer.len() > PART_BYTES => {
-                let (parent, name) = (parent.clone(), name.clone());
+                let parent = parent.clone();
+                let name = name.clone();
                 let body = match self.take_text() {
                     Ok(text) => Body::Printed(Printed { name, text }),
                     Err(error) => Body::Dropped(Fault::Unreadable(error.to_string())),
@@ -221,7 +222,8 @@ fn mend(json: &mut [u8], in_string: bool) -> Cut {
             && escape[2].eq_ignore_ascii_case(&b'd')
             && digits.contains(&escape[3].to_ascii_lowercase())
     };
-    let (mut at, mut line_end) = (0, None);
+    let mut at = 0;
+    let mut line_end = None;
     let whole = loop {
         let Some(offset) = memchr2(b'\\', b'"', &json[at..]) else {
             // The last character may lack some of its bytes.

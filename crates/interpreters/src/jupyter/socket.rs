@@ -124,7 +124,8 @@ impl Socket {
             match header.opcode {
                 OpCode::Data(kind) => {
                     self.incoming.advance(header_bytes);
-                    (self.remaining, self.frame_is_last) = (length, header.is_final);
+                    self.remaining = length;
+                    self.frame_is_last = header.is_final;
                     if kind != Data::Continue {
                         self.message_is_text = kind == Data::Text;
                     }

@@ -22,7 +22,7 @@ use uuid::Uuid;
 
 use self::block::Block;
 use self::reader::LogReader;
-pub use self::recording::{Cursor, CursorEvent, FollowError, Pacing, Recording, Stream};
+pub use self::recording::{Cursor, CursorEvent, FollowError, Pacing, Recording, StdStream};
 use self::ring::Ring;
 use self::table::table;
 use self::throttle::Throttle;

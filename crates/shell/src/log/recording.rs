@@ -13,12 +13,12 @@ use super::reader::LogReader;
 use super::tap::{self, Tap, TapReader};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stream {
+pub enum StdStream {
     Stdout,
     Stderr,
 }
 
-impl Stream {
+impl StdStream {
     /// Which of `N` logs it goes to. A single log gets both streams.
     fn log_index<const N: usize>(self) -> usize {
         (self as usize).min(N - 1)
@@ -28,7 +28,7 @@ impl Stream {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CursorEvent<End> {
     /// A chunk as it was read. Only the live cursor gets these.
-    Live(Stream, Bytes),
+    Live(StdStream, Bytes),
     /// A message from the writer to the live cursor. It is in no log.
     Notice(String),
     /// Output from the log with the index `log`.
@@ -123,7 +123,7 @@ impl<const N: usize, End: Clone> Recording<N, End> {
     }
 
     /// Waits only to move full blocks to disk, so never for a log that is kept in memory.
-    pub async fn append(&self, stream: Stream, bytes: Bytes) {
+    pub async fn append(&self, stream: StdStream, bytes: Bytes) {
         let index = stream.log_index::<N>();
         let mut to_spill = None;
         // Under one lock, so that a new cursor gets each byte once: from the log or from its queue.
@@ -278,12 +278,12 @@ mod tests {
     use futures_util::FutureExt;
 
     use super::CursorEvent::{Finished, Gap, Live, Logged, Notice};
-    use super::Stream::{Stderr, Stdout};
+    use super::StdStream::{Stderr, Stdout};
     use super::*;
 
     static PACING: Pacing = Pacing { wait_at_chunks: 2, max_queued_chunks: 3, max_logged_bytes: 4 };
 
-    fn append<const N: usize>(recording: &Recording<N, i32>, stream: Stream, text: &'static str) {
+    fn append<const N: usize>(recording: &Recording<N, i32>, stream: StdStream, text: &'static str) {
         recording.append(stream, text.into()).now_or_never().unwrap();
     }
 
