@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use execd_bwrap::Root;
 use execd_shell::env::{self, MAX_STRING_BYTES};
-use execd_sys::process::{Credentials, Executor, HostExecutor, Process, ProcessSpec, SpawnError, own_ids};
+use execd_sys::process::{Credentials, Executor, Process, ProcessSpec, SpawnError, own_ids};
 use nix::unistd::{Gid, getgrouplist};
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
 use tokio::net::unix::pipe;
@@ -70,10 +70,6 @@ impl CommandRequest {
             }
             _ => Ok(()),
         }
-    }
-
-    pub(super) fn start(self, shell: &Path, envs_file: &Path) -> Result<io::Result<Started>, Error> {
-        self.spawn(&HostExecutor, shell, envs_file)
     }
 
     /// The outer error refuses the request. The inner one is the command's outcome. This blocks.

@@ -119,9 +119,3 @@ impl TerminalSpec {
         Error::Invalid(format!("cwd {:?} cannot be used as a directory: {cause}", self.cwd()))
     }
 }
-
-impl Session {
-    pub(crate) async fn prepare_terminal(&self, request: TerminalRequest) -> Result<TerminalSpec, Error> {
-        TerminalSpec::for_session(request, self).await
-    }
-}

@@ -28,7 +28,7 @@ pub use self::hardening::{
 };
 pub use self::reaper::{Claim, reap_orphans};
 pub use self::service::run_service_if_asked;
-pub use self::stop::{signal_group, stop_descendants, stop_job, stop_shells};
+pub use self::stop::{signal_group, stop_descendants, stop_shells};
 pub use self::watchdog::dismiss_watchdog;
 use super::executor::{BoxFuture, Executor, SpawnError};
 use super::handle::{Exit, Process};

@@ -19,11 +19,6 @@ pub fn signal_group(leader: &Process, signal: Signal) -> bool {
     stop::signal_group(leader.pid, signal)
 }
 
-/// Ends the session of `leader`: SIGTERM, and SIGKILL after `grace`.
-pub async fn stop_job(leader: &Process, grace: Duration) {
-    stop(leader, StopScope::Session { grace }).await;
-}
-
 pub async fn stop(leader: &Process, scope: StopScope) {
     let leader = leader.clone();
     drive(move || Stop::begin(scope, leader.pid, !leader.is_running(), None)).await;
