@@ -1,33 +1,37 @@
-//! Sets up the confinement of host processes, and keeps a true account of it.
+//! Sets up the confinement of host processes, and reports which protections are in effect.
 
 use anyhow::Context;
+use execd_api::isolated::{Hardening, InitMode, Protection, ProtectionStatus};
 use execd_conf::Settings;
 use execd_sys::process::host::{
     HardeningReport, HardeningSettings, LandlockPaths, ProtectionState, install_hardening, withhold_variables,
 };
 use rustix::process::{DumpableBehavior, getpid, set_child_subreaper, set_dumpable_behavior};
-use serde_json::{Value, json};
 
 pub struct Protections {
-    init_mode: &'static str,
-    layers: Vec<(&'static str, ProtectionState)>,
+    init_mode: InitMode,
+    cap_drop: ProtectionState,
+    seccomp: ProtectionState,
+    landlock: ProtectionState,
+    ebpf: ProtectionState,
 }
 
 impl Protections {
     /// Call this before the daemon starts any child. It blocks.
     pub fn set_up(settings: &Settings) -> anyhow::Result<Self> {
         let init_mode = match settings.init {
-            false => "none",
-            true if getpid().is_init() => "pid1",
+            false => InitMode::None,
+            true if getpid().is_init() => InitMode::Pid1,
             true => set_child_subreaper(Some(getpid()))
-                .map(|()| "subreaper")
+                .map(|()| InitMode::Subreaper)
                 .context("cannot become a subreaper")?,
         };
         if settings.init || settings.hardening {
-            // Or a workload of the same uid could read the token out of our memory or environment.
+            // Otherwise a workload of the same uid could read the token out of our memory or environment.
             set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot become non-dumpable")?;
         }
-        // Without hardening, programs may rely on the others: Jupyter's token, or a collector's headers.
+        // Without hardening only the access token is withheld, since programs may need the other
+        // secrets, such as Jupyter's token or a collector's headers.
         withhold_variables(match settings.hardening {
             true => Settings::secret_variables().collect(),
             false => Vec::from_iter(Settings::variable("access_token")),
@@ -42,25 +46,21 @@ impl Protections {
             }),
         })?;
         let partial = "it covers commands, shells and terminals, but without EXECD_INIT not the entrypoint and its kernels";
-        let layers =
-            [("cap_drop", cap_drop), ("seccomp", seccomp), ("landlock", landlock)].map(|(name, state)| {
-                match state {
-                    ProtectionState::Active if !settings.init => {
-                        (name, ProtectionState::Degraded(partial.into()))
-                    }
-                    state => (name, state),
-                }
-            });
-        Ok(Self { init_mode, layers: layers.into() })
+        let [cap_drop, seccomp, landlock] = [cap_drop, seccomp, landlock].map(|state| match state {
+            ProtectionState::Active if !settings.init => ProtectionState::Degraded(partial.into()),
+            state => state,
+        });
+        Ok(Self { init_mode, cap_drop, seccomp, landlock, ebpf: ProtectionState::Disabled })
     }
 
-    pub fn with_audit(mut self, state: ProtectionState) -> Self {
-        self.layers.push(("ebpf", state));
-        self
+    pub fn with_audit(self, ebpf: ProtectionState) -> Self {
+        Self { ebpf, ..self }
     }
 
     pub fn shortcomings(&self) -> impl Iterator<Item = String> {
-        self.layers.iter().filter_map(|(name, state)| match state {
+        let Self { cap_drop, seccomp, landlock, ebpf, .. } = self;
+        let named = [("cap_drop", cap_drop), ("seccomp", seccomp), ("landlock", landlock), ("ebpf", ebpf)];
+        named.into_iter().filter_map(|(name, state)| match state {
             ProtectionState::Degraded(cause) | ProtectionState::Unsupported(cause) => {
                 Some(format!("{name}: {cause}"))
             }
@@ -68,17 +68,25 @@ impl Protections {
         })
     }
 
-    /// As capabilities gives it.
-    pub fn report(&self) -> Value {
-        let mut report = json!({ "init_mode": self.init_mode, "signal_shield": self.init_mode == "pid1" });
-        for (name, state) in &self.layers {
-            report[name] = match state {
-                ProtectionState::Active => json!({ "state": "active" }),
-                ProtectionState::Degraded(cause) => json!({ "state": "degraded", "message": cause }),
-                ProtectionState::Unsupported(cause) => json!({ "state": "unsupported", "message": cause }),
-                ProtectionState::Disabled => json!({ "state": "disabled", "message": "it is not enabled" }),
-            };
+    /// For the capabilities reply.
+    pub fn report(&self) -> Hardening {
+        Hardening {
+            cap_drop: describe(&self.cap_drop),
+            ebpf: describe(&self.ebpf),
+            init_mode: self.init_mode,
+            landlock: describe(&self.landlock),
+            seccomp: describe(&self.seccomp),
+            signal_shield: self.init_mode == InitMode::Pid1,
         }
-        report
     }
+}
+
+fn describe(state: &ProtectionState) -> Protection {
+    let (state, message) = match state {
+        ProtectionState::Active => (ProtectionStatus::Active, None),
+        ProtectionState::Degraded(cause) => (ProtectionStatus::Degraded, Some(cause.clone())),
+        ProtectionState::Unsupported(cause) => (ProtectionStatus::Unsupported, Some(cause.clone())),
+        ProtectionState::Disabled => (ProtectionStatus::Disabled, Some("it is not enabled".into())),
+    };
+    Protection { message, state }
 }

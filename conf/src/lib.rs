@@ -18,9 +18,7 @@ mod yaml;
 pub use self::cli::Cli;
 pub use self::files::ConfigError;
 pub use self::live::LiveSettings;
-pub use self::profile::{
-    Defaults, EnvMode, Profile, RequestForm, UidMode, WorkspaceMode, is_daemon_variable, is_secret_variable,
-};
+pub use self::profile::{EnvMode, Profile, UidMode, WorkspaceMode, is_daemon_variable, is_secret_variable};
 pub use self::settings::Settings;
 pub use self::sources::Sources;
 pub use self::values::{IsolatorChoice, LineEndings, LogFormat, LogLevel, Size, Span};

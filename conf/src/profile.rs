@@ -1,13 +1,14 @@
-//! Profiles, and what a create request gets for the fields that it leaves out.
+//! The profiles and modes of a session, and which variables must not reach one.
 
 use std::sync::LazyLock;
-use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::settings::Settings;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+/// `strict` has a private /tmp; `balanced` shares the host's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Profile {
     #[default]
@@ -15,7 +16,8 @@ pub enum Profile {
     Balanced,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+/// `overlay` is copy-on-write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum WorkspaceMode {
     Rw,
@@ -23,7 +25,8 @@ pub enum WorkspaceMode {
     Ro,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+/// Under `setpriv` the ids are real. Under `userns` they stand for the daemon's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum UidMode {
     #[default]
@@ -31,48 +34,13 @@ pub enum UidMode {
     Userns,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+/// Whether `keys` names the variables to withhold, or the only ones to pass.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum EnvMode {
     #[default]
     Deny,
     Allow,
-}
-
-/// The two shapes of a create request. Each keeps the defaults that its users expect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RequestForm {
-    /// Fields under `isolation`, as the specification has them.
-    Nested,
-    /// Fields at the top, as the official SDKs send them.
-    Flat,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Defaults {
-    pub workspace_mode: WorkspaceMode,
-    pub filter_secrets: bool,
-    pub persist: bool,
-    pub layer_max_bytes: u64,
-    /// Zero means none, here and in `run_timeout`.
-    pub idle_timeout: Duration,
-    pub run_timeout: Duration,
-}
-
-impl Defaults {
-    pub fn new(form: RequestForm, profile: Profile, settings: &Settings) -> Self {
-        let nested = form == RequestForm::Nested;
-        let open = nested && profile == Profile::Balanced;
-        let if_nested = |seconds| Duration::from_secs(if nested { seconds } else { 0 });
-        Self {
-            workspace_mode: if open { WorkspaceMode::Rw } else { WorkspaceMode::Overlay },
-            filter_secrets: !open,
-            persist: !nested,
-            layer_max_bytes: settings.upper_max_bytes.ceiling().min(if nested { 2 << 30 } else { u64::MAX }),
-            idle_timeout: settings.idle_timeout.map_or(if_nested(1800), |span| span.0),
-            run_timeout: settings.run_timeout.map_or(if_nested(300), |span| span.0),
-        }
-    }
 }
 
 /// Whether a variable's name suggests a credential.

@@ -4,27 +4,28 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use execd_api::isolated::CreateRequest;
 use execd_budget::Reservation;
-use execd_bwrap::{Access, Bind, Policy, SandboxConfig, Workspace};
+use execd_bwrap::{Access, Policy, SandboxConfig, Workspace};
 use execd_conf::{Profile, WorkspaceMode};
 use execd_sys::process::own_ids;
 use futures_util::future::OptionFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ractor::rpc::CallResult;
 use tokio::task::block_in_place;
 
 use super::Sessions;
+use crate::ask::ask;
 use crate::error::Error;
 use crate::metrics;
 use crate::pool::{self, Checkpoint, Claimed, Factory, ReadySandbox, SandboxKey, SessionPlan, Stage, base};
 use crate::session::{Cause, Session, Shared};
-use crate::spec::SessionSpec;
+use crate::spec::{self, RequestError, SessionSpec};
 use crate::store::{DiskReserve, Manifest};
 
 /// How many forks of one request are built at a time.
 const PARALLEL_FORKS: usize = 4;
 
-/// A new session that its client has not been told of. No one else could delete it, so dropping this does.
+/// A new session whose id the client does not have yet. Dropping this deletes it, since no one else could.
 struct Unclaimed(Option<Session>);
 
 impl Unclaimed {
@@ -42,6 +43,13 @@ impl Drop for Unclaimed {
 }
 
 impl Sessions {
+    /// Checks a request, and fills in the defaults of the present settings and of this host.
+    pub fn spec_for(&self, request: CreateRequest) -> Result<SessionSpec, RequestError> {
+        let found = self.capabilities();
+        let can_persist = found.persist.is_ok() || found.persist_lacks_space;
+        spec::from_request(request, &self.shared.settings.get(), can_persist)
+    }
+
     /// Dropping the future leaves no session, here and in `fork`.
     pub async fn create(self: &Arc<Self>, spec: SessionSpec) -> Result<Session, Error> {
         if spec.persists() {
@@ -53,8 +61,8 @@ impl Sessions {
             let slot = sessions.take_slot()?;
             sessions.check_totals(&spec)?;
             let plan = sessions.plan(&spec)?;
-            let built = sessions.obtain(&plan, None).await?;
-            sessions.start_session(Manifest::new(Arc::new(spec)), plan, built, slot).await
+            let ready = sessions.obtain(&plan, None).await?;
+            sessions.start_session(Manifest::new(Arc::new(spec)), plan, ready, slot).await
         };
         metrics::spawn_timed("create", create).await.map(Unclaimed::claim)
     }
@@ -83,18 +91,18 @@ impl Sessions {
                 None => parent.capture(false).await?,
             };
             let builds = stream::iter(0..count).map(|_| sessions.obtain(&plan, Some(&checkpoint)));
-            let built: Vec<ReadySandbox> = builds.buffered(PARALLEL_FORKS).try_collect().await?;
-            // A new session is recorded after the reply, but a fork has changes to lose from the start.
-            // All are recorded before any starts, since this can fail.
-            let record = |built: ReadySandbox| {
+            let ready: Vec<ReadySandbox> = builds.buffered(PARALLEL_FORKS).try_collect().await?;
+            // A fork starts with changes that a crash could lose, so its manifest is written before the
+            // reply. That can fail, so all manifests are written before any fork starts.
+            let record = |ready: ReadySandbox| {
                 let manifest = parent.manifest().for_fork();
-                built.directory.iter().try_for_each(|place| place.record(&manifest))?;
-                Ok((built, manifest))
+                ready.directory.iter().try_for_each(|directory| directory.record(&manifest))?;
+                Ok((ready, manifest))
             };
-            let recorded = block_in_place(|| built.into_iter().map(record).collect::<io::Result<Vec<_>>>())?;
+            let recorded = block_in_place(|| ready.into_iter().map(record).collect::<io::Result<Vec<_>>>())?;
             let mut forks = Vec::new();
-            for ((built, manifest), slot) in recorded.into_iter().zip(slots) {
-                forks.push(sessions.start_session(manifest, plan.clone(), built, slot).await?);
+            for ((ready, manifest), slot) in recorded.into_iter().zip(slots) {
+                forks.push(sessions.start_session(manifest, plan.clone(), ready, slot).await?);
             }
             Ok(forks)
         };
@@ -105,10 +113,10 @@ impl Sessions {
         &self,
         manifest: Manifest,
         plan: Arc<SessionPlan>,
-        built: ReadySandbox,
+        ready: ReadySandbox,
         slot: Reservation,
     ) -> Result<Unclaimed, Error> {
-        Ok(Unclaimed(Some(Session::start(self.shared.clone(), manifest, plan, built, slot).await?)))
+        Ok(Unclaimed(Some(Session::start(self.shared.clone(), manifest, plan, ready, slot).await?)))
     }
 
     /// Gives `session` a new sandbox and empty layers. Its checkpoints stay.
@@ -119,14 +127,14 @@ impl Sessions {
         let reset = async move {
             let plan = sessions.plan(session.spec())?;
             if !session.is_disk_full() {
-                let built = sessions.obtain(&plan, None).await?;
-                return session.renew(session.exclude_urgently().await?, plan, built).await;
+                let ready = sessions.obtain(&plan, None).await?;
+                return session.renew(session.exclude_urgently().await?, plan, ready).await;
             }
             let mut admission = session.exclude_urgently().await?;
             let reserve = session.release_disk_reserve(&mut admission).await?;
             // Not from the pool, whose refill would use the space up.
-            let built = sessions.factory()?.build(&plan, None, None).await?;
-            session.renew(admission, plan, built).await?;
+            let ready = sessions.factory()?.build(&plan, None, None).await?;
+            session.renew(admission, plan, ready).await?;
             OptionFuture::from(reserve.map(DiskReserve::refill)).await;
             Ok(())
         };
@@ -137,12 +145,11 @@ impl Sessions {
     pub fn check_branching(&self, session: &Session) -> Result<(), Error> {
         session.check_overlay()?;
         let explain = |cause| Error::NotSupported(format!("checkpoints are unavailable: {cause}"));
-        self.capabilities().persist.clone().map_err(explain)?;
-        Ok(execd_budget::SHELL_STATE.check()?)
+        self.capabilities().persist.clone().map_err(explain)
     }
 
-    /// Refuses a session that would add to a total that has been reached. One with a stored layer
-    /// can come to be retained, by a crash if not by its request.
+    /// Refuses a session with a stored layer if the stored bytes or the retained sessions are at their
+    /// limit. Any such session is retained after a crash, even if its request did not ask for that.
     fn check_totals(&self, spec: &SessionSpec) -> Result<(), Error> {
         if spec.persists() {
             self.shared.check_room()?;
@@ -178,20 +185,17 @@ impl Sessions {
         parent: Option<&Arc<Checkpoint>>,
     ) -> Result<ReadySandbox, Error> {
         let factory = self.factory()?;
-        let (pool, stage) = (
-            self.pool.borrow().clone(),
-            if parent.is_some() { Stage::WarmSandbox } else { Stage::ReadySandbox },
-        );
+        let pool = self.pool.borrow().clone();
+        let stage = if parent.is_some() { Stage::WarmSandbox } else { Stage::ReadySandbox };
         if let Some(pool) = pool.filter(|_| self.shared.settings.get().pool_size > 0)
-            && let Ok(CallResult::Success(claimed)) =
-                pool.call(|reply| pool::Message::Claim(plan.clone(), stage, reply), None).await
+            && let Ok(claimed) = ask(&pool, |reply| pool::Message::Claim(plan.clone(), stage, reply)).await
         {
             match claimed {
-                Claimed::ReadySandbox(built) => return Ok(*built),
+                Claimed::ReadySandbox(ready) => return Ok(*ready),
                 // If it fails, a cold start either works or gives the true cause.
-                Claimed::WarmSandbox(bare) => {
-                    if let Ok(built) = factory.build(plan, Some(*bare), parent).await {
-                        return Ok(built);
+                Claimed::WarmSandbox(warm) => {
+                    if let Ok(ready) = factory.build(plan, Some(*warm), parent).await {
+                        return Ok(ready);
                     }
                 }
                 Claimed::Nothing => {}
@@ -217,16 +221,7 @@ fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
         .iter()
         .map(|mount| Workspace { path: mount.path.clone(), access: access(mount.mode) })
         .collect();
-    let writable = spec.extra_writable.iter().flatten().map(|path| Bind {
-        source: path.clone(),
-        target: path.clone(),
-        writable: true,
-    });
-    let binds = spec.binds.iter().flatten().map(|bind| Bind {
-        source: bind.source.clone(),
-        target: bind.dest.clone().unwrap_or_else(|| bind.source.clone()),
-        writable: bind.readonly != Some(true),
-    });
+    let binds: Vec<_> = spec.host_binds().map(|(bind, _)| bind).collect();
     let hidden = [&settings.tenant_roots[..], &spec.hide].concat();
     let policy = Policy {
         workspaces: settings.allowed_workspaces.as_deref(),
@@ -234,12 +229,7 @@ fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
         hidden: &hidden,
     };
     Ok(SessionPlan {
-        layout: shared.host.lay_out(
-            &policy,
-            &base,
-            &workspaces,
-            &writable.chain(binds).collect::<Vec<_>>(),
-        )?,
+        layout: shared.host.lay_out(&policy, &base, &workspaces, &binds)?,
         kind: SandboxKey { base, env: spec.env.clone() },
         persist: spec.mounts.iter().map(|mount| mount.persist).collect(),
         layer_max_bytes: spec.layer_max_bytes,

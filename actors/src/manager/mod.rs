@@ -2,6 +2,7 @@
 
 mod create;
 mod gc;
+mod one_shot;
 mod persist;
 mod quota;
 
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use execd_budget::Counter;
-use execd_bwrap::{Bubblewrap, Cgroups, Host, Isolator, Native, Peers};
+use execd_bwrap::{Bubblewrap, Cgroups, Host, Isolator, Native, Peers, Root};
 use execd_conf::{IsolatorChoice, LiveSettings, Settings};
 use execd_sys::process::Seccomp;
 use futures_util::future::OptionFuture;
@@ -20,6 +21,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
 use self::gc::Gc;
+pub use self::one_shot::OneShot;
 use self::persist::Probed;
 use self::quota::Quota;
 use crate::error::Error;
@@ -183,7 +185,7 @@ fn find_parts(settings: &Settings) -> Parts {
         Ok(Factory {
             isolator,
             seccomp: Seccomp::new(settings.seccomp_deny.as_deref(), &settings.seccomp_profile)?,
-            shell: execd_shell::find_program(settings.shell.as_deref()),
+            shell: Root::Host.find_shell(settings.shell.as_deref()),
             host: host.clone(),
             cgroups,
             store: store_slot.clone(),

@@ -1,17 +1,21 @@
 //! A create request with its defaults filled in. It is stored with the session's layers, so its
 //! fields are part of the state directory's format: add only fields that have a default.
 
+mod defaults;
 pub mod identity;
 mod limits;
+mod request;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use execd_bwrap::Limits;
+use execd_bwrap::{Bind, Limits};
 use execd_conf::{EnvMode, Profile, UidMode, WorkspaceMode};
 use serde::{Deserialize, Serialize};
 
+pub use self::defaults::{Defaults, RequestForm};
 pub use self::limits::limits;
+pub use self::request::{RequestError, from_request, seconds};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SessionSpec {
@@ -19,7 +23,7 @@ pub struct SessionSpec {
     /// The first is the workspace.
     pub mounts: Vec<MountSpec>,
     pub extra_writable: Option<Vec<PathBuf>>,
-    pub binds: Option<Vec<BindSpec>>,
+    pub binds: Option<Vec<StoredBind>>,
     pub share_net: bool,
     pub env: EnvSpec,
     pub uid: Option<u32>,
@@ -42,6 +46,19 @@ impl SessionSpec {
     pub fn persists(&self) -> bool {
         self.mounts.iter().any(|mount| mount.persist)
     }
+
+    /// Every bind, in the layout's order, and whether the file routes serve it. `extra_writable` is for
+    /// the shell alone.
+    pub(crate) fn host_binds(&self) -> impl Iterator<Item = (Bind, bool)> {
+        let in_place = |path: &PathBuf| Bind { source: path.clone(), target: path.clone(), writable: true };
+        let binds = self.binds.iter().flatten().map(|bind| Bind {
+            source: bind.source.clone(),
+            target: bind.dest.as_ref().unwrap_or(&bind.source).clone(),
+            writable: bind.readonly != Some(true),
+        });
+        let extra_writable = self.extra_writable.iter().flatten().map(in_place);
+        extra_writable.map(|bind| (bind, false)).chain(binds.map(|bind| (bind, true)))
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,7 +70,7 @@ pub struct MountSpec {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct BindSpec {
+pub struct StoredBind {
     pub source: PathBuf,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dest: Option<PathBuf>,

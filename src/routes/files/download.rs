@@ -5,7 +5,8 @@ use std::io::{self, Seek, SeekFrom};
 use std::num::NonZeroU64;
 use std::ops::Range;
 
-use execd_files::{Entry, Error, copy_lines};
+use execd_api::ErrorCode;
+use execd_files::{Entry, Error, FileOps, copy_lines};
 use execd_sys::IoContext;
 use hyper::header::{
     ACCEPT_RANGES, CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_RANGE, IF_RANGE, LAST_MODIFIED, RANGE,
@@ -15,23 +16,24 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use warp::Reply;
 use warp::reply::with_header;
 
-use super::Target;
+use super::target::Target;
 use crate::http::request::Query;
 use crate::http::transfer::{CHUNK_BYTES, ResponseWriter, first_range};
 use crate::http::{Answer, ApiError};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-pub(super) async fn download(target: Target, query: Query, headers: HeaderMap) -> Answer {
+pub async fn download(target: Target, query: Query, headers: HeaderMap) -> Answer {
     let path = query.required("path")?.to_owned();
     let number = |key| query.parse::<NonZeroU64>(key, "a number from 1").map(|number| number.map(u64::from));
-    let (offset, limit) = (number("offset")?, number("limit")?);
+    let offset = number("offset")?;
+    let limit = number("limit")?;
     let by_lines = offset.is_some() || limit.is_some();
     if by_lines && headers.contains_key(RANGE) {
         return Err(ApiError::invalid("`offset` and `limit` cannot be combined with a Range header"));
     }
-    let send = move |tree: &execd_files::FileOps, writer: &mut ResponseWriter| {
-        let (file, entry) = tree.read(&path)?;
+    let send = move |ops: &FileOps, writer: &mut ResponseWriter| {
+        let (file, entry) = ops.read(&path)?;
         let sent = if by_lines {
             writer.content_type("text/plain; charset=utf-8");
             copy_lines(file, offset.unwrap_or(1) - 1, limit.unwrap_or(u64::MAX), writer)
@@ -79,7 +81,7 @@ fn send_bytes(
 
 fn unsatisfiable(size: u64) -> warp::reply::Response {
     let message = format!("the Range header is malformed, or lies past the file's {size} bytes");
-    let error = ApiError::new(StatusCode::RANGE_NOT_SATISFIABLE, "INVALID_RANGE", message);
+    let error = ApiError::of(ErrorCode::InvalidRange, message);
     with_header(error, CONTENT_RANGE, format!("bytes */{size}")).into_response()
 }
 

@@ -1,126 +1,188 @@
 //! `/files` and `/directories`: for the host, for a chosen identity, and for an isolated session.
+//! This file has their rows of the route table.
 
 mod download;
 mod edits;
 mod listing;
+mod target;
 mod upload;
 
-use std::any::Any;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use execd_actors::host_writes;
-use execd_budget::BodyCharge;
-use execd_files::{FileOps, FsTarget};
-use hyper::Method;
-use warp::filters::BoxedFilter;
+use execd_api::{files as api, paths};
+use serde_json::json;
+use warp::Filter;
 use warp::header::headers_cloned;
-use warp::{Filter, delete, get, path, post};
 
-use super::{first_of, route, with};
+use self::target::target;
+use super::body;
 use crate::App;
-use crate::http::request::{body, query};
-use crate::http::transfer::ResponseWriter;
-use crate::http::{Answer, ApiError, Routes};
+use crate::http::request::query;
+use crate::http::{Group, Operation, Route};
 
-pub fn routes(app: &Arc<App>) -> Routes {
-    let files = || target(app).and(path("files"));
-    let directories = || target(app).and(path("directories"));
-    first_of([
-        route(files().and(path!("info")).and(get()).and(query()).then(listing::info)),
-        route(files().and(path!("search")).and(get()).and(query()).then(listing::search)),
-        route(
-            files()
-                .and(path!("download"))
-                .and(get())
-                .and(query())
-                .and(headers_cloned())
-                .then(download::download),
-        ),
-        route(
-            files()
-                .and(path!("upload"))
-                .and(post())
-                .and(headers_cloned())
-                .and(warp::body::stream())
-                .then(upload::upload),
-        ),
-        route(files().and(path!("mv")).and(post()).and(body(app)).then(edits::rename)),
-        route(files().and(path!("permissions")).and(post()).and(body(app)).then(edits::set_permissions)),
-        route(files().and(path!("replace")).and(post()).and(query()).and(body(app)).then(edits::replace)),
-        route(files().and(path::end()).and(delete()).and(query()).then(edits::remove_files)),
-        route(directories().and(path!("list")).and(get()).and(query()).then(listing::list)),
-        route(directories().and(path::end()).and(post()).and(body(app)).then(edits::make_directories)),
-        route(directories().and(path::end()).and(delete()).and(query()).then(edits::remove_trees)),
-    ])
+const MISSING: &str = "There is no such file, or no such session";
+
+pub fn routes(app: &Arc<App>) -> Vec<Group> {
+    let rows = [listing_routes(app), transfer_routes(app), edit_routes(app)].concat();
+    vec![
+        Group::new("files", rows.clone()).describe(common_errors),
+        Group::new("files", rows.clone())
+            .under(paths::IDENTITY, "AsIdentity")
+            .describe(|doc| common_errors(doc).status(503, "The daemon cannot take that identity")),
+        Group::new("files", rows).under(paths::SESSION, "InSession").describe(|doc| {
+            common_errors(doc)
+                .status(403, "The mount is read-only, or the daemon refuses the caller")
+                .status(404, "There is no such session")
+                .status(409, "The session has ended")
+                .status(413, "The body is too large, or the write would take the layers past their cap")
+                .status(503, "This host has no isolation")
+        }),
+    ]
 }
 
-enum Prefix {
-    None,
-    Identity(String, String),
-    Session(String),
+fn common_errors(doc: Operation) -> Operation {
+    doc.status(400, "The request is malformed, or a path leads where the API does not go")
+        .status(429, "Too many file requests are in progress")
+        .status(500, "The filesystem refused, as for permission denied or a full disk")
 }
 
-/// The files that a request is aimed at.
-struct Target {
-    prefix: Prefix,
-    /// Whether the request may change files.
-    writes: bool,
-    app: Arc<App>,
+fn repeated_path(doc: Operation) -> Operation {
+    doc.query::<Vec<String>>("path", "May be repeated")
 }
 
-fn target(app: &Arc<App>) -> BoxedFilter<(Target,)> {
-    let identity = path!("v1" / "filesystem" / String / String / ..).map(Prefix::Identity);
-    let session = path!("v1" / "isolated" / "session" / String / ..).map(Prefix::Session);
-    let prefix = identity.or(session).unify().or(warp::any().map(|| Prefix::None)).unify();
-    let writes = warp::method().map(|method: Method| !method.is_safe());
-    prefix.and(writes).and(with(app)).map(|prefix, writes, app| Target { prefix, writes, app }).boxed()
+fn listing_routes(app: &Arc<App>) -> Vec<Route> {
+    vec![
+        Route::get(paths::FILES_INFO, target(app).and(query()).then(listing::info), |doc| {
+            repeated_path(doc)
+                .id("describeFiles")
+                .summary("Describe files, without following symlinks")
+                .json::<api::EntriesByPath>(200, "By each path as it was given")
+                .status(404, MISSING)
+        })
+        .file_operation("info"),
+        Route::get(paths::FILES_SEARCH, target(app).and(query()).then(listing::search), |doc| {
+            let pattern = json!({ "type": "string", "default": "**" });
+            doc.id("searchFiles")
+                .summary("Find files below a directory")
+                .required_query("path", "")
+                .query_with("pattern", "A glob. With no `/` it matches the name, at any depth", pattern)
+                .json::<Vec<api::Entry>>(200, "Depth first")
+                .status(404, MISSING)
+        })
+        .file_operation("search"),
+        Route::get(paths::DIRECTORIES_LIST, target(app).and(query()).then(listing::list), |doc| {
+            let depth = json!({ "type": "integer", "minimum": 0, "default": 1 });
+            doc.id("listDirectory")
+                .summary("List a directory")
+                .required_query("path", "")
+                .query_with("depth", "", depth)
+                .json::<Vec<api::Entry>>(200, "Depth first")
+                .status(404, MISSING)
+        })
+        .file_operation("listdir"),
+    ]
 }
 
-impl Target {
-    /// Has `work` answer the request. It runs on a thread of its own, where it may block.
-    async fn serve(
-        self,
-        work: impl FnOnce(&FileOps, &mut ResponseWriter) -> Answer + Send + 'static,
-    ) -> Answer {
-        let mut session = None;
-        let site = match &self.prefix {
-            Prefix::None => FsTarget::Host,
-            Prefix::Identity(uid, gid) => FsTarget::Identity { uid: id("uid", uid)?, gid: id("gid", gid)? },
-            Prefix::Session(id) => session.insert(self.app.sessions.get(id)?).files().await?,
-        };
-        let (mut writer, answer) =
-            ResponseWriter::new(site.cancellation(), self.app.settings.get().stall_timeout.0);
-        let slot = execd_budget::FILE_REQUESTS.try_reserve(1)?;
-        // The thread keeps what was parsed from the body, even if the client leaves.
-        let body = BodyCharge::current();
-        site.spawn(reserve_for_listing, move |tree| {
-            let outcome = tree.map_err(Into::into).and_then(|tree| work(&tree, &mut writer));
-            drop(body);
-            match session {
-                _ if !self.writes => {}
-                Some(session) => session.record_host_writes(),
-                // A symlink on the way may have led anywhere.
-                None => host_writes::record_anywhere(),
-            }
-            writer.close(outcome);
-            drop(slot);
-        })?;
-        answer
-            .await
-            .map_err(|_| execd_files::Error::Io(std::io::Error::other("the file operation failed")))?
-    }
+fn transfer_routes(app: &Arc<App>) -> Vec<Route> {
+    let download = target(app).and(query()).and(headers_cloned()).then(download::download);
+    let upload = target(app).and(headers_cloned()).and(warp::body::stream()).then(upload::upload);
+    vec![
+        Route::get(paths::FILES_DOWNLOAD, download, |doc| {
+            let text = json!({ "type": "string" });
+            let whole = json!({
+                "description": "The bytes, or with `offset` or `limit` the lines",
+                "headers": { "Last-Modified": { "schema": text }, "Content-Disposition": { "schema": text } },
+                "content": { "application/octet-stream": {}, "text/plain": {} },
+            });
+            let partial = json!({
+                "description": "The first range that holds a byte",
+                "headers": { "Content-Range": { "required": true, "schema": text } },
+                "content": { "application/octet-stream": {} },
+            });
+            doc.id("downloadFile")
+                .summary("Read a file, a range of its bytes, or some of its lines")
+                .required_query("path", "")
+                .query::<NonZeroU64>("offset", "The first line")
+                .query::<NonZeroU64>("limit", "How many lines")
+                .header("Range", "Not with `offset` or `limit`")
+                .header("If-Range", "The `Last-Modified` date")
+                .response(200, whole)
+                .response(206, partial)
+                .status(404, MISSING)
+                .status(416, "The range is malformed, or lies past the end")
+        })
+        .file_operation("download"),
+        Route::post(paths::FILES_UPLOAD, upload, |doc| {
+            doc.id("uploadFiles")
+                .summary("Write files")
+                .description(
+                    "A file takes its name only when it has arrived whole. Missing directories are made.",
+                )
+                .upload::<api::UploadForm>(json!({ "metadata": { "contentType": "application/json" } }))
+                .status(200, "All are written")
+        })
+        .file_operation("upload"),
+    ]
 }
 
-/// A listing holds its names for as long as its client takes to read them.
-fn reserve_for_listing(bytes: u64) -> Result<Box<dyn Any>, String> {
-    match execd_budget::STREAMS.try_reserve(bytes) {
-        Ok(reservation) => Ok(Box::new(reservation)),
-        Err(error) => Err(error.to_string()),
-    }
-}
-
-fn id(role: &str, text: &str) -> Result<u32, ApiError> {
-    // To the kernel, the largest number means "no change".
-    let id = text.parse().ok().filter(|id| *id != u32::MAX && !text.starts_with('+'));
-    id.ok_or_else(|| ApiError::invalid(format!("{role} must be a number from 0 to 4294967294, not {text:?}")))
+fn edit_routes(app: &Arc<App>) -> Vec<Route> {
+    let replace = target(app).and(query()).and(body(app)).then(edits::replace);
+    vec![
+        Route::post(paths::FILES_MOVE, target(app).and(body(app)).then(edits::rename), |doc| {
+            doc.id("moveFiles")
+                .summary("Move files and directories")
+                .description("A destination that exists is replaced in a session, and gives 500 elsewhere.")
+                .body::<Vec<api::Move>>()
+                .status(200, "All are moved")
+                .status(404, MISSING)
+        })
+        .file_operation("rename"),
+        Route::post(
+            paths::FILES_PERMISSIONS,
+            target(app).and(body(app)).then(edits::set_permissions),
+            |doc| {
+                doc.id("setPermissions")
+                    .summary("Set modes and owners")
+                    .optional_body::<api::PermissionsByPath>()
+                    .status(200, "All are set")
+            },
+        )
+        .file_operation("chmod"),
+        Route::post(paths::FILES_REPLACE, replace, |doc| {
+            // OpenAPI cannot say that a reply's body is optional.
+            doc.id("replaceText")
+                .summary("Replace every occurrence of a text in files")
+                .query::<String>("verbose", "`true` asks for the counts, and is the default in a session")
+                .optional_body::<api::Replacements>()
+                .status(
+                    200,
+                    "An empty body, or if `verbose` a JSON object with a `ReplacementCount` for each path",
+                )
+                .define::<api::ReplacementCount>()
+                .status(404, MISSING)
+        })
+        .file_operation("replace"),
+        Route::delete(paths::FILES, target(app).and(query()).then(edits::remove_files), |doc| {
+            repeated_path(doc)
+                .id("deleteFiles")
+                .summary("Delete files and symlinks")
+                .status(200, "None of them exists")
+        })
+        .file_operation("delete"),
+        Route::post(paths::DIRECTORIES, target(app).and(body(app)).then(edits::make_directories), |doc| {
+            doc.id("makeDirectories")
+                .summary("Make directories and their parents")
+                .optional_body::<api::PermissionsByPath>()
+                .status(200, "All of them exist")
+        })
+        .file_operation("mkdir"),
+        Route::delete(paths::DIRECTORIES, target(app).and(query()).then(edits::remove_trees), |doc| {
+            repeated_path(doc)
+                .id("deleteDirectories")
+                .summary("Delete directories and all in them")
+                .status(200, "None of them exists")
+        })
+        .file_operation("rmdir"),
+    ]
 }

@@ -7,16 +7,17 @@ use std::pin::pin;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use execd_api::ErrorCode;
+use execd_api::files::UploadMetadata;
 use execd_budget::{BODIES, Reservation};
 use execd_files::{Draft, Error, FileOps, Permissions};
 use futures_util::Stream;
+use hyper::HeaderMap;
 use hyper::header::CONTENT_TYPE;
-use hyper::{HeaderMap, StatusCode};
-use serde::Deserialize;
 use tokio::sync::mpsc;
 
-use super::Target;
-use super::edits::PermissionFields;
+use super::edits::wanted_permissions;
+use super::target::Target;
 use crate::http::request::{Body, BodyReader, reserve};
 use crate::http::transfer::{self, Buffers, CHUNK_BYTES, Multipart, malformed};
 use crate::http::{Answer, ApiError, MIN_READ_BYTES, done};
@@ -32,15 +33,7 @@ const MAX_EARLY_BYTES: usize = 1 << 30;
 
 type Chunk = Result<Bytes, ApiError>;
 
-#[derive(Deserialize)]
-#[serde(expecting = "an object")]
-struct Metadata {
-    path: Option<String>,
-    #[serde(flatten)]
-    permissions: PermissionFields,
-}
-
-pub(super) async fn upload(
+pub async fn upload(
     target: Target,
     headers: HeaderMap,
     body: impl Stream<Item = Result<impl Buf + Send + 'static, warp::Error>> + Send + 'static,
@@ -53,9 +46,9 @@ pub(super) async fn upload(
     let boundary = boundary
         .ok_or_else(|| malformed("the body must be multipart/form-data, with a boundary"))?
         .to_owned();
-    let answer = target.serve(move |tree, writer| {
+    let answer = target.serve(move |ops, writer| {
         let form = Multipart::new(&boundary, || writer.waiter.wait(chunks.recv())?.transpose());
-        Upload { tree, form, metadata: VecDeque::new(), early: VecDeque::new(), early_bytes: 0 }.receive()?;
+        Upload { ops, form, metadata: VecDeque::new(), early: VecDeque::new(), early_bytes: 0 }.receive()?;
         done()
     });
     answer.await
@@ -65,10 +58,10 @@ async fn pump(
     body: impl Stream<Item = Result<impl Buf, warp::Error>>,
     chunks: mpsc::Sender<Chunk>,
     mut charge: Reservation,
-    patience: Duration,
+    stall_timeout: Duration,
 ) {
     let body = pin!(body);
-    let mut body = BodyReader::new(body, patience);
+    let mut body = BodyReader::new(body, stall_timeout);
     let mut buffers = Buffers::default();
     while let Some(chunk) = body.next().await.transpose() {
         // The connection reads larger chunks only while the budget has plenty of room.
@@ -85,23 +78,23 @@ async fn pump(
             drop((buffers, charge));
             // Reading what follows the last part keeps the connection usable.
             let rest = async { while let Ok(Some(_)) = body.next().await {} };
-            let _ = tokio::time::timeout(patience, rest).await;
+            let _ = tokio::time::timeout(stall_timeout, rest).await;
             return;
         }
     }
 }
 
 fn bad_metadata(message: impl Into<String>) -> ApiError {
-    ApiError::invalid(message).with_code("INVALID_FILE_METADATA")
+    ApiError::of(ErrorCode::InvalidFileMetadata, message)
 }
 
 fn over_limit(what: String) -> ApiError {
     let message = format!("{what}; send each `metadata` part just before its `file` part");
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "LIMIT_EXCEEDED", message)
+    ApiError::too_large(message)
 }
 
 struct Upload<'a, S> {
-    tree: &'a FileOps,
+    ops: &'a FileOps,
     form: Multipart<S>,
     /// At most one of these two queues holds anything.
     metadata: VecDeque<(String, Permissions)>,
@@ -111,7 +104,8 @@ struct Upload<'a, S> {
 
 impl<S: FnMut() -> Result<Option<Bytes>, ApiError>> Upload<'_, S> {
     fn receive(mut self) -> Result<(), ApiError> {
-        let (mut described, mut files) = (0u64, 0u64);
+        let mut described = 0u64;
+        let mut files = 0u64;
         while let Some(name) = self.form.next_part()? {
             match name.as_str() {
                 "metadata" => self.receive_metadata().map(|()| described += 1)?,
@@ -124,7 +118,7 @@ impl<S: FnMut() -> Result<Option<Bytes>, ApiError>> Upload<'_, S> {
         }
         match (described, files) {
             (0, _) => Err(bad_metadata("there is no `metadata` part")),
-            (_, 0) => Err(ApiError::invalid("there is no `file` part").with_code("INVALID_FILE_CONTENT")),
+            (_, 0) => Err(ApiError::of(ErrorCode::InvalidFileContent, "there is no `file` part")),
             _ if described == files => Ok(()),
             _ => Err(malformed(format!("there are {described} `metadata` parts and {files} `file` parts"))),
         }
@@ -138,20 +132,21 @@ impl<S: FnMut() -> Result<Option<Bytes>, ApiError>> Upload<'_, S> {
                 return Err(bad_metadata(format!("a `metadata` part exceeds {MAX_METADATA_BYTES} bytes")));
             }
         }
-        let Metadata { path, permissions } =
-            Body::from(text).json().map_err(|error| error.with_code("INVALID_FILE_METADATA"))?;
+        let UploadMetadata { path, permissions } =
+            Body::from(text).json().map_err(|error| bad_metadata(error.message()))?;
         let path =
             path.filter(|path| !path.is_empty()).ok_or_else(|| bad_metadata("the metadata lacks `path`"))?;
+        let permissions = wanted_permissions(permissions);
         match self.early.pop_front() {
-            Some(content) => copy(content, self.tree.draft(&path, &permissions.into())?)?,
-            None => self.metadata.push_back((path, permissions.into())),
+            Some(content) => copy(content, self.ops.draft(&path, &permissions)?)?,
+            None => self.metadata.push_back((path, permissions)),
         }
         Ok(())
     }
 
     fn receive_file(&mut self) -> Result<(), ApiError> {
         let Some((path, permissions)) = self.metadata.pop_front() else { return self.keep_early_file() };
-        let mut draft = self.tree.draft(&path, &permissions)?;
+        let mut draft = self.ops.draft(&path, &permissions)?;
         while let Some(piece) = self.form.content()? {
             draft.write(&piece)?;
         }

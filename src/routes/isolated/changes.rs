@@ -1,80 +1,78 @@
 //! Listing a session's changes, and following them as they happen.
 
-use std::borrow::Cow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use execd_actors::{Error, WatchEvent};
+use execd_api::{Event, Failure, isolated as api};
 use execd_layers::{Change, ChangeKind, EntryKind};
-use futures_util::{StreamExt, stream};
+use futures_util::stream;
 use hyper::StatusCode;
-use serde::Serialize;
-use serde_json::json;
 use tokio::task::spawn_blocking;
 
 use crate::App;
-use crate::http::events::{Frames, event_stream};
+use crate::http::events::{Frames, pinged_stream};
 use crate::http::request::Query;
 use crate::http::{Answer, json_reply};
-
-#[derive(Serialize)]
-struct Listed<'a> {
-    path: Cow<'a, str>,
-    change: ChangeKind,
-    r#type: EntryKind,
-    size: u64,
-}
-
-#[derive(Serialize)]
-struct List<'a> {
-    changes: Vec<Listed<'a>>,
-}
 
 pub async fn list(id: String, query: Query, app: Arc<App>) -> Answer {
     let changes = app.sessions.get(&id)?.changes(query.get("path").map(Path::new)).await?;
     let reply = move || {
-        let listed = changes.iter().map(|&Change { ref path, change, kind, size }| Listed {
-            path: path.to_string_lossy(),
-            change,
-            r#type: kind,
-            size,
-        });
-        json_reply(StatusCode::OK, &List { changes: listed.collect() })
+        let changes = changes.into_iter().map(describe_change).collect();
+        json_reply(StatusCode::OK, &api::ChangeList { changes })
     };
     Ok(spawn_blocking(reply).await.map_err(Error::from)?)
 }
 
 pub async fn watch(id: String, query: Query, app: Arc<App>) -> Answer {
-    let (session, mut frames) = (app.sessions.get(&id)?, Frames::for_query(&query)?);
+    let session = app.sessions.get(&id)?;
+    let frames = Frames::for_query(&query)?;
     let watch = session.watch(query.get("path").map(Path::new)).await?;
-    let (pings, opening) = (frames.open(&id), frames.take());
-    let rest = stream::unfold(Some((watch, frames, pings)), |state| async {
-        let (mut watch, mut frames, mut pings) = state?;
-        tokio::select! {
-            events = watch.next() => match events {
-                Ok(events) => events.into_iter().for_each(|event| frame(&mut frames, event)),
-                Err(error) => {
-                    let error = json!({ "ename": "RuntimeError", "evalue": error.to_string(), "traceback": [] });
-                    frames.event("error", json!({ "error": error }));
-                    return Some((frames.take(), None));
-                }
-            },
-            _ = pings.tick() => frames.ping(),
-        }
-        Some((frames.take(), Some((watch, frames, pings))))
+    let batches = stream::unfold(Some(watch), |watch| async {
+        let mut watch = watch?;
+        Some(match watch.next().await {
+            Ok(events) => (events.into_iter().map(describe_event).collect(), Some(watch)),
+            Err(error) => (vec![api::WatchEvent::Error { error: Failure::new("RuntimeError", error) }], None),
+        })
     });
-    Ok(event_stream(stream::iter([opening]).chain(rest)))
+    Ok(pinged_stream(frames, Event::init(&id), batches))
 }
 
-fn frame(frames: &mut Frames, event: WatchEvent) {
+fn describe_change(Change { path, change, kind, size }: Change) -> api::Change {
+    api::Change { path: path_text(path), change: change_kind(change), r#type: file_type(kind), size }
+}
+
+fn describe_event(event: WatchEvent) -> api::WatchEvent {
     match event {
-        WatchEvent::Change { path, change, kind } => {
-            let mut fields = json!({ "path": path.to_string_lossy(), "change": change });
-            if let Some(kind) = kind {
-                fields["file_type"] = json!(kind);
-            }
-            frames.event("change", fields);
-        }
-        WatchEvent::Missed(reason) => frames.event("missed", json!({ "reason": reason })),
+        WatchEvent::Change { path, change, kind } => api::WatchEvent::Change {
+            change: change_kind(change),
+            file_type: kind.map(file_type),
+            path: path_text(path),
+        },
+        WatchEvent::Missed(reason) => api::WatchEvent::Missed { reason },
+    }
+}
+
+/// A list can hold very many paths, so one that is UTF-8 is not copied.
+fn path_text(path: PathBuf) -> String {
+    path.into_os_string().into_string().unwrap_or_else(|path| path.to_string_lossy().into_owned())
+}
+
+fn change_kind(kind: ChangeKind) -> api::ChangeKind {
+    match kind {
+        ChangeKind::Added => api::ChangeKind::Added,
+        ChangeKind::Modified => api::ChangeKind::Modified,
+        ChangeKind::Deleted => api::ChangeKind::Deleted,
+    }
+}
+
+fn file_type(kind: EntryKind) -> api::FileType {
+    match kind {
+        EntryKind::File => api::FileType::File,
+        EntryKind::Directory => api::FileType::Directory,
+        EntryKind::Symlink => api::FileType::Symlink,
+        EntryKind::Fifo => api::FileType::Fifo,
+        EntryKind::Socket => api::FileType::Socket,
+        EntryKind::Device => api::FileType::Device,
     }
 }

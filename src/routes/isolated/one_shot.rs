@@ -2,65 +2,34 @@
 
 use std::sync::Arc;
 
-use execd_actors::Session;
-use execd_shell::{Outcome, Output, OutputEvent};
-use serde::Deserialize;
-use serde_json::json;
+use execd_actors::OneShot;
+use execd_api::Event;
+use execd_api::isolated::RunOnceRequest;
+use execd_shell::OutputEvent;
 
-use super::{create, runs};
+use super::runs::{encoder_for, run_request};
 use crate::App;
-use crate::http::events::{Frames, OutputEncoder, Source, continue_output};
+use crate::http::events::{Frames, Source, output_stream};
 use crate::http::request::{Body, Query};
 use crate::http::{Answer, ApiError};
+use crate::routes::outcome::run_event;
 
-#[derive(Deserialize)]
-#[serde(expecting = "an object with `code` and `session`")]
-struct Fields {
-    session: create::Fields,
-    #[serde(flatten)]
-    run: runs::Fields,
-}
-
-/// Deletes its session when dropped.
-struct DeleteOnDrop(Session);
-
-impl Drop for DeleteOnDrop {
-    fn drop(&mut self) {
-        self.0.discard();
-    }
-}
-
-/// A run's output, whose last event waits until the session has ended.
-struct LastRun {
-    output: Output,
-    outcome: Option<Outcome>,
-    session: DeleteOnDrop,
-}
-
-impl Source for LastRun {
-    async fn next(&mut self) -> Option<OutputEvent> {
-        if self.outcome.is_none() {
-            match self.output.next().await? {
-                OutputEvent::Finished(outcome) => self.outcome = Some(outcome),
-                event => return Some(event),
-            }
-            self.session.0.discard();
-        }
-        self.session.0.ended().await;
-        self.outcome.take().map(OutputEvent::Finished)
+impl Source for OneShot {
+    fn next(&mut self) -> impl Future<Output = Option<OutputEvent>> + Send + Sync {
+        self.next()
     }
 }
 
 pub async fn run(query: Query, body: Body, app: Arc<App>) -> Answer {
-    let (Fields { session, run: fields }, frames) = (body.json()?, Frames::for_query(&query)?);
-    if fields.is_background() {
+    let RunOnceRequest { session, run: request } = body.json()?;
+    let frames = Frames::for_query(&query)?;
+    if request.is_background() {
         return Err(ApiError::invalid("a background run needs a session that outlives the request"));
     }
-    let mut encoder = OutputEncoder::new(frames, fields.encoding(), app.settings.get().line_endings);
-    let (request, spec) = (fields.into_request()?, create::session_spec(session, &app)?);
-    let session = DeleteOnDrop(app.sessions.create(spec).await?);
-    let ((run, output), id) = (session.0.run(request).await?, session.0.id());
-    encoder.frames.event("init", json!({ "text": run.id, "session_id": id }));
-    let last_run = LastRun { output, outcome: None, session };
-    Ok(continue_output(last_run, encoder, move |frames, outcome| runs::last_event(frames, &run, &outcome)))
+    let encoder = encoder_for(&request, frames, &app);
+    let request = run_request(request)?;
+    let spec = app.sessions.spec_for(session)?;
+    let (run, output) = app.sessions.run_once(spec, request).await?;
+    let init = Event::Init { session_id: Some(output.session_id()), text: run.id.to_string() };
+    Ok(output_stream(init, output, encoder, move |outcome| run_event(&run, &outcome)))
 }

@@ -1,1 +1,29 @@
 //! `/v1/isolated`: sessions, their runs and their layers.
+//!
+//! Fields go over the wire in the order in which they are declared.
+
+mod capabilities;
+mod checkpoints;
+mod create;
+mod layers;
+mod runs;
+mod session;
+
+pub use execd_conf::{EnvMode, Profile, UidMode, WorkspaceMode};
+
+pub use self::capabilities::{
+    Capabilities, Hardening, InitMode, LimitSupport, PersistSupport, Protection, ProtectionStatus,
+};
+pub use self::checkpoints::{Checkpoint, CheckpointList, ForkRequest, Forks, RollbackRequest};
+pub use self::create::{
+    BindSpec, CreateRequest, EnvRequest, LimitsRequest, MAX_BINDS, MAX_ENV_KEYS, MAX_HIDDEN, MAX_OVERLAYS,
+    MountRequest, Persist,
+};
+pub use self::layers::{
+    Change, ChangeKind, ChangeList, CommitReport, CommitRequest, Dropped, FileType, Strategy, WatchEvent,
+};
+pub use self::runs::{RunOnceRequest, RunRequest, RunStatus};
+pub use self::session::{
+    Artifacts, EnvPassthrough, Isolation, Limits, Mount, Session, SessionBrief, SessionList, SessionStatus,
+    Usage,
+};
