@@ -19,21 +19,21 @@ pub struct Mapping {
 }
 
 pub struct Accounts {
-    pub users: Register,
-    pub groups: Register,
+    pub users: IdTable,
+    pub groups: IdTable,
 }
 
 impl Accounts {
     pub fn new(mapping: Option<Mapping>) -> Self {
         Self {
-            users: Register {
+            users: IdTable {
                 role: "user",
                 name_of: |id| Some(User::from_uid(id.into()).ok()??.name),
                 id_of: |name| Some(User::from_name(name).ok()??.uid.as_raw()),
                 mapped: mapping.map(|mapping| (mapping.inside.0, mapping.outside.0)),
                 known: RefCell::default(),
             },
-            groups: Register {
+            groups: IdTable {
                 role: "group",
                 name_of: |id| Some(Group::from_gid(id.into()).ok()??.name),
                 id_of: |name| Some(Group::from_name(name).ok()??.gid.as_raw()),
@@ -44,16 +44,17 @@ impl Accounts {
     }
 }
 
-pub struct Register {
+/// The names and ids of either users or groups.
+pub struct IdTable {
     role: &'static str,
     name_of: fn(u32) -> Option<String>,
     id_of: fn(&str) -> Option<u32>,
-    /// Inside and outside.
+    /// The one mapped id: in the user namespace, and on the host.
     mapped: Option<(u32, u32)>,
     known: RefCell<BTreeMap<u32, Rc<str>>>,
 }
 
-impl Register {
+impl IdTable {
     /// The name for an id on the host, or else its number.
     pub fn name(&self, id: u32) -> Rc<str> {
         let id = self.mapped.map_or(id, |(inside, outside)| if id == outside { inside } else { OVERFLOW_ID });

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use execd_sys::fs::View;
+use execd_sys::fs::{View, stat};
 use execd_sys::process::{FILE_WORK, Identity};
 use rustix::fs::{OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstatfs};
 use rustix::process::{getegid, geteuid, getgroups};
@@ -14,7 +14,7 @@ use crate::accounts::Mapping;
 use crate::credentials::Credentials;
 use crate::error::{Error, Result};
 use crate::lost::LostArea;
-use crate::node::{Node, open_resolving, stat};
+use crate::node::{Node, open_resolving};
 
 /// A session's sandbox, for the length of one request.
 pub struct Sandboxed {
@@ -24,16 +24,17 @@ pub struct Sandboxed {
     /// Where relative paths start.
     pub workspace: PathBuf,
     pub identity: Identity,
-    /// Blocks, and needs the daemon's own rights.
+    /// Lists the workspaces that have been removed or replaced. It blocks, and needs the daemon's own rights.
     pub find_lost: Box<dyn Fn() -> Vec<LostArea> + Send>,
+    /// Cancelled when the session is deleted, reset or rolled back.
     pub deleted: CancellationToken,
-    /// Tells the session that the request is over. It comes last, to be dropped after the handles.
+    /// Dropping it tells the session that the request is over. It comes last, to be dropped after the fds.
     pub turn: DropGuard,
 }
 
 /// A workspace or a bind.
 pub struct Area {
-    /// Of its handle in the view's mounts.
+    /// The index of its fd in `View::mounts`.
     pub index: usize,
     pub path: PathBuf,
     pub quota: Option<Box<dyn Quota>>,
@@ -46,16 +47,17 @@ pub enum TempLocation {
     Named,
     /// On the area's filesystem, in no directory.
     Unnamed,
+    /// In the daemon's temporary directory.
     Elsewhere,
 }
 
 pub trait Quota: Send {
-    fn allowance(&self, medium: TempLocation) -> Box<dyn Allowance>;
+    fn allowance(&self, location: TempLocation) -> Box<dyn Allowance>;
 }
 
-/// The room that one write has claimed. Drop it when the write has landed or failed.
+/// The quota that one write has reserved. Drop it when the write has finished or failed.
 pub trait Allowance {
-    /// Asks before `bytes` more are written.
+    /// Call it before writing `bytes` more. It fails if they would exceed the quota.
     fn spend(&mut self, bytes: u64) -> Result<()>;
 }
 
@@ -70,7 +72,7 @@ impl Sandboxed {
     pub(crate) fn credentials(&self) -> Result<Credentials> {
         let Identity { uid, gid, mapped } = self.identity;
         let (uid, gid) = self.mapping().map_or((uid, gid), |mapping| mapping.outside);
-        // Capabilities in a user namespace reach fewer files than they would out here.
+        // Capabilities in a user namespace cover fewer files than the same ones would on this thread.
         let is_root = uid == 0 && !mapped;
         Ok(Credentials {
             uid,
@@ -93,15 +95,15 @@ pub(crate) struct Confinement {
 impl Confinement {
     pub fn new(sandbox: Sandboxed) -> Result<Self> {
         let view = &sandbox.view;
-        let mount_of = |area: &Area| Ok(stat(&view.mounts[area.index], c"")?.stx_mnt_id);
+        let mount_of = |area: &Area| Ok(stat(&view.mounts[area.index], c"")?.mount_id);
         Ok(Self {
             mounts: sandbox.areas.iter().map(mount_of).collect::<Result<_>>()?,
             tmp_mount: sandbox
                 .private_tmp
                 .then(|| stat(&view.root, c"tmp"))
                 .transpose()?
-                .map(|tmp| tmp.stx_mnt_id),
-            root_mount: stat(&view.root, c"")?.stx_mnt_id,
+                .map(|tmp| tmp.mount_id),
+            root_mount: stat(&view.root, c"")?.mount_id,
             sandbox,
         })
     }
@@ -116,41 +118,41 @@ impl Confinement {
         )
     }
 
-    /// When a sandbox ends, its mounts come apart all at once, and what a mask hid shows again. So
-    /// a lookup counts only if `/proc` is still mounted after it.
+    /// When a sandbox ends, all its mounts are detached at once, and what a mask hid shows again. So
+    /// a lookup is valid only if `/proc` is still mounted after it.
     pub fn ensure_alive(&self) -> Result<()> {
         let is_whole =
-            stat(&self.sandbox.view.root, c"proc").is_ok_and(|proc| proc.stx_mnt_id != self.root_mount);
+            stat(&self.sandbox.view.root, c"proc").is_ok_and(|proc| proc.mount_id != self.root_mount);
         if is_whole && !self.sandbox.deleted.is_cancelled() { Ok(()) } else { Err(Error::Ended) }
     }
 
     /// The mount of the area, or of the private `/tmp`, that holds `node`, which is `directory` or
     /// lies in it. An area includes what is mounted inside it.
     pub fn area_of(&self, directory: &Node, node: &Node) -> Result<Option<u64>> {
-        if self.mounts.contains(&node.mount()) || self.tmp_mount == Some(node.mount()) {
-            return Ok(Some(node.mount()));
+        if self.mounts.contains(&node.mount_id()) || self.tmp_mount == Some(node.mount_id()) {
+            return Ok(Some(node.mount_id()));
         }
-        // It would answer with the daemon's rights over the sandbox's init.
+        // Procfs would give the request the daemon's rights over the sandbox's init.
         if fstatfs(node)?.f_type == PROC_SUPER_MAGIC {
             return Ok(None);
         }
         let mut here = directory.try_clone()?;
-        while !self.mounts.contains(&here.mount()) {
+        while !self.mounts.contains(&here.mount_id()) {
             let parent = Node::open(&here, "..", OFlags::PATH)?;
-            if parent.is(&here) && parent.mount() == here.mount() {
+            if parent.meta.is_same_file(&here.meta) && parent.mount_id() == here.mount_id() {
                 return Ok(None);
             }
             here = parent;
         }
-        Ok(Some(here.mount()))
+        Ok(Some(here.mount_id()))
     }
 
     pub fn names_an_area(&self, path: &Path) -> bool {
         self.sandbox.areas.iter().any(|area| path.starts_with(&area.path))
     }
 
-    pub fn allowance(&self, node: &Node, medium: TempLocation) -> Option<Box<dyn Allowance>> {
-        let index = self.mounts.iter().position(|mount| *mount == node.mount())?;
-        Some(self.sandbox.areas[index].quota.as_ref()?.allowance(medium))
+    pub fn allowance(&self, node: &Node, location: TempLocation) -> Option<Box<dyn Allowance>> {
+        let index = self.mounts.iter().position(|mount| *mount == node.mount_id())?;
+        Some(self.sandbox.areas[index].quota.as_ref()?.allowance(location))
     }
 }

@@ -20,7 +20,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// What a login would give. The ids need no account.
+    /// The groups and capabilities that a login would give. The ids need no account.
     pub fn of_account(uid: u32, gid: u32, account: Option<&User>) -> Self {
         let name = account.and_then(|account| CString::new(account.name.as_str()).ok());
         let listed = name.and_then(|name| getgrouplist(&name, gid.into()).ok()).unwrap_or(vec![gid.into()]);
@@ -29,7 +29,7 @@ impl Credentials {
         Self { uid, gid, tolerated_groups: groups.clone(), groups, capabilities }
     }
 
-    /// Changes the calling thread for good. Any thread that it starts would inherit the change.
+    /// Changes the calling thread permanently. Any thread that it starts would inherit the change.
     pub fn assume(&self) -> Result<()> {
         self.switch().map_err(|cause| Error::Identity { uid: self.uid, gid: self.gid, cause })
     }
@@ -41,7 +41,8 @@ impl Credentials {
             return Err(errno.into());
         }
         // Only the filesystem ids: with the real or saved uid, that user could signal the daemon.
-        let (uid, gid) = (self.uid.into(), self.gid.into());
+        let uid = self.uid.into();
+        let gid = self.gid.into();
         if (setfsgid(gid), setfsuid(uid)) != (gid, uid) {
             // The change has reset this for the whole process to `fs.suid_dumpable`, which may allow dumps.
             set_dumpable_behavior(DumpableBehavior::NotDumpable)?;

@@ -1,4 +1,4 @@
-//! Writes a file aside and then puts it in place, so that a failure leaves the old one whole.
+//! Writes a temporary file and then puts it in place, so that a failure leaves the old one whole.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -10,71 +10,77 @@ use rustix::fs::{self, Access, AtFlags, CWD, FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::confinement::{Allowance, TempLocation};
-use crate::error::{Error, Result, attempt};
-use crate::lookup::{Link, ResolvedPath};
+use crate::error::{Error, Result, with_context};
+use crate::lookup::{FinalSymlink, ResolvedPath};
 use crate::node::{Node, temporary_name};
-use crate::permissions::{Change, Permissions, copy_xattrs};
+use crate::permissions::{ModeAndOwner, Permissions, copy_xattrs};
 use crate::read::ensure_regular;
-use crate::site::FileOps;
+use crate::target::FileOps;
 
 /// A file's next content. Dropping it leaves no trace.
 pub struct Draft<'a> {
-    tree: &'a FileOps,
-    place: ResolvedPath,
-    change: Change,
+    ops: &'a FileOps,
+    resolved: ResolvedPath,
+    change: ModeAndOwner,
     file: File,
-    landing: Landing,
+    placement: Placement,
     allowance: Option<Box<dyn Allowance>>,
 }
 
-enum Landing {
-    /// The draft has no name, so no one sees it, and it does not outlive a crash.
+/// How a finished draft gets to its path.
+enum Placement {
+    /// The draft is an `O_TMPFILE`, so no one sees it, and it does not outlive a crash.
     Link,
-    /// For filesystems that have no such files, as overlays before Linux 6.10.
-    Rename(Alias),
+    /// For filesystems without `O_TMPFILE`, such as overlays before Linux 6.10.
+    Rename(TempName),
     /// For a file that can be written but not replaced. The draft is in the temporary directory.
     Overwrite,
 }
 
-/// A temporary name, which goes when this is dropped.
-struct Alias {
+/// A temporary name, which is unlinked when this is dropped.
+struct TempName {
     directory: OwnedFd,
     name: OsString,
 }
 
-impl Alias {
+impl TempName {
     fn new(directory: &Node) -> io::Result<Self> {
         Ok(Self { directory: directory.fd.try_clone()?, name: temporary_name() })
     }
 
-    fn rename_to(&self, place: &ResolvedPath) -> Result<()> {
-        Ok(fs::renameat(&self.directory, &self.name, &place.directory, &place.name)?)
+    fn rename_to(&self, resolved: &ResolvedPath) -> Result<()> {
+        Ok(fs::renameat(&self.directory, &self.name, &resolved.directory, &resolved.name)?)
     }
 }
 
-impl Drop for Alias {
+impl Drop for TempName {
     fn drop(&mut self) {
         let _ = fs::unlinkat(&self.directory, &self.name, AtFlags::empty());
     }
 }
 
-fn create(directory: &Node, mode: u32) -> Result<(File, Landing)> {
-    let (flags, mode) = (OFlags::WRONLY | OFlags::CLOEXEC, Mode::from_raw_mode(mode));
+fn create(directory: &Node, mode: u32) -> Result<(File, Placement)> {
+    let flags = OFlags::WRONLY | OFlags::CLOEXEC;
+    let mode = Mode::from_raw_mode(mode);
     match fs::openat(directory, c".", flags | OFlags::TMPFILE, mode) {
         Err(Errno::NOTSUP) => {
-            let alias = Alias::new(directory)?;
-            let file = fs::openat(directory, &alias.name, flags | OFlags::CREATE | OFlags::EXCL, mode)?;
-            Ok((file.into(), Landing::Rename(alias)))
+            let temp_name = TempName::new(directory)?;
+            let file = fs::openat(directory, &temp_name.name, flags | OFlags::CREATE | OFlags::EXCL, mode)?;
+            Ok((file.into(), Placement::Rename(temp_name)))
         }
-        file => Ok((file?.into(), Landing::Link)),
+        file => Ok((file?.into(), Placement::Link)),
     }
 }
 
-/// A file that can take the place of `old`, unless the caller has no right to make one.
-fn create_successor(place: &ResolvedPath, old: &Node, change: Change) -> Result<Option<(File, Landing)>> {
-    let made = create(&place.directory, 0o600).and_then(|(file, landing)| {
-        Change { mode: None, ..change.or(Change::like(old)) }.apply(&file)?;
-        Ok((file, landing))
+/// Creates a file with the owner of `old`, to replace it. `None` if the caller has no right to.
+fn create_replacement(
+    resolved: &ResolvedPath,
+    old: &Node,
+    change: ModeAndOwner,
+) -> Result<Option<(File, Placement)>> {
+    let made = create(&resolved.directory, 0o600).and_then(|(file, placement)| {
+        ModeAndOwner { mode: None, ..change.or(ModeAndOwner::of(&old.meta)) }.apply(&file)?;
+        Ok((file, placement))
     });
     match made {
         Err(error) if matches!(error.errno(), Some(Errno::ACCESS | Errno::PERM)) => Ok(None),
@@ -89,100 +95,108 @@ impl FileOps {
             return Err(Error::Invalid(format!("{path:?} names a directory, not a file")));
         }
         let path = self.absolute(path)?;
-        attempt("write", &path, || {
-            Draft::begin(self, self.locate(&path, Link::Follow)?, self.change_for_new(permissions)?, false)
+        with_context("write", &path, || {
+            Draft::begin(
+                self,
+                self.locate(&path, FinalSymlink::Follow)?,
+                self.change_for_new(permissions)?,
+                false,
+            )
         })
     }
 }
 
 impl<'a> Draft<'a> {
     pub(crate) fn begin(
-        tree: &'a FileOps,
-        place: ResolvedPath,
-        change: Change,
+        ops: &'a FileOps,
+        resolved: ResolvedPath,
+        change: ModeAndOwner,
         keep_inode: bool,
     ) -> Result<Self> {
-        tree.ensure_writable(&place)?;
-        let aside = match &place.node {
+        ops.ensure_writable(&resolved)?;
+        let temporary = match &resolved.node {
             None => {
-                let usual = if tree.confinement().is_some() { 0o644 } else { 0o777 };
-                Some(create(&place.directory, change.mode.map_or(usual, |_| 0o600))?)
+                let usual = if ops.confinement().is_some() { 0o644 } else { 0o777 };
+                Some(create(&resolved.directory, change.mode.map_or(usual, |_| 0o600))?)
             }
             Some(old) => {
                 ensure_regular(old)?;
-                // A rename asks only for the right to change the directory.
-                fs::accessat(&place.directory, &place.name, Access::WRITE_OK, AtFlags::EACCESS)?;
-                if keep_inode || place.is_mount_point() {
+                // A rename needs only the right to write the directory, so check the file's own mode here.
+                fs::accessat(&resolved.directory, &resolved.name, Access::WRITE_OK, AtFlags::EACCESS)?;
+                if keep_inode || resolved.is_mount_point() {
                     None
                 } else {
-                    create_successor(&place, old, change)?
+                    create_replacement(&resolved, old, change)?
                 }
             }
         };
-        let (file, landing) = match aside {
-            Some(aside) => aside,
-            None => (tempfile::tempfile()?, Landing::Overwrite),
+        let (file, placement) = match temporary {
+            Some(temporary) => temporary,
+            None => (tempfile::tempfile()?, Placement::Overwrite),
         };
-        let medium = match landing {
-            Landing::Link => TempLocation::Unnamed,
-            Landing::Rename(_) => TempLocation::Named,
-            Landing::Overwrite => TempLocation::Elsewhere,
+        let location = match placement {
+            Placement::Link => TempLocation::Unnamed,
+            Placement::Rename(_) => TempLocation::Named,
+            Placement::Overwrite => TempLocation::Elsewhere,
         };
-        let allowance = tree.allowance(place.innermost(), medium);
-        Ok(Self { tree, place, change, file, landing, allowance })
+        let allowance = ops.allowance(resolved.innermost(), location);
+        Ok(Self { ops, resolved, change, file, placement, allowance })
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         if let Some(allowance) = &mut self.allowance {
             allowance.spend(bytes.len() as u64)?;
         }
-        attempt("write", &self.place.path, || Ok(self.file.write_all(bytes)?))
+        with_context("write", &self.resolved.path, || Ok(self.file.write_all(bytes)?))
     }
 
     /// Puts the file in place, and only now makes the directories that lead to it.
     pub fn finish(mut self) -> Result<()> {
-        attempt("write", &self.place.path.clone(), || match self.landing {
-            Landing::Overwrite => self.overwrite(),
+        with_context("write", &self.resolved.path.clone(), || match self.placement {
+            Placement::Overwrite => self.overwrite(),
             _ => self.substitute(),
         })
     }
 
     fn substitute(&mut self) -> Result<()> {
-        if let Some(old) = &self.place.node {
+        if let Some(old) = &self.resolved.node {
             copy_xattrs(old, &self.file);
         }
-        self.change.or(self.place.node.as_ref().map(Change::like).unwrap_or_default()).apply(&self.file)?;
-        let parents = self.tree.make_parents(&mut self.place, self.change)?;
+        self.change
+            .or(self.resolved.node.as_ref().map(|old| ModeAndOwner::of(&old.meta)).unwrap_or_default())
+            .apply(&self.file)?;
+        let parents = self.ops.make_parents(&mut self.resolved, self.change)?;
         self.take_name().map(|()| parents.keep())
     }
 
     fn take_name(&self) -> Result<()> {
-        self.place.ensure_movable()?;
-        let place = &self.place;
-        if let Landing::Rename(alias) = &self.landing {
-            return alias.rename_to(place);
+        self.resolved.ensure_movable()?;
+        let resolved = &self.resolved;
+        if let Placement::Rename(temp_name) = &self.placement {
+            return temp_name.rename_to(resolved);
         }
         let link =
-            |name| fs::linkat(CWD, fd_path(&self.file), &place.directory, name, AtFlags::SYMLINK_FOLLOW);
-        match link(&place.name) {
+            |name| fs::linkat(CWD, fd_path(&self.file), &resolved.directory, name, AtFlags::SYMLINK_FOLLOW);
+        match link(&resolved.name) {
             Err(Errno::EXIST) => {
-                let alias = Alias::new(&place.directory)?;
-                link(&alias.name)?;
-                alias.rename_to(place)
+                let temp_name = TempName::new(&resolved.directory)?;
+                link(&temp_name.name)?;
+                temp_name.rename_to(resolved)
             }
             linked => Ok(linked?),
         }
     }
 
     fn overwrite(&mut self) -> Result<()> {
-        let target = self.tree.open_regular(&self.place.directory, &self.place.name, OFlags::WRONLY)?;
-        let (old_length, length) = (target.stat.stx_size, self.file.stream_position()?);
+        let target = self.ops.open_regular(&self.resolved.directory, &self.resolved.name, OFlags::WRONLY)?;
+        let old_length = target.meta.size;
+        let length = self.file.stream_position()?;
         let mut target = File::from(target.fd);
         // All that can fail comes before the first byte changes.
         if let Err(errno @ (Errno::NOSPC | Errno::DQUOT)) =
             fs::fallocate(&target, FallocateFlags::KEEP_SIZE, 0, length)
         {
-            // This gives back the blocks that it did get.
+            // Truncating frees the blocks that `fallocate` did get.
             target.set_len(old_length)?;
             return Err(errno.into());
         }

@@ -1,15 +1,15 @@
-//! What the API tells of one file.
+//! The description of one file that the API returns.
 
 use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
-use rustix::fs::{FileType, OFlags, Statx, StatxTimestamp};
+use execd_sys::fs::{Meta, Time};
+use rustix::fs::{FileType, OFlags};
 
-use crate::error::{Result, attempt};
-use crate::lookup::Link;
-use crate::node::kind_of;
-use crate::site::FileOps;
+use crate::error::{Result, with_context};
+use crate::lookup::FinalSymlink;
+use crate::target::FileOps;
 
 /// The end of the year 9999. Dates on the wire cannot be later, or before 1970.
 const LAST_SECOND: i64 = 253_402_300_799;
@@ -36,38 +36,38 @@ pub struct Entry {
     pub mode: u32,
 }
 
-fn time(stamp: StatxTimestamp) -> SystemTime {
-    SystemTime::UNIX_EPOCH + Duration::new(stamp.tv_sec.clamp(0, LAST_SECOND).cast_unsigned(), stamp.tv_nsec)
+fn time(Time(seconds, nanoseconds): Time) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::new(seconds.clamp(0, LAST_SECOND).cast_unsigned(), nanoseconds)
 }
 
 impl FileOps {
-    pub(crate) fn describe(&self, path: &Path, stat: &Statx) -> Entry {
+    pub(crate) fn describe(&self, path: &Path, meta: &Meta) -> Entry {
         Entry {
             path: path.to_string_lossy().into_owned(),
-            kind: match kind_of(stat) {
+            kind: match meta.kind {
                 FileType::RegularFile => Kind::File,
                 FileType::Directory => Kind::Directory,
                 FileType::Symlink => Kind::Symlink,
                 _ => Kind::Other,
             },
-            size: stat.stx_size,
-            modified: time(stat.stx_mtime),
-            changed: time(stat.stx_ctime),
-            owner: self.accounts.users.name(stat.stx_uid),
-            group: self.accounts.groups.name(stat.stx_gid),
-            mode: u32::from(stat.stx_mode) & 0o7777,
+            size: meta.size,
+            modified: time(meta.mtime),
+            changed: time(meta.ctime),
+            owner: self.accounts.users.name(meta.uid),
+            group: self.accounts.groups.name(meta.gid),
+            mode: meta.mode,
         }
     }
 
     /// Describes a symlink itself, not its target.
     pub fn info(&self, path: &str) -> Result<Entry> {
         let path = self.absolute(path)?;
-        attempt("examine", &path, || {
-            let stat = match self.own_file(&path, OFlags::PATH)? {
-                Some(node) => node.stat,
-                None => self.find(&path, Link::Keep)?.existing()?.stat,
+        with_context("examine", &path, || {
+            let meta = match self.own_file(&path, OFlags::PATH)? {
+                Some(node) => node.meta,
+                None => self.find(&path, FinalSymlink::Keep)?.existing()?.meta.clone(),
             };
-            Ok(self.describe(&path, &stat))
+            Ok(self.describe(&path, &meta))
         })
     }
 }

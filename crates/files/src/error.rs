@@ -50,7 +50,7 @@ impl From<Errno> for Error {
 }
 
 /// Runs `work`, and words a bare I/O error as "cannot <action> <path>".
-pub(crate) fn attempt<T>(action: &str, path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn with_context<T>(action: &str, path: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
     match work() {
         Err(Error::Io(error)) => Ok(Err(error).context(format_args!("{action} {path:?}"))?),
         outcome => outcome,

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::iter::Peekable;
 use std::str::Chars;
 
-use crate::walk::Selector;
+use crate::listing::Selector;
 
 const MAX_PATTERN_BYTES: usize = 4096;
 /// Once all braces are multiplied out.
@@ -61,8 +61,8 @@ impl Glob {
         Ok(glob)
     }
 
-    pub fn start(&self) -> Progress<'_> {
-        Progress::new(&self.steps, self.starts.iter().copied())
+    pub fn start(&self) -> GlobState<'_> {
+        GlobState::new(&self.steps, self.starts.iter().copied())
     }
 }
 
@@ -106,7 +106,8 @@ fn class(text: &mut Peekable<Chars>) -> Parsed<Token> {
         text.next_if_eq(&'\\');
         text.next().ok_or("a `[` is not closed")
     };
-    let (negated, mut ranges) = (text.next_if(|next| matches!(next, '!' | '^')).is_some(), Vec::new());
+    let negated = text.next_if(|next| matches!(next, '!' | '^')).is_some();
+    let mut ranges = Vec::new();
     while ranges.is_empty() || text.next_if_eq(&']').is_none() {
         let first = member(text)?;
         let is_range = text.clone().nth(1) != Some(']') && text.next_if_eq(&'-').is_some();
@@ -144,12 +145,12 @@ fn matches(mut tokens: &[Token], name: &str) -> bool {
 }
 
 /// The steps that can come next in one directory.
-pub struct Progress<'a> {
+pub struct GlobState<'a> {
     steps: &'a [Step],
     next: Vec<usize>,
 }
 
-impl<'a> Progress<'a> {
+impl<'a> GlobState<'a> {
     /// `reached` is in ascending order.
     fn new(steps: &'a [Step], reached: impl Iterator<Item = usize>) -> Self {
         let mut next: Vec<usize> = Vec::new();
@@ -164,7 +165,7 @@ impl<'a> Progress<'a> {
     }
 }
 
-impl Selector for Progress<'_> {
+impl Selector for GlobState<'_> {
     fn wants(&self, name: &OsStr, is_directory: bool) -> bool {
         let name = name.to_string_lossy();
         !is_directory
@@ -181,7 +182,7 @@ impl Selector for Progress<'_> {
             Step::Directory(directory) if matches(directory, &name) => Some(index + 1),
             _ => None,
         });
-        Some(Self::new(self.steps, reached)).filter(|progress| !progress.next.is_empty())
+        Some(Self::new(self.steps, reached)).filter(|state| !state.next.is_empty())
     }
 }
 
@@ -190,11 +191,10 @@ mod tests {
     use super::*;
 
     fn finds(pattern: &str, path: &str) -> bool {
-        let (glob, mut names) = (Glob::new(pattern).unwrap(), path.split('/').map(OsStr::new));
+        let glob = Glob::new(pattern).unwrap();
+        let mut names = path.split('/').map(OsStr::new);
         let file = names.next_back().unwrap();
-        names
-            .try_fold(glob.start(), |progress, name| progress.inside(name))
-            .is_some_and(|at| at.wants(file, false))
+        names.try_fold(glob.start(), |state, name| state.inside(name)).is_some_and(|at| at.wants(file, false))
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The file operations, written once for the host, for a chosen identity and for a session.
 //!
-//! A [`FsTarget`] says whose view of the files a request gets. It starts a thread with that identity
+//! An [`FsTarget`] says whose view of the files a request gets. It starts a thread with that identity
 //! and hands it a [`FileOps`], whose methods are the operations. They block, and they work through
 //! open directories, so that what was checked is what is used.
 
@@ -11,6 +11,7 @@ mod draft;
 mod entry;
 mod error;
 mod glob;
+mod listing;
 mod lookup;
 mod lost;
 mod memory;
@@ -21,8 +22,8 @@ mod read;
 mod remove;
 mod rename;
 mod replace;
-mod site;
-mod walk;
+mod target;
+mod tree;
 
 pub use self::confinement::{Allowance, Area, Quota, Sandboxed, TempLocation};
 pub use self::draft::Draft;
@@ -31,4 +32,7 @@ pub use self::error::{Error, Result};
 pub use self::lost::LostArea;
 pub use self::permissions::Permissions;
 pub use self::read::copy_lines;
-pub use self::site::{FileOps, FsTarget};
+pub use self::target::{FileOps, FsTarget};
+/// For the fuzzer.
+#[doc(hidden)]
+pub use self::{glob::Glob, listing::Selector};

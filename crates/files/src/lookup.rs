@@ -12,15 +12,15 @@ use rustix::io::Errno;
 use crate::confinement::{Allowance, TempLocation};
 use crate::error::{Error, Result};
 use crate::node::{Node, open_resolving};
-use crate::permissions::Change;
-use crate::site::{FileOps, Scope};
+use crate::permissions::ModeAndOwner;
+use crate::target::{FileOps, Scope};
 
 /// The kernel's own limit.
 const MAX_SYMLINKS: usize = 40;
 
 /// What to do with a symlink at the end of a path.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Link {
+pub enum FinalSymlink {
     Follow,
     Keep,
 }
@@ -47,7 +47,7 @@ impl ResolvedPath {
     }
 
     pub fn is_mount_point(&self) -> bool {
-        self.innermost().mount() != self.directory.mount()
+        self.innermost().mount_id() != self.directory.mount_id()
     }
 
     /// The kernel guards only the mount points of the caller's own namespace. Removing or renaming
@@ -78,7 +78,7 @@ impl FileOps {
     pub(crate) fn child(&self, directory: &Node, name: &OsStr, flags: OFlags) -> Result<Option<Node>> {
         let opened =
             Node::open(directory, name, flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY);
-        self.proceed()?;
+        self.ensure_alive()?;
         match opened {
             Err(Errno::NOENT) => Ok(None),
             opened => Ok(Some(opened?)),
@@ -90,16 +90,17 @@ impl FileOps {
         self.confinement().map_or(Ok(Some(0)), |confinement| confinement.area_of(directory, node))
     }
 
-    /// The kernel resolves the directories. The last name is taken from there by hand, since a
-    /// write needs the directory that holds it.
-    pub(crate) fn locate(&self, path: &Path, link: Link) -> Result<ResolvedPath> {
+    /// The kernel resolves the directories. The last name is opened separately, since a write needs
+    /// the directory that holds it.
+    pub(crate) fn locate(&self, path: &Path, link: FinalSymlink) -> Result<ResolvedPath> {
         self.ensure_not_lost(path)?;
         let mut here = path.to_owned();
         // The names below `here`, last first.
         let mut below: Vec<OsString> = Vec::new();
-        // Reported only once the place is known to be within reach.
-        let mut obstacle = None;
-        let (mut symlinks, mut link_area) = (0, None);
+        // An error on the way. It is reported only once the path is known to lie in an area.
+        let mut path_error = None;
+        let mut symlinks = 0;
+        let mut link_area = None;
         loop {
             let (parent, name) = here.parent().zip(here.file_name()).unwrap_or((&here, ".".as_ref()));
             let opened = self
@@ -108,7 +109,7 @@ impl FileOps {
                 .and_then(|directory| Ok((self.child(&directory, name, OFlags::PATH)?, directory)));
             let (node, directory) = match opened {
                 Err(error) if name != "." && error.errno().is_some() => {
-                    obstacle = obstacle.or(error.errno().filter(|errno| *errno != Errno::NOENT));
+                    path_error = path_error.or(error.errno().filter(|errno| *errno != Errno::NOENT));
                     below.push(name.into());
                     here.pop();
                     continue;
@@ -120,10 +121,10 @@ impl FileOps {
             };
             let area = self.area_of(&directory, node.as_ref().unwrap_or(&directory))?;
             if let Some(symlink) = node.as_ref().filter(|node| node.kind().is_symlink())
-                && (link == Link::Follow || !below.is_empty())
+                && (link == FinalSymlink::Follow || !below.is_empty())
             {
                 // The kernel may refuse a link that can be read, as `protected_symlinks` has it.
-                obstacle = obstacle
+                path_error = path_error
                     .or(self.open(&here, OFlags::empty()).err().filter(|errno| *errno != Errno::NOENT));
                 symlinks += 1;
                 if symlinks > MAX_SYMLINKS {
@@ -138,7 +139,7 @@ impl FileOps {
             if area.is_none() || !is_whole && link_area.is_some_and(|start| Some(start) != area) {
                 return Err(Error::Outside(path.into()));
             }
-            if let Some(errno) = obstacle {
+            if let Some(errno) = path_error {
                 return Err(errno.into());
             }
             let mut missing = vec![name.to_owned()];
@@ -150,30 +151,30 @@ impl FileOps {
         }
     }
 
-    /// As `locate`, for work that creates nothing: below a file, there is simply nothing.
-    pub(crate) fn find(&self, path: &Path, link: Link) -> Result<ResolvedPath> {
+    /// As `locate`, for work that creates nothing: a path below a file is `NotFound`, not `ENOTDIR`.
+    pub(crate) fn find(&self, path: &Path, link: FinalSymlink) -> Result<ResolvedPath> {
         match self.locate(path, link) {
             Err(error) if error.errno() == Some(Errno::NOTDIR) => Err(Error::NotFound(path.into())),
             located => located,
         }
     }
 
-    pub(crate) fn ensure_writable(&self, place: &ResolvedPath) -> Result<()> {
+    pub(crate) fn ensure_writable(&self, resolved: &ResolvedPath) -> Result<()> {
         if self.confinement().is_some()
-            && fstatvfs(place.innermost())?.f_flag.contains(StatVfsMountFlags::RDONLY)
+            && fstatvfs(resolved.innermost())?.f_flag.contains(StatVfsMountFlags::RDONLY)
         {
-            return Err(Error::ReadOnly(place.path.clone()));
+            return Err(Error::ReadOnly(resolved.path.clone()));
         }
         Ok(())
     }
 
-    pub(crate) fn allowance(&self, node: &Node, medium: TempLocation) -> Option<Box<dyn Allowance>> {
-        self.confinement()?.allowance(node, medium)
+    pub(crate) fn allowance(&self, node: &Node, location: TempLocation) -> Option<Box<dyn Allowance>> {
+        self.confinement()?.allowance(node, location)
     }
 
     /// Makes a directory unless there is one. `change` applies only to a new one.
-    pub(crate) fn make_child(&self, parent: &Node, name: &OsStr, change: Change) -> Result<Node> {
-        // No wider than was asked for, even for a moment.
+    pub(crate) fn make_child(&self, parent: &Node, name: &OsStr, change: ModeAndOwner) -> Result<Node> {
+        // The mode is never wider than was asked for, even for a moment.
         let is_new = match mkdirat(parent, name, Mode::from_raw_mode(change.mode.unwrap_or(0o755))) {
             Err(Errno::EXIST) => false,
             made => made.map(|()| true)?,
@@ -185,22 +186,29 @@ impl FileOps {
         Ok(directory)
     }
 
-    /// Makes the missing directories, with the owner that `change` names, and looks again.
-    pub(crate) fn make_parents(&self, place: &mut ResolvedPath, change: Change) -> Result<NewParents> {
+    /// Makes the missing directories, with the owner that `change` names, and then looks up the last name
+    /// again.
+    pub(crate) fn make_parents(
+        &self,
+        resolved: &mut ResolvedPath,
+        change: ModeAndOwner,
+    ) -> Result<NewParents> {
         let mut made = NewParents(Vec::new());
-        for name in std::mem::take(&mut place.missing) {
-            let directory = self.make_child(&place.directory, &name, Change { mode: None, ..change })?;
-            if self.area_of(&place.directory, &directory)?.is_none() {
-                return Err(Error::Outside(place.path.clone()));
+        for name in std::mem::take(&mut resolved.missing) {
+            let directory =
+                self.make_child(&resolved.directory, &name, ModeAndOwner { mode: None, ..change })?;
+            if self.area_of(&resolved.directory, &directory)?.is_none() {
+                return Err(Error::Outside(resolved.path.clone()));
             }
-            made.0.push((std::mem::replace(&mut place.directory, directory), name));
+            made.0.push((std::mem::replace(&mut resolved.directory, directory), name));
         }
-        place.node = self.child(&place.directory, &place.name, OFlags::PATH)?;
+        resolved.node = self.child(&resolved.directory, &resolved.name, OFlags::PATH)?;
         Ok(made)
     }
 }
 
-/// Directories, each as its parent and name. Unless they are kept, the empty ones go when this is dropped.
+/// Directories, each as its parent and name. Unless they are kept, the empty ones are removed when this
+/// is dropped.
 #[must_use]
 pub(crate) struct NewParents(Vec<(Node, OsString)>);
 

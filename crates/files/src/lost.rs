@@ -12,7 +12,7 @@ use rustix::fs::{CWD, OFlags};
 
 use crate::error::{Error, Result};
 use crate::node::Node;
-use crate::site::FileOps;
+use crate::target::FileOps;
 
 /// Opens the regular file that a session's layers hold at a path relative to their workspace.
 type OpenOwnFile = Box<dyn Fn(&Path) -> io::Result<Option<File>>>;

@@ -10,14 +10,14 @@ pub type Reserve = fn(u64) -> Result<Box<dyn Any>, String>;
 /// Memory is reserved in steps of this size. The first is free, so that a small listing always works.
 const STEP_BYTES: usize = 64 << 10;
 
-/// What one listing holds. Its peak stays reserved until it ends.
-pub(crate) struct Memory {
+/// The memory that one listing holds. Its peak stays reserved until it ends.
+pub(crate) struct ListingMemory {
     reserve: Reserve,
     reservations: Vec<Box<dyn Any>>,
     pub held: usize,
 }
 
-impl Memory {
+impl ListingMemory {
     pub fn new(reserve: Reserve) -> Self {
         Self { reserve, reservations: Vec::new(), held: 0 }
     }

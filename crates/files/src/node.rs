@@ -5,27 +5,18 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags, RawDir, ResolveFlags, Statx, StatxFlags};
+use execd_sys::fs::{Meta, stat};
+use rustix::fs::{self, FileType, Mode, OFlags, RawDir, ResolveFlags};
 use rustix::io::{Errno, Result};
 use rustix::path::Arg;
 
-/// A confined lookup through `..` asks to be repeated if anything was renamed or mounted meanwhile.
+/// A confined lookup through `..` fails with `EAGAIN` if anything was renamed or mounted meanwhile.
 const LOOKUP_TRIES: usize = 256;
 const LISTING_BUFFER_BYTES: usize = 32 << 10;
 
 pub struct Node {
     pub fd: OwnedFd,
-    pub stat: Statx,
-}
-
-/// The status of `name` in `directory`, or with an empty name, of that itself. Follows no symlink.
-pub fn stat(directory: impl AsFd, name: impl Arg) -> Result<Statx> {
-    let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
-    fs::statx(directory, name, flags, StatxFlags::BASIC_STATS | StatxFlags::MNT_ID)
-}
-
-pub fn kind_of(stat: &Statx) -> FileType {
-    FileType::from_raw_mode(stat.stx_mode.into())
+    pub meta: Meta,
 }
 
 pub fn open_resolving(start: impl AsFd, path: &Path, flags: OFlags, resolve: ResolveFlags) -> Result<Node> {
@@ -34,14 +25,14 @@ pub fn open_resolving(start: impl AsFd, path: &Path, flags: OFlags, resolve: Res
     Node::new(tries.find(|opened| !matches!(opened, Err(Errno::AGAIN))).ok_or(Errno::AGAIN)??)
 }
 
-/// A name for something that is not yet complete.
+/// A random name for a file or tree that is still being written.
 pub fn temporary_name() -> OsString {
     format!(".execd-{}", uuid::Uuid::new_v4().simple()).into()
 }
 
 impl Node {
     pub fn new(fd: OwnedFd) -> Result<Self> {
-        Ok(Self { stat: stat(&fd, c"")?, fd })
+        Ok(Self { meta: stat(&fd, c"")?, fd })
     }
 
     pub fn open(directory: impl AsFd, path: impl Arg, flags: OFlags) -> Result<Self> {
@@ -49,32 +40,15 @@ impl Node {
     }
 
     pub fn try_clone(&self) -> std::io::Result<Self> {
-        Ok(Self { fd: self.fd.try_clone()?, stat: self.stat })
+        Ok(Self { fd: self.fd.try_clone()?, meta: self.meta.clone() })
     }
 
     pub fn kind(&self) -> FileType {
-        kind_of(&self.stat)
+        self.meta.kind
     }
 
-    pub fn mode(&self) -> u32 {
-        u32::from(self.stat.stx_mode) & 0o7777
-    }
-
-    pub fn mount(&self) -> u64 {
-        self.stat.stx_mnt_id
-    }
-
-    /// Whether the two are one file, through whichever mounts.
-    pub fn is(&self, other: &Self) -> bool {
-        let key = |stat: &Statx| (stat.stx_dev_major, stat.stx_dev_minor, stat.stx_ino);
-        key(&self.stat) == key(&other.stat)
-    }
-
-    /// The names in this directory, which may be open only as a path. They are read as they are needed.
-    pub fn names(&self) -> Result<impl Iterator<Item = Result<OsString>>> {
-        let listing = Dir::new(fs::openat(self, c".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)?;
-        let names = listing.map(|entry| Ok(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned()));
-        Ok(names.filter(|name| !name.as_ref().is_ok_and(|name| name == "." || name == "..")))
+    pub fn mount_id(&self) -> u64 {
+        self.meta.mount_id
     }
 
     /// Gives `take` each name in this directory, and whether that is a directory too.
@@ -93,7 +67,7 @@ impl Node {
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
             if name != "." && name != ".." {
                 let is_directory = match entry.file_type() {
-                    FileType::Unknown => stat(self, name).is_ok_and(|stat| kind_of(&stat).is_dir()),
+                    FileType::Unknown => stat(self, name).is_ok_and(|meta| meta.is_dir()),
                     kind => kind.is_dir(),
                 };
                 take(name, is_directory)?;

@@ -10,7 +10,7 @@ use rustix::fs::OFlags;
 
 use crate::confinement::Confinement;
 use crate::error::{Error, Result};
-use crate::site::{FileOps, Scope};
+use crate::target::{FileOps, Scope};
 
 /// The kernel's own limit.
 const MAX_PATH_BYTES: usize = 4095;
@@ -27,7 +27,7 @@ impl FileOps {
             Scope::Identity { home } => expand_home(given.into(), Some(home.into())),
             Scope::Session(_) => given.into(),
         };
-        // Else an empty string in a client would name, and could delete, the starting directory.
+        // Otherwise an empty string in a client would name, and could delete, the starting directory.
         if path.as_os_str().is_empty() {
             return Err(Error::Invalid("a path is empty".into()));
         }

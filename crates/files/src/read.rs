@@ -8,10 +8,10 @@ use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use crate::entry::Entry;
-use crate::error::{Error, Result, attempt};
-use crate::lookup::{Link, ResolvedPath};
+use crate::error::{Error, Result, with_context};
+use crate::lookup::{FinalSymlink, ResolvedPath};
 use crate::node::Node;
-use crate::site::FileOps;
+use crate::target::FileOps;
 
 pub(crate) const BLOCK_BYTES: usize = 128 << 10;
 
@@ -31,20 +31,20 @@ impl FileOps {
         ensure_regular(&node).map(|()| node)
     }
 
-    pub(crate) fn read_place(&self, place: &ResolvedPath) -> Result<Node> {
-        ensure_regular(place.existing()?)?;
-        self.open_regular(&place.directory, &place.name, OFlags::RDONLY)
+    pub(crate) fn open_resolved(&self, resolved: &ResolvedPath) -> Result<Node> {
+        ensure_regular(resolved.existing()?)?;
+        self.open_regular(&resolved.directory, &resolved.name, OFlags::RDONLY)
     }
 
     /// Opens a regular file, following symlinks.
     pub fn read(&self, path: &str) -> Result<(File, Entry)> {
         let path = self.absolute(path)?;
-        attempt("read", &path, || {
+        with_context("read", &path, || {
             let node = match self.own_file(&path, OFlags::RDONLY)? {
                 Some(node) => node,
-                None => self.read_place(&self.find(&path, Link::Follow)?)?,
+                None => self.open_resolved(&self.find(&path, FinalSymlink::Follow)?)?,
             };
-            Ok((node.fd.into(), self.describe(&path, &node.stat)))
+            Ok((node.fd.into(), self.describe(&path, &node.meta)))
         })
     }
 }

@@ -1,79 +1,53 @@
-//! Deletes files and trees. A symlink goes itself, and a mount is never entered.
+//! Deletes files and trees. A symlink is never followed, and a mount is never entered.
 
 use std::ffi::OsStr;
 
-use rustix::fs::{AtFlags, OFlags, unlinkat};
+use rustix::fs::{AtFlags, unlinkat};
 use rustix::io::Errno;
 
-use crate::error::{Error, Result, attempt};
-use crate::lookup::{Link, ResolvedPath};
+use crate::error::{Error, Result, with_context};
+use crate::lookup::{FinalSymlink, ResolvedPath};
 use crate::node::Node;
-use crate::site::FileOps;
-use crate::walk::deeper;
+use crate::target::FileOps;
+use crate::tree::SameMount;
 
-/// Some filesystems skip names in a directory that shrinks while it is read. A writer could add names for ever.
+/// Some filesystems skip names in a directory that shrinks while it is read, so one pass may not be
+/// enough. There is a limit because a writer could add names for ever.
 const MAX_PASSES: usize = 32;
-
-fn unlink(directory: &Node, name: &OsStr, flags: AtFlags) -> Result<()> {
-    match unlinkat(directory, name, flags) {
-        Err(Errno::NOENT) => Ok(()),
-        outcome => Ok(outcome?),
-    }
-}
 
 impl FileOps {
     /// Deletes anything but a directory, if it is there.
     pub fn remove_file(&self, path: &str) -> Result<()> {
-        self.remove(path, |place| unlink(&place.directory, &place.name, AtFlags::empty()))
+        self.remove(path, |resolved| match unlinkat(&resolved.directory, &resolved.name, AtFlags::empty()) {
+            Err(Errno::NOENT) => Ok(()),
+            outcome => Ok(outcome?),
+        })
     }
 
     /// Deletes anything, with all below it, if it is there.
     pub fn remove_tree(&self, path: &str) -> Result<()> {
-        self.remove(path, |place| self.erase(&place.directory, &place.name, 0))
+        self.remove(path, |resolved| self.remove_entry(&resolved.directory, &resolved.name))
     }
 
     fn remove(&self, path: &str, remove: impl FnOnce(&ResolvedPath) -> Result<()>) -> Result<()> {
         let path = self.absolute(path)?;
-        attempt("delete", &path, || {
-            let place = match self.find(&path, Link::Keep) {
+        with_context("delete", &path, || {
+            let resolved = match self.find(&path, FinalSymlink::Keep) {
                 Err(Error::NotFound(_)) => return Ok(()),
                 found => found?,
             };
-            self.ensure_writable(&place)?;
-            place.ensure_movable()?;
-            if place.node.is_some() { remove(&place) } else { Ok(()) }
+            self.ensure_writable(&resolved)?;
+            resolved.ensure_movable()?;
+            if resolved.node.is_some() { remove(&resolved) } else { Ok(()) }
         })
     }
 
-    /// Opens `name` as a path, unless something is mounted on it.
-    pub(crate) fn own_child(&self, directory: &Node, name: &OsStr) -> Result<Option<Node>> {
-        match self.child(directory, name, OFlags::PATH)? {
-            Some(node) if node.mount() != directory.mount() => {
-                Err(Error::other(format!("{name:?}, inside it, is a mount point")))
-            }
-            node => Ok(node),
-        }
-    }
-
-    pub(crate) fn erase(&self, directory: &Node, name: &OsStr, depth: usize) -> Result<()> {
-        let Some(node) = self.own_child(directory, name)? else { return Ok(()) };
-        if !node.kind().is_dir() {
-            return unlink(directory, name, AtFlags::empty());
-        }
+    pub(crate) fn remove_entry(&self, directory: &Node, name: &OsStr) -> Result<()> {
         for _ in 0..MAX_PASSES {
-            // First, since an empty directory need not be readable.
-            if unlink(directory, name, AtFlags::REMOVEDIR).is_ok() {
+            if execd_sys::fs::remove(&SameMount(self), directory, name)? {
                 return Ok(());
             }
-            let mut is_empty = true;
-            for inner in node.names()? {
-                is_empty = false;
-                self.erase(&node, &inner?, deeper(depth)?)?;
-            }
-            if is_empty {
-                break;
-            }
         }
-        unlink(directory, name, AtFlags::REMOVEDIR)
+        Err(Errno::NOTEMPTY.into())
     }
 }

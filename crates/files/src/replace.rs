@@ -8,19 +8,19 @@ use memchr::memmem::Finder;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::draft::Draft;
-use crate::error::{Error, Result, attempt};
-use crate::lookup::{Link, ResolvedPath};
-use crate::permissions::Change;
+use crate::error::{Error, Result, with_context};
+use crate::lookup::{FinalSymlink, ResolvedPath};
+use crate::permissions::ModeAndOwner;
 use crate::read::BLOCK_BYTES;
-use crate::site::FileOps;
+use crate::target::FileOps;
 
-/// Two replacements in one file take turns, or the later would undo the earlier.
-fn take_turn(place: &ResolvedPath) -> MutexGuard<'static, ()> {
-    static TURNS: [Mutex<()>; 256] = [const { Mutex::new(()) }; 256];
-    let stat = &place.directory.stat;
+/// Two replacements in one file must not overlap, or the later would undo the earlier.
+fn lock_file(resolved: &ResolvedPath) -> MutexGuard<'static, ()> {
+    static LOCKS: [Mutex<()>; 256] = [const { Mutex::new(()) }; 256];
+    let directory = &resolved.directory.meta;
     let hash =
-        BuildHasherDefault::<DefaultHasher>::new().hash_one((stat.stx_dev_minor, stat.stx_ino, &place.name));
-    TURNS[usize::from(hash.to_le_bytes()[0])].lock()
+        BuildHasherDefault::<DefaultHasher>::new().hash_one((directory.dev, directory.inode, &resolved.name));
+    LOCKS[usize::from(hash.to_le_bytes()[0])].lock()
 }
 
 impl FileOps {
@@ -30,21 +30,22 @@ impl FileOps {
         if old.is_empty() {
             return Err(Error::Invalid(format!("`old` is empty for {path:?}")));
         }
-        attempt("edit", &path, || {
-            let mut place = self.find(&path, Link::Follow)?;
-            self.ensure_writable(&place)?;
-            let _turn = take_turn(&place);
-            let node = self.read_place(&place)?;
-            let (mut file, has_other_names) = (File::from(node.fd.try_clone()?), node.stat.stx_nlink > 1);
+        with_context("edit", &path, || {
+            let mut resolved = self.find(&path, FinalSymlink::Follow)?;
+            self.ensure_writable(&resolved)?;
+            let _lock = lock_file(&resolved);
+            let node = self.open_resolved(&resolved)?;
+            let mut file = File::from(node.fd.try_clone()?);
+            let has_other_names = node.meta.links > 1;
             // A file without a match is not written, so it does not enter an overlay's layer.
-            if rewrite(&mut file, old, b"", |_| self.proceed())? == 0 {
+            if rewrite(&mut file, old, b"", |_| self.ensure_alive())? == 0 {
                 return Ok(0);
             }
             file.rewind()?;
-            place.node = Some(node);
-            let mut draft = Draft::begin(self, place, Change::default(), has_other_names)?;
+            resolved.node = Some(node);
+            let mut draft = Draft::begin(self, resolved, ModeAndOwner::default(), has_other_names)?;
             let count =
-                rewrite(&mut file, old, new, |bytes| self.proceed().and_then(|()| draft.write(bytes)))?;
+                rewrite(&mut file, old, new, |bytes| self.ensure_alive().and_then(|()| draft.write(bytes)))?;
             draft.finish().map(|()| count)
         })
     }
@@ -56,8 +57,11 @@ fn rewrite(
     new: &[u8],
     mut emit: impl FnMut(&[u8]) -> Result<()>,
 ) -> Result<u64> {
-    let (finder, block) = (Finder::new(old), BLOCK_BYTES.max(old.len()));
-    let (mut input, mut output, mut count) = (Vec::new(), Vec::new(), 0);
+    let finder = Finder::new(old);
+    let block = BLOCK_BYTES.max(old.len());
+    let mut input = Vec::new();
+    let mut output = Vec::new();
+    let mut count = 0;
     loop {
         let is_last = source.by_ref().take(block as u64).read_to_end(&mut input)? < block;
         let mut done = 0;
@@ -89,7 +93,8 @@ mod tests {
     #[test]
     fn matches_are_found_across_blocks() {
         for padding in BLOCK_BYTES - 6..=BLOCK_BYTES {
-            let (text, mut result) = (format!("{}ababa-aba", "x".repeat(padding)).repeat(2), Vec::new());
+            let text = format!("{}ababa-aba", "x".repeat(padding)).repeat(2);
+            let mut result = Vec::new();
             let count = rewrite(text.as_bytes(), b"aba", b"<aba>", |bytes| {
                 result.extend_from_slice(bytes);
                 Ok(())

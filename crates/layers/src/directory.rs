@@ -8,14 +8,14 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use execd_sys::fd::fd_path;
+use execd_sys::fs::{Meta, dir_entries, stat};
 use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::meta::{self, Attributes, Meta};
+use crate::attributes::Attributes;
 use crate::reader::{self, OWN_UID};
 
 const OWNER_BITS: u32 = 0o700;
@@ -35,8 +35,8 @@ impl Need {
 
 pub struct Directory {
     fd: OwnedFd,
-    /// The mode to go back to, while a permission is on loan.
-    true_mode: Option<u32>,
+    /// The mode to restore on drop, if the owner's permissions were added to it.
+    original_mode: Option<u32>,
 }
 
 /// Turns "there is no such thing, of that kind" into `None`.
@@ -57,26 +57,26 @@ impl Directory {
         Self::reopen(fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?, need)
     }
 
-    /// Opens the directory behind an `O_PATH` descriptor.
-    pub fn reopen(pinned: OwnedFd, need: Need) -> io::Result<Self> {
-        let mut true_mode = None;
+    /// Opens the directory behind an `O_PATH` fd.
+    pub fn reopen(path_fd: OwnedFd, need: Need) -> io::Result<Self> {
+        let mut original_mode = None;
         if need.may_chmod() {
-            let meta = meta::stat(&pinned, "")?;
+            let meta = stat(&path_fd, "")?;
             if meta.uid == *OWN_UID && meta.mode & OWNER_BITS != OWNER_BITS {
-                fs::chmod(fd_path(&pinned), Mode::from_raw_mode(meta.mode | OWNER_BITS))?;
-                true_mode = Some(meta.mode);
+                fs::chmod(fd_path(&path_fd), Mode::from_raw_mode(meta.mode | OWNER_BITS))?;
+                original_mode = Some(meta.mode);
             }
         }
-        Ok(Self { fd: reader::open(&pinned, Path::new("."), OFlags::DIRECTORY)?, true_mode })
+        Ok(Self { fd: reader::open(&path_fd, Path::new("."), OFlags::DIRECTORY)?, original_mode })
     }
 
     /// The directory at `path` below this one, if there is one.
     pub fn child(&self, path: impl AsRef<Path>, need: Need) -> io::Result<Option<Self>> {
         let open = |flags| reader::open(self, path.as_ref(), flags | OFlags::DIRECTORY);
         if_present(if need.may_chmod() {
-            open(OFlags::PATH).and_then(|pinned| Self::reopen(pinned, need))
+            open(OFlags::PATH).and_then(|path_fd| Self::reopen(path_fd, need))
         } else {
-            open(OFlags::RDONLY).map(|fd| Self { fd, true_mode: None })
+            open(OFlags::RDONLY).map(|fd| Self { fd, original_mode: None })
         })
     }
 
@@ -84,13 +84,13 @@ impl Directory {
         self.child(name, need)?.ok_or_else(|| io::Error::other("the directory has just been replaced"))
     }
 
-    pub fn has_loan(&self) -> bool {
-        self.true_mode.is_some()
+    pub fn is_mode_widened(&self) -> bool {
+        self.original_mode.is_some()
     }
 
     pub fn meta(&self) -> io::Result<Meta> {
-        let meta = meta::stat(self, "")?;
-        Ok(Meta { mode: self.true_mode.unwrap_or(meta.mode), ..meta })
+        let meta = stat(self, "")?;
+        Ok(Meta { mode: self.original_mode.unwrap_or(meta.mode), ..meta })
     }
 
     pub fn attributes(&self) -> io::Result<Attributes> {
@@ -98,30 +98,22 @@ impl Directory {
     }
 
     pub fn stat(&self, name: &OsStr) -> io::Result<Option<Meta>> {
-        if_present(self.at(name, |start, name| meta::stat(start, name)))
+        if_present(self.at(name, |start, name| Ok(stat(start, name)?)))
     }
 
     /// Its entries in no order. A kind may be `Unknown`.
     pub fn entries(&self) -> io::Result<Vec<(OsString, FileType)>> {
-        let mut entries = Vec::new();
-        for entry in self.list()? {
-            let entry = entry?;
-            if !matches!(entry.file_name().to_bytes(), b"." | b"..") {
-                entries.push((OsStr::from_bytes(entry.file_name().to_bytes()).into(), entry.file_type()));
-            }
-        }
-        Ok(entries)
+        self.list()?.collect()
     }
 
     pub fn is_empty(&self) -> io::Result<bool> {
-        // Two of them are `.` and `..`.
-        Ok(self.list()?.nth(2).transpose()?.is_none())
+        Ok(self.list()?.next().transpose()?.is_none())
     }
 
     /// Opens a regular file. Never blocks, even if a FIFO has just taken its place.
     pub fn open_file(&self, name: &OsStr) -> io::Result<(File, Meta, Attributes)> {
         let fd = reader::open(self, Path::new(name), OFlags::NONBLOCK | OFlags::NOCTTY)?;
-        let meta = meta::stat(&fd, "")?;
+        let meta = stat(&fd, "")?;
         if meta.kind != FileType::RegularFile {
             return Err(io::Error::other("the file has just been replaced"));
         }
@@ -133,7 +125,7 @@ impl Directory {
         self.at(name, |start, name| Ok(fs::readlinkat(start, name, Vec::new())?.into_bytes()))
     }
 
-    /// Makes a call on an entry: by its name or, if this directory may not be searched, by a descriptor.
+    /// Makes a call on an entry: by its name or, if this directory may not be searched, by an fd.
     fn at<T>(&self, name: &OsStr, call: impl Fn(BorrowedFd, &OsStr) -> io::Result<T>) -> io::Result<T> {
         match call(self.as_fd(), name) {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::ACCESS) => {
@@ -144,14 +136,14 @@ impl Directory {
     }
 
     /// Reads its entries from the start, whoever else is reading them.
-    fn list(&self) -> io::Result<fs::Dir> {
-        Ok(fs::Dir::new(reader::open(self, Path::new("."), OFlags::DIRECTORY)?)?)
+    fn list(&self) -> io::Result<impl Iterator<Item = io::Result<(OsString, FileType)>>> {
+        dir_entries(reader::open(self, Path::new("."), OFlags::DIRECTORY)?)
     }
 
-    /// As [`Attributes::apply`]. This ends any loan, so do it last.
+    /// As [`Attributes::apply`]. This also takes away any added permission, so do it last.
     pub fn set_attributes(&mut self, attributes: &Attributes) -> io::Result<Vec<OsString>> {
         let unsupported = attributes.apply(&*self)?;
-        self.true_mode = None;
+        self.original_mode = None;
         Ok(unsupported)
     }
 }
@@ -164,7 +156,7 @@ impl AsFd for Directory {
 
 impl Drop for Directory {
     fn drop(&mut self) {
-        if let Some(mode) = self.true_mode {
+        if let Some(mode) = self.original_mode {
             let _ = fs::fchmod(&self.fd, Mode::from_raw_mode(mode));
         }
     }

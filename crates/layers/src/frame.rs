@@ -1,65 +1,68 @@
-//! One directory as a session sees it, made of its namesakes in the layers and the workspace.
+//! One directory as a session sees it: the directories at that path in the layers and the workspace, merged.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use execd_sys::fs::{Meta, Time};
 use rustix::fs::FileType;
 
+use crate::attributes::Attributes;
 use crate::directory::Directory;
-use crate::meta::{Attributes, Markers, Meta, Time};
+use crate::lookup::LevelDir;
+use crate::markers::Markers;
 
-/// A directory in one layer, or in the workspace, whose level is the last.
-#[derive(Clone)]
-pub struct Source {
-    pub level: usize,
-    pub directory: Rc<Directory>,
-}
-
+/// An entry that is not a directory.
 pub struct Leaf {
     pub name: OsString,
     pub meta: Meta,
-    /// What holds it.
-    pub source: Source,
+    /// The directory that holds it.
+    pub parent: LevelDir,
     pub in_layer: bool,
 }
 
 impl Leaf {
-    /// The same for all names of one file. The workspace's links do not count: the session sees
-    /// them come apart on a write.
+    /// A key that all hard links to one file share. The workspace's links have none, since a copy-up
+    /// breaks them.
     pub fn link_key(&self) -> Option<(usize, u64)> {
-        (self.in_layer && self.meta.links > 1).then_some((self.source.level, self.meta.inode))
+        (self.in_layer && self.meta.links > 1).then_some((self.parent.level, self.meta.inode))
     }
 }
 
 pub struct Frame {
     pub name: OsString,
     pub meta: Meta,
-    /// Newest first.
-    pub sources: Vec<Source>,
+    /// The directories that merge into this one, newest first.
+    pub dirs: Vec<LevelDir>,
     /// The workspace's directory at the same path.
-    pub target: Option<Rc<Directory>>,
-    /// When it entered the layers or, where the filesystem does not say, its inode.
+    pub workspace_dir: Option<Rc<Directory>>,
+    /// Tells it from a later directory at the same path: `(0, btime)` of its oldest copy in the layers,
+    /// or `(inode, None)` on a filesystem without btimes.
     pub identity: (u64, Option<Time>),
-    /// Set if it replaces what lies beneath instead of adding to it: since when that has been out of sight.
+    /// Set if it replaces what lies beneath instead of adding to it: since when it has hidden that.
     pub hidden_since: Option<Time>,
-    /// Where its content lies beneath the top layer, if it or a parent was renamed.
+    /// Where its content lies beneath the upper layer, if it or a parent was renamed.
     pub moved_from: Option<PathBuf>,
-    /// Sorted, each with its place in `sources`.
+    /// Sorted, each with its index in `dirs`.
     names: Vec<(OsString, usize)>,
     visited: usize,
-    /// How many of `sources` were listed.
+    /// How many of `dirs` were listed.
     listed: usize,
 }
 
 impl Frame {
-    pub fn new(name: OsString, meta: Meta, sources: Vec<Source>, target: Option<Rc<Directory>>) -> Self {
+    pub fn new(
+        name: OsString,
+        meta: Meta,
+        dirs: Vec<LevelDir>,
+        workspace_dir: Option<Rc<Directory>>,
+    ) -> Self {
         Self {
             name,
             meta,
-            sources,
-            target,
+            dirs,
+            workspace_dir,
             identity: (0, None),
             hidden_since: None,
             moved_from: None,
@@ -69,31 +72,33 @@ impl Frame {
         }
     }
 
-    /// Its directory in the top layer.
-    pub fn top(&self) -> Option<&Directory> {
-        self.sources.first().filter(|source| source.level == 0).map(|source| &*source.directory)
+    /// Its directory in the upper layer.
+    pub fn upper(&self) -> Option<&Directory> {
+        self.dirs.first().filter(|dir| dir.level == 0).map(|dir| &*dir.directory)
     }
 
-    /// The sources that only show through.
-    pub fn beneath(&self) -> &[Source] {
-        &self.sources[self.listed..]
+    /// The directories whose entries the walk does not report.
+    pub fn beneath(&self) -> &[LevelDir] {
+        &self.dirs[self.listed..]
     }
 
     pub fn attributes(&self) -> io::Result<Attributes> {
-        Attributes::read(&self.sources[0].directory, &self.meta)
+        Attributes::read(&self.dirs[0].directory, &self.meta)
     }
 
-    /// Whether the session made it in the top layer, where nothing says so yet.
+    /// Whether the session created it in the upper layer, and it is not yet marked opaque.
     pub fn is_new(&self, markers: Markers) -> io::Result<bool> {
-        match self.top() {
-            Some(top) if self.sources.len() == 1 && self.hidden_since.is_none() => Ok(!markers.is_copy(top)?),
+        match self.upper() {
+            Some(upper) if self.dirs.len() == 1 && self.hidden_since.is_none() => {
+                Ok(!markers.is_copy(upper)?)
+            }
             _ => Ok(false),
         }
     }
 
     /// The entry that the overlay would find under this name, which may be a whiteout, and what holds it.
     pub fn newest(&self, name: &OsStr) -> io::Result<Option<(&Directory, Meta)>> {
-        for Source { directory, .. } in &self.sources {
+        for LevelDir { directory, .. } in &self.dirs {
             if let Some(meta) = directory.stat(name)? {
                 return Ok(Some((directory, meta)));
             }
@@ -104,16 +109,16 @@ impl Frame {
     /// What each layer has under this name here, oldest first.
     pub fn versions(&self, name: &OsStr) -> io::Result<Vec<(&Directory, Meta)>> {
         let is_in_layer =
-            |source: &&Source| self.target.as_ref().is_none_or(|own| !Rc::ptr_eq(own, &source.directory));
+            |dir: &&LevelDir| self.workspace_dir.as_ref().is_none_or(|own| !Rc::ptr_eq(own, &dir.directory));
         let mut versions = Vec::new();
-        for Source { directory, .. } in self.sources.iter().rev().filter(is_in_layer) {
+        for LevelDir { directory, .. } in self.dirs.iter().rev().filter(is_in_layer) {
             versions.extend(directory.stat(name)?.map(|meta| (&**directory, meta)));
         }
         Ok(versions)
     }
 
     /// Whether the file of this name entered the layers as a copy. The overlay also marks what it
-    /// copies from a frozen layer, so the oldest version decides.
+    /// copies from a lower layer, so the oldest version decides.
     pub fn began_as_copy(&self, name: &OsStr, markers: Markers) -> io::Result<bool> {
         match self.versions(name)?.first() {
             Some((holder, meta)) if meta.kind.is_file() => markers.is_copy(holder.open_file(name)?.0),
@@ -123,50 +128,52 @@ impl Frame {
 
     /// What the workspace has under this name here.
     pub fn existing(&self, name: &OsStr) -> io::Result<Option<Meta>> {
-        self.target.as_ref().map_or(Ok(None), |target| target.stat(name))
+        self.workspace_dir.as_ref().map_or(Ok(None), |workspace_dir| workspace_dir.stat(name))
     }
 
-    /// The entries of `target` that this directory hides, with nothing in their place.
+    /// The entries of `workspace_dir` that this directory hides, with nothing in their place.
     pub fn hidden_names(&self) -> io::Result<Vec<OsString>> {
-        let (Some(target), Some(_)) = (&self.target, self.hidden_since) else { return Ok(Vec::new()) };
-        let names = target.entries()?.into_iter().map(|(name, _)| name);
+        let (Some(workspace_dir), Some(_)) = (&self.workspace_dir, self.hidden_since) else {
+            return Ok(Vec::new());
+        };
+        let names = workspace_dir.entries()?.into_iter().map(|(name, _)| name);
         Ok(names.filter(|name| self.names.binary_search_by_key(&name, |(name, _)| name).is_err()).collect())
     }
 
     /// Lists the levels above `reported` or, in a replaced directory, all of them.
     pub fn listed(mut self, reported: usize, workspace_level: usize) -> io::Result<Self> {
-        let (replaces, mut entries) = (self.hidden_since.is_some(), Vec::new());
-        for (place, source) in self.sources.iter().enumerate() {
-            if replaces || source.level < reported {
+        let replaces = self.hidden_since.is_some();
+        let mut entries = Vec::new();
+        for (index, dir) in self.dirs.iter().enumerate() {
+            if replaces || dir.level < reported {
                 self.listed += 1;
-                entries
-                    .extend(source.directory.entries()?.into_iter().map(|(name, kind)| (name, place, kind)));
+                entries.extend(dir.directory.entries()?.into_iter().map(|(name, kind)| (name, index, kind)));
             }
         }
         // The sort is stable, so the newest entry is the one that stays.
         entries.sort_by(|a, b| a.0.cmp(&b.0));
         entries.dedup_by(|later, earlier| later.0 == earlier.0);
-        for (name, place, kind) in entries {
-            let Source { level, directory } = &self.sources[place];
+        for (name, index, kind) in entries {
+            let LevelDir { level, directory } = &self.dirs[index];
             // In a replaced directory, a deletion is just an absence.
             let may_be_absent = replaces
                 && *level < workspace_level
                 && matches!(kind, FileType::CharacterDevice | FileType::Unknown);
             if !(may_be_absent && directory.stat(&name)?.is_some_and(|meta| meta.is_whiteout())) {
-                self.names.push((name, place));
+                self.names.push((name, index));
             }
         }
         Ok(self)
     }
 
     /// The next name, and what holds it.
-    pub fn advance(&mut self) -> Option<(OsString, Source)> {
-        let (name, place) = self.names.get(self.visited)?;
+    pub fn advance(&mut self) -> Option<(OsString, LevelDir)> {
+        let (name, index) = self.names.get(self.visited)?;
         self.visited += 1;
-        Some((name.clone(), self.sources[*place].clone()))
+        Some((name.clone(), self.dirs[*index].clone()))
     }
 
-    /// For a directory that the workspace lacks.
+    /// Whether it lists no name. For a directory that the workspace lacks, that means it is empty.
     pub fn is_empty(&self) -> bool {
         self.names.is_empty()
     }

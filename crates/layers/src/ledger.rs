@@ -11,19 +11,21 @@ use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
 use execd_sys::fd::fd_path;
+use execd_sys::fs::{Meta, Time};
 use serde::{Deserialize, Serialize};
 
-use crate::commit::Baselines;
+use crate::attributes::Attributes;
+use crate::baseline::Baselines;
+use crate::error::LayerError;
 use crate::frame::Leaf;
-use crate::layer::LayerError;
-use crate::meta::{Attributes, Meta, Time};
 use crate::walk::{Visit, Walk};
 
 pub const FILE_NAME: &str = "ledger";
 
+/// What the layer held at one path.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stamp {
-    /// With whether the workspace had anything there.
+    /// A whiteout, with whether the workspace had anything there.
     Deleted(bool),
     Leaf(LeafStamp),
     Directory(DirectoryStamp),
@@ -32,19 +34,20 @@ pub enum Stamp {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LeafStamp {
     pub inode: u64,
-    pub modified: Time,
-    pub changed: Time,
+    pub mtime: Time,
+    pub ctime: Time,
     /// XXH3 of its content and attributes.
     pub digest: u128,
-    /// When the workspace got it. `NEVER` while the commit is in progress.
+    /// When the workspace got it. `Time::MAX` while the commit is in progress.
     pub put_at: Time,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DirectoryStamp {
+    /// As `Frame::identity`.
     pub identity: (u64, Option<Time>),
     pub attributes: Attributes,
-    pub modified: Time,
+    pub mtime: Time,
     /// Whether it hides the workspace's directory, instead of adding to it.
     pub replaces: bool,
     /// Whether it hid any entry. Diff still marks it opaque once commit has removed them.
@@ -129,7 +132,7 @@ impl Ledger {
         write().context("write the ledger")
     }
 
-    /// For a layer that has none yet.
+    /// Writes it for a layer that has no ledger yet.
     pub fn write_first(&self, layer: &Path) -> io::Result<()> {
         self.write(&layer.join(FILE_NAME)).map(drop)
     }
@@ -144,12 +147,13 @@ impl Ledger {
         fs::copy(fd_path(file), to.join(FILE_NAME)).map(drop).context("copy the ledger")
     }
 
-    /// Moving files back changed their change times, which must not pass for someone else's work.
+    /// Records an undo that started at `began`. Moving files back changed their ctimes,
+    /// which must not pass for someone else's work.
     pub fn note_undo(layer: &Path, draft: &Path, began: Time) -> io::Result<()> {
-        Self::update(layer, draft, |ledger| ledger.undone.push((began, Time::clean_mark())))
+        Self::update(layer, draft, |ledger| ledger.undone.push((began, Time::strict_mark())))
     }
 
-    /// Replaces the ledger of `layer` with a changed one, by way of `draft`.
+    /// Replaces the ledger of `layer` with a changed one, through the temporary file `draft`.
     pub fn update(layer: &Path, draft: &Path, change: impl FnOnce(&mut Self)) -> io::Result<()> {
         let mut ledger = Self::load(layer)?;
         change(&mut ledger);
@@ -158,17 +162,17 @@ impl Ledger {
 
     /// When someone last changed this entry of the workspace, not counting an undo.
     pub fn last_change(&self, meta: &Meta) -> Time {
-        match self.undone.iter().find(|(from, to)| *from < meta.changed && meta.latest_ctime() <= *to) {
+        match self.undone.iter().find(|(from, to)| *from < meta.ctime && meta.latest_ctime() <= *to) {
             // The undo has erased the ctime, but the mtime still shows an earlier write.
-            Some((from, _)) if !meta.is_dir() && meta.modified <= *from => meta.modified,
-            Some(_) => Time::ALWAYS,
+            Some((from, _)) if !meta.is_dir() && meta.mtime <= *from => meta.mtime,
+            Some(_) => Time::MIN,
             None => meta.latest_ctime(),
         }
     }
 
     /// The same, and not counting a directory's gaining or losing entries.
     pub fn last_own_change(&self, meta: &Meta) -> Time {
-        if meta.only_gained_or_lost_entries() { Time::ALWAYS } else { self.last_change(meta) }
+        if meta.only_gained_or_lost_entries() { Time::MIN } else { self.last_change(meta) }
     }
 
     pub fn is_blank(&self) -> bool {
@@ -186,7 +190,7 @@ impl Ledger {
         self.stamps.retain(|path, stamp| keep(Path::new(path), stamp));
     }
 
-    /// Gives the files that the commit has just put their time.
+    /// Sets `put_at` for the files that the commit has just written.
     pub fn date(&mut self, now: Time) {
         for stamp in self.stamps.values_mut() {
             if let Stamp::Leaf(LeafStamp { put_at, .. }) = stamp {
@@ -197,14 +201,15 @@ impl Ledger {
 
     /// When the layer last held nothing uncommitted at `path`. Conflicts go by `baselines` instead.
     pub fn fresh_at(&self, path: &Path, began: Time) -> Time {
-        began.max(covering(&self.revived, path).copied().or(self.settled_at).unwrap_or(Time::ALWAYS))
+        began.max(covering(&self.revived, path).copied().or(self.settled_at).unwrap_or(Time::MIN))
     }
 
-    /// Goes back to the layers of `walk`, whose ledger was `then`. The session sees the workspace
+    /// For a rollback to the layers of `walk`, whose ledger was `then`. The session sees the workspace
     /// again wherever they hold nothing, and may change those paths anew. What they do hold is as
     /// old as it was, whatever has been committed or reset since.
     pub fn rewind(&mut self, mut walk: Walk, then: &Self) -> Result<(), LayerError> {
-        let (mut held, mut merging) = (BTreeMap::new(), HashSet::<PathBuf>::new());
+        let mut held = BTreeMap::new();
+        let mut merging = HashSet::<PathBuf>::new();
         let mut baselines = BTreeMap::new();
         while let Some(visit) = walk.next()? {
             let path = match visit {
@@ -219,7 +224,7 @@ impl Ledger {
                 Visit::Leaf(Leaf { name, .. }) | Visit::Deleted(name, _) => walk.path().join(name),
                 Visit::Leave => continue,
             };
-            held.insert(sort_key(&path), then.fresh_at(&path, Time::ALWAYS));
+            held.insert(sort_key(&path), then.fresh_at(&path, Time::MIN));
             baselines.insert(sort_key(&path), then.baselines.of_tree(&path));
         }
         self.baselines.rewind(baselines, &then.baselines);

@@ -1,22 +1,42 @@
 //! Overlay layers: making, stacking, walking, exporting and committing them.
 //!
-//! A session writes to an upper layer. That lies on any number of lower layers, and those on the
+//! A session writes to an upper layer. That lies on up to sixteen lower layers, and those on the
 //! workspace. An upper layer on disk is a directory with an overlay's `upper` and `work`, its
 //! `origin.json`, and the `ledger` of its last commit.
 //!
-//! Everything here blocks, works through open directories, and follows no symlink.
+//! | To see how | Read |
+//! |---|---|
+//! | a layer is made, and what lies under it | `layer`, `origin`, `lower` |
+//! | a checkpoint, a fork and a rollback stack layers | `snapshot`, `store`, `squash` |
+//! | a stack of layers is read as changes | `walk`, `lookup` |
+//! | the changes become a list, a tar or a patch | `export/` |
+//! | a commit applies them | `commit/` |
+//! | a commit detects a conflict | `commit/conflict`, `baseline` |
+//!
+//! `commit/` and `export/` use the other modules, and none of those uses them. Everything here blocks,
+//! works through open directories, and follows no symlink.
 
+mod attributes;
+mod baseline;
 mod commit;
 mod copy;
 mod directory;
+mod entry_kind;
+mod error;
 mod export;
+mod fingerprint;
 mod frame;
+mod git_index;
+mod inspector;
 mod layer;
 mod ledger;
+mod lookup;
 mod lost;
-mod meta;
+mod lower;
+mod markers;
+mod origin;
 mod overlay;
-mod probe;
+mod random_name;
 pub mod reader;
 mod rename;
 mod snapshot;
@@ -26,12 +46,15 @@ mod tree;
 mod walk;
 mod workspace;
 
+pub use execd_sys::fs::Time;
+
 pub use self::commit::{CommitOptions, CommitReport, Journals, Part, Strategy, commit};
-pub use self::export::{Change, ChangeKind, EntryKind};
-pub use self::layer::{Layer, LayerError, UPPER, UpperLocation, WORK, furnish};
-pub use self::meta::Time;
-pub use self::overlay::{Layers, Upper};
-pub use self::probe::Probe;
+pub use self::entry_kind::EntryKind;
+pub use self::error::LayerError;
+pub use self::export::{Change, ChangeKind};
+pub use self::inspector::Probe;
+pub use self::layer::{Layer, UpperLocation, furnish};
+pub use self::overlay::{Layers, UPPER, Upper, WORK};
 pub use self::rename::MountContext;
 pub use self::snapshot::{Budget, LayerSnapshot, LayerSwap, allow_remount};
 pub use self::store::{LayerStore, LowerLayer};

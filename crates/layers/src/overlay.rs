@@ -4,6 +4,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+/// The two directories in a layer's directory: the overlay's `upperdir` and its `workdir`.
+pub const UPPER: &str = "upper";
+pub const WORK: &str = "work";
+
 /// Where an overlay keeps its changes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Upper {

@@ -18,11 +18,11 @@ use std::time::Duration;
 
 use execd_sys::IoContext;
 use execd_sys::frames::{Incoming, Outgoing};
+use execd_sys::fs::xattr;
 use execd_sys::process::host::Claim;
 use execd_sys::process::map_own_ids;
 use nix::sched::{CloneFlags, unshare};
 use parking_lot::Mutex;
-use rustix::buffer::spare_capacity;
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, getegid, geteuid, set_dumpable_behavior};
@@ -32,16 +32,14 @@ use serde::{Deserialize, Serialize};
 pub const COMMAND: &str = "--layer-reader";
 /// A request is one system call. A child that takes this long has been stopped.
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// The kernel's limit on an attribute's value.
-const MAX_XATTR_BYTES: usize = 64 << 10;
 
 pub(super) static OWN_UID: LazyLock<u32> = LazyLock::new(|| geteuid().as_raw());
 static READER: Mutex<Option<Reader>> = Mutex::new(None);
 
-/// Each carries the descriptor that it starts from.
+/// Each carries the fd that it starts from.
 #[derive(Serialize, Deserialize)]
 enum Request {
-    /// The reply carries the new descriptor.
+    /// The reply carries the new fd.
     Open {
         path: OsString,
         flags: u32,
@@ -58,19 +56,13 @@ impl Request {
             Self::Open { path, flags } => {
                 Ok((Vec::new(), vec![open_directly(start, path.as_ref(), OFlags::from_bits_retain(*flags))?]))
             }
-            Self::Xattr(name) => Ok((xattr_directly(start, name)?, Vec::new())),
+            Self::Xattr(name) => Ok((xattr::value(start, name)?, Vec::new())),
         }
     }
 }
 
 fn open_directly(parent: BorrowedFd, path: &Path, flags: OFlags) -> Result<OwnedFd, Errno> {
     fs::openat2(parent, path, flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
-}
-
-fn xattr_directly(file: BorrowedFd, name: &OsStr) -> Result<Vec<u8>, Errno> {
-    let mut value = Vec::with_capacity(MAX_XATTR_BYTES);
-    fs::fgetxattr(file, name, spare_capacity(&mut value))?;
-    Ok(value.as_slice().to_vec())
 }
 
 /// Opens `path` below `parent`, not for writing. It follows no symlink.
@@ -87,7 +79,7 @@ pub(super) fn open(parent: impl AsFd, path: &Path, flags: OFlags) -> io::Result<
 
 /// The value of an extended attribute, if the file has it.
 pub(super) fn xattr(file: impl AsFd, name: &OsStr) -> io::Result<Option<Vec<u8>>> {
-    let value = match xattr_directly(file.as_fd(), name) {
+    let value = match xattr::value(file.as_fd(), name) {
         Err(Errno::ACCESS) if *OWN_UID != 0 => {
             ask(&Request::Xattr(name.into()), file.as_fd()).map(|(value, _)| value)
         }
@@ -167,7 +159,7 @@ pub fn serve() -> io::Result<()> {
         None,
         CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
     )?;
-    // Or a host command of the same uid could take the descriptors that pass through here.
+    // Or a host command of the same uid could take the fds that pass through here.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
 
     let socket = io::stdin();

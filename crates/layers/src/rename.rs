@@ -1,9 +1,10 @@
-//! Keeps what the top layer shows from changing when its changes reach the workspace beneath it.
+//! Makes the upper layer independent of the workspace's directories, before a commit changes those or the
+//! layer becomes a lower one.
 //!
-//! A renamed directory reads its content from the old name, which a commit removes, so that content
-//! is copied into the layer. A new directory would start to merge with its committed copy, and
-//! files deleted from it would come back. Both are then marked opaque. This comes before a commit,
-//! and before the layer is frozen.
+//! The overlay records a renamed directory as a redirect, and reads its content from the old name. A
+//! commit removes that name, so the content is first copied into the layer. A new directory would start
+//! to merge with its committed copy, and files deleted from it would come back. Both kinds are then
+//! marked opaque.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -13,20 +14,21 @@ use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
 use execd_sys::fd::fd_path;
+use execd_sys::fs::{Meta, set_times};
 use rustix::fs::{AtFlags, Mode, mkdirat, renameat, syncfs, unlinkat, utimensat};
 
 use crate::copy::copy;
 use crate::directory::{Directory, Need};
+use crate::error::LayerError;
 use crate::frame::{Frame, Leaf};
-use crate::layer::{Layer, LayerError};
-use crate::meta::{self, Meta};
+use crate::layer::Layer;
 use crate::tree;
 use crate::walk::{Visit, Walk};
 
 /// The new path of each renamed directory, by its old one.
 pub type Renames = BTreeMap<PathBuf, PathBuf>;
 
-/// What goes with a layer while nothing writes to it.
+/// How a layer is mounted, for work on it while the session is paused.
 #[derive(Clone, Copy)]
 pub struct MountContext<'a> {
     /// The overlay that uses it, if one is mounted.
@@ -37,21 +39,26 @@ pub struct MountContext<'a> {
     pub grew: &'a dyn Fn(u64),
 }
 
-/// Refuses if the copies would take the top past `room` bytes.
-pub fn detach(layer: &Layer, surroundings: MountContext, room: Option<u64>) -> Result<Renames, LayerError> {
-    let renames = mark_opaque(layer, surroundings.protected, false)?;
+/// Turns each redirect into a copy, and marks renamed and new directories opaque. Refuses if the copies
+/// would take the upper layer past `room` bytes.
+pub fn materialize_renames(
+    layer: &Layer,
+    context: MountContext,
+    room: Option<u64>,
+) -> Result<Renames, LayerError> {
+    let renames = mark_opaque(layer, context.protected, false)?;
     if !renames.is_empty() {
         let before = layer.usage();
         if let Some(room) = room
-            && before.saturating_add(bytes_beneath(layer, surroundings.protected)?) > room
+            && before.saturating_add(bytes_to_copy_up(layer, context.protected)?) > room
         {
             return Err(LayerError::OverQuota);
         }
-        let copied = copy_up(layer, surroundings);
-        (surroundings.grew)(layer.usage().saturating_sub(before));
+        let copied = copy_up(layer, context);
+        (context.grew)(layer.usage().saturating_sub(before));
         copied?;
-        mark_opaque(layer, surroundings.protected, true)?;
-        if surroundings.merged.is_none() {
+        mark_opaque(layer, context.protected, true)?;
+        if context.merged.is_none() {
             // A retained layer is trusted after a reboot, when the old names may be gone.
             syncfs(layer.open_level(0)?).context("flush the layer")?;
         }
@@ -60,12 +67,13 @@ pub fn detach(layer: &Layer, surroundings: MountContext, room: Option<u64>) -> R
 }
 
 /// The size of what renamed directories still read from their old names.
-fn bytes_beneath(layer: &Layer, protected: &[PathBuf]) -> Result<u64, LayerError> {
-    let (mut walk, mut bytes) = (Walk::of_levels(layer, protected, 0..1)?, 0);
+fn bytes_to_copy_up(layer: &Layer, protected: &[PathBuf]) -> Result<u64, LayerError> {
+    let mut walk = Walk::of_levels(layer, protected, 0..1)?;
+    let mut bytes = 0;
     while let Some(visit) = walk.next()? {
         bytes += match visit {
-            Visit::Leaf(leaf) if leaf.source.level > 0 => tree::weight(leaf.meta.allocated),
-            Visit::Enter if walk.frame().top().is_none() => tree::weight(walk.frame().meta.allocated),
+            Visit::Leaf(leaf) if leaf.parent.level > 0 => tree::weight(leaf.meta.allocated),
+            Visit::Enter if walk.frame().upper().is_none() => tree::weight(walk.frame().meta.allocated),
             _ => 0,
         };
     }
@@ -74,15 +82,17 @@ fn bytes_beneath(layer: &Layer, protected: &[PathBuf]) -> Result<u64, LayerError
 
 /// Renamed directories are marked only once they are `copied`.
 fn mark_opaque(layer: &Layer, protected: &[PathBuf], copied: bool) -> Result<Renames, LayerError> {
-    let (mut walk, mut renames) = (Walk::of_levels(layer, protected, 0..1)?, Renames::new());
+    let mut walk = Walk::of_levels(layer, protected, 0..1)?;
+    let mut renames = Renames::new();
     let markers = layer.origin.markers;
     while let Some(visit) = walk.next()? {
-        let (Visit::Leave, frame) = (visit, walk.frame()) else { continue };
+        let Visit::Leave = visit else { continue };
+        let frame = walk.frame();
         renames.extend(frame.moved_from.clone().map(|old| (old, walk.path().into())));
-        if let Some(top) = frame.top()
+        if let Some(upper) = frame.upper()
             && (frame.is_new(markers)? || copied && frame.moved_from.is_some())
         {
-            let writable = Directory::open(&fd_path(top), Need::Write)?;
+            let writable = Directory::open(&fd_path(upper), Need::Write)?;
             markers.make_opaque(&writable).context(format_args!("mark {:?} in the layer", walk.path()))?;
         }
     }
@@ -100,10 +110,11 @@ fn copy_up(layer: &Layer, MountContext { merged, protected, .. }: MountContext) 
     let mut stack = vec![root];
     walk.next()?;
     while let Some(visit) = walk.next()? {
-        let (frame, here) = (walk.frame(), stack.last().expect("the stack follows the walk"));
+        let frame = walk.frame();
+        let here = stack.last().expect("the stack follows the walk");
         match visit {
             Visit::Enter => {
-                if mounted && frame.top().is_none() {
+                if mounted && frame.upper().is_none() {
                     check_shown(
                         walk.parent().unwrap_or(frame),
                         walk.path().parent().unwrap_or(walk.path()),
@@ -112,18 +123,18 @@ fn copy_up(layer: &Layer, MountContext { merged, protected, .. }: MountContext) 
                         &frame.meta,
                     )?;
                 }
-                match frame.top() {
+                match frame.upper() {
                     Some(_) => {}
                     None if mounted => touch(here, &frame.name, &frame.meta)?,
                     None => mkdirat(here, &frame.name, Mode::RWXU).map_err(io::Error::from)?,
                 }
                 let mut directory = here.existing_child(&frame.name, Need::Read)?;
-                if frame.top().is_none() && !mounted {
+                if frame.upper().is_none() && !mounted {
                     directory.set_attributes(&frame.attributes()?)?;
                 }
                 stack.push(directory);
             }
-            Visit::Leaf(leaf) if leaf.source.level > 0 => {
+            Visit::Leaf(leaf) if leaf.parent.level > 0 => {
                 if mounted {
                     check_shown(frame, walk.path(), here, &leaf.name, &leaf.meta)?;
                 }
@@ -133,7 +144,7 @@ fn copy_up(layer: &Layer, MountContext { merged, protected, .. }: MountContext) 
             Visit::Leaf(_) | Visit::Deleted(..) => {}
             Visit::Leave => {
                 if frame.moved_from.is_some() && !mounted {
-                    meta::set_times(here, frame.meta.times())?;
+                    set_times(here, frame.meta.times())?;
                 }
                 stack.pop();
             }
@@ -162,12 +173,13 @@ fn check_shown(
     )))
 }
 
-/// Copies aside first, so that an interrupted copy cannot pass for the file.
+/// Copies to a temporary name first, so that an interrupted copy cannot pass for the file.
 fn copy_in(layer: &Layer, leaf: &Leaf, to: &Directory) -> io::Result<()> {
-    let (aside, draft) = (layer.open_home(Need::Write)?, OsStr::new("copy"));
-    let _ = unlinkat(&aside, draft, AtFlags::empty());
-    copy(leaf, &aside, draft, None)?;
-    Ok(renameat(&aside, draft, to, &leaf.name)?)
+    let layer_dir = layer.open_layer_dir(Need::Write)?;
+    let draft = OsStr::new("copy");
+    let _ = unlinkat(&layer_dir, draft, AtFlags::empty());
+    copy(leaf, &layer_dir, draft)?;
+    Ok(renameat(&layer_dir, draft, to, &leaf.name)?)
 }
 
 /// Setting the times that a file already has makes the overlay copy it up.

@@ -1,4 +1,5 @@
-//! Takes images of a layer, and starts layers from them.
+//! Takes snapshots of a session's layers for a checkpoint, and starts layers from them for a fork or a
+//! rollback.
 
 use std::fs::{self, File};
 use std::io;
@@ -9,41 +10,43 @@ use std::sync::Arc;
 use execd_sys::IoContext;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use crate::directory::Need;
-use crate::layer::{Layer, LayerError, Origin, UPPER, UpperLocation, WORK, make_home};
+use crate::error::LayerError;
+use crate::layer::{Layer, UpperLocation, create_layer_dir};
 use crate::ledger::{self, Ledger};
-use crate::rename::{MountContext, detach};
+use crate::origin::LayerOrigin;
+use crate::overlay::{UPPER, WORK};
+use crate::rename::{MountContext, materialize_renames};
 use crate::squash::squash;
 use crate::store::{LayerStore, LowerLayer};
 use crate::tree::{self, remove_tree};
 use crate::walk::Walk;
 
-/// The most frozen layers under one top. Each slows every look-up of a missing name a little.
-const MAX_FROZEN: usize = 16;
+/// The most lower layers under one upper layer. Each slows every look-up of a missing name a little.
+const MAX_LOWER_LAYERS: usize = 16;
 
 /// A session's changes to one workspace, as of one moment.
 #[derive(Clone)]
 pub struct LayerSnapshot {
-    origin: Arc<Origin>,
+    origin: Arc<LayerOrigin>,
     /// Newest first.
     pub frozen: Vec<Arc<LowerLayer>>,
     /// What had been committed by then. A commit replaces the file, so this one stays as it is.
-    /// It is a hard link on the shelf, since an open file for each checkpoint would use up the descriptors.
+    /// It is a hard link in the store, since an open file for each checkpoint would use up the fds.
     ledger: Option<Arc<LowerLayer>>,
 }
 
-/// What taking an image may use.
+/// Where a snapshot is stored, and how much it may add there.
 #[derive(Clone, Copy)]
 pub struct Budget<'a> {
     pub shelf: &'a Arc<LayerStore>,
-    /// The most bytes that it may add to the frozen layers.
+    /// The most bytes that it may add to the lower layers.
     pub room: u64,
 }
 
-/// A layer that has taken another's place on disk, but not yet in the sandbox.
+/// Two layers whose directories have been exchanged on disk. The sandbox has yet to mount the new one.
 pub struct LayerSwap {
     pub new: Layer,
-    /// Its top has moved to the shelf.
+    /// Its directory is now where the new layer was made.
     pub old: Layer,
     _displaced: Option<Arc<LowerLayer>>,
 }
@@ -62,7 +65,7 @@ fn exchange(a: &Path, b: &Path) -> io::Result<()> {
 impl LayerSnapshot {
     /// Refuses if its workspace has gone.
     pub fn check(&self) -> Result<(), LayerError> {
-        self.origin.open_workspace(Need::Read).map(drop)
+        self.origin.lower.open().map(drop)
     }
 
     /// A layer for another session, which is about to mount `workspace`.
@@ -90,10 +93,10 @@ impl LayerSnapshot {
 
     fn start(&self, top: UpperLocation, shelf: &LayerStore) -> Result<Layer, LayerError> {
         let mut layer = Layer { origin: self.origin.clone(), top, frozen: self.frozen.clone() };
-        let root = layer.open_workspace(Need::Read)?;
+        let root = layer.origin.lower.open()?;
         let Some(directory) = layer.directory().map(Path::to_owned) else { return Ok(layer) };
-        make_home(&directory, &if layer.frozen.is_empty() { root } else { layer.open_level(1)? })?;
-        if !layer.frozen.is_empty() && !shelf.stacks_on(&layer.origin.workspace) {
+        create_layer_dir(&directory, &if layer.frozen.is_empty() { root } else { layer.open_level(1)? })?;
+        if !layer.frozen.is_empty() && !layer.can_stack(shelf) {
             let walk = Walk::of_levels(&layer, &[], 1..layer.frozen.len() + 1)?;
             squash(walk, layer.origin.markers, &directory, u64::MAX)?;
             layer.frozen.clear();
@@ -104,7 +107,7 @@ impl LayerSnapshot {
 }
 
 impl Layer {
-    /// An image of the frozen layers, if the top adds nothing to them.
+    /// A snapshot of the lower layers, if the upper layer adds nothing to them.
     pub fn ready_image(&self, shelf: &Arc<LayerStore>) -> io::Result<Option<LayerSnapshot>> {
         let top = self.open_level(0)?;
         if !top.is_empty()? {
@@ -114,10 +117,14 @@ impl Layer {
             Some(_) => self.open_level(1)?.attributes()?,
             None => self.origin.root.clone(),
         };
-        (top.attributes()? == beneath).then(|| self.image_of(self.frozen.clone(), shelf)).transpose()
+        (top.attributes()? == beneath).then(|| self.snapshot_of(self.frozen.clone(), shelf)).transpose()
     }
 
-    fn image_of(&self, frozen: Vec<Arc<LowerLayer>>, shelf: &Arc<LayerStore>) -> io::Result<LayerSnapshot> {
+    fn snapshot_of(
+        &self,
+        frozen: Vec<Arc<LowerLayer>>,
+        shelf: &Arc<LayerStore>,
+    ) -> io::Result<LayerSnapshot> {
         let mut ledger = None;
         if let Some(path) = self.directory().map(|directory| directory.join(ledger::FILE_NAME))
             && path.try_exists().context("read the ledger")?
@@ -129,62 +136,64 @@ impl Layer {
         Ok(LayerSnapshot { origin: self.origin.clone(), frozen, ledger })
     }
 
-    /// Whether frozen layers can lie between this one and its workspace.
+    /// Whether lower layers can lie between this one and its workspace.
     pub fn can_stack(&self, shelf: &LayerStore) -> bool {
-        shelf.stacks_on(&self.origin.workspace)
+        self.origin.lower.allows_layers_from(shelf.path())
     }
 
-    /// Takes an image by copying the top, which stays in use. Nothing may write to it meanwhile.
-    pub fn copy_image(&self, protected: &[PathBuf], budget: Budget) -> Result<LayerSnapshot, LayerError> {
-        if self.directory().is_none() && !self.can_stack(budget.shelf) {
+    /// Takes a snapshot by copying the upper layer, which stays in use. Nothing may write to it meanwhile.
+    pub fn copy_image(&self, protected: &[PathBuf], space: Budget) -> Result<LayerSnapshot, LayerError> {
+        if self.directory().is_none() && !self.can_stack(space.shelf) {
             return Err(LayerError::Refused(format!(
                 "upper_root lies inside {:?}, so a checkpoint there takes `persist`",
                 self.origin.workspace
             )));
         }
-        Ok(self.image_of(
-            self.squashed(0..1 + self.due_for_merging(budget.room), protected, budget)?,
-            budget.shelf,
+        Ok(self.snapshot_of(
+            self.squashed(0..1 + self.due_for_merging(space.room), protected, space)?,
+            space.shelf,
         )?)
     }
 
-    /// Takes an image that an empty top can go on from. Nothing may write to the layer meanwhile,
-    /// nor to its old top ever again, unless the swap is reverted.
+    /// Takes a snapshot by making the upper layer a lower one, under a new and empty upper layer.
+    /// Nothing may write to the layer meanwhile, nor to the old upper layer ever again,
+    /// unless the swap is reverted.
     pub fn freeze(
         &self,
-        surroundings: MountContext,
-        budget: Budget,
+        context: MountContext,
+        space: Budget,
     ) -> Result<(LayerSnapshot, LayerSwap), LayerError> {
         let Some(directory) = self.directory() else {
-            let image = self.copy_image(surroundings.protected, budget)?;
-            let new = image.start(self.top.clone(), budget.shelf)?;
-            return Ok((image, LayerSwap { new, old: self.clone(), _displaced: None }));
+            let snapshot = self.copy_image(context.protected, space)?;
+            let new = snapshot.start(self.top.clone(), space.shelf)?;
+            return Ok((snapshot, LayerSwap { new, old: self.clone(), _displaced: None }));
         };
-        detach(self, surroundings, Some(budget.room))?;
+        materialize_renames(self, context, Some(space.room))?;
         let bytes = self.usage();
-        let budget = Budget { room: budget.room.saturating_sub(bytes), ..budget };
-        let mut frozen = match self.due_for_merging(budget.room) {
+        let space = Budget { room: space.room.saturating_sub(bytes), ..space };
+        let mut frozen = match self.due_for_merging(space.room) {
             0 => self.frozen.clone(),
-            count => self.squashed(1..1 + count, surroundings.protected, budget)?,
+            count => self.squashed(1..1 + count, context.protected, space)?,
         };
-        // The new top is made where the old one will lie, so that one exchange moves both.
-        let place = budget.shelf.reserve().share(bytes);
-        frozen.insert(0, place.clone());
-        let image = self.image_of(frozen.clone(), budget.shelf)?;
-        let new = Self { origin: self.origin.clone(), top: UpperLocation::Disk(place.directory()), frozen };
-        make_home(&place.directory(), &self.open_level(0)?)?;
+        // The new upper layer is made where the old one will lie, so that one exchange moves both.
+        let reserved = space.shelf.reserve().share(bytes);
+        frozen.insert(0, reserved.clone());
+        let snapshot = self.snapshot_of(frozen.clone(), space.shelf)?;
+        let new =
+            Self { origin: self.origin.clone(), top: UpperLocation::Disk(reserved.directory()), frozen };
+        create_layer_dir(&reserved.directory(), &self.open_level(0)?)?;
         new.record()?;
-        if image.ledger.is_some() {
-            Ledger::share(directory, &place.directory())?;
+        if snapshot.ledger.is_some() {
+            Ledger::share(directory, &reserved.directory())?;
         }
-        Ok((image, self.hand_over(new, place)?))
+        Ok((snapshot, self.swap_in(new, reserved)?))
     }
 
-    /// How many of the newest frozen layers to merge before another is added. A layer joins only
-    /// those that together are at least half its size, so a large one is seldom copied, and only
-    /// if there is `room`.
+    /// How many of the newest lower layers to merge before another is added. Past the first two, a
+    /// layer is merged only if the newer ones add up to half its size, so that a large one is seldom
+    /// copied, and only if the copy fits in `room`.
     fn due_for_merging(&self, room: u64) -> usize {
-        if self.frozen.len() < MAX_FROZEN {
+        if self.frozen.len() < MAX_LOWER_LAYERS {
             return 0;
         }
         let mut merged = 0;
@@ -196,49 +205,54 @@ impl Layer {
         self.frozen.iter().enumerate().take_while(joins).count()
     }
 
-    /// The frozen layers, with one new one in place of `levels`.
+    /// The lower layers, with one new one in place of `levels`.
     fn squashed(
         &self,
         levels: Range<usize>,
         protected: &[PathBuf],
         Budget { shelf, room }: Budget,
     ) -> Result<Vec<Arc<LowerLayer>>, LayerError> {
-        let (place, rest) = (shelf.reserve(), &self.frozen[levels.end - 1..]);
-        let upper = place.directory().join(UPPER);
+        let reserved = shelf.reserve();
+        let rest = &self.frozen[levels.end - 1..];
+        let upper = reserved.directory().join(UPPER);
         fs::create_dir_all(&upper).context("make a layer")?;
-        squash(Walk::of_levels(self, protected, levels)?, self.origin.markers, &place.directory(), room)?;
-        Ok([&[place.share(tree::usage(&upper))], rest].concat())
+        squash(Walk::of_levels(self, protected, levels)?, self.origin.markers, &reserved.directory(), room)?;
+        Ok([&[reserved.share(tree::usage(&upper))], rest].concat())
     }
 
-    /// Starts again from `image`, and remembers what was committed since.
-    pub fn roll_back(&self, image: &LayerSnapshot, shelf: &Arc<LayerStore>) -> Result<LayerSwap, LayerError> {
+    /// Starts again from `snapshot`, and remembers what was committed since.
+    pub fn roll_back(
+        &self,
+        snapshot: &LayerSnapshot,
+        shelf: &Arc<LayerStore>,
+    ) -> Result<LayerSwap, LayerError> {
         let Some(directory) = self.directory() else {
-            let new = image.start(self.top.clone(), shelf)?;
+            let new = snapshot.start(self.top.clone(), shelf)?;
             return Ok(LayerSwap { new, old: self.clone(), _displaced: None });
         };
-        let place = shelf.reserve().share(0);
-        let new = image.start(UpperLocation::Disk(place.directory()), shelf)?;
+        let reserved = shelf.reserve().share(0);
+        let new = snapshot.start(UpperLocation::Disk(reserved.directory()), shelf)?;
         let mut ledger = Ledger::load(directory)?;
         if !ledger.is_blank() {
-            ledger.rewind(Walk::new(&new, &[])?, &Ledger::read(image.open_ledger()?.as_ref())?)?;
-            ledger.write_first(&place.directory())?;
+            ledger.rewind(Walk::new(&new, &[])?, &Ledger::read(snapshot.open_ledger()?.as_ref())?)?;
+            ledger.write_first(&reserved.directory())?;
         }
-        Ok(self.hand_over(new, place)?)
+        Ok(self.swap_in(new, reserved)?)
     }
 
     /// Starts again from the workspace as it is now.
     pub fn empty(&self, shelf: &Arc<LayerStore>) -> io::Result<LayerSwap> {
-        let place = shelf.reserve().share(0);
+        let reserved = shelf.reserve().share(0);
         let new = Self::create(
-            UpperLocation::Disk(place.directory()),
+            UpperLocation::Disk(reserved.directory()),
             &self.origin.workspace,
             self.origin.covered.clone(),
         )?;
-        Ledger::after_reset(self.directory()).write_first(&place.directory())?;
-        self.hand_over(new, place)
+        Ledger::after_reset(self.directory()).write_first(&reserved.directory())?;
+        self.swap_in(new, reserved)
     }
 
-    /// Gives this layer's place to `fresh`, which another sandbox has mounted, and takes its place.
+    /// Exchanges this layer's directory with that of `fresh`, which another sandbox has mounted.
     pub fn replace_with(&self, fresh: Self) -> io::Result<LayerSwap> {
         if let Some(directory) = fresh.directory() {
             Ledger::after_reset(self.directory()).write_first(directory)?;
@@ -246,8 +260,8 @@ impl Layer {
         self.exchange_with(fresh)
     }
 
-    fn hand_over(&self, new: Self, place: Arc<LowerLayer>) -> io::Result<LayerSwap> {
-        Ok(LayerSwap { _displaced: Some(place), ..self.exchange_with(new)? })
+    fn swap_in(&self, new: Self, reserved: Arc<LowerLayer>) -> io::Result<LayerSwap> {
+        Ok(LayerSwap { _displaced: Some(reserved), ..self.exchange_with(new)? })
     }
 
     fn exchange_with(&self, mut new: Self) -> io::Result<LayerSwap> {
@@ -260,7 +274,7 @@ impl Layer {
     }
 }
 
-/// A volatile overlay leaves a mark that keeps its layer from being mounted again.
+/// Removes the mark by which a volatile overlay keeps its layer from being mounted again.
 pub fn allow_remount(directory: &Path) -> io::Result<()> {
     remove_tree(&directory.join(WORK).join(WORK))
 }

@@ -1,4 +1,5 @@
-//! Copies what several layers change into one. Nothing is linked, since a session would see the link count.
+//! Merges several layers into one by copying. It makes no hard link to the originals, since a session
+//! would see the link count.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -6,25 +7,27 @@ use std::io;
 use std::path::Path;
 
 use execd_sys::IoContext;
+use execd_sys::fs::{Time, set_times};
 use rustix::fs::{AtFlags, FileType, Mode, linkat, mkdirat, mknodat};
 
 use crate::copy::copy;
 use crate::directory::{Directory, Need};
+use crate::error::LayerError;
 use crate::frame::{Frame, Leaf};
-use crate::layer::{LayerError, UPPER};
-use crate::meta::{self, Markers, Time};
+use crate::markers::Markers;
+use crate::overlay::UPPER;
 use crate::tree;
 use crate::walk::{Visit, Walk};
 
-/// Holds a name for each file with several, until the copy is done.
+/// A directory with one name for each file that has hard links. It is removed once the copy is done.
 const LINKS: &str = "links";
 
-/// Fills the empty `upper` in `home` with all that `walk` reports, which may take up `room` bytes.
-pub fn squash(mut walk: Walk, markers: Markers, home: &Path, room: u64) -> Result<(), LayerError> {
-    let home = Directory::open(home, Need::Write)?;
-    mkdirat(&home, LINKS, Mode::RWXU).map_err(io::Error::from)?;
-    let links = home.existing_child(LINKS.as_ref(), Need::Write)?;
-    let mut copier = Copier { markers, links, linked: HashMap::new(), bytes: 0, stack: vec![home] };
+/// Fills the empty `upper` in `layer_dir` with all that `walk` reports, which may take up `room` bytes.
+pub fn squash(mut walk: Walk, markers: Markers, layer_dir: &Path, room: u64) -> Result<(), LayerError> {
+    let layer_dir = Directory::open(layer_dir, Need::Write)?;
+    mkdirat(&layer_dir, LINKS, Mode::RWXU).map_err(io::Error::from)?;
+    let links = layer_dir.existing_child(LINKS.as_ref(), Need::Write)?;
+    let mut copier = Copier { markers, links, linked: HashMap::new(), bytes: 0, stack: vec![layer_dir] };
     while let Some(visit) = walk.next()? {
         copier.bytes += match &visit {
             Visit::Leaf(leaf) if leaf.link_key().is_none_or(|key| !copier.linked.contains_key(&key)) => {
@@ -52,7 +55,8 @@ struct Copier {
 
 impl Copier {
     fn take(&mut self, walk: &Walk, visit: Visit) -> io::Result<()> {
-        let (frame, here) = (walk.frame(), self.stack.last().expect("the home is never left"));
+        let frame = walk.frame();
+        let here = self.stack.last().expect("the layer's directory is never left");
         match visit {
             Visit::Enter if walk.is_at_root() => {
                 self.stack.push(here.existing_child(UPPER.as_ref(), Need::Write)?)
@@ -63,33 +67,34 @@ impl Copier {
                 if frame.hidden_since.is_some() || frame.is_new(self.markers)? {
                     self.markers.make_opaque(&directory)?;
                 } else {
-                    // Or the overlay would list its deletions as files, once the workspace's is gone.
+                    // Without this mark, the overlay would list its deletions as files, once the
+                    // workspace's is gone.
                     self.markers.mark_as_copy(&directory)?;
                 }
-                if let (_, Some(born)) = frame.identity {
-                    self.markers.set_born(&directory, born)?;
+                if let (_, Some(btime)) = frame.identity {
+                    self.markers.set_btime(&directory, btime)?;
                 }
                 self.stack.push(directory);
             }
             Visit::Leaf(leaf) => self.leaf(frame, &leaf)?,
             Visit::Deleted(name, covered_since) => {
-                if covered_since == Time::NEVER || hides_something(frame, &name)? {
+                if covered_since == Time::MAX || hides_something(frame, &name)? {
                     mknodat(here, &name, FileType::CharacterDevice, Mode::empty(), 0)?;
                 }
             }
             Visit::Leave => {
                 let mut directory = self.stack.pop().expect("each leave follows an enter");
                 directory.set_attributes(&frame.attributes()?)?;
-                meta::set_times(&directory, frame.meta.times())?;
+                set_times(&directory, frame.meta.times())?;
             }
         }
         Ok(())
     }
 
     fn leaf(&mut self, frame: &Frame, leaf: &Leaf) -> io::Result<()> {
-        let here = self.stack.last().expect("the home is never left");
+        let here = self.stack.last().expect("the layer's directory is never left");
         let Some(key) = leaf.link_key() else {
-            if let Some(file) = copy(leaf, here, &leaf.name, None)?
+            if let Some(file) = copy(leaf, here, &leaf.name)?
                 && frame.hidden_since.is_none()
                 && frame.began_as_copy(&leaf.name, self.markers)?
             {
@@ -100,7 +105,7 @@ impl Copier {
         };
         if !self.linked.contains_key(&key) {
             let name = OsString::from(self.linked.len().to_string());
-            copy(leaf, &self.links, &name, None)?;
+            copy(leaf, &self.links, &name)?;
             self.linked.insert(key, name);
         }
         Ok(linkat(&self.links, &self.linked[&key], here, &leaf.name, AtFlags::empty())?)
@@ -109,8 +114,8 @@ impl Copier {
 
 /// Whether anything under the layers that are being copied has this name.
 fn hides_something(frame: &Frame, name: &OsStr) -> io::Result<bool> {
-    for source in frame.beneath() {
-        if source.directory.stat(name)?.is_some() {
+    for dir in frame.beneath() {
+        if dir.directory.stat(name)?.is_some() {
             return Ok(true);
         }
     }

@@ -1,18 +1,20 @@
-//! Layers that never change again. Checkpoints and sessions share them, and the last user frees one.
+//! The store of lower layers, which never change again. Checkpoints and sessions share them, and the last
+//! user frees one.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
-use std::{fs, io};
+use std::{fs, io, thread};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::layer::{UPPER, is_random_name, random_name};
+use crate::overlay::UPPER;
+use crate::random_name::{is_random_name, random_name};
 use crate::tree::{self, remove_tree};
 
 const REMOVAL_RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -20,7 +22,7 @@ const REMOVAL_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// Runs blocking work on another thread. Removing a large layer takes too long for whoever drops it.
 pub type Spawn = fn(Box<dyn FnOnce() + Send>);
 
-/// The directory that holds all frozen layers.
+/// The directory that holds all lower layers.
 pub struct LayerStore {
     path: PathBuf,
     in_use: Mutex<HashMap<String, Weak<LowerLayer>>>,
@@ -60,22 +62,17 @@ impl LayerStore {
         swept
     }
 
-    /// Removes a layer that nothing uses any more. If the daemon is out of descriptors, which is when
-    /// clients are told to delete sessions, a task tries again later. Call it on a blocking thread.
+    /// Removes a layer that nothing uses any more. If the daemon is out of fds, which is when
+    /// clients are told to delete sessions, a thread tries again later. Call it on a blocking thread.
     pub fn remove_discarded(path: PathBuf) {
         match remove_tree(&path) {
             Ok(()) => {}
-            Err(error) if execd_sys::is_out_of_fds(&error) => {
-                tokio::spawn(async move {
-                    tokio::time::sleep(REMOVAL_RETRY_DELAY).await;
-                    tokio::task::spawn_blocking(move || Self::remove_discarded(path));
-                });
-            }
+            Err(error) if execd_sys::is_out_of_fds(&error) => remove_later(path),
             Err(error) => tracing::warn!(%error, "a discarded layer stays until the next start"),
         }
     }
 
-    /// From now on layers stay on disk, for the next daemon to sort out.
+    /// From now on layers stay on disk, and the next daemon's `sweep` removes the unused ones.
     pub fn close(&self) {
         self.closed.store(true, Relaxed);
     }
@@ -88,36 +85,53 @@ impl LayerStore {
         self.recovered.lock()
     }
 
-    /// An overlay refuses a lower layer that lies inside another on the same filesystem.
-    pub(super) fn stacks_on(&self, workspace: &Path) -> bool {
-        let device = |path: &Path| fs::metadata(path).map(|meta| meta.dev()).ok();
-        !self.path.starts_with(workspace) || device(&self.path) != device(workspace)
+    pub(super) fn path(&self) -> &Path {
+        &self.path
     }
 
-    /// A name on the shelf. Whatever is put there goes when the name is dropped.
+    /// Reserves a name in the store. Whatever is put there is removed when the result is dropped.
     pub(super) fn reserve(self: &Arc<Self>) -> LowerLayer {
-        LowerLayer { shelf: self.clone(), name: random_name(), bytes: 0 }
+        LowerLayer { store: self.clone(), name: random_name(), bytes: 0 }
     }
 
     pub(super) fn load(self: &Arc<Self>, name: String) -> io::Result<Arc<LowerLayer>> {
         let known = self.in_use().get(&name).and_then(Weak::upgrade);
-        if let Some(frozen) = known {
-            return Ok(frozen);
+        if let Some(layer) = known {
+            return Ok(layer);
         }
         let upper = self.path.join(&name).join(UPPER);
         if !is_random_name(name.as_ref()) || !upper.try_exists()? {
             return Err(io::Error::other(format!("the frozen layer {name:?} is missing")));
         }
-        let frozen = LowerLayer { shelf: self.clone(), name, bytes: 0 }.share(tree::usage(&upper));
+        let layer = LowerLayer { store: self.clone(), name, bytes: 0 }.share(tree::usage(&upper));
         if let Some(recovered) = &mut *self.recovered() {
-            recovered.push(frozen.clone());
+            recovered.push(layer.clone());
         }
-        Ok(frozen)
+        Ok(layer)
     }
 }
 
+/// Queues `path` for another try. One thread serves the whole queue, and ends after one round.
+fn remove_later(path: PathBuf) {
+    static QUEUE: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+    let retry = || {
+        thread::sleep(REMOVAL_RETRY_DELAY);
+        let paths = std::mem::take(&mut *QUEUE.lock());
+        paths.into_iter().for_each(LayerStore::remove_discarded);
+    };
+    let mut queue = QUEUE.lock();
+    if queue.is_empty()
+        && let Err(error) = thread::Builder::new().name("remove-layers".into()).spawn(retry)
+    {
+        tracing::warn!(%error, "a discarded layer stays until the next start");
+        return;
+    }
+    queue.push(path);
+}
+
+/// A directory in the store, usually one read-only layer. Dropping the last `Arc` removes it.
 pub struct LowerLayer {
-    shelf: Arc<LayerStore>,
+    store: Arc<LayerStore>,
     name: String,
     bytes: u64,
 }
@@ -133,28 +147,29 @@ impl LowerLayer {
     }
 
     pub(super) fn directory(&self) -> PathBuf {
-        self.shelf.path.join(&self.name)
+        self.store.path.join(&self.name)
     }
 
+    /// Counts it as in use, with this size.
     pub(super) fn share(mut self, bytes: u64) -> Arc<Self> {
         self.bytes = bytes;
-        self.shelf.bytes.fetch_add(bytes, Relaxed);
-        let frozen = Arc::new(self);
-        frozen.shelf.in_use().insert(frozen.name.clone(), Arc::downgrade(&frozen));
-        frozen
+        self.store.bytes.fetch_add(bytes, Relaxed);
+        let layer = Arc::new(self);
+        layer.store.in_use().insert(layer.name.clone(), Arc::downgrade(&layer));
+        layer
     }
 }
 
 impl Drop for LowerLayer {
     fn drop(&mut self) {
-        self.shelf.in_use().remove(&self.name);
-        self.shelf.bytes.fetch_sub(self.bytes, Relaxed);
-        if self.shelf.closed.load(Relaxed) {
+        self.store.in_use().remove(&self.name);
+        self.store.bytes.fetch_sub(self.bytes, Relaxed);
+        if self.store.closed.load(Relaxed) {
             return;
         }
         let directory = self.directory();
-        (self.shelf.spawn)(Box::new(move || {
-            // First, so that a half-removed layer is never taken for a whole one.
+        (self.store.spawn)(Box::new(move || {
+            // It is renamed first, so that a half-removed layer is never taken for a whole one.
             let _ = fs::rename(directory.join(UPPER), directory.join("discarded"));
             LayerStore::remove_discarded(directory);
         }));

@@ -1,95 +1,54 @@
-//! Visits, measures and removes directory trees of any depth, with a bounded number of descriptors.
+//! Visits, measures and removes plain directory trees with the daemon's rights, at any depth.
+//! For the tree that a session sees through its layers, see `walk`.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use execd_sys::IoContext;
-use rustix::fs::{AtFlags, FileType, unlinkat};
-use rustix::io::Errno;
+use execd_sys::fs::{Meta, Order, TreeAccess};
 
 use crate::directory::{Directory, Need};
-use crate::meta::Meta;
 
-/// Deeper ancestors are closed, and found again through `..`.
-const OPEN_ANCESTORS: usize = 32;
 /// An empty file takes no block, but it does take an inode.
 const MIN_FILE_BYTES: u64 = 256;
 
-struct Ancestor {
-    directory: Option<Directory>,
-    inode: u64,
-    unvisited: Vec<(OsString, FileType)>,
-    child: (OsString, Meta),
-}
+pub type Found<'a> = execd_sys::fs::Found<'a, Directory>;
 
-/// A file or directory that `descend` has come to.
-pub struct Found<'a> {
-    pub parent: &'a Directory,
-    pub name: &'a OsStr,
-    /// Begins with the name that the descent began with.
-    pub path: &'a Path,
-    pub meta: &'a Meta,
-}
+/// Opens each directory as a [`Directory`], and skips mount points.
+struct SkipMounts(Need);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Order {
-    /// If the visitor answers false to this, the entry is passed over.
-    Pre,
-    /// After a directory's content.
-    Post,
+impl TreeAccess for SkipMounts {
+    type Dir = Directory;
+    type Names = Box<dyn Iterator<Item = io::Result<OsString>>>;
+    type Error = io::Error;
+
+    fn stat(&self, parent: &Directory, name: &OsStr, _: usize) -> io::Result<Option<Meta>> {
+        Ok(parent.stat(name)?.filter(|meta| !meta.is_mount_point))
+    }
+
+    fn open(&self, parent: &Directory, name: &OsStr) -> io::Result<Option<Directory>> {
+        parent.child(name, self.0)
+    }
+
+    /// They are read at once, so that the directory can be closed. A patch lists deletions in this order.
+    fn names(&self, directory: &Directory) -> io::Result<Self::Names> {
+        Ok(Box::new(directory.entries()?.into_iter().rev().map(|(name, _)| Ok(name))))
+    }
+
+    /// Closing a directory restores its mode, which could bar the way back to it.
+    fn may_close(&self, directory: &Directory) -> bool {
+        !directory.is_mode_widened()
+    }
 }
 
 /// Calls `visit` twice for `name` and for all below it, except mount points.
 pub fn descend<E: From<io::Error>>(
     parent: &Directory,
     name: &OsStr,
-    need: Need,
-    mut visit: impl FnMut(Order, Found) -> Result<bool, E>,
+    visit: impl FnMut(Order, Found) -> Result<bool, E>,
 ) -> Result<(), E> {
-    let mut ancestors: Vec<Ancestor> = Vec::new();
-    let mut current: Option<Directory> = None;
-    let mut unvisited = vec![(name.to_owned(), FileType::Unknown)];
-    let mut path = PathBuf::new();
-    loop {
-        let here = current.as_ref().unwrap_or(parent);
-        if let Some((name, _)) = unvisited.pop() {
-            let Some(meta) = here.stat(&name)? else { continue };
-            path.push(&name);
-            let found = || Found { parent: here, name: &name, path: &path, meta: &meta };
-            if !meta.is_mount_point && visit(Order::Pre, found())? {
-                if let Some(child) = meta.is_dir().then(|| here.child(&name, need)).transpose()?.flatten() {
-                    let inode = here.meta()?.inode;
-                    let unvisited = std::mem::replace(&mut unvisited, child.entries()?);
-                    let directory = current
-                        .replace(child)
-                        .filter(|open| ancestors.len() < OPEN_ANCESTORS || open.has_loan());
-                    ancestors.push(Ancestor { directory, inode, unvisited, child: (name, meta) });
-                    continue;
-                }
-                visit(Order::Post, found())?;
-            }
-        } else {
-            let Some(ancestor) = ancestors.pop() else { return Ok(()) };
-            current = match ancestor.directory {
-                None if !ancestors.is_empty() => Some(reopen_parent(here, ancestor.inode, need)?),
-                open => open,
-            };
-            unvisited = ancestor.unvisited;
-            let (parent, (name, meta)) = (current.as_ref().unwrap_or(parent), &ancestor.child);
-            visit(Order::Post, Found { parent, name, path: &path, meta })?;
-        }
-        path.pop();
-    }
-}
-
-fn reopen_parent(directory: &Directory, inode: u64, need: Need) -> io::Result<Directory> {
-    let parent = directory.existing_child("..".as_ref(), need)?;
-    if parent.meta()?.inode == inode {
-        Ok(parent)
-    } else {
-        Err(io::Error::other("a directory has just been moved"))
-    }
+    execd_sys::fs::walk(&SkipMounts(Need::Read), parent, name, visit)
 }
 
 fn open_parent(path: &Path, need: Need) -> io::Result<(Directory, &OsStr)> {
@@ -97,7 +56,7 @@ fn open_parent(path: &Path, need: Need) -> io::Result<(Directory, &OsStr)> {
     Ok((Directory::open(parent, need)?, name))
 }
 
-/// What an entry that takes this much space counts for.
+/// The bytes that a quota counts for an entry with this much space allocated.
 pub fn weight(allocated: u64) -> u64 {
     allocated.max(MIN_FILE_BYTES)
 }
@@ -105,26 +64,20 @@ pub fn weight(allocated: u64) -> u64 {
 /// The space that the tree at `path` takes. If it changes meanwhile, this may fall short.
 pub fn usage(path: &Path) -> u64 {
     let mut total = 0;
-    let add = |moment, Found { meta, .. }: Found| {
-        if moment == Order::Pre {
+    let add = |order, Found { meta, .. }: Found| {
+        if order == Order::Pre {
             let names = if meta.is_dir() { 1 } else { meta.links.max(1) };
             total += weight(meta.allocated / u64::from(names));
         }
         Ok(true)
     };
-    let _ = open_parent(path, Need::Read).and_then(|(parent, name)| descend(&parent, name, Need::Read, add));
+    let _ = open_parent(path, Need::Read).and_then(|(parent, name)| descend(&parent, name, add));
     total
 }
 
 /// Removes `name` and all below it, except mount points and the directories that lead to them.
 pub fn remove(parent: &Directory, name: &OsStr) -> io::Result<()> {
-    descend(parent, name, Need::Write, |moment, Found { parent, name, meta, .. }| {
-        let flags = if meta.is_dir() { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-        match (moment == Order::Post).then(|| unlinkat(parent, name, flags)) {
-            None | Some(Ok(()) | Err(Errno::NOENT | Errno::NOTEMPTY)) => Ok(true),
-            Some(Err(errno)) => Err(errno.into()),
-        }
-    })
+    execd_sys::fs::remove(&SkipMounts(Need::Write), parent, name).map(|_| ())
 }
 
 /// Removes the tree at `path`, if there is one.

@@ -1,8 +1,9 @@
 //! Reads a stack of layers as a list of changes to what lies beneath, in name order, parents first.
 //!
-//! This is the one place that knows how an overlay records deletions, replaced directories and
+//! With `lookup`, it interprets how an overlay records
+//! deletions, replaced directories and
 //! renamed ones. The content of a renamed directory is still beneath, under its old name; the walk
-//! lists it under the new one. Only the top layer can hold a rename: see `detach`.
+//! lists it under the new one. Only the upper layer can hold a rename: see `materialize_renames`.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -10,13 +11,15 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use execd_sys::IoContext;
+use execd_sys::fs::{Meta, Time};
 
 use crate::directory::Need;
-use crate::frame::{Frame, Leaf, Source};
-use crate::layer::{Layer, LayerError};
-use crate::meta::{Markers, Meta, Time};
+use crate::error::LayerError;
+use crate::frame::{Frame, Leaf};
+use crate::layer::Layer;
+use crate::lookup::{LevelDir, Lookup};
 
-/// Each level holds a descriptor for the workspace, and one for each layer that has it.
+/// Each level holds an fd for the workspace, and one for each layer that has it.
 const MAX_DEPTH: usize = 6000;
 
 pub enum Visit {
@@ -24,17 +27,17 @@ pub enum Visit {
     Enter,
     /// Anything but a directory.
     Leaf(Leaf),
-    /// With the time from which an older layer may have hidden the workspace's entry, or `NEVER`.
+    /// A whiteout, with the time from which an older layer may have hidden the workspace's entry, or
+    /// `Time::MAX`.
     Deleted(OsString, Time),
     /// The frame is about to go back to its parent.
     Leave,
 }
 
 pub struct Walk {
-    markers: Markers,
+    lookup: Lookup,
     /// The layers above this level are reported. The rest only show through.
     reported: usize,
-    workspace_level: usize,
     protected: Vec<PathBuf>,
     frames: Vec<Frame>,
     path: PathBuf,
@@ -47,14 +50,6 @@ enum LastVisit {
     Other,
 }
 
-/// The directories that merge into one.
-#[derive(Default)]
-struct Merged {
-    sources: Vec<Source>,
-    /// The level below which nothing shows through.
-    floor: Option<usize>,
-}
-
 impl Walk {
     /// All that the session changed. `protected` are paths in the workspace whose content must stay
     /// unread and unchanged.
@@ -62,23 +57,22 @@ impl Walk {
         Self::of_levels(layer, protected, 0..layer.frozen.len() + 1)
     }
 
-    /// What these levels change. The top layer is level 0, and the frozen ones follow.
+    /// What these levels change. The upper layer is level 0, and the lower layers follow.
     pub fn of_levels(
         layer: &Layer,
         protected: &[PathBuf],
         levels: std::ops::Range<usize>,
     ) -> Result<Self, LayerError> {
         let workspace =
-            (!layer.origin.is_lost).then(|| layer.open_workspace(Need::Read)).transpose()?.map(Rc::new);
+            (!layer.origin.lower.is_left_out()).then(|| layer.origin.lower.open()).transpose()?.map(Rc::new);
         let workspace_level = layer.frozen.len() + 1;
-        let open = |level| Ok(Source { level, directory: Rc::new(layer.open_level(level)?) });
-        let mut sources = (levels.start..workspace_level).map(open).collect::<io::Result<Vec<_>>>()?;
-        sources.extend(workspace.clone().map(|directory| Source { level: workspace_level, directory }));
-        let root = Frame::new(OsString::new(), sources[0].directory.meta()?, sources, workspace);
+        let open = |level| Ok(LevelDir { level, directory: Rc::new(layer.open_level(level)?) });
+        let mut dirs = (levels.start..workspace_level).map(open).collect::<io::Result<Vec<_>>>()?;
+        dirs.extend(workspace.clone().map(|directory| LevelDir { level: workspace_level, directory }));
+        let root = Frame::new(OsString::new(), dirs[0].directory.meta()?, dirs, workspace);
         Ok(Self {
-            markers: layer.origin.markers,
+            lookup: Lookup { markers: layer.origin.markers, workspace_level },
             reported: levels.end,
-            workspace_level,
             protected: protected.iter().chain(&layer.origin.covered).cloned().collect(),
             frames: vec![root.listed(levels.end, workspace_level)?],
             path: PathBuf::new(),
@@ -132,20 +126,20 @@ impl Walk {
             Some(LastVisit::Other) => {}
         }
         while let Some(frame) = self.frames.last_mut() {
-            let Some((name, source)) = frame.advance() else {
+            let Some((name, dir)) = frame.advance() else {
                 self.last = Some(LastVisit::Leave);
                 return Ok(Some(Visit::Leave));
             };
-            let in_layer = source.level < self.workspace_level;
+            let in_layer = dir.level < self.lookup.workspace_level;
             // A running process may remove an entry at any time.
-            match source.directory.stat(&name)? {
+            match dir.directory.stat(&name)? {
                 None => {}
                 Some(meta) if in_layer && meta.is_whiteout() => {
-                    let since = self.covered_since(&name, source.level)?;
+                    let since = self.covered_since(&name, dir.level)?;
                     return Ok(Some(Visit::Deleted(name, since)));
                 }
                 Some(meta) if !meta.is_dir() => {
-                    return Ok(Some(Visit::Leaf(Leaf { name, meta, source, in_layer })));
+                    return Ok(Some(Visit::Leaf(Leaf { name, meta, parent: dir, in_layer })));
                 }
                 Some(meta) => {
                     let true = self.enter(&name, meta)? else { continue };
@@ -158,17 +152,19 @@ impl Walk {
 
     /// When a layer below `level` first put something of its own at this name.
     fn covered_since(&self, name: &OsStr, level: usize) -> io::Result<Time> {
-        let is_between = |source: &&Source| (level + 1..self.workspace_level).contains(&source.level);
-        for Source { directory, .. } in self.frame().sources.iter().rev().filter(is_between) {
+        let is_between = |dir: &&LevelDir| (level + 1..self.lookup.workspace_level).contains(&dir.level);
+        for LevelDir { directory, .. } in self.frame().dirs.iter().rev().filter(is_between) {
             let Some(meta) = directory.stat(name)? else { continue };
-            let born = match directory.child(name, Need::Read)? {
-                Some(child) if self.markers.is_opaque(&child)? => self.markers.born(&child)?.or(meta.born),
-                None if !meta.is_whiteout() => meta.born,
+            let btime = match directory.child(name, Need::Read)? {
+                Some(child) if self.lookup.markers.is_opaque(&child)? => {
+                    self.lookup.markers.btime(&child)?.or(meta.btime)
+                }
+                None if !meta.is_whiteout() => meta.btime,
                 _ => None,
             };
-            return Ok(born.unwrap_or(Time::NEVER));
+            return Ok(btime.unwrap_or(Time::MAX));
         }
-        Ok(Time::NEVER)
+        Ok(Time::MAX)
     }
 
     /// Goes straight into a directory of the frame. Returns false if there is none of that name.
@@ -188,8 +184,8 @@ impl Walk {
         let Some(frame) = self.open(name, meta, &path).context(format_args!("read {path:?}"))? else {
             return Ok(false);
         };
-        if let Some(origin) = &frame.moved_from {
-            self.check_unprotected(origin)?;
+        if let Some(old_path) = &frame.moved_from {
+            self.check_unprotected(old_path)?;
         }
         self.frames.push(frame);
         self.path = path;
@@ -198,68 +194,46 @@ impl Walk {
 
     fn open(&self, name: &OsStr, meta: Meta, path: &Path) -> io::Result<Option<Frame>> {
         let parent = self.frame();
-        let (top, lower) = parent.sources.split_at(usize::from(parent.top().is_some()));
-        let mut merged = self.merge(top, name)?;
+        let (upper, lower) = parent.dirs.split_at(usize::from(parent.upper().is_some()));
+        let mut merged = self.lookup.child(upper, name)?;
         let mut moved_from = None;
-        if merged.floor.is_none() {
-            let redirect = merged.sources.first().map(|top| self.markers.redirect(&top.directory));
+        if merged.hiding_level.is_none() {
+            let redirect = merged.dirs.first().map(|upper| self.lookup.markers.redirect(&upper.directory));
             let redirect = redirect.transpose()?.flatten().map(PathBuf::from);
-            let way = redirect.as_deref().unwrap_or(Path::new(name));
-            let (beneath, origin) = match way.strip_prefix("/") {
-                Ok(from_root) => (self.resolve(from_root)?, from_root.into()),
+            let lower_path = redirect.as_deref().unwrap_or(Path::new(name));
+            let (beneath, old_path) = match lower_path.strip_prefix("/") {
+                Ok(from_root) => {
+                    (self.lookup.path(self.frames[0].dirs[1..].to_vec(), from_root)?, from_root.into())
+                }
                 Err(_) => (
-                    self.merge(lower, way.as_os_str())?,
-                    parent.moved_from.as_deref().unwrap_or(&self.path).join(way),
+                    self.lookup.child(lower, lower_path.as_os_str())?,
+                    parent.moved_from.as_deref().unwrap_or(&self.path).join(lower_path),
                 ),
             };
-            let is_detour = origin != path || redirect.is_some() && parent.hidden_since.is_some();
-            let is_moved = parent.moved_from.is_some() || is_detour;
-            moved_from = (is_moved && (redirect.is_some() || !beneath.sources.is_empty())).then_some(origin);
-            merged.sources.extend(beneath.sources);
-            merged.floor = beneath.floor;
+            let is_elsewhere = old_path != path || redirect.is_some() && parent.hidden_since.is_some();
+            let is_moved = parent.moved_from.is_some() || is_elsewhere;
+            moved_from = (is_moved && (redirect.is_some() || !beneath.dirs.is_empty())).then_some(old_path);
+            merged.dirs.extend(beneath.dirs);
+            merged.hiding_level = beneath.hiding_level;
         }
-        let reported = merged.sources.iter().rfind(|source| source.level < self.reported);
-        let Some(oldest) = reported.filter(|_| moved_from.is_none()).or(merged.sources.first()) else {
+        let reported = merged.dirs.iter().rfind(|dir| dir.level < self.reported);
+        let Some(oldest) = reported.filter(|_| moved_from.is_none()).or(merged.dirs.first()) else {
             return Ok(None);
         };
         let oldest_meta = oldest.directory.meta()?;
-        let born = self.markers.born(&oldest.directory)?.or(oldest_meta.born);
-        let replaces = moved_from.is_some() || merged.floor.is_some_and(|level| level < self.reported);
+        let btime = self.lookup.markers.btime(&oldest.directory)?.or(oldest_meta.btime);
+        let replaces = moved_from.is_some() || merged.hiding_level.is_some_and(|level| level < self.reported);
 
-        let in_place = |source: &&Source| source.level == self.workspace_level && moved_from.is_none();
-        let target = match (merged.sources.last().filter(in_place), &parent.target) {
-            (Some(source), _) => Some(source.directory.clone()),
-            (None, Some(target)) => target.child(name, Need::Read)?.map(Rc::new),
+        let in_place = |dir: &&LevelDir| dir.level == self.lookup.workspace_level && moved_from.is_none();
+        let workspace_dir = match (merged.dirs.last().filter(in_place), &parent.workspace_dir) {
+            (Some(dir), _) => Some(dir.directory.clone()),
+            (None, Some(workspace_dir)) => workspace_dir.child(name, Need::Read)?.map(Rc::new),
             (None, None) => None,
         };
-        let mut frame = Frame::new(name.into(), meta, merged.sources, target);
-        frame.identity = (if born.is_some() { 0 } else { oldest_meta.inode }, born);
-        frame.hidden_since = parent.hidden_since.or(replaces.then(|| born.unwrap_or(Time::NEVER)));
+        let mut frame = Frame::new(name.into(), meta, merged.dirs, workspace_dir);
+        frame.identity = (if btime.is_some() { 0 } else { oldest_meta.inode }, btime);
+        frame.hidden_since = parent.hidden_since.or(replaces.then(|| btime.unwrap_or(Time::MAX)));
         frame.moved_from = moved_from;
-        frame.listed(self.reported, self.workspace_level).map(Some)
-    }
-
-    /// Looks `name` up as the overlay does.
-    fn merge(&self, parents: &[Source], name: &OsStr) -> io::Result<Merged> {
-        let mut merged = Merged::default();
-        for &Source { level, ref directory } in parents {
-            let (child, in_layer) = (directory.child(name, Need::Read)?, level < self.workspace_level);
-            let is_floor = match &child {
-                Some(child) => in_layer && self.markers.is_opaque(child)?,
-                None => in_layer && directory.stat(name)?.is_some(),
-            };
-            merged.sources.extend(child.map(|child| Source { level, directory: Rc::new(child) }));
-            if is_floor {
-                merged.floor = Some(level);
-                break;
-            }
-        }
-        Ok(merged)
-    }
-
-    /// Looks a path up beneath the top layer.
-    fn resolve(&self, path: &Path) -> io::Result<Merged> {
-        let root = Merged { sources: self.frames[0].sources[1..].to_vec(), floor: None };
-        path.iter().try_fold(root, |parent, name| self.merge(&parent.sources, name))
+        frame.listed(self.reported, self.lookup.workspace_level).map(Some)
     }
 }

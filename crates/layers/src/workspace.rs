@@ -8,13 +8,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
+use execd_sys::fs::{Time, stat};
 use nix::sys::statfs;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, fstat, mkdirat, openat2};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, mkdirat, openat2};
 use rustix::io::Errno;
 
 use crate::directory::{Directory, Need};
-use crate::layer::LayerError;
-use crate::meta::{self, Time};
+use crate::error::LayerError;
 
 /// A workspace's path no longer leads to the directory that the session began on.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -42,8 +42,8 @@ pub struct DirectoryId {
 
 impl DirectoryId {
     pub fn of(directory: impl AsFd) -> io::Result<Self> {
-        let meta = meta::stat(&directory, "")?;
-        Ok(Self { device: Some(fstat(&directory)?.st_dev), inode: meta.inode, btime: meta.born })
+        let meta = stat(directory, "")?;
+        Ok(Self { device: Some(meta.dev), inode: meta.inode, btime: meta.btime })
     }
 
     fn matches(self, directory: &OwnedFd) -> io::Result<bool> {
@@ -81,13 +81,13 @@ impl DirectoryId {
     }
 }
 
-/// An `O_PATH` descriptor of the directory at `path`.
+/// An `O_PATH` fd of the directory at `path`.
 pub(super) fn open_path(parent: impl AsFd, path: &Path) -> Result<OwnedFd, Errno> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
     openat2(parent, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
 }
 
-/// An `O_PATH` descriptor of the workspace at an absolute path. Missing directories are made.
+/// An `O_PATH` fd of the workspace at an absolute path. Missing directories are made.
 pub fn open_or_create(path: &Path) -> Result<OwnedFd, Errno> {
     match open_path(CWD, path) {
         Err(Errno::NOENT) => {}

@@ -169,6 +169,23 @@ fn a_move_to_another_filesystem_is_whole_or_not_at_all() {
 }
 
 #[test]
+fn a_move_to_another_filesystem_keeps_holes_and_attributes() {
+    let daemon =
+        Daemon::builder().prelude("mkdir {dir}/small; mount -t tmpfs -o size=16m none {dir}/small").start();
+    // `long` has more data in one extent than the copy takes in one step.
+    let code = "mkdir d; cd d; touch empty; truncate -s 20M hole middle last long; echo x >first; truncate -s 20M first
+        echo x | dd of=middle bs=1M seek=7 conv=notrunc status=none; echo x >>last
+        head -c 9M /dev/urandom | dd of=long bs=1M seek=3 conv=notrunc status=none
+        setfacl -m u:7:r middle .";
+    let files = Files::host(&daemon, &daemon.workspace(code));
+    let small = daemon.path("small");
+    let describe = "cksum d/*; getfacl -n d d/middle";
+    let before = host(&files.base, describe);
+    succeeds(files.rename("d", "../small/d"));
+    assert_eq!(daemon.in_namespace(&format!("cd {small:?}; {describe}")), before);
+}
+
+#[test]
 fn a_move_between_two_mounts_of_one_directory_loses_nothing() {
     let daemon = Daemon::builder().args(["--allowed-writable", "{dir}"]).start();
     let workspace = daemon.workspace("mkdir d; echo x | tee f >d/g");

@@ -1,26 +1,28 @@
 //! Carries out a plan. Each directory is opened from its parent without following links, so the
-//! pass cannot be led out of the workspace. Nothing is destroyed: what goes, goes to the stage.
+//! commit cannot be led out of the workspace. Nothing is destroyed: what it removes is moved
+//! to the staging directory.
 
 use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
+use execd_sys::fs::{Meta, set_times};
 use rustix::fs::{AtFlags, Mode, RenameFlags, linkat, mkdirat, renameat, renameat_with, unlinkat};
 use rustix::io::Errno;
 
 use super::CommitReport;
+use super::filter::Filter;
 use super::flush::Flush;
 use super::journal::CommitTarget;
-use super::step::{Fingerprint, Slot, Step};
-use crate::copy::Filter;
+use super::step::{StageSlot, Step};
 use crate::directory::{Directory, Need};
-use crate::layer::LayerError;
-use crate::meta::{self, Meta};
+use crate::error::LayerError;
+use crate::fingerprint::Fingerprint;
 
 /// If `strict`, a file that has changed since the plan is a conflict.
 pub fn apply(
-    site: &CommitTarget,
+    target: &CommitTarget,
     steps: &[Step],
     strict: bool,
     report: &mut CommitReport,
@@ -28,21 +30,21 @@ pub fn apply(
     if steps.is_empty() {
         return Ok(());
     }
-    let workspace = site.open()?;
-    let stage = workspace.existing_child(&site.stage_name(), Need::Write)?;
-    let mut pass =
-        Pass { stage, stack: vec![workspace], path: PathBuf::new(), flush: Flush::default(), report };
+    let workspace = target.open()?;
+    let stage = workspace.existing_child(&target.stage_name(), Need::Write)?;
+    let mut applier =
+        Applier { stage, stack: vec![workspace], path: PathBuf::new(), flush: Flush::default(), report };
     for step in steps {
-        if let Some(name) = pass.surprise(step)?.filter(|_| strict) {
-            return Err(LayerError::Conflict { count: 1, paths: vec![pass.path.join(name)] });
+        if let Some(name) = applier.find_change_since_plan(step)?.filter(|_| strict) {
+            return Err(LayerError::Conflict { count: 1, paths: vec![applier.path.join(name)] });
         }
-        pass.take(step).context(format_args!("commit in {:?}", Path::new(".").join(&pass.path)))?;
+        applier.take(step).context(format_args!("commit in {:?}", Path::new(".").join(&applier.path)))?;
     }
-    pass.flush.add(&pass.stack[0])?;
-    Ok(pass.flush.finish().context("flush the workspace")?)
+    applier.flush.add(&applier.stack[0])?;
+    Ok(applier.flush.finish().context("flush the workspace")?)
 }
 
-struct Pass<'a> {
+struct Applier<'a> {
     stage: Directory,
     stack: Vec<Directory>,
     path: PathBuf,
@@ -50,13 +52,13 @@ struct Pass<'a> {
     report: &'a mut CommitReport,
 }
 
-impl Pass<'_> {
+impl Applier<'_> {
     fn here(&self) -> &Directory {
         self.stack.last().expect("the root is never left")
     }
 
     /// The step's name, if what is there is not what the plan saw.
-    fn surprise<'s>(&self, step: &'s Step) -> io::Result<Option<&'s OsStr>> {
+    fn find_change_since_plan<'s>(&self, step: &'s Step) -> io::Result<Option<&'s OsStr>> {
         let (name, expected) = match step {
             Step::Take { name, old, .. } => (name, Some(*old)),
             Step::Put { name, old, .. } => (name, *old),
@@ -66,7 +68,8 @@ impl Pass<'_> {
     }
 
     fn take(&mut self, step: &Step) -> io::Result<()> {
-        let (here, stage) = (self.here(), &self.stage);
+        let here = self.here();
+        let stage = &self.stage;
         match step {
             Step::Enter(name, _) => {
                 self.stack.push(here.existing_child(name, Need::Write)?);
@@ -97,13 +100,16 @@ impl Pass<'_> {
                 Filter { privileged: true, path: &self.path, report: self.report }.note_xattrs(unsupported);
             }
             // Only its owner may set a directory's times, and they are not worth failing for.
-            Step::SetTimes(times) => drop(meta::set_times(here, *times)),
+            Step::SetTimes(times) => {
+                let _ = set_times(here, *times);
+            }
         }
         Ok(())
     }
 
-    fn put(&self, name: &OsStr, slot: Slot, old: Option<Meta>) -> io::Result<()> {
-        let (here, stage) = (self.here(), &self.stage);
+    fn put(&self, name: &OsStr, slot: StageSlot, old: Option<Meta>) -> io::Result<()> {
+        let here = self.here();
+        let stage = &self.stage;
         let flags = match old {
             None => RenameFlags::NOREPLACE,
             Some(old) if old.is_dir() => {

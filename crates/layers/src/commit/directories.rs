@@ -2,32 +2,35 @@
 
 use std::io;
 
+use execd_sys::fs::Time;
+
 use super::effects::ChangedDirectory;
+use super::filter::Filter;
 use super::history::History;
 use super::plan::Planner;
 use super::selection::Scope;
-use super::step::{Slot, Step};
-use crate::copy::Filter;
-use crate::layer::LayerError;
+use super::step::{StageSlot, Step};
+use crate::attributes::Attributes;
+use crate::error::LayerError;
 use crate::ledger::{DirectoryStamp, Stamp};
-use crate::meta::{Attributes, Time};
 use crate::walk::Walk;
 
-pub struct Entered {
+/// A directory that the walk has entered and not yet left.
+pub struct OpenDirectory {
     /// The lengths of `removals` and `additions`, before its own first steps and after them.
     before: [usize; 2],
     inside: [usize; 2],
     /// Absent if the commit leaves the directory itself alone.
     stamp: Option<DirectoryStamp>,
-    /// If it replaces the workspace's directory: until when the session saw that one.
-    seen_until: Option<Time>,
-    /// Its place in the stage, if the workspace lacks it.
-    slot: Option<Slot>,
-    /// That of the workspace's directory, if there is one.
+    /// If it replaces the workspace's directory: when it began to hide that one.
+    hidden_at: Option<Time>,
+    /// Its slot in the staging directory, if the workspace lacks it.
+    slot: Option<StageSlot>,
+    /// The history of the workspace's directory, if there is one.
     pub history: Option<History>,
-    /// When that one, or one above it, was last moved.
+    /// When the workspace's directory, or one above it, was last moved.
     pub moved: Time,
-    /// Whether that one, or one above it, has been swapped since the session wrote in it.
+    /// Whether the workspace's directory, or one above it, has been swapped since the session wrote in it.
     pub is_swapped: bool,
 }
 
@@ -36,24 +39,29 @@ impl Planner<'_> {
         [self.removals.len(), self.additions.len()]
     }
 
-    /// That of the workspace's directory that the plan entered last.
+    /// The history of the workspace's directory that the plan entered last.
     pub fn open_history(&self) -> Option<History> {
         self.open.last().and_then(|entered| entered.history)
     }
 
     pub fn enter(&mut self, walk: &mut Walk) -> Result<(), LayerError> {
-        let (frame, path, before) = (walk.frame(), walk.path(), self.lengths());
-        let obstacle =
-            walk.parent().filter(|_| frame.target.is_none()).map(|parent| parent.existing(&frame.name));
-        let (obstacle, scope) = (obstacle.transpose()?.flatten(), self.selection.scope(path));
-        let mut entered = Entered {
+        let frame = walk.frame();
+        let path = walk.path();
+        let before = self.lengths();
+        let obstacle = walk
+            .parent()
+            .filter(|_| frame.workspace_dir.is_none())
+            .map(|parent| parent.existing(&frame.name));
+        let obstacle = obstacle.transpose()?.flatten();
+        let scope = self.selection.scope(path);
+        let mut entered = OpenDirectory {
             before,
             inside: before,
             stamp: None,
-            seen_until: None,
+            hidden_at: None,
             slot: None,
             history: None,
-            moved: self.open.last().map_or(Time::ALWAYS, |parent| parent.moved),
+            moved: self.open.last().map_or(Time::MIN, |parent| parent.moved),
             is_swapped: self.open.last().is_some_and(|parent| parent.is_swapped),
         };
         if scope == Scope::Outside || obstacle.is_some() && self.only_adds() {
@@ -62,34 +70,34 @@ impl Planner<'_> {
             walk.skip_content();
             return Ok(());
         }
-        if let Some(target) = &frame.target {
-            let meta = target.meta()?;
+        if let Some(workspace_dir) = &frame.workspace_dir {
+            let meta = workspace_dir.meta()?;
             let history = self.history(path, &meta, self.open_history().as_ref());
             self.note_move(path, &meta, &history);
             entered.history = Some(history);
-            if meta.born <= Some(self.baseline(path)) && history.moved > self.baseline(path) {
+            if meta.btime <= Some(self.baseline(path)) && history.moved > self.baseline(path) {
                 entered.moved = entered.moved.max(history.moved);
             }
             entered.is_swapped |= self.conflicts.is_some() && self.is_swapped(walk, &meta, &history)?;
         }
         let hidden = frame.hidden_names()?;
-        if scope == Scope::Inside && !(self.only_adds() && frame.target.is_some()) {
+        if scope == Scope::Inside && !(self.only_adds() && frame.workspace_dir.is_some()) {
             entered.stamp = Some(DirectoryStamp {
                 identity: frame.identity,
                 attributes: frame.attributes()?,
-                modified: frame.meta.modified,
+                mtime: frame.meta.mtime,
                 replaces: frame.hidden_since.is_some(),
                 hid_entries: !hidden.is_empty()
                     || self.previous.directory(path).is_some_and(|old| old.hid_entries),
             });
         }
-        let seen_until =
-            frame.hidden_since.map(|since| self.seen_until(walk, since, entered.history)).transpose()?;
+        let hidden_at =
+            frame.hidden_since.map(|since| self.hidden_at(walk, since, entered.history)).transpose()?;
         let name = || frame.name.clone();
-        match &frame.target {
+        match &frame.workspace_dir {
             Some(_) if walk.is_at_root() => {}
-            Some(target) => {
-                let enter = Step::Enter(name(), Some(target.meta()?.times()));
+            Some(workspace_dir) => {
+                let enter = Step::Enter(name(), Some(workspace_dir.meta()?.times()));
                 self.removals.push(enter.clone());
                 self.additions.push(enter);
             }
@@ -98,32 +106,36 @@ impl Planner<'_> {
                 self.additions.extend([Step::PutDirectory { name: name(), slot }, Step::Enter(name(), None)]);
             }
         }
-        self.open.push(Entered { inside: self.lengths(), seen_until, ..entered });
-        hidden.iter().try_for_each(|name| self.delete(walk, name, seen_until.unwrap_or(Time::NEVER)))
+        self.open.push(OpenDirectory { inside: self.lengths(), hidden_at, ..entered });
+        hidden.iter().try_for_each(|name| self.delete(walk, name, hidden_at.unwrap_or(Time::MAX)))
     }
 
-    /// For a directory that has hidden the workspace's since about `since`.
-    fn seen_until(&self, walk: &Walk, since: Time, history: Option<History>) -> io::Result<Time> {
-        let inherited = self.open.last().and_then(|parent| parent.seen_until);
+    /// When the walk's directory began to hide the workspace's, as `HiddenAt` means it. `since` is the
+    /// walk's estimate, from the directory's btime.
+    fn hidden_at(&self, walk: &Walk, since: Time, history: Option<History>) -> io::Result<Time> {
+        let inherited = self.open.last().and_then(|parent| parent.hidden_at);
         // It may have been made earlier under another name, but it was not here at the last commit.
         let until = inherited.unwrap_or(since.max(self.fresh_at(walk.path())));
-        let Some(target) = walk.frame().target.as_ref().map(|target| target.meta()).transpose()? else {
+        let Some(workspace_dir) =
+            walk.frame().workspace_dir.as_ref().map(|workspace_dir| workspace_dir.meta()).transpose()?
+        else {
             return Ok(until);
         };
         // The session may have had "no such directory" cached, and made its own.
-        let is_recent =
-            inherited.is_none() && target.born.is_some_and(|born| born > self.fresh_at(walk.path()));
+        let is_recent = inherited.is_none()
+            && workspace_dir.btime.is_some_and(|btime| btime > self.fresh_at(walk.path()));
         let was_moved_here = history.is_some_and(|history| history.moved > until);
         Ok(if is_recent || was_moved_here || self.previous.was_hidden(walk.path()) {
-            Time::ALWAYS
+            Time::MIN
         } else {
             until
         })
     }
 
     pub fn leave(&mut self, walk: &Walk) -> Result<(), LayerError> {
-        let (frame, path) = (walk.frame(), walk.path());
-        let Entered { before, inside, stamp, slot, history, is_swapped, .. } =
+        let frame = walk.frame();
+        let path = walk.path();
+        let OpenDirectory { before, inside, stamp, slot, history, is_swapped, .. } =
             self.open.pop().expect("each leave follows an enter");
         let [has_removals, has_additions] = [0, 1].map(|pass| self.lengths()[pass] > inside[pass]);
         let (same_attributes, same_times) =
@@ -150,7 +162,7 @@ impl Planner<'_> {
             walk.check_unprotected(path)?;
             self.report.added += 1;
             self.new_directories.insert(path.into(), slot);
-            if let Some(parent) = walk.parent().and_then(|parent| parent.target.as_deref())
+            if let Some(parent) = walk.parent().and_then(|parent| parent.workspace_dir.as_deref())
                 && let Some(obstacle) = parent.stat(&frame.name)?
             {
                 self.note_removal(parent, &frame.name, path, &obstacle)?;
@@ -169,8 +181,8 @@ impl Planner<'_> {
         };
         self.effects.directories.push(changed);
         // Renaming a file into a directory touches it, though editing the file did not.
-        let times = match &frame.target {
-            Some(target) if same_times => target.meta()?.times(),
+        let times = match &frame.workspace_dir {
+            Some(workspace_dir) if same_times => workspace_dir.meta()?.times(),
             _ => frame.meta.times(),
         };
         let is_chosen = self.selection.scope(path) == Scope::Inside && !self.only_adds();
@@ -179,7 +191,8 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// Whether the session has left the directory's attributes, and its times, as the workspace last got them.
+    /// Whether the session has left the directory's attributes, and its times, as the workspace last got
+    /// them.
     fn compare(
         &mut self,
         walk: &Walk,
@@ -188,13 +201,13 @@ impl Planner<'_> {
     ) -> io::Result<(bool, bool)> {
         Ok(match self.previous.directory(walk.path()) {
             Some(old) if old.identity == stamp.identity => {
-                (old.attributes == stamp.attributes, old.modified == stamp.modified)
+                (old.attributes == stamp.attributes, old.mtime == stamp.mtime)
             }
             None if walk.is_at_root() => {
-                (self.origin.root == stamp.attributes, self.origin.root_modified == stamp.modified)
+                (self.origin.root == stamp.attributes, self.origin.root_mtime == stamp.mtime)
             }
             // The session only passed through it, and someone else has removed it since.
-            _ if walk.frame().target.is_none() && !stamp.replaces => (true, true),
+            _ if walk.frame().workspace_dir.is_none() && !stamp.replaces => (true, true),
             _ => (self.keeps_its_own_attributes(walk, stamp, history)?, false),
         })
     }
@@ -207,12 +220,15 @@ impl Planner<'_> {
         stamp: &DirectoryStamp,
         history: Option<History>,
     ) -> io::Result<bool> {
-        let (frame, copied_at) = (walk.frame(), stamp.identity.1.unwrap_or(Time::NEVER));
-        let Some(target) = frame.target.as_ref().filter(|_| !stamp.replaces) else { return Ok(false) };
-        let meta = target.meta()?;
+        let frame = walk.frame();
+        let copied_at = stamp.identity.1.unwrap_or(Time::MAX);
+        let Some(workspace_dir) = frame.workspace_dir.as_ref().filter(|_| !stamp.replaces) else {
+            return Ok(false);
+        };
+        let meta = workspace_dir.meta()?;
         let known_at = copied_at.max(self.baseline(walk.path()));
         let keeps = history.is_some_and(|history| history.changed_itself > known_at)
-            && Attributes::read(target, &meta)? != stamp.attributes;
+            && Attributes::read(workspace_dir, &meta)? != stamp.attributes;
         if keeps {
             self.report.note_drop(walk.path(), "mode, owner and attributes, as the workspace's are newer");
         }
@@ -221,19 +237,16 @@ impl Planner<'_> {
 
     /// Returns whether they differ from the workspace's.
     fn set_attributes(&mut self, walk: &Walk, history: Option<History>) -> io::Result<bool> {
-        let (frame, path) = (walk.frame(), walk.path());
-        let (old, mut new) =
-            (frame.target.as_ref().map(|target| target.attributes()).transpose()?, frame.attributes()?);
+        let frame = walk.frame();
+        let path = walk.path();
+        let old = frame.workspace_dir.as_ref().map(|workspace_dir| workspace_dir.attributes()).transpose()?;
+        let mut new = frame.attributes()?;
         if old.as_ref() == Some(&new) {
             return Ok(false);
         }
         if let Some((conflicts, old)) = self.conflicts.as_mut().zip(old.as_ref()) {
             let copied = history.filter(|_| frame.hidden_since.is_none());
-            conflicts.check_attributes(
-                path,
-                old,
-                copied.map_or(Time::ALWAYS, |history| history.changed_itself),
-            );
+            conflicts.check_attributes(path, old, copied.map_or(Time::MIN, |history| history.changed_itself));
         }
         self.report.modified += u64::from(old.is_some());
         Filter { privileged: self.options.privileged, path, report: self.report }.xattrs(&mut new);

@@ -1,28 +1,33 @@
-//! What a commit does to the workspace's file times, kept so that later commits do not misread them.
+//! Records what a commit does to the workspace's timestamps, so that later commits do not take it for an
+//! edit or a move by someone else.
+//!
+//! The planner collects [`Effects`]. The commit then stores them in two places: in the session's
+//! baselines, for its own later commits, and in the daemon's memory, for those of other sessions.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::baseline::Baselines;
+use execd_sys::fs::Time;
+
 use super::git::Repositories;
 use super::history::History;
-use super::recent::{Recent, hash};
+use super::recent::{RecentPaths, hash};
 use super::step::Step;
+use crate::baseline::Baselines;
 use crate::ledger::Ledger;
-use crate::meta::Time;
 
 /// When a commit last removed the file at each path. Nothing in the workspace says that there was one.
-static REMOVALS: Recent<Time> = Recent::new();
+static REMOVALS: RecentPaths<Time> = RecentPaths::new();
 
-/// For an absolute `path`.
+/// When a commit last removed the file at this absolute path, if the daemon remembers.
 pub fn last_removal(path: &Path) -> Option<Time> {
     REMOVALS.get(hash(path))
 }
 
-/// Each time in it is that of the last change by someone else.
+/// What one commit changes. Each `Time` in it is that of the last foreign change before the commit.
 #[derive(Default)]
 pub struct Effects {
-    /// One for each `Put`, in their order, with the file's digest.
+    /// One for each `Step::Put`, in their order, with the file's digest.
     pub puts: Vec<(PathBuf, Time, u128)>,
     pub directories: Vec<ChangedDirectory>,
     /// The inodes of removed files that have other names.
@@ -58,15 +63,16 @@ impl Effects {
         for ChangedDirectory { path, before, gets_attributes, .. } in
             self.directories.iter().filter(|directory| !directory.is_taken)
         {
-            let foreign = before
-                .map_or(Time::ALWAYS, |before| baselines.foreign_directory_change(path, before.changed));
+            let foreign =
+                before.map_or(Time::MIN, |before| baselines.foreign_directory_change(path, before.changed));
             baselines.note_directory_change(path, now, foreign);
             if *gets_attributes || before.is_none() {
-                baselines.note_write(path, now, Time::ALWAYS, None);
+                baselines.note_write(path, now, Time::MIN, None);
             }
         }
     }
 
+    /// Remembers the commit for other sessions. `until` is when it finished.
     /// Call it once the staging directory is gone, as its removal changes ctimes too.
     /// `committed_at` is absent if the commit was undone.
     pub fn record(&self, workspace: &Path, committed_at: Option<Time>, until: Time) {
@@ -84,7 +90,8 @@ impl Effects {
         }
     }
 
-    /// The same goes for this. It writes the ledger of `layer` again, by way of `draft`.
+    /// Stores `unlinked` in the ledger of `layer`, through the temporary file `draft`. Call it once the
+    /// staging directory is gone, because only that unlinks the removed files.
     pub fn record_unlinks(&self, layer: &Path, draft: &Path, until: Time) -> io::Result<()> {
         if self.unlinked.is_empty() {
             return Ok(());

@@ -8,21 +8,23 @@ use std::ffi::OsStr;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::baseline::Baselines;
-use super::git_index::{self, IndexDigest, ROOT_INDEX};
+use execd_sys::fs::{Meta, Order, Time};
+
 use super::history::History;
 use super::plan::Planner;
+use crate::baseline::Baselines;
 use crate::directory::{Directory, Need};
 use crate::frame::{Frame, Leaf};
-use crate::meta::{Meta, Time};
-use crate::tree::{self, Found, Order};
+use crate::git_index::{self, IndexDigest, ROOT_INDEX};
+use crate::tree::{self, Found};
 
 /// Where a git directory keeps its refs. A linked worktree's has the same.
 const REFS: [&str; 4] = ["HEAD", "packed-refs", "refs", "reftable"];
 /// A path may have these names at many levels. Only the first few are tried.
 const MAX_CANDIDATES: usize = 4;
 
-/// By each directory that may be a git directory, its entries in which a commit changes refs or removes objects.
+/// For each directory that may be a git directory, the entries in which a commit changes refs or removes
+/// objects.
 #[derive(Default)]
 pub struct Repositories(pub BTreeMap<PathBuf, BTreeSet<PathBuf>>);
 
@@ -59,7 +61,7 @@ impl Repositories {
         }
     }
 
-    /// They conflict as a whole, so only a commit of all their changes moves their baselines.
+    /// A repository conflicts as a whole, so only a commit of all changes moves its baseline.
     pub fn note_whole_commit(&self, baselines: &mut Baselines, now: Time) {
         self.0.keys().for_each(|path| baselines.note_repository(path, now));
     }
@@ -82,7 +84,7 @@ impl Planner<'_> {
         if !git_index::is_index_path(path) {
             return Ok(false);
         }
-        let ours = git_index::digest(&leaf.source.directory, &leaf.name, &leaf.meta);
+        let ours = git_index::digest(&leaf.parent.directory, &leaf.name, &leaf.meta);
         let is_unchanged = match frame.existing(&leaf.name)? {
             Some(theirs) if ours.is_some() => {
                 // If it was there before the session's first git command, the session has seen and undone it.
@@ -91,7 +93,7 @@ impl Planner<'_> {
                 git_index::is_refreshed(frame, path, leaf)
                     || ours == self.base_index(path)
                         && is_unseen
-                        && !self.is_base_index(frame.target.as_deref(), path, &theirs)
+                        && !self.is_base_index(frame.workspace_dir.as_deref(), path, &theirs)
             }
             _ => false,
         };
@@ -130,13 +132,14 @@ impl Planner<'_> {
 
     /// When someone else last changed its refs, or may have removed objects.
     fn last_repository_change(&self, repository: &Directory, path: &Path) -> io::Result<Time> {
-        let mut last = Time::ALWAYS;
+        let mut last = Time::MIN;
         for name in REFS.into_iter().chain(["objects", "worktrees"]) {
-            tree::descend(repository, name.as_ref(), Need::Read, |moment, found: Found| {
-                if moment == Order::Post {
+            tree::descend(repository, name.as_ref(), |order, found: Found| {
+                if order == Order::Post {
                     return io::Result::Ok(true);
                 }
-                let (depth, full) = (found.path.iter().count(), path.join(found.path));
+                let depth = found.path.iter().count();
+                let full = path.join(found.path);
                 let (counts, is_entered) = match name {
                     "objects" => (depth == 1 || holds_objects(found.name), depth == 1),
                     "worktrees" if depth < 3 => (false, true),
@@ -157,12 +160,12 @@ impl Planner<'_> {
     fn last_foreign_removal(&self, path: &Path, meta: &Meta) -> Time {
         let History { changed, lost_entry, .. } = self.history(path, meta, None);
         // With whole seconds, the session's own commit would otherwise count.
-        let changed =
-            if meta.has_coarse_times() && meta.changed <= self.previous.baselines.last_commit_in(path) {
-                meta.changed
-            } else {
-                changed
-            };
+        let changed = if meta.has_coarse_times() && meta.ctime <= self.previous.baselines.last_commit_in(path)
+        {
+            meta.ctime
+        } else {
+            changed
+        };
         lost_entry.min(self.previous.baselines.foreign_directory_change(path, changed))
     }
 }

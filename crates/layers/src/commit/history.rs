@@ -1,55 +1,63 @@
 //! Works out when a directory of the workspace was last moved into place, or given new attributes.
 //!
-//! Both set a directory's ctime and leave its mtime, and a move also changes the parent. But a commit
-//! leaves the same traces on each directory that it writes in, and erases the earlier ones. So the
-//! daemon remembers what it found before each commit. Without that record, it takes a commit for a move.
+//! Moving a directory changes no timestamp of the files in it, so their own ctimes would miss that
+//! conflict. The directory shows it: a move or a chmod sets its ctime and leaves its mtime, and a move
+//! also changes its parent.
+//!
+//! But a commit leaves the same timestamps on each directory that it writes in, and overwrites the
+//! earlier ones. So the daemon remembers, in memory and for all sessions, the [`History`] that each
+//! directory had before a commit. Without that record, as after a restart, a commit is taken for a move.
 
 use std::io;
 use std::path::Path;
 
+use execd_sys::fs::{Meta, Time};
 use rustix::fs::FileType;
 
-use super::recent::{Recent, hash};
+use super::recent::{RecentPaths, hash};
 use crate::directory::{Directory, Need};
 use crate::layer::Layer;
 use crate::ledger::Ledger;
-use crate::meta::{Meta, Time};
 
-/// Bounds on `note_directories`, which runs often and holds two descriptors for each level.
+/// Bounds on `note_directories`, which runs often and holds two fds for each level.
 const MAX_NOTED: usize = 4096;
 const MAX_NOTED_DEPTH: usize = 16;
 
-static RECORDS: Recent<Record> = Recent::new();
+static RECORDS: RecentPaths<Record> = RecentPaths::new();
 
 #[derive(Clone, Copy)]
 struct Record {
     history: History,
-    /// When the commit had finished with the directory.
+    /// When the commit had finished with the directory. A later ctime is someone else's change.
     until: Time,
     /// When the directory was last found at its path.
     seen_at: Time,
 }
 
-/// The latest time at which each thing can have happened to a directory.
+/// For each kind of change to a directory, the latest time at which it can have happened.
 #[derive(Clone, Copy)]
 pub struct History {
     /// Absent for one that a commit is making.
     inode: Option<u64>,
+    /// Any change.
     pub changed: Time,
     /// Any change that was not a commit's.
     changed_outside: Time,
     /// A move, or a change of attributes.
     pub changed_itself: Time,
     pub moved: Time,
+    /// The removal of one of its entries.
     pub lost_entry: Time,
 }
 
 impl History {
+    /// From the directory's timestamps, corrected by its record if there is one.
     /// `path` is absolute. The workspace's root has no `parent`.
     pub fn read(path: &Path, meta: &Meta, parent: Option<&Self>, ledger: &Ledger) -> Self {
-        let (changed, changed_itself) = (ledger.last_change(meta), ledger.last_own_change(meta));
-        let moved = parent.map_or(Time::ALWAYS, |parent| changed_itself.min(parent.changed_outside));
-        let shown = Self {
+        let changed = ledger.last_change(meta);
+        let changed_itself = ledger.last_own_change(meta);
+        let moved = parent.map_or(Time::MIN, |parent| changed_itself.min(parent.changed_outside));
+        let from_timestamps = Self {
             inode: Some(meta.inode),
             changed,
             changed_outside: changed,
@@ -58,25 +66,25 @@ impl History {
             moved,
         };
         let Some(Record { history, until, .. }) =
-            RECORDS.get(hash(path)).filter(|record| record.tells_of(meta))
+            RECORDS.get(hash(path)).filter(|record| record.applies_to(meta))
         else {
-            return shown;
+            return from_timestamps;
         };
         if history.inode.is_some_and(|inode| inode != meta.inode) {
-            let moved = parent.map_or(Time::ALWAYS, |parent| changed.min(parent.changed));
-            return Self { changed_itself: changed_itself.max(moved), moved, ..shown };
+            let moved = parent.map_or(Time::MIN, |parent| changed.min(parent.changed));
+            return Self { changed_itself: changed_itself.max(moved), moved, ..from_timestamps };
         }
         if meta.latest_ctime() <= until {
-            return Self { inode: shown.inode, ..history };
+            return Self { inode: from_timestamps.inode, ..history };
         }
-        if meta.changed <= until {
+        if meta.ctime <= until {
             // In the second of the commit. It is still the same directory, but its entries may have changed.
-            return Self { changed_itself: history.changed_itself, moved: history.moved, ..shown };
+            return Self { changed_itself: history.changed_itself, moved: history.moved, ..from_timestamps };
         }
         Self {
             changed_itself: changed_itself.max(history.changed_itself),
             moved: moved.max(history.moved),
-            ..shown
+            ..from_timestamps
         }
     }
 
@@ -85,8 +93,8 @@ impl History {
         Self {
             inode: None,
             changed: at,
-            changed_outside: Time::ALWAYS,
-            lost_entry: Time::ALWAYS,
+            changed_outside: Time::MIN,
+            lost_entry: Time::MIN,
             changed_itself: at,
             moved: at,
         }
@@ -99,9 +107,9 @@ impl History {
 }
 
 impl Record {
-    /// A directory that was made since has its own times to speak for it.
-    fn tells_of(&self, meta: &Meta) -> bool {
-        meta.born <= Some(self.seen_at)
+    /// False for a directory that was created after the record, whose own timestamps are then right.
+    fn applies_to(&self, meta: &Meta) -> bool {
+        meta.btime <= Some(self.seen_at)
     }
 }
 
@@ -109,10 +117,11 @@ impl Layer {
     /// Remembers which directories of the workspace the session has written in. A directory that takes
     /// the place of one, and then gains or loses an entry, has no other trace of its move.
     pub fn note_directories(&self) {
-        if let (Ok(upper), Ok(workspace)) = (self.open_level(0), self.open_workspace(Need::Read)) {
-            let mut room = MAX_NOTED;
-            // After a failure, file times decide.
-            let _ = note_tree(&upper, &workspace, &self.origin.workspace, None, MAX_NOTED_DEPTH, &mut room);
+        if let (Ok(upper), Ok(workspace)) = (self.open_level(0), self.origin.lower.open()) {
+            let mut remaining = MAX_NOTED;
+            // If this fails, a commit goes by the timestamps alone.
+            let _ =
+                note_tree(&upper, &workspace, &self.origin.workspace, None, MAX_NOTED_DEPTH, &mut remaining);
         }
     }
 }
@@ -123,18 +132,18 @@ fn note_tree(
     path: &Path,
     parent: Option<&History>,
     depth: usize,
-    room: &mut usize,
+    remaining: &mut usize,
 ) -> io::Result<()> {
     let now = Time::mark();
     let meta = lower.meta()?;
     let history = History::read(path, &meta, parent, &Ledger::default());
-    // A commit may be at work, so no history that one has recorded is replaced.
-    RECORDS.update(hash(path), |record| match record.filter(|record| record.tells_of(&meta)) {
+    // A commit may be running, so no history that one has recorded is replaced.
+    RECORDS.update(hash(path), |record| match record.filter(|record| record.applies_to(&meta)) {
         None => Record { history, until: now, seen_at: now },
         Some(record) if record.history.inode == Some(meta.inode) => {
             Record { seen_at: now.max(record.seen_at), ..record }
         }
-        Some(record) if record.history.inode.is_none() && meta.changed <= record.until => {
+        Some(record) if record.history.inode.is_none() && meta.ctime <= record.until => {
             Record { history: History { inode: Some(meta.inode), ..record.history }, ..record }
         }
         Some(record) => record,
@@ -142,12 +151,12 @@ fn note_tree(
     for (name, kind) in upper.entries()? {
         if matches!(kind, FileType::Directory | FileType::Unknown)
             && depth > 0
-            && *room > 0
+            && *remaining > 0
             && let Some(lower) = lower.child(&name, Need::Read)?
             && let Some(upper) = upper.child(&name, Need::Read)?
         {
-            *room -= 1;
-            note_tree(&upper, &lower, &path.join(name), Some(&history), depth - 1, room)?;
+            *remaining -= 1;
+            note_tree(&upper, &lower, &path.join(name), Some(&history), depth - 1, remaining)?;
         }
     }
     Ok(())

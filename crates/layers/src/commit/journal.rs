@@ -1,6 +1,6 @@
 //! A commit's record of what it is about to do, from which it is undone or cleared up.
 //!
-//! The file grows by three records, each flushed before anything relies on it: the sites, the
+//! The file grows by three records, each flushed before anything relies on it: the targets, the
 //! steps, and an empty one that means done. A record is its length and its XXH3, as little-endian
 //! 64-bit numbers, and then its postcard encoding. A torn record counts as absent.
 
@@ -11,6 +11,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
+use execd_sys::fs::{Time, Times, set_times};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
@@ -19,9 +20,11 @@ use super::flush::flush;
 use super::step::Step;
 use super::undo::undo;
 use crate::directory::{Directory, Need};
-use crate::layer::{Layer, LayerError, is_random_name, random_name};
+use crate::error::LayerError;
+use crate::layer::Layer;
 use crate::ledger::{self, Ledger};
-use crate::meta::{self, Time, Times};
+use crate::lower::HostDir;
+use crate::random_name::{is_random_name, random_name};
 use crate::tree;
 use crate::workspace::DirectoryId;
 
@@ -29,8 +32,9 @@ use crate::workspace::DirectoryId;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CommitTarget {
     workspace: PathBuf,
+    /// The workspace's inode and btime.
     identity: (u64, Option<Time>),
-    /// Those of the workspace's root, before the commit.
+    /// The times of the workspace's root, before the commit.
     times: Times,
     layer: PathBuf,
     /// Names its staging directory and its ledger's draft.
@@ -43,20 +47,24 @@ pub struct CommitTarget {
 
 impl CommitTarget {
     pub fn new(layer: &Layer, directory: &Path, has_steps: bool) -> Result<Self, LayerError> {
+        let workspace = layer.origin.lower.host_dir();
+        let DirectoryId { device, inode, btime } = workspace.id();
         Ok(Self {
-            workspace: layer.origin.workspace.clone(),
-            identity: (layer.origin.inode, layer.origin.born),
-            times: layer.open_workspace(Need::Read)?.meta()?.times(),
+            workspace: workspace.path().into(),
+            identity: (inode, btime),
+            times: workspace.open(Need::Read)?.meta()?.times(),
             layer: directory.into(),
             token: random_name(),
             has_steps,
-            device: layer.origin.device,
+            device,
         })
     }
 
+    /// Opens the workspace for writing. Refuses if it has been removed or replaced.
     pub fn open(&self) -> Result<Directory, LayerError> {
         let (inode, btime) = self.identity;
-        DirectoryId { device: self.device, inode, btime }.open(&self.workspace, Need::Write)
+        let id = DirectoryId { device: self.device, inode, btime };
+        HostDir::new(self.workspace.clone(), id).open(Need::Write)
     }
 
     pub fn stage_name(&self) -> OsString {
@@ -67,7 +75,8 @@ impl CommitTarget {
         self.layer.join(ledger::FILE_NAME).with_extension(&self.token)
     }
 
-    /// Repeating this does no harm.
+    /// Installs the new ledger if the commit `is_done`, and otherwise undoes its steps. Then it removes the
+    /// staging directory. Repeating this does no harm.
     fn conclude(&self, steps: &[Step], is_done: bool) -> Result<(), LayerError> {
         let draft = self.ledger_draft();
         let settled = match is_done {
@@ -85,21 +94,23 @@ impl CommitTarget {
         let name = self.stage_name();
         let stage = self.open()?.child(&name, Need::Write)?;
         if let Some(stage) = stage.as_ref().filter(|_| !is_done) {
-            let began = Time::clean_mark();
+            let began = Time::strict_mark();
             undo(self.open()?, stage, steps).context("undo the commit")?;
             if !steps.is_empty() {
                 // Without this, the next commit only errs on the side of keeping files.
                 let _ = Ledger::note_undo(&self.layer, &self.ledger_draft(), began);
             }
         }
-        let (root, discarded) = (self.open()?, OsString::from_iter([name.clone(), ".old".into()]));
+        let root = self.open()?;
+        let discarded = OsString::from_iter([name.clone(), ".old".into()]);
         let times = if is_done { root.meta()?.times() } else { self.times };
         if stage.is_some() {
-            // Or a second undo, from a stage half removed, would take its empty slots for steps done.
+            // It is renamed first, or a second undo would take the missing slots of a half-removed one for
+            // steps that were done.
             rustix::fs::renameat(&root, &name, &root, &discarded).context("remove the staging directory")?;
         }
         tree::remove(&root, &discarded).context("remove the staging directory")?;
-        let _ = meta::set_times(&root, times);
+        let _ = set_times(&root, times);
         Ok(flush(&root)?)
     }
 }
@@ -107,15 +118,15 @@ impl CommitTarget {
 pub struct Journal {
     path: PathBuf,
     file: File,
-    sites: Vec<CommitTarget>,
-    /// For each site. Empty until all is staged.
+    targets: Vec<CommitTarget>,
+    /// For each target. Empty until all is staged.
     steps: Vec<Vec<Step>>,
     is_done: bool,
 }
 
 impl Journal {
-    pub fn sites(&self) -> &[CommitTarget] {
-        &self.sites
+    pub fn targets(&self) -> &[CommitTarget] {
+        &self.targets
     }
 
     pub fn steps(&self) -> &[Vec<Step>] {
@@ -133,28 +144,33 @@ impl Journal {
 
     /// Undoes the commit unless it is done, and removes all trace of it.
     pub fn conclude(self) -> Result<(), LayerError> {
-        for (index, site) in self.sites.iter().enumerate().rev() {
-            site.conclude(self.steps.get(index).map_or(&[], Vec::as_slice), self.is_done)?;
+        for (index, target) in self.targets.iter().enumerate().rev() {
+            target.conclude(self.steps.get(index).map_or(&[], Vec::as_slice), self.is_done)?;
         }
         Ok(fs::remove_file(&self.path).context("remove the journal")?)
     }
 }
 
 fn append(file: &mut File, record: &impl Serialize) -> io::Result<()> {
-    let (start, body) = (file.stream_position()?, postcard::to_stdvec(record).map_err(io::Error::other)?);
+    let start = file.stream_position()?;
+    let body = postcard::to_stdvec(record).map_err(io::Error::other)?;
     let header = [body.len() as u64, xxh3_64(&body)].map(u64::to_le_bytes).concat();
     let written = file.write_all(&[header, body].concat()).and_then(|()| file.sync_data());
     // A record that could not be flushed may still be readable, and must not be believed.
-    written.inspect_err(|_| drop(file.set_len(start))).context("write the commit's journal")
+    if written.is_err() {
+        let _ = file.set_len(start);
+    }
+    written.context("write the commit's journal")
 }
 
 /// `None` at the end, or at a torn record.
-fn next_record<T: DeserializeOwned>(mut source: impl Read) -> io::Result<Option<T>> {
-    let (mut header, mut body) = (Vec::new(), Vec::new());
-    source.by_ref().take(16).read_to_end(&mut header)?;
+fn next_record<T: DeserializeOwned>(mut input: impl Read) -> io::Result<Option<T>> {
+    let mut header = Vec::new();
+    let mut body = Vec::new();
+    input.by_ref().take(16).read_to_end(&mut header)?;
     let (&[length, hash], _) = header.as_chunks() else { return Ok(None) };
     let [length, hash] = [length, hash].map(u64::from_le_bytes);
-    source.take(length).read_to_end(&mut body)?;
+    input.take(length).read_to_end(&mut body)?;
     let is_whole = body.len() as u64 == length && xxh3_64(&body) == hash;
     is_whole.then(|| postcard::from_bytes(&body).map_err(io::Error::other)).transpose()
 }
@@ -175,13 +191,15 @@ impl Journals {
             && next_record::<()>(&mut journal)?.is_some())
     }
 
-    pub(super) fn begin(&self, sites: Vec<CommitTarget>) -> io::Result<Journal> {
+    pub(super) fn begin(&self, targets: Vec<CommitTarget>) -> io::Result<Journal> {
         let path = self.0.join(random_name());
         let mut file = File::create_new(&path).context("write the commit's journal")?;
-        append(&mut file, &sites)
+        append(&mut file, &targets)
             .and_then(|()| File::open(&self.0).and_then(flush).context("write the commit's journal"))
-            .inspect_err(|_| drop(fs::remove_file(&path)))?;
-        Ok(Journal { path, file, sites, steps: Vec::new(), is_done: false })
+            .inspect_err(|_| {
+                let _ = fs::remove_file(&path);
+            })?;
+        Ok(Journal { path, file, targets, steps: Vec::new(), is_done: false })
     }
 
     /// Concludes every commit that an earlier daemon left unfinished.
@@ -196,14 +214,14 @@ impl Journals {
 
     /// The same for the commits to workspaces that `is_ours` picks. None of them may be in progress.
     pub(super) fn recover(&self, is_ours: impl Fn(&Path) -> bool) -> io::Result<()> {
-        let pick = |sites: Option<&[CommitTarget]>| {
-            sites.unwrap_or_default().iter().any(|site| is_ours(&site.workspace))
+        let pick = |targets: Option<&[CommitTarget]>| {
+            targets.unwrap_or_default().iter().any(|target| is_ours(&target.workspace))
         };
         fs::read_dir(&self.0)?.try_for_each(|entry| recover(&entry?.path(), pick))
     }
 }
 
-/// `pick` gets the journal's sites, if it got as far as naming them.
+/// `pick` gets the journal's targets, if it got as far as naming them.
 fn recover(path: &Path, pick: impl Fn(Option<&[CommitTarget]>) -> bool) -> io::Result<()> {
     if !path.file_name().is_some_and(is_random_name) {
         return Ok(());
@@ -212,16 +230,17 @@ fn recover(path: &Path, pick: impl Fn(Option<&[CommitTarget]>) -> bool) -> io::R
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         opened => opened?,
     };
-    let sites: Option<Vec<CommitTarget>> = next_record(&file)?;
-    if !pick(sites.as_deref()) {
+    let targets: Option<Vec<CommitTarget>> = next_record(&file)?;
+    if !pick(targets.as_deref()) {
         return Ok(());
     }
     let steps: Option<_> = next_record(&file)?;
     let is_done = steps.is_some() && next_record::<()>(&file)?.is_some();
-    let (sites, steps) = (sites.unwrap_or_default(), steps.unwrap_or_default());
-    let workspaces: Vec<_> = sites.iter().map(|site| &site.workspace).collect();
+    let targets = targets.unwrap_or_default();
+    let steps = steps.unwrap_or_default();
+    let workspaces: Vec<_> = targets.iter().map(|target| &target.workspace).collect();
     tracing::warn!(?workspaces, "{} an interrupted commit", if is_done { "finishing" } else { "undoing" });
-    match (Journal { path: path.into(), file, sites, steps, is_done }).conclude() {
+    match (Journal { path: path.into(), file, targets, steps, is_done }).conclude() {
         // Its volume may not be mounted yet, so the journal stays.
         Err(LayerError::Refused(cause)) => {
             tracing::warn!(cause, "the interrupted commit must wait");

@@ -1,22 +1,23 @@
 //! Applies layers to their workspaces, all or nothing, at a cost that follows the layers' size.
 //!
-//! 1. `detach` makes each layer independent of the workspace's directories that are about to move.
-//! 2. `plan` compares it with the ledger and the workspace, and may refuse.
-//! 3. `stage` copies the new files into a hidden directory in the workspace.
-//! 4. `apply` trades them for the old ones. Only this changes what the workspace shows.
+//! 1. `materialize_renames` makes each layer independent of the workspace's directories that are about
+//!    to move.
+//! 2. `plan` compares the layer with the ledger and the workspace. It asks `conflict` about each path, and
+//!    if there is any conflict, [`commit`] refuses before it writes to a workspace.
+//! 3. `stage` copies the new files into a hidden staging directory in the workspace.
+//! 4. `apply` exchanges them with the old ones. Only this changes what the workspace shows.
 //!
 //! The `journal` records all of it ahead of time. Until it says that the commit is done, a failure
 //! or a crash leads to `undo`. Nothing may write to the layers meanwhile.
 
 mod apply;
-mod baseline;
 mod conflict;
 mod directories;
 mod effects;
+mod filter;
 mod flush;
 mod foreign;
 mod git;
-mod git_index;
 mod history;
 mod journal;
 mod plan;
@@ -31,18 +32,17 @@ mod visibility;
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
+use execd_sys::fs::Time;
 
-pub use self::baseline::Baselines;
-pub use self::git_index::{IndexDigest, is_refreshed, root_digest};
 pub use self::journal::Journals;
 use self::journal::{CommitTarget, Journal};
 use self::plan::Plan;
-use crate::layer::{Layer, LayerError};
+use crate::error::LayerError;
+use crate::layer::Layer;
 use crate::ledger::Ledger;
-use crate::meta::Time;
-use crate::rename::{MountContext, detach};
+use crate::rename::{MountContext, materialize_renames};
 
-/// For dropped things and for conflicts.
+/// The most dropped things, and the most conflicts, that a commit lists.
 const MAX_LISTED: usize = 1000;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
@@ -113,13 +113,15 @@ pub fn commit(
     };
     journals.recover(overlaps).context("clear up after an earlier commit")?;
 
-    let (mut report, mut plans, mut sites) = (CommitReport::default(), Vec::new(), Vec::new());
+    let mut report = CommitReport::default();
+    let mut plans = Vec::new();
+    let mut targets = Vec::new();
     for part in parts {
         let directory =
             part.layer.directory().ok_or_else(|| LayerError::Refused("it is not stored".into()))?;
-        let renames = detach(part.layer, part.surroundings, None)?;
+        let renames = materialize_renames(part.layer, part.surroundings, None)?;
         let plan = plan::plan(part, options, &Ledger::load(directory)?, &renames, &mut report)?;
-        sites.push(CommitTarget::new(part.layer, directory, !plan.steps.is_empty())?);
+        targets.push(CommitTarget::new(part.layer, directory, !plan.steps.is_empty())?);
         plans.push(plan);
     }
     let count = plans.iter().map(|plan| plan.conflicts.len()).sum();
@@ -128,15 +130,16 @@ pub fn commit(
         return Err(LayerError::Conflict { count, paths });
     }
 
-    let drafts: Vec<_> = sites.iter().map(CommitTarget::ledger_draft).collect();
-    let mut journal = journals.begin(sites)?;
-    let outcome = carry_out(&mut journal, parts, &mut plans, options, &mut report);
+    let drafts: Vec<_> = targets.iter().map(CommitTarget::ledger_draft).collect();
+    let mut journal = journals.begin(targets)?;
+    let outcome = stage_and_apply(&mut journal, parts, &mut plans, options, &mut report);
     let concluded = journal.conclude();
-    let (committed_at, until) = (outcome.as_ref().ok().copied(), Time::clean_mark());
+    let committed_at = outcome.as_ref().ok().copied();
+    let until = Time::strict_mark();
     for ((Part { layer, .. }, plan), draft) in parts.iter().zip(&plans).zip(drafts) {
         plan.effects.record(&layer.origin.workspace, committed_at, until);
         if let (Some(directory), Ok(_), Ok(())) = (layer.directory(), &outcome, &concluded) {
-            // Without this, a later commit only errs on the side of a conflict.
+            // If this fails, a later commit may report a false conflict, but loses nothing.
             let _ = plan.effects.record_unlinks(directory, &draft, until);
         }
     }
@@ -155,23 +158,23 @@ pub fn commit(
 }
 
 /// Returns the time of the commit.
-fn carry_out(
+fn stage_and_apply(
     journal: &mut Journal,
     parts: &[Part],
     plans: &mut [Plan],
     options: &CommitOptions,
     report: &mut CommitReport,
 ) -> Result<Time, LayerError> {
-    for ((part, plan), site) in parts.iter().zip(&mut *plans).zip(journal.sites()) {
-        stage::fill(site, part, plan, options.privileged, report)?;
+    for ((part, plan), target) in parts.iter().zip(&mut *plans).zip(journal.targets()) {
+        stage::fill(target, part, plan, options.privileged, report)?;
     }
     journal.record_steps(plans.iter_mut().map(|plan| std::mem::take(&mut plan.steps)).collect())?;
-    for (site, steps) in journal.sites().iter().zip(journal.steps()) {
-        apply::apply(site, steps, options.strategy != Strategy::Overwrite, report)?;
+    for (target, steps) in journal.targets().iter().zip(journal.steps()) {
+        apply::apply(target, steps, options.strategy != Strategy::Overwrite, report)?;
     }
     // A write that shared its time with this commit's would look like no change to the next.
-    let now = Time::clean_mark();
-    for ((plan, site), steps) in plans.iter_mut().zip(journal.sites()).zip(journal.steps()) {
+    let now = Time::strict_mark();
+    for ((plan, target), steps) in plans.iter_mut().zip(journal.targets()).zip(journal.steps()) {
         let Plan { ledger, effects, is_whole, .. } = plan;
         effects.note_in(&mut ledger.baselines, steps, now);
         if *is_whole {
@@ -180,7 +183,7 @@ fn carry_out(
         ledger.date(now);
         ledger.had_writers |= options.has_writers;
         ledger.settled_at = if *is_whole { Some(now) } else { ledger.settled_at };
-        ledger.write(&site.ledger_draft())?.sync_data().context("write the ledger")?;
+        ledger.write(&target.ledger_draft())?.sync_data().context("write the ledger")?;
     }
     journal.record_done()?;
     Ok(now)

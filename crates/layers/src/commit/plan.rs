@@ -4,30 +4,30 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
+use execd_sys::fs::Time;
 use rustix::fs::FileType;
 
 use super::conflict::Conflicts;
-use super::directories::Entered;
+use super::directories::OpenDirectory;
 use super::effects::Effects;
 use super::foreign::Move;
 use super::git::Repositories;
 use super::selection::{Scope, Selection};
-use super::step::{Slot, Step};
-use super::visibility::SeenUntil;
+use super::step::{StageSlot, Step};
+use super::visibility::HiddenAt;
 use super::{CommitOptions, CommitReport, Part, Strategy};
 use crate::copy::{digest, same_content};
-use crate::directory::Need;
+use crate::error::{LayerError, NameBudget};
 use crate::frame::Leaf;
-use crate::layer::{LayerError, NameBudget, Origin};
 use crate::ledger::{LeafStamp, Ledger, Stamp};
-use crate::meta::Time;
+use crate::origin::LayerOrigin;
 use crate::rename::Renames;
 use crate::walk::{Visit, Walk};
 
 pub struct Plan {
     pub steps: Vec<Step>,
     /// The path of each file to stage, in the order of the walk.
-    pub files: Vec<(PathBuf, Slot)>,
+    pub files: Vec<(PathBuf, StageSlot)>,
     /// What the ledger says once the steps are done.
     pub ledger: Ledger,
     pub effects: Effects,
@@ -43,7 +43,8 @@ pub fn plan(
     renames: &Renames,
     report: &mut CommitReport,
 ) -> Result<Plan, LayerError> {
-    let (selection, origin) = (Selection::new(part.paths.as_deref()), &*part.layer.origin);
+    let selection = Selection::new(part.paths.as_deref());
+    let origin = &*part.layer.origin;
     let only_adds = options.strategy == Strategy::SkipExisting;
     let is_whole = !only_adds && selection.scope("".as_ref()) == Scope::Inside;
     let mut ledger = if is_whole { previous.without_stamps() } else { previous.clone() };
@@ -100,7 +101,7 @@ pub fn plan(
         }
     }
     if planner.conflicts.is_some() {
-        let found = planner.repository_conflicts(&part.layer.open_workspace(Need::Read)?);
+        let found = planner.repository_conflicts(&part.layer.origin.lower.open()?);
         for path in found.context("read a repository's refs")? {
             planner.conflicts.iter_mut().for_each(|conflicts| conflicts.add(&path));
         }
@@ -127,33 +128,37 @@ fn relinked_files(part: &Part, previous: &Ledger) -> Result<HashSet<(usize, u64)
 }
 
 pub struct Planner<'a> {
-    pub origin: &'a Origin,
+    pub origin: &'a LayerOrigin,
     pub options: &'a CommitOptions,
+    /// The ledger before this commit.
     pub previous: &'a Ledger,
     pub renames: &'a Renames,
     pub selection: Selection,
     relinked: HashSet<(usize, u64)>,
-    /// Present if they matter.
+    /// Present only under `Strategy::FailOnConflict`.
     pub conflicts: Option<Conflicts<'a>>,
     pub report: &'a mut CommitReport,
     pub removals: Vec<Step>,
     pub additions: Vec<Step>,
-    files: Vec<(PathBuf, Slot)>,
+    files: Vec<(PathBuf, StageSlot)>,
+    /// The ledger after this commit.
     pub ledger: Ledger,
     pub effects: Effects,
-    /// Those above the last path that was looked at, outermost first.
+    /// The moved directories above the path that was looked at last, outermost first.
     pub moves: Vec<Move>,
     slots: usize,
-    /// The new path of each renamed directory, and the place in `removals` where its old one is taken.
+    /// The new path of each renamed directory, and the index of the step in `removals` that takes the old
+    /// one.
     pub taken_directories: Vec<(&'a PathBuf, usize)>,
-    pub new_directories: HashMap<PathBuf, Slot>,
-    pub open: Vec<Entered>,
+    pub new_directories: HashMap<PathBuf, StageSlot>,
+    /// The directories that the walk is in, outermost first.
+    pub open: Vec<OpenDirectory>,
 }
 
 impl Planner<'_> {
-    pub fn new_slot(&mut self) -> Slot {
+    pub fn new_slot(&mut self) -> StageSlot {
         self.slots += 1;
-        Slot(self.slots)
+        StageSlot(self.slots)
     }
 
     pub fn fresh_at(&self, path: &Path) -> Time {
@@ -164,8 +169,8 @@ impl Planner<'_> {
         self.options.strategy == Strategy::SkipExisting
     }
 
-    /// A renamed directory is reused at its new path, because a process in the session may stand in
-    /// it. The overlay then keeps reading that very directory, and would list nothing once it was removed.
+    /// A renamed directory is reused at its new path, because a process in the session may have it open.
+    /// The overlay then keeps reading that very directory, and would list nothing once it was removed.
     fn finish(mut self, is_whole: bool) -> Plan {
         for (new, index) in self.taken_directories {
             if let (Some(new), Step::TakeDirectory { slot, reused, .. }) =
@@ -187,24 +192,25 @@ impl Planner<'_> {
     }
 
     fn leaf(&mut self, walk: &Walk, leaf: &Leaf) -> Result<(), LayerError> {
-        let (Leaf { name, meta, .. }, path) = (leaf, walk.path().join(&leaf.name));
+        let Leaf { name, meta, .. } = leaf;
+        let path = walk.path().join(&leaf.name);
         match self.selection.scope(&path) {
             Scope::Inside => {}
-            Scope::Above => return self.delete(walk, name, Time::NEVER),
+            Scope::Above => return self.delete(walk, name, Time::MAX),
             Scope::Outside => return Ok(()),
         }
-        let old = self.previous.leaf(&path).filter(|old| old.modified == meta.modified);
-        // A write through a shared mapping need not touch any time, and a link or a rename touches
-        // the change time without a write. So where there is doubt, the content decides.
+        let old = self.previous.leaf(&path).filter(|old| old.mtime == meta.mtime);
+        // A write through a shared mapping need not touch any time, and a link or a rename touches the
+        // ctime without a write. So where there is doubt, the content decides.
         let digest = match old {
             Some(old)
-                if (old.inode, old.changed) == (meta.inode, meta.changed)
+                if (old.inode, old.ctime) == (meta.inode, meta.ctime)
                     && !self.previous.had_writers
                     && !meta.has_coarse_times() =>
             {
                 old.digest
             }
-            _ => digest(&leaf.source.directory, name, meta).context(format_args!("read {path:?}"))?,
+            _ => digest(&leaf.parent.directory, name, meta).context(format_args!("read {path:?}"))?,
         };
         let is_relinked = leaf.link_key().is_some_and(|key| self.relinked.contains(&key));
         let committed = old.filter(|old| old.digest == digest && !is_relinked);
@@ -219,9 +225,11 @@ impl Planner<'_> {
             self.report.skipped += 1;
             return Ok(());
         }
-        let (inode, modified, changed) = (meta.inode, meta.modified, meta.changed);
-        let put_at = committed.map_or(Time::NEVER, |old| old.put_at);
-        self.ledger.insert(&path, Stamp::Leaf(LeafStamp { inode, modified, changed, digest, put_at }));
+        let inode = meta.inode;
+        let mtime = meta.mtime;
+        let ctime = meta.ctime;
+        let put_at = committed.map_or(Time::MAX, |old| old.put_at);
+        self.ledger.insert(&path, Stamp::Leaf(LeafStamp { inode, mtime, ctime, digest, put_at }));
         if committed.is_some() {
             return Ok(());
         }
@@ -236,21 +244,21 @@ impl Planner<'_> {
             self.report.skipped += 1;
             self.report.note_drop(&path, what);
             let replaced_something = existing.is_some_and(|old| old.kind != meta.kind);
-            return if replaced_something { self.delete(walk, name, Time::NEVER) } else { Ok(()) };
+            return if replaced_something { self.delete(walk, name, Time::MAX) } else { Ok(()) };
         }
         walk.check_unprotected(&path)?;
-        let foreign = match existing.as_ref().zip(walk.frame().target.as_deref()) {
+        let foreign = match existing.as_ref().zip(walk.frame().workspace_dir.as_deref()) {
             Some((old, parent)) if !old.is_dir() => self.note_displaced(parent, name, &path, old)?,
-            _ => Time::ALWAYS,
+            _ => Time::MIN,
         };
         // Git often rewrites a ref as it was.
-        let replaced = existing.as_ref().zip(walk.frame().target.as_deref());
+        let replaced = existing.as_ref().zip(walk.frame().workspace_dir.as_deref());
         if Repositories::may_be_ref(&path)
             && !replaced.map_or(Ok(false), |(old, parent)| same_content(leaf, parent, old))?
         {
             self.effects.repositories.note_write(&path);
         }
-        let removed = if self.conflicts.is_some() { self.foreign_removal(&path) } else { Time::ALWAYS };
+        let removed = if self.conflicts.is_some() { self.foreign_removal(&path) } else { Time::MIN };
         let parent = self.open.last().expect("a file lies in a directory");
         if let Some(conflicts) = &mut self.conflicts {
             match &existing {
@@ -260,9 +268,10 @@ impl Planner<'_> {
         }
         *if existing.is_some() { &mut self.report.modified } else { &mut self.report.added } += 1;
         if existing.as_ref().is_some_and(|old| old.is_dir()) {
-            self.take_tree(walk, name, SeenUntil(Time::NEVER))?;
+            self.take_tree(walk, name, HiddenAt(Time::MAX))?;
         }
-        let (slot, old) = (self.new_slot(), existing.as_ref().filter(|old| !old.is_dir()).map(Into::into));
+        let slot = self.new_slot();
+        let old = existing.as_ref().filter(|old| !old.is_dir()).map(Into::into);
         self.additions.push(Step::Put { name: name.clone(), slot, old, new: None });
         self.effects.puts.push((path.clone(), foreign, digest));
         self.files.push((path, slot));

@@ -1,4 +1,7 @@
-//! A table by absolute path that forgets its oldest entries.
+//! A bounded table in memory, keyed by absolute path, that forgets its oldest entries.
+//!
+//! `history` and `effects` keep in it what the commits of all sessions have done to the workspaces.
+//! When an entry is forgotten, or the daemon restarts, they fall back on the files' own timestamps.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -10,14 +13,15 @@ use xxhash_rust::xxh3::xxh3_128;
 /// A table keeps at least this many entries, and at most twice as many.
 const KEPT_ENTRIES: usize = 50_000;
 
-/// The newer entries and the older, by the hash of the path, so that all have one size.
-pub struct Recent<T>(LazyLock<Mutex<[HashMap<u128, T>; 2]>>);
+/// Two generations of entries. When the newer is full, it replaces the older. A key is the `hash` of a
+/// path, so that all entries have one size.
+pub struct RecentPaths<T>(LazyLock<Mutex<[HashMap<u128, T>; 2]>>);
 
 pub fn hash(path: &Path) -> u128 {
     xxh3_128(path.as_os_str().as_encoded_bytes())
 }
 
-impl<T: Copy> Recent<T> {
+impl<T: Copy> RecentPaths<T> {
     pub const fn new() -> Self {
         Self(LazyLock::new(Mutex::default))
     }

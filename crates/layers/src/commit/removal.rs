@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 
 use execd_sys::IoContext;
+use execd_sys::fs::{Meta, Order, Time};
 
 use super::effects::ChangedDirectory;
 use super::history::History;
@@ -12,54 +13,55 @@ use super::plan::Planner;
 use super::recent::hash;
 use super::selection::Scope;
 use super::step::Step;
-use super::visibility::SeenUntil;
+use super::visibility::HiddenAt;
 use crate::directory::{Directory, Need};
-use crate::layer::LayerError;
-use crate::meta::{Meta, Time};
-use crate::tree::{self, Found, Order};
+use crate::error::LayerError;
+use crate::tree::{self, Found};
 use crate::walk::Walk;
 
 impl Planner<'_> {
-    /// For an entry of the walk's directory that the session deleted, having seen it until `seen_until`.
-    pub fn delete(&mut self, walk: &Walk, name: &OsStr, seen_until: Time) -> Result<(), LayerError> {
+    /// Plans to delete an entry of the walk's directory, which the layers have hidden since `hidden_at`.
+    pub fn delete(&mut self, walk: &Walk, name: &OsStr, hidden_at: Time) -> Result<(), LayerError> {
         let path = walk.path().join(name);
         let scope = self.selection.scope(&path);
         let existing = walk.frame().existing(name)?.filter(|_| scope != Scope::Outside);
-        let Some((meta, parent)) = existing.zip(walk.frame().target.as_deref()) else { return Ok(()) };
-        let sight = SeenUntil(if self.previous.was_hidden(&path) { Time::ALWAYS } else { seen_until });
+        let Some((meta, parent)) = existing.zip(walk.frame().workspace_dir.as_deref()) else { return Ok(()) };
+        let hidden = HiddenAt(if self.previous.was_hidden(&path) { Time::MIN } else { hidden_at });
         let changed = if meta.is_dir() {
             self.history(&path, &meta, self.open_history().as_ref()).moved
         } else {
             self.foreign_change(parent, name, &path, &meta)?
         };
-        if sight.missed(self.previous, &path, &meta, changed) || self.only_adds() {
-            // Once is enough to say so.
+        if hidden.changed_since_hidden(self.previous, &path, &meta, changed) || self.only_adds() {
+            // The first commit that skipped it has counted it already.
             self.report.skipped += u64::from(!self.previous.was_hidden(walk.path()));
             return Ok(());
         }
         self.report.deleted += u64::from(scope == Scope::Inside);
-        self.take_tree(walk, name, sight)
+        self.take_tree(walk, name, hidden)
     }
 
-    /// Takes away what is chosen and was seen of an entry of the walk's directory, and of all below it.
-    pub fn take_tree(&mut self, walk: &Walk, name: &OsStr, sight: SeenUntil) -> Result<(), LayerError> {
+    /// Plans to remove an entry of the walk's directory and all below it, except what the commit's paths
+    /// leave out and what has changed since it was hidden.
+    pub fn take_tree(&mut self, walk: &Walk, name: &OsStr, hidden: HiddenAt) -> Result<(), LayerError> {
         walk.check_unprotected(&walk.path().join(name))?;
-        let Some(target) = &walk.frame().target else { return Ok(()) };
+        let Some(workspace_dir) = &walk.frame().workspace_dir else { return Ok(()) };
         let mut histories: Vec<History> = self.open_history().into_iter().collect();
-        let visit = |moment, Found { parent, name, path, meta }: Found| {
+        let visit = |order, Found { parent, name, path, meta }: Found| {
             let path = walk.path().join(path);
             let scope = self.selection.scope(&path);
-            if moment == Order::Post {
-                let history = histories.pop().expect("each departure follows an arrival");
+            if order == Order::Post {
+                let history = histories.pop().expect("each post-order visit follows a pre-order one");
                 let is_taken =
-                    scope == Scope::Inside && !sight.keeps_directory(self.previous, &path, meta, &history);
+                    scope == Scope::Inside && !hidden.keeps_directory(self.previous, &path, meta, &history);
                 self.removals.push(Step::Leave(name.into()));
                 if is_taken {
                     let attributes = parent.existing_child(name, Need::Read)?.attributes()?;
                     let slot = self.new_slot();
                     self.taken_directories
                         .extend(self.renames.get(&path).map(|new| (new, self.removals.len())));
-                    let (name, times) = (name.into(), meta.times());
+                    let name = name.into();
+                    let times = meta.times();
                     self.removals.push(Step::TakeDirectory { name, slot, reused: false, attributes, times });
                 }
                 let before = Some(history);
@@ -80,7 +82,7 @@ impl Planner<'_> {
                 Some(history) => history.moved,
                 None => self.foreign_change(parent, name, &path, meta)?,
             };
-            if sight.missed(self.previous, &path, meta, changed) {
+            if hidden.changed_since_hidden(self.previous, &path, meta, changed) {
                 return Ok(false);
             }
             if scope == Scope::Inside {
@@ -97,11 +99,12 @@ impl Planner<'_> {
             io::Result::Ok(meta.is_dir())
         };
         let path = walk.path().join(name);
-        Ok(tree::descend(target, name, Need::Read, visit)
+        Ok(tree::descend(workspace_dir, name, visit)
             .context(format_args!("read the workspace's {path:?}"))?)
     }
 
-    /// A directory is taken later, once it is empty.
+    /// Checks an entry's removal for a conflict, and adds its step. A directory gets its step later, after
+    /// its content.
     pub fn note_removal(
         &mut self,
         parent: &Directory,
@@ -113,9 +116,9 @@ impl Planner<'_> {
         let changed = if !meta.is_dir() {
             self.note_displaced(parent, name, path, meta)?
         } else if self.previous.has_content(path) {
-            Time::ALWAYS
+            Time::MIN
         } else {
-            meta.born.unwrap_or(Time::ALWAYS)
+            meta.btime.unwrap_or(Time::MIN)
         };
         if let Some(conflicts) = &mut self.conflicts {
             conflicts.check_removal(path, meta, changed);

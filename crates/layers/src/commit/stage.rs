@@ -6,33 +6,35 @@ use std::ffi::OsString;
 use std::io;
 
 use execd_sys::IoContext;
+use execd_sys::fs::stat;
 use rustix::fs::{AtFlags, Mode, linkat, mkdirat};
 
+use super::filter::Filter;
 use super::flush::Flush;
 use super::journal::CommitTarget;
 use super::plan::Plan;
 use super::step::Step;
 use super::{CommitReport, Part};
-use crate::copy::{Filter, copy};
+use crate::copy::copy_with;
 use crate::directory::Need;
-use crate::layer::LayerError;
-use crate::meta;
+use crate::error::LayerError;
 use crate::walk::{Visit, Walk};
 
 /// Fills the slot of each `Put` and `PutDirectory`, and notes in each `Put` what it holds.
 pub fn fill(
-    site: &CommitTarget,
+    target: &CommitTarget,
     part: &Part,
     plan: &mut Plan,
     privileged: bool,
     report: &mut CommitReport,
 ) -> Result<(), LayerError> {
-    if !site.has_steps {
+    if !target.has_steps {
         return Ok(());
     }
-    let (workspace, mut flush) = (site.open()?, Flush::default());
-    mkdirat(&workspace, site.stage_name(), Mode::RWXU).context("write to the workspace")?;
-    let stage = workspace.existing_child(&site.stage_name(), Need::Write)?;
+    let workspace = target.open()?;
+    let mut flush = Flush::default();
+    mkdirat(&workspace, target.stage_name(), Mode::RWXU).context("write to the workspace")?;
+    let stage = workspace.existing_child(&target.stage_name(), Need::Write)?;
 
     let mut walk = Walk::new(part.layer, part.surroundings.protected)?;
     let mut wanted = std::mem::take(&mut plan.files).into_iter().peekable();
@@ -48,20 +50,23 @@ pub fn fill(
             continue;
         }
         let filter = Filter { privileged, path: &path, report };
-        let file = copy(&leaf, &stage, &slot.name(), Some(filter)).context(format_args!("copy {path:?}"))?;
+        let file = copy_with(&leaf, &stage, &slot.name(), |file, attributes| filter.apply(file, attributes))
+            .context(format_args!("copy {path:?}"))?;
         file.map_or(Ok(()), |file| flush.add(file))?;
         first_names.extend(leaf.link_key().map(|key| (key, slot.name())));
     }
     for step in &mut plan.steps {
         match step {
-            Step::Put { slot, new, .. } => *new = Some((&meta::stat(&stage, slot.name())?).into()),
+            Step::Put { slot, new, .. } => {
+                *new = Some((&stat(&stage, slot.name()).map_err(io::Error::from)?).into())
+            }
             Step::PutDirectory { slot, .. } => {
                 mkdirat(&stage, slot.name(), Mode::RWXU).context("make a directory")?
             }
             _ => {}
         }
     }
-    // Or a power cut could leave an empty file where the old one was.
+    // Without a flush, a power cut could leave an empty file where the old one was.
     flush.add(&stage)?;
     flush.add(&workspace)?;
     Ok(flush.finish().context("flush the new files")?)

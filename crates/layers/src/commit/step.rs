@@ -5,15 +5,17 @@
 
 use std::ffi::OsString;
 
+use execd_sys::fs::Times;
 use serde::{Deserialize, Serialize};
 
-use crate::meta::{Attributes, Meta, Time, Times};
+use crate::attributes::Attributes;
+use crate::fingerprint::Fingerprint;
 
-/// A place in the staging directory.
+/// A numbered name in the staging directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Slot(pub usize);
+pub struct StageSlot(pub usize);
 
-impl Slot {
+impl StageSlot {
     pub fn name(self) -> OsString {
         self.0.to_string().into()
     }
@@ -24,46 +26,37 @@ impl Slot {
     }
 }
 
-/// What a rename leaves as it is, and an edit does not.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Fingerprint(u64, Time, u64, [u32; 3]);
-
-impl From<&Meta> for Fingerprint {
-    fn from(meta: &Meta) -> Self {
-        Self(meta.inode, meta.modified, meta.size, [meta.mode, meta.uid, meta.gid])
-    }
-}
-
 /// A plan passes over the workspace twice, depth first: to take things away, then to put them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Step {
     /// Goes into this directory. If it existed, with the times that it had.
     Enter(OsString, Option<Times>),
     Leave(OsString),
-    /// Moves anything but a directory into the stage.
+    /// Moves anything but a directory into the staging directory.
     Take {
         name: OsString,
-        slot: Slot,
+        slot: StageSlot,
         old: Fingerprint,
     },
-    /// The same for a directory, if it is empty by now. If it is `reused`, a `PutDirectory` has the same slot.
+    /// The same for a directory, if it is empty by now. If it is `reused`, a `PutDirectory` has the same
+    /// slot.
     TakeDirectory {
         name: OsString,
-        slot: Slot,
+        slot: StageSlot,
         reused: bool,
         attributes: Attributes,
         times: Times,
     },
-    /// Trades a staged file for what is there. `new` is known once it is staged.
+    /// Exchanges a staged file with what is there. `new` is known once it is staged.
     Put {
         name: OsString,
-        slot: Slot,
+        slot: StageSlot,
         old: Option<Fingerprint>,
         new: Option<Fingerprint>,
     },
     PutDirectory {
         name: OsString,
-        slot: Slot,
+        slot: StageSlot,
     },
     /// Gives the current directory its attributes, in place of `old` if it existed.
     SetAttributes {

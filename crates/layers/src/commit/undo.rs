@@ -3,13 +3,15 @@
 
 use std::io;
 
+use execd_sys::fs::set_times;
 use rustix::fs::{AtFlags, Mode, mkdirat, renameat, unlinkat};
 
 use super::apply::move_empty_directory;
 use super::flush::Flush;
-use super::step::{Fingerprint, Step};
+use super::step::Step;
+use crate::attributes::Attributes;
 use crate::directory::{Directory, Need};
-use crate::meta::{self, Attributes};
+use crate::fingerprint::Fingerprint;
 
 struct Level {
     /// Absent if the commit did not get to make it, or is yet to bring it back.
@@ -18,8 +20,8 @@ struct Level {
 }
 
 pub fn undo(workspace: Directory, stage: &Directory, steps: &[Step]) -> io::Result<()> {
-    let (mut stack, mut flush) =
-        (vec![Level { directory: Some(workspace), was_touched: false }], Flush::default());
+    let mut stack = vec![Level { directory: Some(workspace), was_touched: false }];
+    let mut flush = Flush::default();
     for step in steps.iter().rev() {
         let level = stack.last_mut().ok_or_else(|| io::Error::other("the journal is malformed"))?;
         match (step, &mut level.directory) {
@@ -30,12 +32,14 @@ pub fn undo(workspace: Directory, stage: &Directory, steps: &[Step]) -> io::Resu
             }
             (Step::Enter(_, times), here) => {
                 if let Some(here) = here.as_ref().filter(|_| level.was_touched) {
-                    times.inspect(|times| drop(meta::set_times(here, *times)));
+                    if let Some(times) = times {
+                        let _ = set_times(here, *times);
+                    }
                     flush.add(here)?;
                 }
                 stack.pop();
             }
-            (step, Some(here)) => level.was_touched |= take_back(step, here, stage)?,
+            (step, Some(here)) => level.was_touched |= undo_step(step, here, stage)?,
             (_, None) => {}
         }
     }
@@ -45,7 +49,7 @@ pub fn undo(workspace: Directory, stage: &Directory, steps: &[Step]) -> io::Resu
 }
 
 /// Returns whether the step had been done.
-fn take_back(step: &Step, here: &mut Directory, stage: &Directory) -> io::Result<bool> {
+fn undo_step(step: &Step, here: &mut Directory, stage: &Directory) -> io::Result<bool> {
     match step {
         Step::Take { name, slot, .. } => {
             let was_done = stage.stat(&slot.name())?.is_some();
@@ -67,7 +71,7 @@ fn take_back(step: &Step, here: &mut Directory, stage: &Directory) -> io::Result
                 && (is_missing || *reused && directory.is_empty()?)
             {
                 directory.set_attributes(attributes)?;
-                let _ = meta::set_times(&directory, *times);
+                let _ = set_times(&directory, *times);
             }
             Ok(is_missing)
         }
@@ -75,13 +79,13 @@ fn take_back(step: &Step, here: &mut Directory, stage: &Directory) -> io::Result
             let now = here.stat(name)?.as_ref().map(Fingerprint::from);
             let is_ours = now.is_some() && now == *new;
             let mut holds_old = None;
-            for place in [slot.spare_name(), slot.name()] {
-                let is_old = stage.stat(&place)?.is_some_and(|meta| Some((&meta).into()) != *new);
-                holds_old = holds_old.or(is_old.then_some(place));
+            for staged_name in [slot.spare_name(), slot.name()] {
+                let is_old = stage.stat(&staged_name)?.is_some_and(|meta| Some((&meta).into()) != *new);
+                holds_old = holds_old.or(is_old.then_some(staged_name));
             }
             match holds_old {
-                Some(place) if is_ours || now.is_none() && place == slot.spare_name() => {
-                    renameat(stage, place, &*here, name)?;
+                Some(staged_name) if is_ours || now.is_none() && staged_name == slot.spare_name() => {
+                    renameat(stage, staged_name, &*here, name)?;
                 }
                 None if is_ours => unlinkat(&*here, name, AtFlags::empty())?,
                 _ => return Ok(false),
@@ -93,11 +97,12 @@ fn take_back(step: &Step, here: &mut Directory, stage: &Directory) -> io::Result
         }
         Step::SetAttributes { old: Some(old), new } => {
             // They are set one by one, so a cut-off step leaves some of each.
-            let (now, ids) = (here.attributes()?, |of: &Attributes| [of.mode, of.uid, of.gid]);
+            let now = here.attributes()?;
+            let ids = |of: &Attributes| [of.mode, of.uid, of.gid];
             let is_ours = (0..3).all(|index| [ids(old)[index], ids(new)[index]].contains(&ids(&now)[index]));
             Ok(is_ours && now != *old && here.set_attributes(old).map(|_| true)?)
         }
-        Step::SetTimes(times) => Ok(here.meta()?.times().has_same_write(*times)),
+        Step::SetTimes(times) => Ok(here.meta()?.mtime == times.mtime),
         Step::SetAttributes { old: None, .. } | Step::Enter(..) | Step::Leave(_) => Ok(false),
     }
 }

@@ -1,29 +1,32 @@
-//! Tells the workspace's entries that a session removed from those that it never saw.
+//! Tells the workspace's entries that a session deleted from those that it never saw.
 //!
-//! A directory that the session made or replaced hides the workspace's, but the overlay does not
-//! record what it hid. File times stand in for that record. Where they leave a doubt, the entry stays.
+//! A whiteout or an opaque directory hides all that the workspace has at its path, and the overlay does
+//! not record what that was. So a commit deletes only the entries that have not changed since they were
+//! hidden. Where the timestamps leave a doubt, the entry stays.
 
 use std::path::Path;
 
+use execd_sys::fs::{Meta, Time};
+
 use super::history::History;
 use crate::ledger::Ledger;
-use crate::meta::{Meta, Time};
 
-/// When a part of the workspace went out of the session's sight.
+/// When the session's layers began to hide a part of the workspace. `Time::MIN` means that the session
+/// saw none of what is there now, and `Time::MAX` that it saw all of it.
 #[derive(Clone, Copy)]
-pub struct SeenUntil(pub Time);
+pub struct HiddenAt(pub Time);
 
-impl SeenUntil {
-    /// Whether someone else made this entry after that, or `changed` it. For a directory only a move
-    /// counts as a change, since what it holds is judged entry by entry.
-    pub fn missed(self, previous: &Ledger, path: &Path, meta: &Meta, changed: Time) -> bool {
-        let is_unseen = self.0 == Time::ALWAYS || meta.born > Some(self.0) || changed > self.0;
+impl HiddenAt {
+    /// Whether someone else created this entry, or `changed` it, after it was hidden. For a directory
+    /// only a move counts as a change, since what it holds is judged entry by entry.
+    pub fn changed_since_hidden(self, previous: &Ledger, path: &Path, meta: &Meta, changed: Time) -> bool {
+        let is_unseen = self.0 == Time::MIN || meta.btime > Some(self.0) || changed > self.0;
         is_unseen && !previous.has_content(path)
     }
 
     /// Whether a directory stays even if it is emptied, because it may be new or has new attributes.
     pub fn keeps_directory(self, previous: &Ledger, path: &Path, meta: &Meta, history: &History) -> bool {
-        let changed = if meta.born.is_some() { history.changed_itself } else { history.changed };
-        self.missed(previous, path, meta, changed)
+        let changed = if meta.btime.is_some() { history.changed_itself } else { history.changed };
+        self.changed_since_hidden(previous, path, meta, changed)
     }
 }

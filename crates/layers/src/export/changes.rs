@@ -5,18 +5,19 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
-use rustix::fs::FileType;
+use execd_sys::fs::{Meta, Order};
 use serde::Serialize;
 
-use crate::commit;
 use crate::copy::same_content;
-use crate::directory::{Directory, Need};
-use crate::layer::{Layer, LayerError, NameBudget};
-use crate::meta::Meta;
-use crate::tree::{self, Found, Order};
+use crate::directory::Directory;
+use crate::entry_kind::EntryKind;
+use crate::error::{LayerError, NameBudget};
+use crate::git_index;
+use crate::layer::Layer;
+use crate::tree::{self, Found};
 use crate::walk::{Visit, Walk};
 
-pub const MAX_CHANGES: usize = 2_000_000;
+pub(super) const MAX_CHANGES: usize = 2_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -24,30 +25,6 @@ pub enum ChangeKind {
     Added,
     Modified,
     Deleted,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum EntryKind {
-    File,
-    Directory,
-    Symlink,
-    Fifo,
-    Socket,
-    Device,
-}
-
-impl From<&Meta> for EntryKind {
-    fn from(meta: &Meta) -> Self {
-        match meta.kind {
-            FileType::RegularFile => Self::File,
-            FileType::Directory => Self::Directory,
-            FileType::Symlink => Self::Symlink,
-            FileType::Fifo => Self::Fifo,
-            FileType::Socket => Self::Socket,
-            _ => Self::Device,
-        }
-    }
 }
 
 #[derive(Debug)]
@@ -60,7 +37,7 @@ pub struct Change {
     pub size: u64,
 }
 
-/// One of the two things at a path.
+/// The workspace's entry at a path, or the session's.
 #[derive(Clone, Copy)]
 pub struct Side<'a> {
     pub parent: &'a Directory,
@@ -74,13 +51,14 @@ pub struct Difference<'a> {
     pub old: Option<Side<'a>>,
     pub new: Option<Side<'a>>,
     /// Whether the session's is an empty directory, in place of something else or nothing.
-    pub is_hollow: bool,
+    pub is_empty_directory: bool,
 }
 
 impl Layer {
     /// Sorted by path.
     pub fn changes(&self, protected: &[PathBuf]) -> Result<Vec<Change>, LayerError> {
-        let (mut changes, mut names) = (Vec::new(), NameBudget::default());
+        let mut changes = Vec::new();
+        let mut names = NameBudget::default();
         self.compare(protected, |Difference { path, old, new, .. }| {
             let (change, Side { meta, .. }) = match (old, new) {
                 (None, Some(new)) => (ChangeKind::Added, new),
@@ -116,27 +94,28 @@ impl Layer {
                 }
                 Visit::Deleted(name, _) => report_gone(&walk, &name, true, &mut report)?,
                 Visit::Leaf(leaf) => {
-                    let (path, name, existing) =
-                        (walk.path().join(&leaf.name), &*leaf.name, frame.existing(&leaf.name)?);
-                    let old = frame.target.as_deref().zip(existing.as_ref()).map(|(parent, meta)| Side {
-                        parent,
-                        name,
-                        meta,
-                    });
-                    if commit::is_refreshed(frame, &path, &leaf) {
+                    let path = walk.path().join(&leaf.name);
+                    let name = &*leaf.name;
+                    let existing = frame.existing(&leaf.name)?;
+                    let old = frame
+                        .workspace_dir
+                        .as_deref()
+                        .zip(existing.as_ref())
+                        .map(|(parent, meta)| Side { parent, name, meta });
+                    if git_index::is_refreshed(frame, &path, &leaf) {
                         continue;
                     }
                     if let Some(Side { parent, meta, .. }) = old {
                         // A file that a running process replaces under us has changed.
-                        if meta.has_access_of(&leaf.meta)
+                        if meta.has_mode_and_owner_of(&leaf.meta)
                             && same_content(&leaf, parent, meta).unwrap_or(false)
                         {
                             continue;
                         }
                         report_gone(&walk, name, false, &mut report)?;
                     }
-                    let new = Some(Side { parent: &leaf.source.directory, name, meta: &leaf.meta });
-                    report(Difference { path: &path, old, new, is_hollow: false })?;
+                    let new = Some(Side { parent: &leaf.parent.directory, name, meta: &leaf.meta });
+                    report(Difference { path: &path, old, new, is_empty_directory: false })?;
                 }
                 Visit::Leave => {}
             }
@@ -150,9 +129,10 @@ fn enter(
     layer: &Layer,
     report: &mut impl FnMut(Difference) -> Result<(), LayerError>,
 ) -> Result<(), LayerError> {
-    let (frame, holder) = (walk.frame(), walk.parent().unwrap_or(walk.frame()));
-    let existing = match &frame.target {
-        Some(target) => Some(target.meta()?),
+    let frame = walk.frame();
+    let holder = walk.parent().unwrap_or(walk.frame());
+    let existing = match &frame.workspace_dir {
+        Some(workspace_dir) => Some(workspace_dir.meta()?),
         None => holder.existing(&frame.name)?,
     };
     // Without root, a layer's root cannot take the workspace's owner.
@@ -160,20 +140,20 @@ fn enter(
     let is_as_it_began =
         (frame.meta.mode, frame.meta.uid, frame.meta.gid) == (start.mode, start.uid, start.gid);
     if walk.is_at_root() && is_as_it_began
-        || existing.as_ref().is_some_and(|old| old.is_dir() && old.has_access_of(&frame.meta))
+        || existing.as_ref().is_some_and(|old| old.is_dir() && old.has_mode_and_owner_of(&frame.meta))
     {
         return Ok(());
     }
     let name = &*frame.name;
     report(Difference {
         path: if walk.is_at_root() { Path::new(".") } else { walk.path() },
-        old: holder.target.as_deref().zip(existing.as_ref()).map(|(parent, meta)| Side {
+        old: holder.workspace_dir.as_deref().zip(existing.as_ref()).map(|(parent, meta)| Side {
             parent,
             name,
             meta,
         }),
-        new: Some(Side { parent: &holder.sources[0].directory, name, meta: &frame.meta }),
-        is_hollow: frame.target.is_none() && frame.is_empty(),
+        new: Some(Side { parent: &holder.dirs[0].directory, name, meta: &frame.meta }),
+        is_empty_directory: frame.workspace_dir.is_none() && frame.is_empty(),
     })
 }
 
@@ -184,21 +164,20 @@ fn report_gone(
     itself: bool,
     report: &mut impl FnMut(Difference) -> Result<(), LayerError>,
 ) -> Result<(), LayerError> {
-    let Some(target) = &walk.frame().target else { return Ok(()) };
-    let gone =
-        tree::descend(target, name, Need::Read, |moment, Found { parent, name: own_name, path, meta }| {
-            let is_listed = itself || path != name;
-            let path = walk.path().join(path);
-            if moment == Order::Post && is_listed {
-                report(Difference {
-                    path: &path,
-                    old: Some(Side { parent, name: own_name, meta }),
-                    new: None,
-                    is_hollow: false,
-                })?;
-            }
-            Ok(!walk.protected().contains(&path))
-        });
+    let Some(workspace_dir) = &walk.frame().workspace_dir else { return Ok(()) };
+    let gone = tree::descend(workspace_dir, name, |order, Found { parent, name: own_name, path, meta }| {
+        let is_listed = itself || path != name;
+        let path = walk.path().join(path);
+        if order == Order::Post && is_listed {
+            report(Difference {
+                path: &path,
+                old: Some(Side { parent, name: own_name, meta }),
+                new: None,
+                is_empty_directory: false,
+            })?;
+        }
+        Ok(!walk.protected().contains(&path))
+    });
     match gone {
         Err(LayerError::Io(error)) => {
             Ok(io::Result::Err(error).context(format_args!("compare {:?}", walk.path().join(name)))?)

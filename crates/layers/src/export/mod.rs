@@ -3,5 +3,6 @@
 mod changes;
 mod oci_tar;
 mod patch;
+mod recorded;
 
-pub use self::changes::{Change, ChangeKind, EntryKind, MAX_CHANGES};
+pub use self::changes::{Change, ChangeKind};

@@ -8,23 +8,24 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
+use execd_sys::fs::{Meta, Time};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use rustix::fs::FileType;
 use tar::{Builder, EntryType, Header};
 
-use crate::commit;
+use crate::error::LayerError;
 use crate::frame::Leaf;
-use crate::layer::{Layer, LayerError};
+use crate::git_index;
+use crate::layer::Layer;
 use crate::ledger::{Ledger, Stamp};
-use crate::meta::{Meta, Time};
 use crate::walk::{Visit, Walk};
 
 const WHITEOUT_PREFIX: &str = ".wh.";
 const OPAQUE_MARKER: &str = ".wh..wh..opq";
 const BLOCK_BYTES: u64 = 512;
 
-/// A layer that was found fit to export.
+/// A layer that has passed the checks for an export.
 pub struct Export {
     layer: Layer,
     protected: Vec<PathBuf>,
@@ -35,14 +36,15 @@ impl Layer {
     /// Finds what would make an export fail, while there is still time to say so.
     pub fn export(&self, protected: Vec<PathBuf>, max_bytes: u64) -> Result<Export, LayerError> {
         let mut walk = Walk::new(self, &protected)?;
-        let (mut budget, mut links) = (Budget::new(max_bytes), HardLinks::default());
+        let mut limit = SizeLimit::new(max_bytes);
+        let mut links = HardLinks::default();
         while let Some(visit) = walk.next()? {
             match visit {
-                Visit::Enter => budget.admit(walk.path(), 0)?,
-                Visit::Deleted(name, _) => budget.admit(&walk.path().join(name), 0)?,
+                Visit::Enter => limit.admit(walk.path(), 0)?,
+                Visit::Deleted(name, _) => limit.admit(&walk.path().join(name), 0)?,
                 Visit::Leaf(leaf) => {
                     let path = walk.path().join(&leaf.name);
-                    budget.admit(
+                    limit.admit(
                         &path,
                         if links.earlier_name(&leaf, &path).is_some() { 0 } else { leaf.meta.size },
                     )?;
@@ -54,12 +56,12 @@ impl Layer {
     }
 }
 
-struct Budget {
+struct SizeLimit {
     limit: u64,
     spent: u64,
 }
 
-impl Budget {
+impl SizeLimit {
     fn new(limit: u64) -> Self {
         Self { limit, spent: 0 }
     }
@@ -85,11 +87,11 @@ impl HardLinks {
     }
 }
 
-/// The encoder and the tar builder both write their trailers when dropped. Shutting this first
+/// The encoder and the tar builder both write their trailers when dropped. Closing this first
 /// keeps a failed export from looking complete.
-struct Valve<W>(Option<W>);
+struct Closable<W>(Option<W>);
 
-impl<W: Write> Write for Valve<W> {
+impl<W: Write> Write for Closable<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write(bytes)
     }
@@ -102,7 +104,7 @@ impl<W: Write> Write for Valve<W> {
 impl Export {
     /// After an error, `sink` holds a gzip stream without its end.
     pub fn write_to(self, sink: impl Write) -> Result<(), LayerError> {
-        let mut archive = Archive(Builder::new(GzEncoder::new(Valve(Some(sink)), Compression::new(4))));
+        let mut archive = Archive(Builder::new(GzEncoder::new(Closable(Some(sink)), Compression::new(4))));
         if let Err(error) = self.append_all(&mut archive) {
             archive.0.get_mut().get_mut().0 = None;
             return Err(error);
@@ -111,19 +113,19 @@ impl Export {
     }
 
     fn append_all(&self, archive: &mut Archive<impl Write>) -> Result<(), LayerError> {
-        let (mut walk, ledger) = (
-            Walk::new(&self.layer, &self.protected)?,
-            self.layer.directory().map(Ledger::load).transpose()?.unwrap_or_default(),
-        );
+        let mut walk = Walk::new(&self.layer, &self.protected)?;
+        let ledger = self.layer.directory().map(Ledger::load).transpose()?.unwrap_or_default();
         // The session may be running, so the first pass proves nothing about this one.
-        let (mut budget, mut links) = (Budget::new(self.max_bytes), HardLinks::default());
+        let mut limit = SizeLimit::new(self.max_bytes);
+        let mut links = HardLinks::default();
         // Without the workspace, nothing shows that a whiteout or an opaque directory hides nothing.
-        let is_lost = self.layer.origin.is_lost;
+        let is_lost = self.layer.origin.lower.is_left_out();
         while let Some(visit) = walk.next()? {
-            let (frame, directory) = (walk.frame(), walk.path());
+            let frame = walk.frame();
+            let directory = walk.path();
             match visit {
                 Visit::Enter => {
-                    budget.admit(directory, 0)?;
+                    limit.admit(directory, 0)?;
                     let attributes = frame.attributes()?;
                     if !walk.is_at_root() || attributes != self.layer.origin.root {
                         let name =
@@ -147,13 +149,13 @@ impl Export {
                 // It came and went within the layers.
                 Visit::Deleted(name, covered_since)
                     if !is_lost
-                        && covered_since != Time::NEVER
+                        && covered_since != Time::MAX
                         && frame.existing(&name)?.is_none()
                         && ledger.get(&directory.join(&name)) != Some(&Stamp::Deleted(true)) => {}
                 // Tar has no sockets, but what one replaced is gone all the same.
                 Visit::Deleted(name, _)
                 | Visit::Leaf(Leaf { name, meta: Meta { kind: FileType::Socket, .. }, .. }) => {
-                    budget.admit(&directory.join(&name), 0)?;
+                    limit.admit(&directory.join(&name), 0)?;
                     archive.append_marker(
                         &directory.join([WHITEOUT_PREFIX.as_ref(), &*name].join(OsStr::new(""))),
                     )?;
@@ -161,11 +163,11 @@ impl Export {
                 Visit::Leaf(leaf) => {
                     let path = directory.join(&leaf.name);
                     // One that was committed stays in the diff, as every file does.
-                    if commit::is_refreshed(frame, &path, &leaf) && ledger.leaf(&path).is_none() {
+                    if git_index::is_refreshed(frame, &path, &leaf) && ledger.leaf(&path).is_none() {
                         continue;
                     }
                     let earlier = links.earlier_name(&leaf, &path);
-                    budget.admit(&path, if earlier.is_some() { 0 } else { leaf.meta.size })?;
+                    limit.admit(&path, if earlier.is_some() { 0 } else { leaf.meta.size })?;
                     archive.append_leaf(&leaf, &path, earlier).context(format_args!("export {path:?}"))?;
                 }
                 Visit::Leave => {}
@@ -179,15 +181,15 @@ struct Archive<W: Write>(Builder<W>);
 
 impl<W: Write> Archive<W> {
     fn append_leaf(&mut self, leaf: &Leaf, path: &Path, earlier: Option<&Path>) -> io::Result<()> {
-        let source = &leaf.source.directory;
+        let parent = &leaf.parent.directory;
         let (kind, link) = match (earlier, leaf.meta.kind) {
             (Some(first), _) => (EntryType::Link, first.as_os_str().as_bytes().to_vec()),
-            (None, FileType::Symlink) => (EntryType::Symlink, source.read_link(&leaf.name)?),
+            (None, FileType::Symlink) => (EntryType::Symlink, parent.read_link(&leaf.name)?),
             (None, FileType::Fifo) => (EntryType::Fifo, Vec::new()),
             (None, FileType::CharacterDevice) => (EntryType::Char, Vec::new()),
             (None, FileType::BlockDevice) => (EntryType::Block, Vec::new()),
             (None, _) => {
-                let (file, _, attributes) = source.open_file(&leaf.name)?;
+                let (file, _, attributes) = parent.open_file(&leaf.name)?;
                 // A file that grows is cut where its header says. One that shrinks fails the export.
                 let mut content = file.take(leaf.meta.size);
                 self.append(path, EntryType::Regular, &leaf.meta, b"", &attributes.xattrs, &mut content)?;
@@ -214,13 +216,13 @@ impl<W: Write> Archive<W> {
         header.set_mode(meta.mode);
         header.set_uid(meta.uid.into());
         header.set_gid(meta.gid.into());
-        header.set_mtime(meta.modified.0.try_into().unwrap_or(0));
+        header.set_mtime(meta.mtime.0.try_into().unwrap_or(0));
         header.set_size(if kind.is_file() { meta.size } else { 0 });
-        header.set_device_major(meta.device.0)?;
-        header.set_device_minor(meta.device.1)?;
+        header.set_device_major(meta.rdev.0)?;
+        header.set_device_minor(meta.rdev.1)?;
 
         let mut records = Vec::new();
-        match meta.modified {
+        match meta.mtime {
             Time(0.., 0) => {}
             Time(seconds @ 0.., nanoseconds) => {
                 records.push(("mtime".into(), format!("{seconds}.{nanoseconds:09}").into()))

@@ -1,5 +1,5 @@
-//! Counts the space that removals free after their delete was answered, so that it cannot hide a
-//! live session's growth on the same disk.
+//! Counts the bytes that background deletes free. The quota reads a disk's free space, in which such a
+//! delete would otherwise hide a live session's growth.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
@@ -15,11 +15,13 @@ pub fn count<T>(bytes: u64, remove: impl FnOnce() -> T) -> T {
     removed
 }
 
+/// The total size of the background deletes that have finished.
 pub fn ended_bytes() -> u64 {
     ENDED.load(SeqCst)
 }
 
-/// Less an earlier `ended_bytes`, this is at least what they have freed since then.
+/// The total size of the background deletes that have started. Subtract an earlier `ended_bytes()` to
+/// get an upper bound on the bytes freed since that was read.
 pub fn begun_bytes() -> u64 {
     BEGUN.load(SeqCst)
 }

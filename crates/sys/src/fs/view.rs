@@ -5,17 +5,17 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-/// Open handles on the filesystem as the workload sees it.
+/// Fds of the filesystem as the workload sees it.
 pub struct View {
     pub root: OwnedFd,
-    /// In the order of the attachment.
+    /// The root of each workspace and bind, in the order of the mount plan.
     pub mounts: Vec<OwnedFd>,
-    /// The tmpfs of each overlay whose layer is in memory, by its place in `mounts`.
+    /// The tmpfs of each overlay whose layer is in memory, by its index in `mounts`.
     pub memory: HashMap<usize, OwnedFd>,
 }
 
 impl View {
-    /// `mounts` holds the root, each mount, and then the tmpfs of each of those `in_memory`.
+    /// `mounts` holds the root, each mount, and then the tmpfs of each mount that `in_memory` lists.
     pub fn new(in_memory: Vec<usize>, mut mounts: Vec<OwnedFd>) -> io::Result<Self> {
         let count = mounts.len().checked_sub(in_memory.len()).filter(|count| *count > 0);
         let count = count.ok_or_else(|| io::Error::other("the sandbox sent too few of its mounts"))?;

@@ -12,20 +12,21 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
+use execd_sys::fs::Meta;
 use rustix::fs::FileType;
 use sha1::{Digest, Sha1};
 
 use super::changes::{Difference, Side};
 use crate::directory::Need;
-use crate::layer::{Layer, LayerError};
-use crate::meta::Meta;
+use crate::error::LayerError;
+use crate::layer::Layer;
 
 /// A larger file goes whole, as binary, so that memory stays bounded.
 const MAX_TEXT_BYTES: u64 = 8 << 20;
 const MAX_NAMED_SKIPS: usize = 1000;
 const NO_BLOB: &str = "0000000000000000000000000000000000000000";
 
-/// A layer that was found fit to export.
+/// A layer that has passed the checks for a patch.
 pub struct Patch {
     layer: Layer,
     protected: Vec<PathBuf>,
@@ -37,7 +38,9 @@ pub struct Patch {
 impl Layer {
     /// Finds what would make the export fail, and what it will skip, while there is still time to say so.
     pub fn patch(&self, protected: Vec<PathBuf>, max_bytes: u64) -> Result<Patch, LayerError> {
-        let (mut spent, mut skips, mut unnamed) = (0, Vec::new(), 0);
+        let mut spent = 0;
+        let mut skips = Vec::new();
+        let mut unnamed = 0;
         self.compare(&protected, |difference| {
             spend(&mut spent, &difference, max_bytes)?;
             if let Some((path, what)) = left_out(&difference)? {
@@ -66,7 +69,8 @@ fn git_directory(path: &Path) -> Option<&Path> {
             start.eq_ignore_ascii_case(spelling) && rest.iter().all(|byte| b" .".contains(byte))
         })
     };
-    let (bytes, mut end) = (path.as_os_str().as_bytes(), 0);
+    let bytes = path.as_os_str().as_bytes();
+    let mut end = 0;
     for name in bytes.split(|byte| *byte == b'/') {
         end += name.len() + 1;
         if name.len() > 3 && (is_git(name, b".git") || is_git(name, b"git~1")) {
@@ -92,7 +96,7 @@ fn blobs<'a>(difference: &Difference<'a>) -> [Option<Side<'a>>; 2] {
 
 /// What git cannot express of a difference.
 fn left_out<'a>(
-    &Difference { path, old, new, is_hollow }: &Difference<'a>,
+    &Difference { path, old, new, is_empty_directory }: &Difference<'a>,
 ) -> io::Result<Option<(&'a Path, &'static str)>> {
     if let Some(directory) = git_directory(path) {
         return Ok(Some((directory, "git's own files")));
@@ -108,7 +112,7 @@ fn left_out<'a>(
                 () => return Ok(None),
             }
         }
-        _ if is_hollow => "an empty directory",
+        _ if is_empty_directory => "an empty directory",
         (Some(old), None)
             if old.meta.is_dir() && old.parent.existing_child(old.name, Need::Read)?.is_empty()? =>
         {
@@ -171,7 +175,8 @@ impl Blob {
             Self::Small(bytes) => return take(bytes),
             Self::Large(file, size) => (file, *size),
         };
-        let (mut buffer, mut offset) = (vec![0; 128 << 10], 0);
+        let mut buffer = vec![0; 128 << 10];
+        let mut offset = 0;
         while offset < size {
             buffer.truncate((size - offset).try_into().unwrap_or(usize::MAX));
             file.read_exact_at(&mut buffer, offset).and_then(|()| take(&buffer))?;
@@ -199,7 +204,8 @@ impl Patch {
         self.layer.compare(&self.protected, |difference| {
             // The session may be running, so the first pass proves nothing about this one.
             spend(&mut spent, &difference, self.max_bytes)?;
-            let (path, [old, new]) = (difference.path, blobs(&difference));
+            let path = difference.path;
+            let [old, new] = blobs(&difference);
             match old.zip(new) {
                 Some((from, to)) if from.meta.kind != to.meta.kind => write_file(&mut sink, path, old, None)
                     .and_then(|()| write_file(&mut sink, path, None, new)),
@@ -213,9 +219,11 @@ impl Patch {
 }
 
 fn write_file(sink: &mut impl Write, path: &Path, old: Option<Side>, new: Option<Side>) -> io::Result<()> {
-    let (from, to) = (Blob::read(old)?, Blob::read(new)?);
+    let from = Blob::read(old)?;
+    let to = Blob::read(new)?;
     let id = |side: Option<Side>, blob: &Blob| side.map_or(Ok(NO_BLOB.into()), |_| blob.id());
-    let (from_id, to_id) = (id(old, &from)?, id(new, &to)?);
+    let from_id = id(old, &from)?;
+    let to_id = id(new, &to)?;
     let (modes, same_mode) = match [old, new].map(|side| git_mode(side?.meta)) {
         [Some(from), Some(to)] if from == to => (String::new(), format!(" {to}")),
         [Some(from), Some(to)] => (format!("old mode {from}\nnew mode {to}\n"), String::new()),
@@ -226,7 +234,8 @@ fn write_file(sink: &mut impl Write, path: &Path, old: Option<Side>, new: Option
     if modes.is_empty() && from_id == to_id {
         return Ok(());
     }
-    let (a, b) = (quote("a/", path), quote("b/", path));
+    let a = quote("a/", path);
+    let b = quote("b/", path);
     write!(sink, "diff --git {a} {b}\n{modes}")?;
     if from_id == to_id {
         return Ok(());

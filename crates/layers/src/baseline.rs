@@ -1,7 +1,12 @@
 //! The conflict baseline of each path: the time after which someone else's change to it is a conflict.
+//! `commit/conflict.rs` makes the comparison.
 //!
-//! It is the start of the session or its last reset, until the session commits that very path. A commit
-//! of other paths does not move it, because the session may still hold an older copy.
+//! A path's baseline is the latest of three times: the start of the session, its last reset, and its last
+//! commit of that very path. A commit of other paths does not move it, because the session may still
+//! hold an older copy. A rollback brings back older copies, and their older baselines with them.
+//!
+//! A commit also changes the ctime of what it writes, which hides who changed it before. So for each such
+//! entry this keeps the time of the commit and of the last foreign change (by anyone else) before it.
 //!
 //! `Baselines` follows the ledger in its file, so it is part of the state directory's format.
 
@@ -10,21 +15,21 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::Path;
 
+use execd_sys::fs::{Meta, Time};
 use serde::{Deserialize, Serialize};
 
-use super::git_index::IndexDigest;
-use super::step::Fingerprint;
 use crate::copy::digest;
 use crate::directory::Directory;
+use crate::fingerprint::Fingerprint;
+use crate::git_index::IndexDigest;
 use crate::ledger::{covering, sort_key};
-use crate::meta::{Meta, Time};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Baselines {
     reset_at: Option<Time>,
     /// The trees that a rollback brought back from before `reset_at`, by `sort_key`, with their baselines.
     revived: BTreeMap<Vec<u8>, Time>,
-    /// The files that the session put, and the directories that it made or gave attributes.
+    /// The files that the session committed, and the directories that it made or gave attributes.
     writes: BTreeMap<OsString, Write>,
     /// The directories that its commits changed in any way.
     directories: BTreeMap<OsString, OwnChange>,
@@ -38,7 +43,7 @@ pub struct Baselines {
     repositories: BTreeMap<OsString, Time>,
 }
 
-/// A change that the session's own commit made, which hides the ctime from before it.
+/// A change that the session's own commit made, which overwrote the earlier ctime.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct OwnChange {
     at: Time,
@@ -51,7 +56,7 @@ struct Write {
     change: OwnChange,
     /// The time of the write, unless a rollback has brought back an older version.
     baseline: Time,
-    /// What was put, and its digest. Absent for a directory, and in a ledger of 0.1.1.
+    /// The fingerprint and digest of the committed file. Absent for a directory, and in a ledger of 0.1.1.
     file: Option<(Fingerprint, u128)>,
 }
 
@@ -62,7 +67,7 @@ impl Baselines {
         revived: BTreeMap<Vec<u8>, Time>,
         puts: impl Iterator<Item = (OsString, Time)>,
     ) -> Self {
-        let write = |at| Write { change: OwnChange { at, foreign: Time::ALWAYS }, baseline: at, file: None };
+        let write = |at| Write { change: OwnChange { at, foreign: Time::MIN }, baseline: at, file: None };
         Self {
             reset_at,
             revived,
@@ -71,7 +76,8 @@ impl Baselines {
         }
     }
 
-    /// The writes of this very second stay, as whole-second times cannot date them before the reset.
+    /// The baselines after a reset at `now`. The writes of this very second stay, since whole-second
+    /// timestamps cannot date them before the reset.
     pub fn reset(mut self, now: Time) -> Self {
         self.writes.retain(|_, write| write.change.at.0 >= now.0);
         self.directories.retain(|_, own| own.at.0 >= now.0);
@@ -82,21 +88,22 @@ impl Baselines {
         self.reset_at.is_none() && self.writes.is_empty() && self.directories.is_empty()
     }
 
+    /// The baseline of `path`, for a session that started at `began`.
     pub fn of(&self, path: &Path, began: Time) -> Time {
-        let written = self.writes.get(path.as_os_str()).map_or(Time::ALWAYS, |write| write.baseline);
+        let written = self.writes.get(path.as_os_str()).map_or(Time::MIN, |write| write.baseline);
         began.max(self.of_tree(path)).max(written)
     }
 
     /// The baseline of whatever the session has not committed at or below `path`.
     pub fn of_tree(&self, path: &Path) -> Time {
-        covering(&self.revived, path).copied().or(self.reset_at).unwrap_or(Time::ALWAYS)
+        covering(&self.revived, path).copied().or(self.reset_at).unwrap_or(Time::MIN)
     }
 
     /// The baseline of the refs and objects in the git directory at `path`.
     pub fn of_repository(&self, path: &Path, began: Time) -> Time {
         let entries = ["refs", "packed-refs", "objects"].map(|name| path.join(name));
         let revived = entries.iter().filter_map(|entry| self.revived_below(entry)).min();
-        let committed = self.repositories.get(path.as_os_str()).copied().unwrap_or(Time::ALWAYS);
+        let committed = self.repositories.get(path.as_os_str()).copied().unwrap_or(Time::MIN);
         began.max(revived.unwrap_or_else(|| self.of_tree(path))).max(committed)
     }
 
@@ -115,7 +122,8 @@ impl Baselines {
         self.removals.contains(&at)
     }
 
-    /// Goes back to a checkpoint whose baselines were `then`. `held` has `of_tree` for each tree in it.
+    /// For a rollback to a checkpoint whose baselines were `then`. `held` has the checkpoint's `of_tree`
+    /// for each path that its layers hold.
     pub fn rewind(&mut self, mut held: BTreeMap<Vec<u8>, Time>, then: &Self) {
         for (path, write) in &then.writes {
             if covering(&held, path.as_ref()).is_some() {
@@ -126,14 +134,15 @@ impl Baselines {
             let is_held = covering(&held, path.as_ref()).is_some();
             let is_directory = self.directories.contains_key(path) && write.file.is_none();
             write.baseline =
-                if is_held && !is_directory { then.of(path.as_ref(), Time::ALWAYS) } else { write.change.at };
+                if is_held && !is_directory { then.of(path.as_ref(), Time::MIN) } else { write.change.at };
         }
         held.retain(|_, baseline| Some(*baseline) < self.reset_at);
         self.revived = held;
         self.repositories = then.repositories.clone();
     }
 
-    /// If the workspace's file is still the one that the session put: the last change by someone else.
+    /// If the workspace's file is still the one that the session committed, returns the last foreign change
+    /// before that commit.
     pub fn before_own_put(
         &self,
         parent: &Directory,
@@ -156,7 +165,7 @@ impl Baselines {
     /// The earliest time at which another file can have taken the place of one that the session put.
     pub fn after_own_put(&self, path: &Path) -> Time {
         let put = self.writes.get(path.as_os_str()).filter(|write| write.file.is_some());
-        put.map_or(Time::ALWAYS, |write| write.change.at.next())
+        put.map_or(Time::MIN, |write| write.change.at.next())
     }
 
     /// As `before_own_put`, if the file's last change was that the session removed another of its names.
@@ -164,7 +173,7 @@ impl Baselines {
         self.unlinked.get(&meta.inode).filter(|own| meta.latest_ctime() <= own.at).map(|own| own.foreign)
     }
 
-    /// The last change by someone else to a directory whose last change of all was at `changed`.
+    /// The last foreign change to a directory. `changed` is its last change by anyone, this session included.
     pub fn foreign_directory_change(&self, path: &Path, changed: Time) -> Time {
         self.directories
             .get(path.as_os_str())
@@ -174,7 +183,7 @@ impl Baselines {
 
     /// When the session last committed anything in this directory.
     pub fn last_commit_in(&self, path: &Path) -> Time {
-        self.directories.get(path.as_os_str()).map_or(Time::ALWAYS, |own| own.at)
+        self.directories.get(path.as_os_str()).map_or(Time::MIN, |own| own.at)
     }
 
     pub fn note_write(&mut self, path: &Path, at: Time, foreign: Time, file: Option<(Fingerprint, u128)>) {

@@ -1,4 +1,4 @@
-//! Whose view of the files a request gets, and the thread that it gets it on.
+//! Whose view of the files a request gets, and the thread that runs it with that identity.
 
 use std::path::PathBuf;
 
@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::lost::LostArea;
 use crate::memory::Reserve;
 
-/// Room for a walk to recurse to its depth limit. Only what is used takes memory.
+/// Enough for a listing to recurse to its depth limit. Only what is used takes memory.
 const STACK_BYTES: usize = 16 << 20;
 
 pub enum FsTarget {
@@ -26,7 +26,7 @@ pub enum FsTarget {
     Session(Sandboxed),
 }
 
-/// The files of one [`FsTarget`].
+/// The file operations of one [`FsTarget`], on the thread that has its identity.
 pub struct FileOps {
     pub(crate) scope: Scope,
     pub(crate) accounts: Accounts,
@@ -41,7 +41,7 @@ pub(crate) enum Scope {
 }
 
 impl FsTarget {
-    /// Cancelled when work on this site should give up.
+    /// Cancelled when work on this target should stop.
     pub fn cancellation(&self) -> CancellationToken {
         if let Self::Session(sandboxed) = self { sandboxed.deleted.clone() } else { CancellationToken::new() }
     }
@@ -83,8 +83,8 @@ impl FileOps {
         if let Scope::Session(confinement) = &self.scope { Some(confinement) } else { None }
     }
 
-    /// Fails once the session is gone. Long work asks as it goes.
-    pub(crate) fn proceed(&self) -> Result<()> {
+    /// Fails once the session is gone. Long operations call it as they go.
+    pub(crate) fn ensure_alive(&self) -> Result<()> {
         self.confinement().map_or(Ok(()), Confinement::ensure_alive)
     }
 }

@@ -1,33 +1,27 @@
 //! Lists and searches directories: depth first, in byte order, following no symlink.
+//!
+//! This does not use `execd_sys::fs::walk`, which stats every entry. A search chooses by name and by the
+//! kind that the directory gives, so it keeps, sorts and stats only the entries that it needs.
 
 use std::ffi::OsStr;
 use std::io;
 use std::path::PathBuf;
 
+use execd_sys::fs::stat;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
 use crate::entry::Entry;
-use crate::error::{Error, Result, attempt};
+use crate::error::{Error, Result, with_context};
 use crate::glob::Glob;
-use crate::lookup::{Link, ResolvedPath};
-use crate::memory::Memory;
-use crate::node::{Node, stat};
-use crate::site::FileOps;
+use crate::lookup::{FinalSymlink, ResolvedPath};
+use crate::memory::ListingMemory;
+use crate::node::Node;
+use crate::target::FileOps;
+use crate::tree::check_depth;
 
-/// As deep as a path can reach. Each level holds a descriptor.
-const MAX_DEPTH: usize = 2048;
 /// What a name takes besides its bytes: its place in a list, and the allocator's share.
 const NAME_OVERHEAD_BYTES: usize = 56;
-
-/// The depth of what lies in a directory at `depth`.
-pub fn deeper(depth: usize) -> Result<usize> {
-    if depth < MAX_DEPTH {
-        Ok(depth + 1)
-    } else {
-        Err(Error::other(format!("it is over {MAX_DEPTH} levels deep")))
-    }
-}
 
 /// Chooses among the names in one directory.
 pub trait Selector: Sized {
@@ -51,14 +45,14 @@ impl Selector for Levels {
 
 type Visitor<'a> = &'a mut dyn FnMut(Entry) -> io::Result<()>;
 
-struct Walk<'a> {
-    tree: &'a FileOps,
+struct Listing<'a> {
+    ops: &'a FileOps,
     path: PathBuf,
     visit: Visitor<'a>,
-    memory: Memory,
+    memory: ListingMemory,
 }
 
-impl Walk<'_> {
+impl Listing<'_> {
     fn descend(&mut self, directory: &Node, selector: &impl Selector, depth: usize) -> Result<()> {
         let held_above = self.memory.held;
         let mut chosen = Vec::new();
@@ -75,13 +69,14 @@ impl Walk<'_> {
             self.path.push(&name);
             match is_wanted.then(|| stat(directory, &name)) {
                 None | Some(Err(Errno::NOENT | Errno::ACCESS)) => {}
-                Some(stat) => (self.visit)(self.tree.describe(&self.path, &stat?))?,
+                Some(meta) => (self.visit)(self.ops.describe(&self.path, &meta?))?,
             }
             if is_directory
                 && let Some(inner) = selector.inside(&name)
                 && let Some(child) = self.enter(directory, &name)?
             {
-                self.descend(&child, &inner, deeper(depth)?)?;
+                check_depth(depth + 1)?;
+                self.descend(&child, &inner, depth + 1)?;
             }
             self.path.pop();
         }
@@ -89,11 +84,11 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// `None` for a directory that is closed to the caller, or is one no longer.
+    /// `None` for a directory that the caller may not read, or that has just been replaced.
     fn enter(&self, parent: &Node, name: &OsStr) -> Result<Option<Node>> {
-        match self.tree.child(parent, name, OFlags::DIRECTORY) {
-            Ok(Some(child)) if child.mount() != parent.mount() => {
-                Ok(self.tree.area_of(parent, &child)?.map(|_| child))
+        match self.ops.child(parent, name, OFlags::DIRECTORY) {
+            Ok(Some(child)) if child.mount_id() != parent.mount_id() => {
+                Ok(self.ops.area_of(parent, &child)?.map(|_| child))
             }
             Err(error) if matches!(error.errno(), Some(Errno::ACCESS | Errno::NOTDIR | Errno::LOOP)) => {
                 Ok(None)
@@ -104,19 +99,19 @@ impl Walk<'_> {
 }
 
 impl FileOps {
-    fn walk(&self, place: &ResolvedPath, selector: &impl Selector, visit: Visitor) -> Result<()> {
-        let directory = Node::open(place.existing()?, c".", OFlags::DIRECTORY)?;
-        Walk { tree: self, path: place.path.clone(), visit, memory: Memory::new(self.reserve) }
+    fn walk(&self, resolved: &ResolvedPath, selector: &impl Selector, visit: Visitor) -> Result<()> {
+        let directory = Node::open(resolved.existing()?, c".", OFlags::DIRECTORY)?;
+        Listing { ops: self, path: resolved.path.clone(), visit, memory: ListingMemory::new(self.reserve) }
             .descend(&directory, selector, 0)
     }
 
     /// Visits what lies up to `depth` levels below the directory at `path`.
     pub fn list(&self, path: &str, depth: u64, visit: Visitor) -> Result<()> {
         let path = self.absolute(path)?;
-        attempt("list", &path, || {
-            let place = self.find(&path, Link::Keep)?;
-            match place.existing()?.kind() {
-                kind if kind.is_dir() => self.walk(&place, &Levels(depth), visit),
+        with_context("list", &path, || {
+            let resolved = self.find(&path, FinalSymlink::Keep)?;
+            match resolved.existing()?.kind() {
+                kind if kind.is_dir() => self.walk(&resolved, &Levels(depth), visit),
                 kind if kind.is_symlink() => {
                     Err(Error::Invalid(format!("{path:?} is a symlink; list its target")))
                 }
@@ -129,13 +124,14 @@ impl FileOps {
     /// below `path`.
     pub fn search(&self, path: &str, pattern: &str, visit: Visitor) -> Result<()> {
         let path = self.absolute(path)?;
-        attempt("search", &path, || {
+        with_context("search", &path, || {
             let malformed = |cause| Error::other(format!("the pattern {pattern:?} is malformed: {cause}"));
-            let (glob, place) = (Glob::new(pattern).map_err(malformed)?, self.find(&path, Link::Keep)?);
-            match place.existing()? {
-                node if node.kind().is_dir() => self.walk(&place, &glob.start(), visit),
-                node if glob.start().wants(&place.name, false) => {
-                    Ok(visit(self.describe(&path, &node.stat))?)
+            let glob = Glob::new(pattern).map_err(malformed)?;
+            let resolved = self.find(&path, FinalSymlink::Keep)?;
+            match resolved.existing()? {
+                node if node.kind().is_dir() => self.walk(&resolved, &glob.start(), visit),
+                node if glob.start().wants(&resolved.name, false) => {
+                    Ok(visit(self.describe(&path, &node.meta))?)
                 }
                 _ => Ok(()),
             }

@@ -9,6 +9,7 @@ use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::Path;
 use std::sync::LazyLock;
 
+use execd_sys::fs::{Meta, Time};
 use parking_lot::Mutex;
 use sha1::{Digest as _, Sha1};
 use sha2::{Digest as _, Sha256};
@@ -17,7 +18,6 @@ use xxhash_rust::xxh3::Xxh3Default;
 use crate::copy::same_content;
 use crate::directory::{Directory, Need};
 use crate::frame::{Frame, Leaf};
-use crate::meta::{Meta, Time};
 
 /// The index of a repository at the workspace's root.
 pub const ROOT_INDEX: &str = ".git/index";
@@ -51,15 +51,16 @@ pub fn digest(parent: &Directory, name: &OsStr, meta: &Meta) -> Option<IndexDige
     hashes.into_iter().find_map(|(checksum, id_bytes)| parse(&file, meta.size, checksum, id_bytes).ok())
 }
 
-/// That of `ROOT_INDEX`. Every create asks, so each version is read only once.
+/// The digest of `ROOT_INDEX`. Every create asks, so each version is read only once.
 pub fn root_digest(workspace: &Directory) -> Option<IndexDigest> {
     type Version = (u64, Time, u64);
     static CACHE: LazyLock<Mutex<HashMap<Version, Option<IndexDigest>>>> = LazyLock::new(Mutex::default);
     let cache = || CACHE.lock();
 
-    let (git, name) = (workspace.child(".git", Need::Read).ok()??, OsStr::new("index"));
+    let git = workspace.child(".git", Need::Read).ok()??;
+    let name = OsStr::new("index");
     let meta = git.stat(name).ok()??;
-    let version = (meta.inode, meta.changed, meta.size);
+    let version = (meta.inode, meta.ctime, meta.size);
     if let Some(known) = cache().get(&version) {
         return *known;
     }
@@ -77,11 +78,16 @@ pub fn root_digest(workspace: &Directory) -> Option<IndexDigest> {
 /// Whether `leaf`, at `path`, is the workspace's index with other cached times.
 pub fn is_refreshed(frame: &Frame, path: &Path, leaf: &Leaf) -> bool {
     let compare = || {
-        let (target, old) = (frame.target.as_deref()?, frame.existing(&leaf.name).ok()??);
-        let is_same =
-            digest(&leaf.source.directory, &leaf.name, &leaf.meta)? == digest(target, &leaf.name, &old)?;
+        let workspace_dir = frame.workspace_dir.as_deref()?;
+        let old = frame.existing(&leaf.name).ok()??;
+        let is_same = digest(&leaf.parent.directory, &leaf.name, &leaf.meta)?
+            == digest(workspace_dir, &leaf.name, &old)?;
         // Git's own rewrite may change the owner and mode. Without one, someone has changed them on purpose.
-        Some(is_same && (old.has_access_of(&leaf.meta) || !same_content(leaf, target, &old).ok()?))
+        Some(
+            is_same
+                && (old.has_mode_and_owner_of(&leaf.meta)
+                    || !same_content(leaf, workspace_dir, &old).ok()?),
+        )
     };
     is_index_path(path) && compare() == Some(true)
 }
