@@ -14,7 +14,7 @@ use crate::directory::{Directory, Need};
 use crate::git_index;
 use crate::lower::Lower;
 use crate::markers::Markers;
-use crate::origin::LayerOrigin;
+use crate::origin::{self, LayerOrigin};
 use crate::overlay::{Layers, UPPER, Upper, WORK};
 use crate::store::{LayerStore, LowerLayer};
 use crate::tree;
@@ -83,7 +83,7 @@ impl Layer {
                 workspace: workspace.into(),
                 lower,
                 covered,
-                git_index,
+                git_index: Arc::new(git_index.into()),
                 root: root.attributes()?,
                 root_mtime: root.meta()?.mtime,
                 markers: if may_mount() { Markers::Trusted } else { Markers::User },
@@ -96,9 +96,43 @@ impl Layer {
 
     /// Writes `origin.json`, if the layer is on disk.
     pub(crate) fn record(&self) -> io::Result<()> {
-        let Some(directory) = self.directory() else { return Ok(()) };
-        let names = self.frozen.iter().map(|layer| layer.name().into()).collect();
-        self.origin.write(directory, names)
+        self.directory().map_or(Ok(()), |directory| self.write_origin(&directory.join(origin::FILE_NAME)))
+    }
+
+    fn write_origin(&self, path: &Path) -> io::Result<()> {
+        self.origin.write(path, self.frozen.iter().map(|layer| layer.name().into()).collect())
+    }
+
+    /// Whether `check_git_index` has anything to do. This does not block.
+    pub fn has_git_index(&self) -> bool {
+        self.origin.git_index().is_some()
+    }
+
+    /// Call it whenever the session is about to see the workspace as it is now.
+    ///
+    /// A commit ignores a git index that stages what the workspace's did when the session began. That
+    /// would lose a write once the session has made its index from a later one, so this forgets the
+    /// original if the session has no index of its own yet, and the workspace's has changed.
+    pub fn check_git_index(&self) {
+        let Some(original) = self.origin.git_index() else { return };
+        let Ok(workspace) = self.origin.lower.open() else { return };
+        let has_index = |level| {
+            let git = self.open_level(level).ok()?.child(".git", Need::Read).ok()??;
+            git.stat("index".as_ref()).ok()?
+        };
+        if git_index::root_digest(&workspace) == Some(original)
+            || (0..=self.frozen.len()).any(|level| has_index(level).is_some())
+        {
+            return;
+        }
+        *self.origin.git_index.lock() = None;
+        // A retained layer can be committed after a restart.
+        if let Some(path) = self.directory().map(|directory| directory.join(origin::FILE_NAME)) {
+            let draft = path.with_extension("new");
+            if let Err(error) = self.write_origin(&draft).and_then(|()| fs::rename(&draft, &path)) {
+                tracing::warn!(%error, "cannot record that the workspace's git index has changed");
+            }
+        }
     }
 
     pub fn open(directory: PathBuf, shelf: &Arc<LayerStore>) -> io::Result<Self> {

@@ -1,9 +1,11 @@
 //! What a layer was made over, and `origin.json`, which stores that.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{fs, io};
 
 use execd_sys::fs::Time;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::attributes::Attributes;
@@ -12,9 +14,9 @@ use crate::lower::{HostDir, Lower};
 use crate::markers::Markers;
 use crate::workspace::DirectoryId;
 
-const FILE_NAME: &str = "origin.json";
+pub const FILE_NAME: &str = "origin.json";
 
-/// The facts that are fixed when a layer is created. Its checkpoints and forks share them.
+/// What is recorded when a layer is created. Its checkpoints and forks inherit it.
 #[derive(Clone, Debug)]
 pub struct LayerOrigin {
     /// The path at which the overlay is mounted.
@@ -26,8 +28,9 @@ pub struct LayerOrigin {
     pub(crate) root: Attributes,
     pub(crate) root_mtime: Time,
     pub(crate) markers: Markers,
-    /// What the index of a repository at the workspace's root staged.
-    pub(crate) git_index: Option<IndexDigest>,
+    /// What the index of a repository at the workspace's root staged. It is forgotten once the session
+    /// may have seen a later one, so a fork has its own: see `Layer::check_git_index`.
+    pub(crate) git_index: Arc<Mutex<Option<IndexDigest>>>,
 }
 
 /// The content of `origin.json`. Its names and their order are part of the state directory's format.
@@ -49,9 +52,19 @@ struct OriginFile {
 }
 
 impl LayerOrigin {
-    /// Writes it into a layer's directory, with the names of the lower layers, newest first.
-    pub(crate) fn write(&self, directory: &Path, lower_layers: Vec<String>) -> io::Result<()> {
-        let Self { workspace, lower, covered, root, root_mtime, markers, git_index } = self.clone();
+    pub(crate) fn git_index(&self) -> Option<IndexDigest> {
+        *self.git_index.lock()
+    }
+
+    /// A copy for another session.
+    pub(crate) fn fork(&self) -> Self {
+        Self { git_index: Arc::new(Mutex::new(self.git_index())), ..self.clone() }
+    }
+
+    /// Writes it to `path`, with the names of the lower layers, newest first.
+    pub(crate) fn write(&self, path: &Path, lower_layers: Vec<String>) -> io::Result<()> {
+        let Self { workspace, lower, covered, root, root_mtime, markers, .. } = self.clone();
+        let git_index = self.git_index();
         let DirectoryId { inode, btime, .. } = lower.host_dir().id();
         let file = OriginFile {
             workspace,
@@ -64,10 +77,10 @@ impl LayerOrigin {
             git_index,
             lower_layers,
         };
-        fs::write(directory.join(FILE_NAME), serde_json::to_vec(&file)?)
+        fs::write(path, serde_json::to_vec(&file)?)
     }
 
-    /// Reads what `write` wrote.
+    /// Reads it from a layer's directory, with the names of the lower layers.
     pub(crate) fn read(directory: &Path) -> io::Result<(Self, Vec<String>)> {
         let OriginFile {
             workspace,
@@ -83,6 +96,7 @@ impl LayerOrigin {
         // The device is not stored, since a reboot or a remount may change it.
         let id = DirectoryId { device: None, inode, btime };
         let lower = Lower::HostDir(HostDir::new(workspace.clone(), id));
+        let git_index = Arc::new(Mutex::new(git_index));
         Ok((Self { workspace, lower, covered, root, root_mtime, markers, git_index }, lower_layers))
     }
 }

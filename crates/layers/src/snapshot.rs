@@ -80,7 +80,8 @@ impl LayerSnapshot {
                 format!("the link to the workspace {:?} now leads to {workspace:?}", self.origin.workspace);
             return Err(LayerError::Refused(cause));
         }
-        let layer = self.start(top, shelf)?;
+        let layer = Self { origin: Arc::new(self.origin.fork()), ..self.clone() }.start(top, shelf)?;
+        layer.check_git_index();
         if let Some((ledger, directory)) = self.open_ledger()?.zip(layer.directory()) {
             Ledger::duplicate(&ledger, directory)?;
         }
@@ -232,6 +233,7 @@ impl Layer {
         };
         let reserved = shelf.reserve().share(0);
         let new = snapshot.start(UpperLocation::Disk(reserved.directory()), shelf)?;
+        new.check_git_index();
         let mut ledger = Ledger::load(directory)?;
         if !ledger.is_blank() {
             ledger.rewind(Walk::new(&new, &[])?, &Ledger::read(snapshot.open_ledger()?.as_ref())?)?;

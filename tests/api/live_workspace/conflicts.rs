@@ -12,6 +12,7 @@ use crate::support::{Daemon, RENAME, Session, each_identity, eventually, host, t
 /// - `A: code` runs in session A, `B: code` in session B, and `host: code` outside the daemon.
 /// - `A commit` overwrites. `A commit BODY` sends that body, and `A reset` resets.
 /// - `A careful` commits with `fail-on-conflict`. `A careful x y` expects conflicts at those paths.
+/// - `A refresh` catches up with what the host has written.
 /// - `A checkpoint`, `A rollback N` and `A fork`, after which A is the fork.
 /// - `tree …` and `text …` give the workspace's paths, and the text of its files.
 pub fn play(daemon: &Daemon, uid_mode: &str, fill: &str, story: &str) {
@@ -65,6 +66,7 @@ fn play_on(daemon: &Daemon, uid_mode: &str, workspace: &Path, on_host: &dyn Fn(&
                 }
             }
             (_, "reset") => drop(session.post("/reset", json!({})).json(200)),
+            (_, "refresh") => assert_eq!(session.post("/refresh", json!({})).status, 200, "{context}"),
             (_, "checkpoint") => checkpoints.push(session.checkpoint()),
             (_, "rollback") => session.roll_back(&checkpoints[argument.parse::<usize>().unwrap()]),
             (_, "fork") => *session = session.fork(json!({})).remove(0),
@@ -271,6 +273,22 @@ fn a_swap_is_noticed_although_a_new_entry_has_erased_its_times() {
     host(&workspace, "cd x/y; rm -r conf; mv conf.new conf; touch conf/new");
     let reply = session.post("/commit", json!({ "strategy": "fail-on-conflict" }));
     assert_eq!(reply.json(409)["conflicts"], json!(["x/y/conf/a"]));
+}
+
+#[test]
+fn a_directory_that_only_got_new_times_or_a_mode_is_not_swapped() {
+    for theirs in [
+        "mkdir -p $PWD.other/d; touch $PWD.other/{top,d/h}; cp -a $PWD.other/. .",
+        "chmod -R u+w d; touch top",
+    ] {
+        let daemon = Daemon::start();
+        let (session, workspace) = daemon.session(FILES);
+        session.ok("echo A >d/g; head -c 1M /dev/zero >large");
+        eventually("the layer is scanned", || layer_bytes(&daemon) >= 1 << 20);
+        host(&workspace, &format!("sleep .01; {theirs}"));
+        session.post("/commit", json!({ "strategy": "fail-on-conflict" })).json(200);
+        assert_eq!(host(&workspace, "cat d/f d/g"), "old\nA\n", "{theirs}");
+    }
 }
 
 #[test]

@@ -119,6 +119,32 @@ fn only_what_is_staged_makes_an_index_conflict() {
     }
 }
 
+#[test]
+fn an_index_that_was_made_from_a_later_one_is_not_taken_for_the_first() {
+    let daemon = Daemon::start();
+    let stage = "host: echo host >>b; git add b";
+    let reset = "A: git reset -q --hard\nA commit\nhost: test -z \"$(git diff --cached --name-only)\"";
+    let undo = "A: echo A >>a; git add a\nhost: git read-tree HEAD\nA careful .git/index";
+    for story in [
+        format!("{stage}\nA fork\n{reset}"),
+        format!("A checkpoint\nA: {REFRESH}\n{stage}\nA rollback 0\n{undo}"),
+    ] {
+        play(&daemon, "setpriv", &repository("", ""), &story);
+    }
+}
+
+#[test]
+fn a_later_index_that_only_the_parent_saw_does_not_concern_its_fork() {
+    let daemon = Daemon::start();
+    let (parent, workspace) = daemon.session(&repository("", ""));
+    let fork = parent.fork(json!({})).remove(0);
+    fork.ok(REFRESH);
+    host(&workspace, &format!("sleep .01; echo host >>b; {GIT} add b"));
+    assert_eq!(parent.post("/refresh", json!({})).status, 200);
+    fork.post("/commit", json!({ "strategy": "fail-on-conflict" })).json(200);
+    assert_eq!(host(&workspace, &format!("{GIT} diff --cached --name-only")), "b\n");
+}
+
 /// It leaves a commit that no ref leads to, and names it in the file `lost`.
 const DANGLING: &str = "git commit-tree -m lost HEAD^{tree} >lost";
 

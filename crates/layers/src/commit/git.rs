@@ -76,7 +76,7 @@ impl Repositories {
 impl Planner<'_> {
     /// What the index at `path` staged when the session began, or last committed it.
     fn base_index(&self, path: &Path) -> Option<IndexDigest> {
-        self.previous.baselines.index(path).or(self.origin.git_index.filter(|_| path == ROOT_INDEX))
+        self.previous.baselines.index(path).or(self.origin.git_index().filter(|_| path == ROOT_INDEX))
     }
 
     /// Whether `leaf` is an index in which the session has staged nothing that the workspace must get.

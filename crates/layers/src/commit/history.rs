@@ -81,9 +81,11 @@ impl History {
             // In the second of the commit. It is still the same directory, but its entries may have changed.
             return Self { changed_itself: history.changed_itself, moved: history.moved, ..from_timestamps };
         }
+        // The same inode and btime prove that it is the recorded directory, so a newer ctime is no move.
+        let is_same_directory = history.inode == Some(meta.inode) && meta.btime.is_some();
         Self {
             changed_itself: changed_itself.max(history.changed_itself),
-            moved: moved.max(history.moved),
+            moved: if is_same_directory { history.moved } else { moved.max(history.moved) },
             ..from_timestamps
         }
     }

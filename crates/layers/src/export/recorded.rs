@@ -20,7 +20,7 @@ impl Layer {
             let frame = walk.frame();
             let (path, change, kind, size) = match visit {
                 Visit::Enter => {
-                    let oldest = &frame.dirs.last().expect("a frame has a source").directory;
+                    let oldest = &frame.dirs.last().expect("a frame has a directory").directory;
                     if walk.is_at_root() || frame.hidden_since.is_none() && markers.is_copy(&**oldest)? {
                         continue;
                     }
