@@ -4,8 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use execd_actors::Error;
-pub use execd_api::{API_KEY_HEADER, TOKEN_HEADER};
-use execd_api::{ErrorCode, Unauthorized, paths};
+use execd_api::{API_KEY_HEADER, ErrorCode, TOKEN_HEADER, Unauthorized, paths};
 use execd_budget::DESCRIPTORS;
 use execd_bwrap::Peers;
 use execd_conf::Settings;
@@ -18,8 +17,8 @@ use tokio::task::spawn_blocking;
 use warp::Reply;
 use warp::reply::Response;
 
-use super::descriptors;
 use super::error::ApiError;
+use super::fds;
 use super::reply::json_reply;
 
 /// The most that `Peers::may_be_session` has open at once. Without them it says yes.
@@ -45,7 +44,7 @@ impl Caller {
             let Self { own, peer, .. } = *self;
             let may_be_session = peers.is_watching()
                 && spawn_blocking(move || peers.may_be_session(own, peer)).await.unwrap_or(true);
-            if may_be_session && !descriptors::can_open(PEER_CHECK_FDS) {
+            if may_be_session && !fds::can_open(PEER_CHECK_FDS) {
                 return Err(DESCRIPTORS.refuse().into());
             }
             Ok(may_be_session)

@@ -9,7 +9,7 @@ use hyper::StatusCode;
 use warp::Reply;
 use warp::reply::Response;
 
-use super::descriptors;
+use super::fds;
 use super::reply::json_reply;
 
 /// Longer messages come only from echoing a huge input.
@@ -29,7 +29,7 @@ impl ApiError {
 
     fn with_status(status: StatusCode, code: ErrorCode, mut message: String) -> Self {
         if (status.is_server_error() || code == ErrorCode::RuntimeError)
-            && let Some(refusal) = descriptors::refusal_for(&message)
+            && let Some(refusal) = fds::refusal_for(&message)
         {
             return Self::of(ErrorCode::LimitExceeded, refusal);
         }
@@ -40,19 +40,6 @@ impl ApiError {
             message.replace_range(cut, "…");
         }
         Self { status, body: ErrorBody { code, message, conflicts: Vec::new() } }
-    }
-
-    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self::with_status(
-            status,
-            serde_json::from_value(code.into()).expect("it is a string"),
-            message.into(),
-        )
-    }
-
-    pub fn with_code(mut self, code: &'static str) -> Self {
-        self.body.code = serde_json::from_value(code.into()).expect("it is a string");
-        self
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {

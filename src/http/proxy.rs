@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::num::NonZeroU16;
 use std::time::Duration;
 
+use execd_api::{API_KEY_HEADER, TOKEN_HEADER};
 use execd_budget::STREAMS;
 use execd_conf::Settings;
 use execd_http_client::Client;
@@ -17,8 +18,7 @@ use hyper_util::rt::TokioIo;
 use warp::Reply;
 use warp::reply::{Response, with_status};
 
-use super::auth::{API_KEY_HEADER, TOKEN_HEADER};
-use super::descriptors;
+use super::fds;
 use super::reply_body::Producer;
 
 /// How often one request may pass through the proxy of this or another execd.
@@ -123,7 +123,7 @@ impl Proxy {
         set_forwarding_headers(request.headers_mut(), peer, settings);
         *request.version_mut() = Version::HTTP_11;
 
-        let upstream_error = |cause: &str| match descriptors::refusal_for(cause) {
+        let upstream_error = |cause: &str| match fds::refusal_for(cause) {
             Some(refusal) => ProxyError(StatusCode::TOO_MANY_REQUESTS, refusal),
             None => ProxyError(StatusCode::BAD_GATEWAY, format!("no reply from 127.0.0.1:{port}: {cause}")),
         };

@@ -1,16 +1,11 @@
 //! The plain replies that routes give.
 
-use std::time::SystemTime;
-
 use hyper::StatusCode;
 use serde::Serialize;
 use warp::Reply;
-use warp::filters::BoxedFilter;
 use warp::reply::Response;
 
 use super::error::ApiError;
-
-pub type Routes = BoxedFilter<(Response,)>;
 
 pub type Answer = Result<Response, ApiError>;
 
@@ -21,8 +16,4 @@ pub fn json_reply(status: StatusCode, body: &impl Serialize) -> Response {
 /// Success with no data: 200 and `Content-Length: 0`.
 pub fn done() -> Answer {
     Ok(warp::reply().into_response())
-}
-
-pub fn rfc3339(time: SystemTime) -> String {
-    humantime::format_rfc3339_micros(time).to_string()
 }

@@ -38,13 +38,13 @@ use crate::telemetry::RequestTimer;
 const OVER_LIMIT_HEADER_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Server {
-    shared: Arc<Shared>,
+    context: Arc<RequestContext>,
     connections: TaskTracker,
     closing: CancellationToken,
 }
 
 /// What the requests of all connections use.
-struct Shared {
+struct RequestContext {
     settings: LiveSettings,
     peers: Arc<Peers>,
     table: Table,
@@ -54,7 +54,7 @@ struct Shared {
 impl Server {
     pub fn new(settings: LiveSettings, peers: Arc<Peers>, table: Table) -> Self {
         Self {
-            shared: Arc::new(Shared { settings, peers, table, proxy: Arc::new(Proxy::new()) }),
+            context: Arc::new(RequestContext { settings, peers, table, proxy: Arc::new(Proxy::new()) }),
             connections: TaskTracker::new(),
             closing: CancellationToken::new(),
         }
@@ -72,7 +72,7 @@ impl Server {
         let stream = &connection.stream;
         // Events are small, and each should leave at once.
         let _ = stream.set_nodelay(true);
-        let shared = self.shared.clone();
+        let context = self.context.clone();
         let (Ok(own), Ok(peer)) = (stream.local_addr(), stream.peer_addr()) else { return };
         let caller = auth::Caller::new(own, peer);
         let asked =
@@ -81,7 +81,7 @@ impl Server {
         let state = connection.state.clone();
         let service = service_fn(move |mut request: Request<Incoming>| {
             tracing::debug!(method = %request.method(), path = request.uri().path(), "request");
-            let shared = shared.clone();
+            let context = context.clone();
             let caller = caller.clone();
             let overload = asked.as_ref().and_then(|(shortage, has_asked)| {
                 has_asked.store(true, Relaxed);
@@ -93,7 +93,7 @@ impl Server {
             let body_bytes = request.body().size_hint().exact().unwrap_or(u64::MAX);
             let is_safe = request.method().is_safe();
             async move {
-                let Shared { settings, peers, table, proxy } = &*shared;
+                let RequestContext { settings, peers, table, proxy } = &*context;
                 let refusal = match overload {
                     Some(overload) => Some(overload.into_response()),
                     None => auth::refusal(&settings.get(), peers, &caller, &request).await,
@@ -140,7 +140,7 @@ impl Server {
         });
         let header_timeout = match over_limit {
             Some(_) => OVER_LIMIT_HEADER_TIMEOUT,
-            None => self.shared.settings.get().header_timeout.0,
+            None => self.context.settings.get().header_timeout.0,
         };
         let closing = self.closing.clone();
         self.connections.spawn(async move {

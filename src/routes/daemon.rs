@@ -56,9 +56,7 @@ async fn describe_api(app: Arc<App>) -> Answer {
     let turn = TURN.lock().await;
     let make = move || {
         let _turn = turn;
-        let mut document = http::document(&super::groups(&app));
-        super::openapi::complete(&mut document);
-        document.to_string()
+        http::document(&super::groups(&app)).to_string()
     };
     let text = spawn_blocking(make).await.map_err(Error::from)?;
     Ok(with_header(text, CONTENT_TYPE, "application/json").into_response())

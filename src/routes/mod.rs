@@ -6,7 +6,6 @@ mod daemon;
 mod files;
 mod isolated;
 mod metrics;
-mod openapi;
 mod outcome;
 mod pty;
 
@@ -15,7 +14,6 @@ use std::sync::Arc;
 
 use warp::{Filter, Rejection};
 
-use self::openapi::{Rows, first_of, route};
 use crate::App;
 use crate::http::request::{self, Body};
 use crate::http::{Group, Table};
@@ -26,7 +24,7 @@ pub fn table(app: &Arc<App>) -> Table {
 
 /// The table is searched in this order, so the routes of sessions come first.
 fn groups(app: &Arc<App>) -> Vec<Group> {
-    let mut groups = isolated::routes(app).rows(openapi::isolated_rows);
+    let mut groups = isolated::routes(app);
     groups.extend([
         daemon::routes(app),
         command::routes(app),
@@ -35,7 +33,7 @@ fn groups(app: &Arc<App>) -> Vec<Group> {
         pty::routes(app),
         metrics::routes(app),
     ]);
-    groups.extend(files::routes(app).rows(openapi::file_rows));
+    groups.extend(files::routes(app));
     groups
 }
 

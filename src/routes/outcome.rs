@@ -32,7 +32,7 @@ fn execution_time(started_at: SystemTime, finished_at: SystemTime) -> u64 {
 }
 
 /// The `error` of a status: how the code failed, and then how its log did.
-pub fn with_log_failure(failure: Option<String>, log: Option<&Log>) -> Option<String> {
+fn with_log_failure(failure: Option<String>, log: Option<&Log>) -> Option<String> {
     let failures = failure.into_iter().chain(log.and_then(Log::failure));
     failures.reduce(|first, second| format!("{first}; {second}"))
 }

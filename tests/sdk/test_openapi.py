@@ -83,7 +83,7 @@ def test_the_description_is_valid(api):
     for schema in api.document["components"]["schemas"].values():
         Draft202012Validator.check_schema(schema)
 
-    # In YAML's braces, an unquoted comma turns the rest of a sentence into a key with no value.
+    # A null would be a field that the daemon looked up and never filled in.
     def refuse_nulls(fields):
         assert None not in fields.values(), fields
         return fields

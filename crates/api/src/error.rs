@@ -13,7 +13,7 @@ pub struct ErrorBody {
     pub conflicts: Vec<String>,
 }
 
-/// The body of a 401, which has no code.
+// The body of a 401, which has no code.
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Unauthorized {
     pub error: String,
@@ -53,7 +53,7 @@ pub enum ErrorCode {
     InvalidFrame,
     ReadOnly,
     StdinWriteFailed,
-    /// What a client reads if a newer daemon sends a code that is not listed here.
+    // What a client reads if a newer daemon sends a code that is not listed here.
     #[serde(other)]
     #[schemars(skip)]
     Unknown,

@@ -63,20 +63,6 @@ impl Frames {
         self.record(&Timestamped { event, timestamp: unix_milliseconds() });
     }
 
-    /// `fields` must serialize as a map.
-    pub fn event(&mut self, kind: &str, fields: impl Serialize) {
-        #[derive(Serialize)]
-        struct Event<'a, T> {
-            r#type: &'a str,
-            #[serde(flatten)]
-            fields: T,
-            timestamp: u64,
-        }
-        self.frame(|bytes| {
-            write_json(bytes, &Event { r#type: kind, fields, timestamp: unix_milliseconds() })
-        });
-    }
-
     /// A frame that holds `value` alone, with no type.
     pub fn record(&mut self, value: &impl Serialize) {
         self.frame(|bytes| write_json(bytes, value));
@@ -114,10 +100,6 @@ impl Frames {
         }
     }
 
-    pub fn open(&mut self, id: &str) -> Interval {
-        self.start(Some(Event::init(id)))
-    }
-
     /// Writes `init` and the first ping. Returns the times of the later pings.
     pub(super) fn start(&mut self, init: Option<Event>) -> Interval {
         if let Some(init) = init {
@@ -129,7 +111,7 @@ impl Frames {
         pings
     }
 
-    pub fn ping(&mut self) {
+    pub(super) fn ping(&mut self) {
         self.write(&Event::Ping { text: "pong".into() });
     }
 

@@ -9,9 +9,8 @@ mod output_stream;
 use std::convert::Infallible;
 
 use bytes::Bytes;
-pub use execd_api::Encoding;
 use execd_api::Event;
-use execd_shell::{Outcome, Output};
+use execd_shell::Outcome;
 use futures_util::{Stream, StreamExt, stream};
 use hyper::header::{CACHE_CONTROL, CONNECTION, CONTENT_TYPE, HeaderName, HeaderValue};
 use serde::Serialize;
@@ -22,8 +21,8 @@ pub use self::encoder::OutputEncoder;
 pub use self::frames::Frames;
 pub use self::id::EventId;
 pub use self::lines::LineSplitter;
-use self::output_stream::OutputStream;
 pub use self::output_stream::Source;
+use self::output_stream::{OutputEnd, OutputStream};
 use super::reply_body::Producer;
 
 /// Streams `init`, then each batch of events from `source` until it ends, with pings in between.
@@ -52,49 +51,28 @@ pub fn pinged_stream<E: Serialize>(
 pub fn output_stream(
     init: impl Into<Option<Event>>,
     source: impl Source,
-    encoder: OutputEncoder,
+    mut encoder: OutputEncoder,
     last_event: impl FnOnce(Outcome) -> Event + Send + Sync + 'static,
 ) -> Response {
-    stream_frames(init.into(), source, encoder, |frames, outcome| {
-        frames.event_id = frames.event_id.map(|_| EventId::End);
-        frames.write(&last_event(outcome));
-    })
-}
-
-pub fn stream_output(
-    id: String,
-    output: Output,
-    encoder: OutputEncoder,
-    conclude: impl FnOnce(&mut Frames, Outcome) + Send + Sync + 'static,
-) -> Response {
-    stream_frames(Some(Event::init(id)), output, encoder, conclude)
-}
-
-pub fn continue_output(
-    output: impl Source,
-    encoder: OutputEncoder,
-    conclude: impl FnOnce(&mut Frames, Outcome) + Send + Sync + 'static,
-) -> Response {
-    stream_frames(None, output, encoder, conclude)
-}
-
-fn stream_frames(
-    init: Option<Event>,
-    source: impl Source,
-    mut encoder: OutputEncoder,
-    conclude: impl FnOnce(&mut Frames, Outcome) + Send + Sync + 'static,
-) -> Response {
-    let pings = encoder.frames.start(init);
+    let pings = encoder.frames.start(init.into());
     let opening = encoder.frames.take();
-
     let output = OutputStream::new(source, encoder, pings);
-    let rest = stream::unfold(Some((output, conclude)), |state| async move {
-        let (mut output, conclude) = state?;
-        let Some(end) = output.advance().await else {
-            return Some((output.encoder.frames.take(), Some((output, conclude))));
-        };
-        end.write(&mut output.encoder.frames, conclude);
-        Some((output.encoder.frames.take(), None))
+    let rest = stream::unfold(Some((output, last_event)), |state| async move {
+        let (mut output, last_event) = state?;
+        let end = output.advance().await;
+        let frames = &mut output.encoder.frames;
+        match end {
+            None => return Some((frames.take(), Some((output, last_event)))),
+            Some(OutputEnd::Finished(outcome)) => {
+                frames.event_id = frames.event_id.map(|_| EventId::End);
+                frames.write(&last_event(outcome));
+            }
+            Some(OutputEnd::Expired) => {
+                frames
+                    .write(&Event::error("OutputExpired", "this reader fell behind the output that is kept"));
+            }
+        }
+        Some((frames.take(), None))
     });
     event_stream(stream::iter([opening]).chain(rest))
 }

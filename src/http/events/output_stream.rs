@@ -4,7 +4,6 @@ use std::future::poll_fn;
 use std::sync::LazyLock;
 use std::task::Poll;
 
-use execd_api::Event;
 use execd_budget::{Reservation, STREAMS};
 use execd_shell::{Outcome, Output, OutputEvent};
 use tokio::runtime::Handle;
@@ -12,7 +11,6 @@ use tokio::sync::Semaphore;
 use tokio::time::Interval;
 
 use super::encoder::OutputEncoder;
-use super::frames::Frames;
 
 /// More output than this is framed only with a permit.
 const BULK_BYTES: usize = 1 << 10;
@@ -50,21 +48,9 @@ pub struct OutputStream<S> {
 }
 
 /// Why a stream has no more output.
-pub enum End {
+pub enum OutputEnd {
     Finished(Outcome),
     Expired,
-}
-
-impl End {
-    pub fn write(self, frames: &mut Frames, conclude: impl FnOnce(&mut Frames, Outcome)) {
-        match self {
-            Self::Finished(outcome) => conclude(frames, outcome),
-            Self::Expired => {
-                let cause = "this reader fell behind the output that is kept";
-                frames.write(&Event::error("OutputExpired", cause));
-            }
-        }
-    }
 }
 
 impl<S: Source> OutputStream<S> {
@@ -73,7 +59,7 @@ impl<S: Source> OutputStream<S> {
     }
 
     /// Waits until the encoder has frames, or the output ends.
-    pub async fn advance(&mut self) -> Option<End> {
+    pub async fn advance(&mut self) -> Option<OutputEnd> {
         while self.encoder.frames.is_empty() {
             if self.encoder.unframed_bytes() > 0 {
                 self.frame().await;
@@ -106,7 +92,7 @@ impl<S: Source> OutputStream<S> {
         }
     }
 
-    async fn read(&mut self) -> Option<End> {
+    async fn read(&mut self) -> Option<OutputEnd> {
         self.flush_under_pressure();
         self.charge.resize(self.encoder.line_buffer_bytes() as u64);
         if !self.encoder.frames.is_empty() {
@@ -129,9 +115,9 @@ impl<S: Source> OutputStream<S> {
                 Some(OutputEvent::Stderr(bytes)) => self.accept(true, bytes),
                 Some(OutputEvent::Finished(outcome)) => {
                     self.encoder.finish();
-                    return Some(End::Finished(outcome));
+                    return Some(OutputEnd::Finished(outcome));
                 }
-                None => return Some(End::Expired),
+                None => return Some(OutputEnd::Expired),
             },
         }
         None

@@ -4,7 +4,6 @@ mod receive;
 
 use std::convert::Infallible;
 use std::str::FromStr;
-use std::sync::Arc;
 
 use execd_api::ErrorCode;
 use execd_conf::LiveSettings;
@@ -13,14 +12,9 @@ use warp::{Filter, Rejection};
 
 pub use self::receive::{BodyReader, reserve};
 use super::error::ApiError;
-use crate::App;
 
 /// A whole body, or why it could not be read.
 pub struct Body(Result<Vec<u8>, ApiError>);
-
-pub fn body(app: &Arc<App>) -> impl Filter<Extract = (Body,), Error = Rejection> + Clone + use<> {
-    json_body(app.settings.clone())
-}
 
 pub fn json_body(settings: LiveSettings) -> impl Filter<Extract = (Body,), Error = Rejection> + Clone {
     warp::header::optional("content-length").and(warp::body::stream()).then(move |length, stream| {

@@ -15,9 +15,9 @@ use super::parameters::{self, Params};
 use crate::http::error::ApiError;
 
 /// Where two routes match a request, the earlier one gets it.
-pub struct Table(Vec<Entry>);
+pub struct Table(Vec<TableEntry>);
 
-pub struct Entry {
+pub struct TableEntry {
     method: Method,
     pattern: &'static str,
     filter: BoxedFilter<(Response,)>,
@@ -32,7 +32,7 @@ impl Table {
         let entries = groups.into_iter().flat_map(|Group { prefix, routes, .. }| {
             routes.into_iter().map(move |route| {
                 let pattern = [prefix, route.path].concat().leak();
-                Entry {
+                TableEntry {
                     method: route.method,
                     label: parameters::label(pattern).leak(),
                     pattern,
@@ -44,7 +44,7 @@ impl Table {
         Self(entries.collect())
     }
 
-    pub fn find(&self, method: &Method, path: &str) -> Option<&Entry> {
+    pub fn find(&self, method: &Method, path: &str) -> Option<&TableEntry> {
         self.0.iter().find(|entry| entry.method == method && parameters::matches(entry.pattern, path))
     }
 
@@ -61,7 +61,7 @@ impl Table {
     }
 }
 
-impl Entry {
+impl TableEntry {
     pub async fn answer(&self, mut request: Request<Incoming>) -> Response {
         let params = Params::new(self.pattern, request.uri().clone());
         request.extensions_mut().insert(params);

@@ -6,6 +6,7 @@
 //! took 46 to 74 ms if the stream paused after each chunk, and 1.4 s and 1 GB if it never did.
 
 use bytes::{Buf, Bytes};
+use execd_api::ErrorCode;
 use memchr::memmem::{self, Finder};
 
 use crate::http::error::ApiError;
@@ -15,7 +16,7 @@ const MAX_BOUNDARY_BYTES: usize = 256;
 const MAX_HEADER_BYTES: usize = 32 << 10;
 
 pub fn malformed(message: impl Into<String>) -> ApiError {
-    ApiError::invalid(message).with_code("INVALID_FILE")
+    ApiError::of(ErrorCode::InvalidFile, message)
 }
 
 pub fn boundary(content_type: &str) -> Option<&str> {

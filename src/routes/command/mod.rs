@@ -18,13 +18,11 @@ use warp::reply::Response;
 use warp::{Filter, Reply};
 
 pub use self::shell::routes as shell_routes;
-pub use super::outcome::with_log_failure;
 use super::{body, outcome, with};
 use crate::App;
 use crate::http::events::{EventId, Frames, OutputEncoder, Source, event_stream, output_stream};
-pub use crate::http::log_reply;
 use crate::http::request::{Body, Query, query};
-use crate::http::{Answer, ApiError, Group, Route, done, json_reply, param};
+use crate::http::{Answer, ApiError, Group, Route, done, json_reply, log_reply, param};
 
 const DEFAULT_LIST_LIMIT: usize = 1000;
 

@@ -68,7 +68,8 @@ fn prefix_of_itself(daemon: &Daemon) -> String {
 
 #[test]
 fn a_request_arrives_as_it_was_sent_less_the_token() {
-    let (daemon, (server, port)) = (Daemon::builder().env("EXECD_ACCESS_TOKEN", "sesame").start(), listen());
+    let daemon = Daemon::builder().env("EXECD_ACCESS_TOKEN", "sesame").start();
+    let (server, port) = listen();
     let mut client = Wire::to(&daemon);
     client.send(&format!("GET /proxy/{port}/ HTTP/1.1\nHost: localhost\n\n"));
     assert_eq!(client.head().0, "HTTP/1.1 401 Unauthorized");
@@ -99,7 +100,8 @@ fn a_request_arrives_as_it_was_sent_less_the_token() {
 
 #[test]
 fn connections_are_pooled_and_replaced_when_the_server_closes_them() {
-    let (daemon, (server, port)) = (Daemon::start(), listen());
+    let daemon = Daemon::start();
+    let (server, port) = listen();
     let mut upstream = None;
     for (method, rest, path) in [("GET", "", "/"), ("HEAD", "?a", "/?a"), ("DELETE", "//b", "//b")] {
         let mut client = Wire::to(&daemon);
@@ -128,7 +130,8 @@ fn connections_are_pooled_and_replaced_when_the_server_closes_them() {
 
 #[test]
 fn both_bodies_stream_and_either_sides_leaving_reaches_the_other() {
-    let (daemon, (server, port)) = (Daemon::start(), listen());
+    let daemon = Daemon::start();
+    let (server, port) = listen();
     for server_leaves in [true, false] {
         let mut client = Wire::to(&daemon);
         client.send(&format!(
@@ -150,7 +153,8 @@ fn both_bodies_stream_and_either_sides_leaving_reaches_the_other() {
 #[test]
 fn a_large_download_takes_little_memory() {
     const BYTES: u64 = 256 << 20;
-    let (daemon, (server, port)) = (Daemon::start(), listen());
+    let daemon = Daemon::start();
+    let (server, port) = listen();
     let before = daemon.memory_kb("VmHWM");
     std::thread::spawn(move || {
         let mut upstream = Wire::accept(&server);
@@ -165,7 +169,8 @@ fn a_large_download_takes_little_memory() {
 
 #[test]
 fn a_websocket_is_tunnelled_with_its_subprotocol_and_close_code() {
-    let (daemon, (server, port)) = (Daemon::start(), listen());
+    let daemon = Daemon::start();
+    let (server, port) = listen();
     let echo = std::thread::spawn(move || {
         #[allow(clippy::result_large_err, reason = "the library fixes the callback's type")]
         let choose = |request: &Request, mut response: Response| {
@@ -233,7 +238,8 @@ fn the_daemon_proxies_to_itself_with_streams_and_terminals() {
 
 #[test]
 fn a_loop_through_another_daemon_is_cut_off() {
-    let (one, other) = (Daemon::start(), Daemon::start());
+    let one = Daemon::start();
+    let other = Daemon::start();
     let there_and_back = prefix_of_itself(&other) + &prefix_of_itself(&one);
     assert_eq!(one.get(&format!("{}/ping", there_and_back.repeat(4))).status, 200);
     let reply = one.get(&format!("{}/ping", there_and_back.repeat(50)));
