@@ -1,8 +1,9 @@
 //! The checks that settings must pass, at start, at a reload and under `--check-config`.
 
-use std::io::Write;
+use std::io::{self, Write};
 
 use execd_conf::{Cli, ConfigError, Settings, Sources};
+use execd_sys::process::host::InvalidSetting;
 
 use crate::hardening::Protections;
 use crate::telemetry::Collector;
@@ -31,11 +32,13 @@ pub fn checked(sources: &Sources) -> Result<Settings, ConfigError> {
     }
 }
 
-/// The floor checks its own settings, and begins a complaint with the key.
+/// Reports an invalid hardening setting with the file and line that it comes from.
 pub fn set_up_hardening(sources: &Sources, settings: &Settings) -> anyhow::Result<Protections> {
-    Protections::set_up(settings).map_err(|error| match error.to_string().split_once(": ") {
-        Some((key, cause)) if Settings::KEYS.contains(&key) => sources.blame(key, cause).into(),
-        _ => error,
+    Protections::set_up(settings).map_err(|error| {
+        match error.downcast_ref::<io::Error>().and_then(|error| error.get_ref()?.downcast_ref()) {
+            Some(InvalidSetting { key, cause }) => sources.blame(key, cause).into(),
+            None => error,
+        }
     })
 }
 
@@ -60,5 +63,5 @@ pub fn inspect(cli: &Cli, sources: &Sources, settings: &Settings) -> anyhow::Res
         Some(_) => settings.to_yaml()?,
         None => "the settings are valid\n".into(),
     };
-    Ok(std::io::stdout().write_all(report.as_bytes())?)
+    Ok(io::stdout().write_all(report.as_bytes())?)
 }

@@ -33,7 +33,8 @@ pub enum Shortage {
 
 impl Shortage {
     pub fn refusal<B>(self, request: &Request<B>) -> Option<ApiError> {
-        let (method, path) = (request.method(), request.uri().path());
+        let method = request.method();
+        let path = request.uri().path();
         // Every stop and every delete is a DELETE.
         if path == "/ping" || method == Method::DELETE && !path.starts_with("/proxy/") {
             return None;
