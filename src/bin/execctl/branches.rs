@@ -2,10 +2,12 @@
 
 use anyhow::{Context, Result};
 use clap::Args;
-use serde_json::{Value, json};
+use execd_api::isolated::{Checkpoint, CheckpointList, ForkRequest, Forks, RollbackRequest};
+use execd_api::paths;
+use serde_json::json;
 
-use crate::client::{Client, Session, complete, items, text};
-use crate::show::{self, ago, plain, short_id};
+use crate::client::{Client, Session, Verbatim, complete};
+use crate::show::{self, ago, short_id};
 
 #[derive(Args)]
 pub struct CheckpointOptions {
@@ -19,54 +21,55 @@ pub struct CheckpointOptions {
 }
 
 /// Oldest first.
-fn checkpoints(session: &Session) -> Result<Vec<Value>> {
-    let mut checkpoints = items(session.get("/checkpoints")?, "checkpoints");
-    checkpoints.sort_by(|one, other| text(one, "created_at").cmp(text(other, "created_at")));
+fn checkpoints(session: &Session) -> Result<Vec<Checkpoint>> {
+    let CheckpointList { mut checkpoints } = session.get(paths::CHECKPOINTS)?;
+    checkpoints.sort_by_key(|checkpoint| checkpoint.created_at);
     Ok(checkpoints)
 }
 
 fn find(session: &Session, name: &str) -> Result<String> {
-    complete("checkpoint", name, &checkpoints(session)?)
+    complete("checkpoint", name, checkpoints(session)?.iter().map(|checkpoint| checkpoint.checkpoint_id))
 }
 
 pub fn checkpoint(client: &Client, options: CheckpointOptions, json: bool) -> Result<()> {
     let session = client.session(&options.session)?;
     if let Some(name) = options.delete {
         let id = find(&session, &name)?;
-        client.delete(&session.url(&format!("/checkpoints/{id}")))?;
+        client.delete(&paths::fill(paths::CHECKPOINT, &[&session.id, &id]))?;
         show::outcome(json, &json!({ "checkpoint_id": id }), format!("Deleted checkpoint {}.", short_id(&id)))
     } else if options.list && json {
-        show::json(&json!({ "checkpoints": checkpoints(&session)? }))
+        show::json(&CheckpointList { checkpoints: checkpoints(&session)? })
     } else if options.list {
-        let row = |taken: &Value| [short_id(text(taken, "checkpoint_id")), ago(text(taken, "created_at"))];
+        let row = |taken: &Checkpoint| [short_id(&taken.checkpoint_id.to_string()), ago(taken.created_at)];
         show::table(["CHECKPOINT", "CREATED"], checkpoints(&session)?.iter().map(row).collect())
     } else {
-        let reply = session.post("/checkpoints", &json!({}))?;
-        show::outcome(json, &reply, plain(text(&reply, "checkpoint_id")))
+        let reply: Verbatim<Checkpoint> = session.post(paths::CHECKPOINTS, &json!({}))?;
+        show::outcome(json, &reply, reply.parsed.checkpoint_id)
     }
 }
 
 pub fn rollback(session: &Session, checkpoint: Option<&str>, json: bool) -> Result<()> {
-    let id = match checkpoint {
+    let checkpoint_id = match checkpoint {
         Some(name) => find(session, name)?,
-        None => (checkpoints(session)?.last().map(|latest| text(latest, "checkpoint_id").to_owned()))
+        None => (checkpoints(session)?.last().map(|latest| latest.checkpoint_id.to_string()))
             .context("the session has no checkpoint; `execctl reset` takes it back to its start")?,
     };
-    let body = json!({ "checkpoint_id": id });
-    session.client.submit(&session.url("/rollback"), &body)?;
-    show::outcome(json, &body, format!("Rolled back to {}.", short_id(&id)))
+    let request = RollbackRequest { checkpoint_id };
+    session.client.submit(&session.url(paths::ROLLBACK), &request)?;
+    show::outcome(json, &request, format!("Rolled back to {}.", short_id(&request.checkpoint_id)))
 }
 
 pub fn reset(session: &Session, json: bool) -> Result<()> {
-    session.client.submit(&session.url("/reset"), &json!({}))?;
+    session.client.submit(&session.url(paths::RESET), &json!({}))?;
     show::outcome(json, &json!({ "session_id": session.id }), format!("Reset {}.", short_id(&session.id)))
 }
 
 pub fn fork(session: &Session, checkpoint: Option<&str>, count: u32, json: bool) -> Result<()> {
-    let checkpoint = checkpoint.map(|name| find(session, name)).transpose()?;
-    let reply: Value = session.post("/fork", &json!({ "checkpoint_id": checkpoint, "count": count }))?;
+    let checkpoint_id = checkpoint.map(|name| find(session, name)).transpose()?;
+    let request = ForkRequest { checkpoint_id, count: Some(count as usize) };
+    let reply: Verbatim<Forks> = session.post(paths::FORK, &request)?;
     if json {
         return show::json(&reply);
     }
-    items(reply, "sessions").iter().try_for_each(|fork| show::line(plain(text(fork, "session_id"))))
+    reply.parsed.sessions.iter().try_for_each(|fork| show::line(fork.brief.session_id))
 }

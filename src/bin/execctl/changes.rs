@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use console::Style;
+use execd_api::isolated::{self, Change, ChangeKind, ChangeList, CommitReport, CommitRequest, FileType};
+use execd_api::paths;
 use indicatif::HumanBytes;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::client::{Client, Refusal, Session, items, text};
+use crate::client::{Client, Refusal, Session, Verbatim};
 use crate::copy::save;
-use crate::show::{self, counted, plain};
+use crate::show::{self, counted, name_of, plain};
 
 #[derive(Args)]
 pub struct DiffOptions {
@@ -39,8 +40,8 @@ pub struct CommitOptions {
     reset: bool,
 }
 
-#[derive(Clone, Copy, Default, Serialize, ValueEnum)]
-#[serde(rename_all = "kebab-case")]
+// The API's enum, with help texts and a safer default.
+#[derive(Clone, Copy, Default, ValueEnum)]
 pub enum Strategy {
     /// Write nothing if someone else has changed one of them
     #[default]
@@ -51,62 +52,65 @@ pub enum Strategy {
     SkipExisting,
 }
 
-#[derive(Deserialize, Serialize)]
-pub struct Change {
-    path: String,
-    change: String,
-    r#type: String,
-    size: Option<u64>,
-}
-
-#[derive(Deserialize, Serialize)]
-pub struct Changes {
-    pub changes: Vec<Change>,
-}
-
-impl Changes {
-    /// One line for each, up to `limit`, then the totals. `base` says which stream `output` is.
-    pub fn write(&self, output: impl Write, base: &Style, limit: usize) -> io::Result<()> {
-        let mut output = BufWriter::new(output);
-        for Change { path, change, r#type, size } in self.changes.iter().take(limit) {
-            let label = colour(change, base).apply_to(format!("{:<8}", plain(change)));
-            let (slash, detail) = match (r#type.as_str(), size) {
-                ("directory", _) => ("/", String::new()),
-                ("file", Some(size)) if change != "deleted" => ("", format!("  {}", HumanBytes(*size))),
-                ("file", _) => ("", String::new()),
-                (other, _) => ("", format!("  {}", plain(other))),
-            };
-            writeln!(output, "  {label}  {}{slash}{}", plain(path), base.clone().dim().apply_to(detail))?;
+impl From<Strategy> for isolated::Strategy {
+    fn from(strategy: Strategy) -> Self {
+        match strategy {
+            Strategy::FailOnConflict => Self::FailOnConflict,
+            Strategy::Overwrite => Self::Overwrite,
+            Strategy::SkipExisting => Self::SkipExisting,
         }
-        if self.changes.len() > limit {
-            writeln!(output, "  and {} more", self.changes.len() - limit)?;
-        }
-        let count = |kind: &str| self.changes.iter().filter(|change| change.change == kind).count() as u64;
-        writeln!(output, "{}.", totals(count).unwrap_or("No changes".into()))?;
-        output.flush()
     }
 }
 
-fn colour(change: &str, base: &Style) -> Style {
+/// Writes a line for each change, up to `limit`, then the totals. `base` says which stream `output` is.
+pub fn write_list(changes: &[Change], output: impl Write, base: &Style, limit: usize) -> io::Result<()> {
+    let mut output = BufWriter::new(output);
+    for Change { path, change, r#type, size } in changes.iter().take(limit) {
+        let label = colour(*change, base).apply_to(format!("{:<8}", name_of(change)));
+        let (slash, detail) = match r#type {
+            FileType::Directory => ("/", String::new()),
+            FileType::File if *change == ChangeKind::Deleted => ("", String::new()),
+            FileType::File => ("", format!("  {}", HumanBytes(*size))),
+            other => ("", format!("  {}", name_of(other))),
+        };
+        writeln!(output, "  {label}  {}{slash}{}", plain(path), base.clone().dim().apply_to(detail))?;
+    }
+    if changes.len() > limit {
+        writeln!(output, "  and {} more", changes.len() - limit)?;
+    }
+    let count = |kind| changes.iter().filter(|change| change.change == kind).count() as u64;
+    let totals = totals(count(ChangeKind::Added), count(ChangeKind::Modified), count(ChangeKind::Deleted), 0);
+    writeln!(output, "{}.", totals.unwrap_or("No changes".into()))?;
+    output.flush()
+}
+
+fn colour(change: ChangeKind, base: &Style) -> Style {
     match change {
-        "added" => base.clone().green(),
-        "deleted" => base.clone().red(),
-        _ => base.clone().yellow(),
+        ChangeKind::Added => base.clone().green(),
+        ChangeKind::Deleted => base.clone().red(),
+        ChangeKind::Modified => base.clone().yellow(),
     }
 }
 
-fn totals(count: impl Fn(&str) -> u64) -> Option<String> {
-    let kinds = ["added", "modified", "deleted", "skipped"].into_iter().filter(|kind| count(kind) > 0);
-    kinds.map(|kind| format!("{} {kind}", count(kind))).reduce(|all, next| format!("{all}, {next}"))
+fn totals(added: u64, modified: u64, deleted: u64, skipped: u64) -> Option<String> {
+    let counts = [(added, "added"), (modified, "modified"), (deleted, "deleted"), (skipped, "skipped")];
+    let parts =
+        counts.into_iter().filter(|(count, _)| *count > 0).map(|(count, kind)| format!("{count} {kind}"));
+    parts.reduce(|all, next| format!("{all}, {next}"))
 }
 
 pub fn list(session: &Session, json: bool) -> Result<()> {
-    let changes: Changes = session.get("/changes")?;
-    if json { show::json(&changes) } else { Ok(changes.write(io::stdout(), &Style::new(), usize::MAX)?) }
+    let list: ChangeList = session.get(paths::CHANGES)?;
+    if json {
+        show::json(&list)
+    } else {
+        Ok(write_list(&list.changes, io::stdout(), &Style::new(), usize::MAX)?)
+    }
 }
 
 pub fn diff(client: &Client, options: DiffOptions, json: bool) -> Result<()> {
-    let (mut stdout, format) = (io::stdout(), if options.tar { "tar" } else { "patch" });
+    let mut stdout = io::stdout();
+    let format = if options.tar { "tar" } else { "patch" };
     let to_terminal = options.output.is_none() && stdout.is_terminal();
     ensure!(!(options.tar && to_terminal), "an archive is not for a terminal; give --output");
     ensure!(!json || options.output.is_some(), "a diff is not JSON; give --output, or use `execctl changes`");
@@ -125,16 +129,23 @@ pub fn diff(client: &Client, options: DiffOptions, json: bool) -> Result<()> {
 }
 
 pub fn download(session: &Session, format: &str) -> Result<impl Read + use<>> {
-    Ok(session.client.open(&session.url(&format!("/diff?format={format}")))?.into_body().into_reader())
+    Ok(session
+        .client
+        .open(&format!("{}?format={format}", session.url(paths::DIFF)))?
+        .into_body()
+        .into_reader())
 }
 
 /// Writes a patch for reading: in colour, with control characters escaped, and no hashes or binary data.
 pub fn write_patch(patch: impl Read, output: impl Write, base: &Style) -> Result<()> {
-    let (mut output, mut in_hunk, mut in_binary) = (BufWriter::new(output), false, false);
+    let mut output = BufWriter::new(output);
+    let mut in_hunk = false;
+    let mut in_binary = false;
     for line in BufReader::new(patch).split(b'\n') {
         let line = String::from_utf8_lossy(&line.context("the diff is incomplete")?).into_owned();
         if line.starts_with("diff --git ") {
-            (in_hunk, in_binary) = (false, false);
+            in_hunk = false;
+            in_binary = false;
         }
         if in_binary || !in_hunk && line.starts_with("index ") {
             continue;
@@ -154,10 +165,13 @@ pub fn write_patch(patch: impl Read, output: impl Write, base: &Style) -> Result
 }
 
 pub fn commit(client: &Client, options: CommitOptions, json: bool) -> Result<()> {
-    let paths = Some(options.paths).filter(|paths| !paths.is_empty());
-    let body = json!({ "strategy": options.strategy, "paths": paths, "reset_upper_after": options.reset });
-    match apply(&client.session(&options.session)?, &body) {
-        Ok(report) => show::outcome(json, &report, summary(&report)),
+    let request = CommitRequest {
+        strategy: Some(options.strategy.into()),
+        paths: (!options.paths.is_empty()).then(|| options.paths.into_iter().map(Into::into).collect()),
+        reset_upper_after: Some(options.reset),
+    };
+    match apply(&client.session(&options.session)?, &request) {
+        Ok(report) => show::outcome(json, &report, summary(&report.parsed)),
         Err(error) if conflicts(&error).is_empty() => Err(error),
         Err(error) => {
             let paths = conflicts(&error);
@@ -172,12 +186,12 @@ pub fn commit(client: &Client, options: CommitOptions, json: bool) -> Result<()>
     }
 }
 
-pub fn apply(session: &Session, body: &Value) -> Result<Value> {
-    show::while_waiting("Committing", || session.post("/commit", body))
+pub fn apply(session: &Session, request: &CommitRequest) -> Result<Verbatim<CommitReport>> {
+    show::while_waiting("Committing", || session.post(paths::COMMIT, request))
 }
 
 pub fn conflicts(error: &anyhow::Error) -> &[String] {
-    error.downcast_ref::<Refusal>().map_or(&[], |refusal| &refusal.conflicts)
+    error.downcast_ref::<Refusal>().map_or(&[], |refusal| &refusal.0.conflicts)
 }
 
 pub fn note_conflicts(paths: &[String]) {
@@ -186,11 +200,11 @@ pub fn note_conflicts(paths: &[String]) {
 }
 
 /// What a commit did, in words.
-pub fn summary(report: &Value) -> String {
-    let totals = totals(|kind| report[kind].as_u64().unwrap_or(0));
+pub fn summary(report: &CommitReport) -> String {
+    let totals = totals(report.added, report.modified, report.deleted, report.skipped);
     let mut summary = totals.map_or("Nothing to commit.".into(), |totals| format!("Committed: {totals}."));
-    for item in items(report.clone(), "dropped") {
-        summary += &format!("\n  dropped   {}: {}", plain(text(&item, "path")), plain(text(&item, "what")));
+    for item in &report.dropped {
+        summary += &format!("\n  dropped   {}: {}", plain(&item.path), plain(&item.what));
     }
     summary
 }

@@ -1,12 +1,17 @@
 //! Calls to a daemon.
+//!
+//! This uses ureq and not the daemon's client, which is asynchronous: execctl has no runtime, and
+//! streams files and diffs through `Read`.
 
 use std::io::{BufReader, Read};
 use std::net::TcpStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use execd_api::isolated::{self, CreateRequest, SessionBrief, SessionList};
+use execd_api::{ErrorBody, ErrorCode, TOKEN_HEADER, paths};
+use serde::de::{self, DeserializeOwned};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use tungstenite::WebSocket;
 use tungstenite::client::IntoClientRequest;
@@ -14,24 +19,42 @@ use ureq::http::{HeaderValue, Request, Uri, request};
 use ureq::{Agent, AsSendBody};
 use uuid::Uuid;
 
-const TOKEN_HEADER: &str = "X-EXECD-ACCESS-TOKEN";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ERROR_BYTES: u64 = 64 << 20;
 
 pub type Response = ureq::http::Response<ureq::Body>;
 
+/// A reply that `--json` prints as the daemon sent it, with any fields that `T` does not know.
+pub struct Verbatim<T> {
+    pub parsed: T,
+    json: Value,
+}
+
+impl<'de, T: DeserializeOwned> Deserialize<'de> for Verbatim<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let json = Value::deserialize(deserializer)?;
+        Ok(Self { parsed: T::deserialize(&json).map_err(de::Error::custom)?, json })
+    }
+}
+
+impl<T> Serialize for Verbatim<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.json.serialize(serializer)
+    }
+}
+
 /// An error reply.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Refusal {
-    pub code: String,
-    pub message: String,
-    pub conflicts: Vec<String>,
+#[derive(Debug)]
+pub struct Refusal(pub ErrorBody);
+
+/// The code of `error`, if it is the daemon's error reply.
+pub fn error_code(error: &anyhow::Error) -> Option<ErrorCode> {
+    error.downcast_ref::<Refusal>().map(|refusal| refusal.0.code)
 }
 
 impl std::fmt::Display for Refusal {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        formatter.write_str(&self.message)
+        formatter.write_str(&self.0.message)
     }
 }
 
@@ -97,8 +120,8 @@ impl Client {
             bail!("the daemon at {} {fault}; set EXECD_ACCESS_TOKEN or --token", self.url);
         }
         let body = BufReader::new(response.into_body().into_reader().take(MAX_ERROR_BYTES));
-        match serde_json::from_reader::<_, Refusal>(body) {
-            Ok(refusal) if !refusal.message.is_empty() => Err(refusal.into()),
+        match serde_json::from_reader::<_, ErrorBody>(body) {
+            Ok(reply) if !reply.message.is_empty() => Err(Refusal(reply).into()),
             _ => bail!("{} answered {status}, and not as execd does", self.url),
         }
     }
@@ -111,11 +134,12 @@ impl Client {
         self.parse(self.open(path)?)
     }
 
-    pub fn submit(&self, path: &str, body: &Value) -> Result<Response> {
-        self.send(self.request("POST", path).header("Content-Type", "application/json"), body.to_string())
+    pub fn submit(&self, path: &str, body: &impl Serialize) -> Result<Response> {
+        let request = self.request("POST", path).header("Content-Type", "application/json");
+        self.send(request, serde_json::to_string(body)?)
     }
 
-    pub fn post<T: DeserializeOwned>(&self, path: &str, body: &Value) -> Result<T> {
+    pub fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T> {
         self.parse(self.submit(path, body)?)
     }
 
@@ -141,10 +165,9 @@ impl Client {
     }
 
     /// The sessions in brief, oldest first.
-    pub fn sessions(&self, with_retained: bool) -> Result<Vec<Value>> {
-        let mut sessions =
-            items(self.get(&format!("/v1/isolated/sessions?all={with_retained}"))?, "sessions");
-        sessions.sort_by(|one, other| text(one, "created_at").cmp(text(other, "created_at")));
+    pub fn sessions(&self, with_retained: bool) -> Result<Vec<SessionBrief>> {
+        let SessionList { mut sessions } = self.get(&format!("{}?all={with_retained}", paths::SESSIONS))?;
+        sessions.sort_by_key(|brief| brief.created_at);
         Ok(sessions)
     }
 
@@ -152,15 +175,15 @@ impl Client {
     pub fn session(&self, name: &str) -> Result<Session<'_>> {
         let id = match Uuid::try_parse(name) {
             Ok(id) => id.to_string(),
-            Err(_) => complete("session", name, &self.sessions(true)?)?,
+            Err(_) => complete("session", name, self.sessions(true)?.iter().map(|brief| brief.session_id))?,
         };
         Ok(Session { client: self, id })
     }
 
-    /// Also returns the reply.
-    pub fn create(&self, body: &Value) -> Result<(Session<'_>, Value)> {
-        let reply = self.post("/v1/isolated/session", body)?;
-        Ok((Session { client: self, id: text(&reply, "session_id").into() }, reply))
+    /// Returns the new session, and the daemon's description of it.
+    pub fn create(&self, request: &CreateRequest) -> Result<(Session<'_>, Verbatim<isolated::Session>)> {
+        let reply: Verbatim<isolated::Session> = self.post(paths::CREATE_SESSION, request)?;
+        Ok((Session { client: self, id: reply.parsed.brief.session_id.to_string() }, reply))
     }
 }
 
@@ -170,36 +193,34 @@ pub struct Session<'a> {
 }
 
 impl Session<'_> {
-    pub fn url(&self, suffix: &str) -> String {
-        format!("/v1/isolated/session/{}{suffix}", self.id)
+    /// `route` is one of `paths`, with the session's id as its only parameter.
+    pub fn url(&self, route: &str) -> String {
+        paths::fill(route, &[&self.id])
     }
 
-    pub fn get<T: DeserializeOwned>(&self, suffix: &str) -> Result<T> {
-        self.client.get(&self.url(suffix))
+    /// `route` is one of the file routes in `paths`.
+    pub fn file_url(&self, route: &str) -> String {
+        self.url(paths::SESSION) + route
     }
 
-    pub fn post<T: DeserializeOwned>(&self, suffix: &str, body: &Value) -> Result<T> {
-        self.client.post(&self.url(suffix), body)
+    pub fn get<T: DeserializeOwned>(&self, route: &str) -> Result<T> {
+        self.client.get(&self.url(route))
+    }
+
+    pub fn post<T: DeserializeOwned>(&self, route: &str, body: &impl Serialize) -> Result<T> {
+        self.client.post(&self.url(route), body)
     }
 }
 
-/// The one `<kind>_id` among `candidates` that starts with `start`.
-pub fn complete(kind: &str, start: &str, candidates: &[Value]) -> Result<String> {
+/// The one id among `candidates` that starts with `start`. `kind` names what they identify.
+pub fn complete(kind: &str, start: &str, candidates: impl Iterator<Item = Uuid>) -> Result<String> {
     ensure!(!start.is_empty(), "the {kind}'s id is empty");
-    let ids = candidates.iter().map(|candidate| text(candidate, &format!("{kind}_id")));
-    match ids.filter(|id| id.starts_with(start)).collect::<Vec<_>>()[..] {
+    let ids: Vec<_> = candidates.map(|id| id.to_string()).filter(|id| id.starts_with(start)).collect();
+    match &ids[..] {
         [] => bail!("there is no {kind} {start}"),
-        [id] => Ok(id.into()),
-        ref ids => bail!("{} {kind}s start with {start}; give more of the id", ids.len()),
+        [id] => Ok(id.clone()),
+        ids => bail!("{} {kind}s start with {start}; give more of the id", ids.len()),
     }
-}
-
-pub fn text<'a>(object: &'a Value, field: &str) -> &'a str {
-    object[field].as_str().unwrap_or_default()
-}
-
-pub fn items(mut object: Value, field: &str) -> Vec<Value> {
-    object.get_mut(field).and_then(Value::as_array_mut).map(std::mem::take).unwrap_or_default()
 }
 
 /// `text` as a value in a query.

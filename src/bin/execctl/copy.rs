@@ -6,35 +6,42 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use execd_api::files::{self, EntriesByPath, EntryType, Mode, PermissionsByPath, UploadMetadata};
+use execd_api::{ErrorCode, paths};
 use indicatif::{HumanBytes, ProgressBar};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use ureq::SendBody;
 use uuid::Uuid;
 
-use crate::client::{Client, Refusal, Session, encoded};
+use crate::client::{Client, Session, encoded, error_code};
 use crate::show::{self, counted, plain};
 
 /// The deepest listing that the daemon gives.
 const ALL_LEVELS: u32 = 2048;
 const BUFFER_BYTES: usize = 256 << 10;
 
-#[derive(Clone, Copy, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Kind {
-    File,
-    Directory,
-    Symlink,
-    Other,
-}
-
-#[derive(Deserialize)]
+/// What a copy needs to know of a file, on either side.
 struct Entry {
     path: PathBuf,
-    r#type: Kind,
+    r#type: EntryType,
     size: u64,
-    /// Octal digits read as a decimal number, as the API has them.
+    /// Without setuid and setgid, which a commit leaves out too.
     mode: u32,
+}
+
+impl From<files::Entry> for Entry {
+    fn from(entry: files::Entry) -> Self {
+        Self {
+            path: entry.path.into(),
+            r#type: entry.r#type,
+            size: entry.size,
+            mode: entry.mode.bits & 0o777,
+        }
+    }
+}
+
+fn with_mode(bits: u32) -> files::Permissions {
+    files::Permissions { mode: Some(Mode { bits }), ..files::Permissions::default() }
 }
 
 /// Splits `SESSION:PATH`. A local name with a colon can be written `./a:b`.
@@ -49,8 +56,9 @@ pub fn run(client: &Client, source: &str, destination: &str, json: bool) -> Resu
         (Some((session, path)), None) => download(&client.session(session)?, path, destination)?,
         _ => bail!("exactly one of the two paths must be SESSION:PATH"),
     };
-    let files = entries.iter().filter(|entry| entry.r#type == Kind::File).count();
-    let skipped = entries.iter().filter(|entry| matches!(entry.r#type, Kind::Symlink | Kind::Other));
+    let files = entries.iter().filter(|entry| entry.r#type == EntryType::File).count();
+    let skipped =
+        entries.iter().filter(|entry| matches!(entry.r#type, EntryType::Symlink | EntryType::Other));
     let skipped: Vec<_> = skipped.map(|entry| entry.path.to_string_lossy()).collect();
     for path in &skipped {
         show::note(format_args!("execctl: skipped {}, which is no file or directory", plain(path)));
@@ -61,7 +69,7 @@ pub fn run(client: &Client, source: &str, destination: &str, json: bool) -> Resu
 }
 
 fn total_bytes(entries: &[Entry]) -> u64 {
-    entries.iter().filter(|entry| entry.r#type == Kind::File).map(|entry| entry.size).sum()
+    entries.iter().filter(|entry| entry.r#type == EntryType::File).map(|entry| entry.size).sum()
 }
 
 /// Where the top of the copy goes, by the rules of `cp -r`.
@@ -86,50 +94,46 @@ fn utf8(path: &Path) -> Result<&str> {
 }
 
 fn describe(session: &Session, path: &str) -> Result<Entry> {
-    let mut entries: Value = session.get(&format!("/files/info?path={}", encoded(path)))?;
-    Ok(serde_json::from_value(entries.get_mut(path).map(Value::take).unwrap_or_default())?)
+    let url = format!("{}?path={}", session.file_url(paths::FILES_INFO), encoded(path));
+    let mut entries: EntriesByPath = session.client.get(&url)?;
+    Ok(entries.remove(path).with_context(|| format!("the daemon did not describe {path:?}"))?.into())
 }
 
-/// Adds `path` and all below it, each directory before its content. Only the top follows a link.
-fn walk(path: PathBuf, entries: &mut Vec<Entry>) -> Result<()> {
-    let meta = if entries.is_empty() { path.metadata() } else { path.symlink_metadata() };
-    let meta = meta.with_context(|| format!("cannot read {path:?}"))?;
-    let r#type = match meta.file_type() {
-        kind if kind.is_file() => Kind::File,
-        kind if kind.is_dir() => Kind::Directory,
-        _ => Kind::Other,
-    };
-    utf8(&path)?;
-    let mode = format!("{:o}", meta.permissions().mode() & 0o777).parse()?;
-    entries.push(Entry { path: path.clone(), r#type, size: meta.len(), mode });
-    if r#type == Kind::Directory {
-        for child in fs::read_dir(&path).with_context(|| format!("cannot read {path:?}"))? {
-            walk(child?.path(), entries)?;
-        }
-    }
-    Ok(())
+/// `path` and all below it, each directory before its content. Only `path` itself may be a symlink.
+fn local_entries(path: &Path) -> Result<Vec<Entry>> {
+    let mut entries = Vec::new();
+    execd_sys::fs::walk_path(path, |path, meta| -> Result<()> {
+        let r#type = match meta.kind {
+            kind if kind.is_file() => EntryType::File,
+            kind if kind.is_dir() => EntryType::Directory,
+            _ => EntryType::Other,
+        };
+        entries.push(Entry { path: utf8(path)?.into(), r#type, size: meta.size, mode: meta.mode & 0o777 });
+        Ok(())
+    })?;
+    Ok(entries)
 }
 
 fn upload(session: &Session, source: &str, destination: &str) -> Result<Vec<Entry>> {
-    let mut entries = Vec::new();
-    walk(source.into(), &mut entries)?;
-    ensure!(entries[0].r#type != Kind::Other, "{source:?} is no file or directory");
+    let entries = local_entries(source.as_ref())?;
+    ensure!(entries[0].r#type != EntryType::Other, "{source:?} is no file or directory");
     let is_directory = match describe(session, destination) {
-        Err(error) if error.downcast_ref().is_some_and(|no: &Refusal| no.code == "FILE_NOT_FOUND") => false,
-        entry => entry?.r#type == Kind::Directory,
+        Err(error) if error_code(&error) == Some(ErrorCode::FileNotFound) => false,
+        entry => entry?.r#type == EntryType::Directory,
     };
-    let (top, bar) =
-        (top(source, destination, is_directory), show::progress(source, Some(total_bytes(&entries))));
+    let top = top(source, destination, is_directory);
+    let bar = show::progress(source, Some(total_bytes(&entries)));
     for entry in &entries {
         let target = place(entry, Path::new(source), &top)?;
         match entry.r#type {
-            Kind::File => send_file(session, entry, utf8(&target)?, &bar)?,
+            EntryType::File => send_file(session, entry, utf8(&target)?, &bar)?,
             // Its owner must be able to fill it.
-            Kind::Directory => {
-                let body = json!({ utf8(&target)?: { "mode": 700 + entry.mode % 100 } });
-                session.client.submit(&session.url("/directories"), &body)?;
+            EntryType::Directory => {
+                let body =
+                    PermissionsByPath::from([(utf8(&target)?.into(), Some(with_mode(0o700 | entry.mode)))]);
+                session.client.submit(&session.file_url(paths::DIRECTORIES), &body)?;
             }
-            Kind::Symlink | Kind::Other => {}
+            EntryType::Symlink | EntryType::Other => {}
         }
     }
     Ok(entries)
@@ -137,11 +141,15 @@ fn upload(session: &Session, source: &str, destination: &str) -> Result<Vec<Entr
 
 fn send_file(session: &Session, entry: &Entry, target: &str, bar: &ProgressBar) -> Result<()> {
     let file = File::open(&entry.path).with_context(|| format!("cannot read {:?}", entry.path))?;
-    let (boundary, metadata) = (Uuid::new_v4(), json!({ "path": target, "mode": entry.mode }));
+    let boundary = Uuid::new_v4();
+    let metadata = serde_json::to_string(&UploadMetadata {
+        path: Some(target.into()),
+        permissions: with_mode(entry.mode),
+    })?;
     let part = |name| format!("--{boundary}\r\nContent-Disposition: form-data; name=\"{name}\"\r\n\r\n");
-    let (head, tail) =
-        (format!("{}{metadata}\r\n{}", part("metadata"), part("file")), format!("\r\n--{boundary}--\r\n"));
-    let request = (session.client.request("POST", &session.url("/files/upload")))
+    let head = format!("{}{metadata}\r\n{}", part("metadata"), part("file"));
+    let tail = format!("\r\n--{boundary}--\r\n");
+    let request = (session.client.request("POST", &session.file_url(paths::FILES_UPLOAD)))
         .header("Content-Type", format!("multipart/form-data; boundary={boundary}"));
     let mut form = head.as_bytes().chain(bar.wrap_read(file)).chain(tail.as_bytes());
     session.client.send(request, SendBody::from_reader(&mut form)).map(drop)
@@ -151,38 +159,39 @@ fn download(session: &Session, source: &str, destination: &str) -> Result<Vec<En
     let mut entries = vec![describe(session, source)?];
     let root = entries[0].path.clone();
     match entries[0].r#type {
-        Kind::File => {}
-        Kind::Directory => {
-            entries.extend(session.get::<Vec<Entry>>(&format!(
-                "/directories/list?path={}&depth={ALL_LEVELS}",
-                encoded(source)
-            ))?)
+        EntryType::File => {}
+        EntryType::Directory => {
+            let list = session.file_url(paths::DIRECTORIES_LIST);
+            let url = format!("{list}?path={}&depth={ALL_LEVELS}", encoded(source));
+            entries.extend(session.client.get::<Vec<files::Entry>>(&url)?.into_iter().map(Entry::from));
         }
-        Kind::Symlink => bail!("{source:?} is a symlink; name what it leads to"),
-        Kind::Other => bail!("{source:?} is no file or directory"),
+        EntryType::Symlink => bail!("{source:?} is a symlink; name what it leads to"),
+        EntryType::Other => bail!("{source:?} is no file or directory"),
     }
     let top = top(source, destination, Path::new(destination).is_dir());
     let bar = show::progress(source, Some(total_bytes(&entries)));
     for entry in &entries {
         let target = place(entry, &root, &top)?;
         match entry.r#type {
-            Kind::File => {
-                let url = session.url(&format!("/files/download?path={}", encoded(utf8(&entry.path)?)));
+            EntryType::File => {
+                let url = format!(
+                    "{}?path={}",
+                    session.file_url(paths::FILES_DOWNLOAD),
+                    encoded(utf8(&entry.path)?)
+                );
                 let body = session.client.open(&url)?.into_body().into_reader();
-                // Setuid and setgid stay behind, as they do in a commit.
-                let mode = u32::from_str_radix(&entry.mode.to_string(), 8)? & 0o777;
-                save(bar.wrap_read(body), &target, Some(mode))?;
+                save(bar.wrap_read(body), &target, Some(entry.mode))?;
             }
-            Kind::Directory => {
+            EntryType::Directory => {
                 fs::create_dir_all(&target).with_context(|| format!("cannot make {target:?}"))?
             }
-            Kind::Symlink | Kind::Other => {}
+            EntryType::Symlink | EntryType::Other => {}
         }
     }
     Ok(entries)
 }
 
-/// Writes aside and renames, so a broken transfer leaves the old file. Returns the size.
+/// Writes a temporary file and renames it, so a broken transfer leaves the old file. Returns the size.
 pub fn save(mut content: impl Read, path: &Path, mode: Option<u32>) -> Result<u64> {
     let mut write = || -> io::Result<u64> {
         // A rename would replace the likes of /dev/null or /dev/stdout.
@@ -192,11 +201,11 @@ pub fn save(mut content: impl Read, path: &Path, mode: Option<u32>) -> Result<u6
         let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
         let directory = path.parent().unwrap_or(&path);
         fs::create_dir_all(directory)?;
-        let mut draft = tempfile::Builder::new();
-        draft.prefix(".execctl-").permissions(Permissions::from_mode(mode.unwrap_or(0o666)));
-        let mut draft = BufWriter::with_capacity(BUFFER_BYTES, draft.tempfile_in(directory)?);
-        let size = io::copy(&mut content, &mut draft)?;
-        draft.into_inner()?.persist(&path)?;
+        let mut temporary = tempfile::Builder::new();
+        temporary.prefix(".execctl-").permissions(Permissions::from_mode(mode.unwrap_or(0o666)));
+        let mut temporary = BufWriter::with_capacity(BUFFER_BYTES, temporary.tempfile_in(directory)?);
+        let size = io::copy(&mut content, &mut temporary)?;
+        temporary.into_inner()?.persist(&path)?;
         Ok(size)
     };
     write().with_context(|| format!("cannot save {path:?}"))

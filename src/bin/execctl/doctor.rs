@@ -2,15 +2,17 @@
 
 use anyhow::Result;
 use console::style;
+use execd_api::isolated::{Capabilities, ProtectionStatus};
+use execd_api::paths::CAPABILITIES;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::cli::Address;
-use crate::client::{Client, NoDaemon, text};
+use crate::client::{Client, NoDaemon, Verbatim};
 use crate::private_daemon::{PrivateDaemon, new_directory};
 use crate::show::{self, plain};
 
-const CAPABILITIES: &str = "/v1/isolated/capabilities";
+const USER_NAMESPACES: &str = "User namespaces";
 
 const INSTALL_BWRAP: &str = "Install bubblewrap 0.8 or later (`apt install bubblewrap`, `dnf install bubblewrap`), \
     or point EXECD_BWRAP_PATH at it.";
@@ -19,8 +21,8 @@ const ALLOW_NAMESPACES: &str = "Run execd as root with CAP_SYS_ADMIN (under Dock
 const DELEGATE_CGROUP: &str = "Give execd a cgroup of its own, as `systemd-run --user --scope -p Delegate=yes execd` \
     does, or set cgroup_root to a delegated one.";
 
-/// A kernel setting that closes user namespaces, the value that does, and one that opens them.
-const SWITCHES: [(&str, &str, &str); 3] = [
+/// Each is a sysctl, its value that forbids user namespaces, and a value that allows them.
+const USERNS_SYSCTLS: [(&str, &str, &str); 3] = [
     ("user.max_user_namespaces", "0", "15000"),
     ("kernel.unprivileged_userns_clone", "0", "1"),
     ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
@@ -28,8 +30,7 @@ const SWITCHES: [(&str, &str, &str); 3] = [
 
 struct Feature {
     name: &'static str,
-    /// Where capabilities says whether it works.
-    pointer: &'static str,
+    works: fn(&Capabilities) -> bool,
     /// What the daemon's message calls it.
     known_as: &'static str,
     /// Whether `try`, diff and commit need it.
@@ -39,52 +40,62 @@ struct Feature {
 
 const fn optional(
     name: &'static str,
-    pointer: &'static str,
+    works: fn(&Capabilities) -> bool,
     known_as: &'static str,
     fix: &'static str,
 ) -> Feature {
-    Feature { name, pointer, known_as, is_essential: false, fix }
+    Feature { name, works, known_as, is_essential: false, fix }
 }
 
 const fn essential(
     name: &'static str,
-    pointer: &'static str,
+    works: fn(&Capabilities) -> bool,
     known_as: &'static str,
     fix: &'static str,
 ) -> Feature {
-    Feature { is_essential: true, ..optional(name, pointer, known_as, fix) }
+    Feature { is_essential: true, ..optional(name, works, known_as, fix) }
 }
 
 const FEATURES: [Feature; 9] = [
     essential(
         "Copy-on-write workspaces",
-        "/overlay_available",
+        |found| found.overlay_available,
         "workspace mode overlay",
         "Use Linux 5.12 or later, and load overlayfs with `modprobe overlay`.",
     ),
     essential(
         "Stored changes",
-        "/persist/available",
+        |found| found.persist.available,
         "persist",
         "Set upper_root, or TMPDIR for `try`, to a writable directory on ext4, XFS, Btrfs or tmpfs.",
     ),
-    optional("Commit", "/commit_supported", "commit", "Turn allow_commit on, and have stored changes work."),
+    optional(
+        "Commit",
+        |found| found.commit_supported,
+        "commit",
+        "Turn allow_commit on, and have stored changes work.",
+    ),
     optional(
         "Private network",
-        "/share_net_overridable",
+        |found| found.share_net_overridable,
         "share_net: false under setpriv",
         "Give execd CAP_NET_ADMIN (under Docker: `--cap-add NET_ADMIN`).",
     ),
-    optional("User namespaces", "/userns_available", "uid_mode userns", "Allow user namespaces on the host."),
+    optional(
+        USER_NAMESPACES,
+        |found| found.userns_available,
+        "uid_mode userns",
+        "Allow user namespaces on the host.",
+    ),
     optional(
         "Running as other users",
-        "/identity_switch_available",
+        |found| found.identity_switch_available,
         "a uid or gid other than the daemon's under setpriv",
         "Run execd as root with CAP_SYS_ADMIN, CAP_SETUID and CAP_SETGID.",
     ),
-    optional("Memory limits", "/limits/memory_bytes", "limits.memory_bytes", DELEGATE_CGROUP),
-    optional("CPU limits", "/limits/cpus", "limits.cpus", DELEGATE_CGROUP),
-    optional("Process limits", "/limits/pids", "limits.pids", DELEGATE_CGROUP),
+    optional("Memory limits", |found| found.limits.memory_bytes, "limits.memory_bytes", DELEGATE_CGROUP),
+    optional("CPU limits", |found| found.limits.cpus, "limits.cpus", DELEGATE_CGROUP),
+    optional("Process limits", |found| found.limits.pids, "limits.pids", DELEGATE_CGROUP),
 ];
 
 #[derive(Serialize)]
@@ -97,13 +108,14 @@ struct Check {
 }
 
 pub fn run(address: &Address, local: bool, json: bool) -> Result<u8> {
-    let remote = || Client::new(&address.url(), address.token.clone())?.get::<Value>(CAPABILITIES);
+    let remote =
+        || Client::new(&address.url(), address.token.clone())?.get::<Verbatim<Capabilities>>(CAPABILITIES);
     let (url, capabilities) = match (!local).then(remote) {
         Some(Err(error)) if error.is::<NoDaemon>() && address.given_url().is_none() => (None, probe_host()?),
         Some(capabilities) => (Some(address.url()), capabilities?),
         None => (None, probe_host()?),
     };
-    let checks = examine(&capabilities, url.is_none());
+    let checks = examine(&capabilities.parsed, url.is_none());
     let ok = checks.iter().all(|check| check.ok || !check.essential);
     if json {
         show::json(&json!({ "ok": ok, "daemon": url, "checks": checks, "capabilities": capabilities }))?;
@@ -121,26 +133,28 @@ pub fn run(address: &Address, local: bool, json: bool) -> Result<u8> {
     Ok((!ok).into())
 }
 
-fn probe_host() -> Result<Value> {
+fn probe_host() -> Result<Verbatim<Capabilities>> {
     PrivateDaemon::start(new_directory(None)?, true)?.client.get(CAPABILITIES)
 }
 
-fn examine(capabilities: &Value, is_local: bool) -> Vec<Check> {
-    let message = text(capabilities, "message");
-    let switch = is_local.then(closed_switch).flatten();
+fn examine(capabilities: &Capabilities, is_local: bool) -> Vec<Check> {
+    let message = capabilities.message.as_deref().unwrap_or_default();
+    let sysctl = is_local.then(sysctl_fix).flatten();
     let isolation =
         |ok, detail, fix| Check { name: "Isolation", ok, essential: true, detail: Some(detail), fix };
-    if capabilities["available"] != true {
-        let lacks_bwrap = capabilities["isolator"].is_null() && message.contains("bwrap");
-        let fix = if lacks_bwrap { INSTALL_BWRAP.into() } else { switch.unwrap_or(ALLOW_NAMESPACES.into()) };
+    if !capabilities.available {
+        let lacks_bwrap = capabilities.isolator.is_none() && message.contains("bwrap");
+        let fix = if lacks_bwrap { INSTALL_BWRAP.into() } else { sysctl.unwrap_or(ALLOW_NAMESPACES.into()) };
         // Nothing else can be probed without it.
         return vec![isolation(false, message.into(), Some(fix))];
     }
-    let isolator = format!("{} {}", text(capabilities, "isolator"), text(capabilities, "version"));
+    let isolator = [&capabilities.isolator, &capabilities.version]
+        .map(|part| part.as_deref().unwrap_or_default())
+        .join(" ");
     let mut checks = vec![isolation(true, isolator, None)];
     for feature in FEATURES {
-        let ok = capabilities.pointer(feature.pointer).is_some_and(|works| *works == true);
-        let fix = switch.clone().filter(|_| feature.pointer == "/userns_available");
+        let ok = (feature.works)(capabilities);
+        let fix = sysctl.clone().filter(|_| feature.name == USER_NAMESPACES);
         checks.push(Check {
             name: feature.name,
             ok,
@@ -149,19 +163,20 @@ fn examine(capabilities: &Value, is_local: bool) -> Vec<Check> {
             fix: (!ok).then(|| fix.unwrap_or(feature.fix.into())),
         });
     }
-    let guard = &capabilities["session_guard"];
-    let ok = guard["state"] == "active";
+    let guard = &capabilities.session_guard;
+    let ok = guard.state == ProtectionStatus::Active;
     checks.push(Check {
         name: "Sessions cannot call the daemon",
         ok,
         essential: false,
-        detail: guard["message"].as_str().map(Into::into),
+        detail: guard.message.clone(),
         fix: (!ok).then(|| "Set EXECD_ACCESS_TOKEN.".into()),
     });
     checks
 }
 
-/// The message joins its parts with semicolons, which a cause may hold too.
+/// Finds one feature's cause in `Capabilities::message`, the only field that has most of them. The
+/// message joins its parts with semicolons, which a cause may hold too.
 fn cause(message: &str, known_as: &str) -> Option<String> {
     const MARK: &str = " is unavailable: ";
     let mut pieces = message.split("; ");
@@ -175,16 +190,16 @@ fn cause(message: &str, known_as: &str) -> Option<String> {
     )
 }
 
-/// The remedy, if a setting of this kernel closes user namespaces.
-fn closed_switch() -> Option<String> {
+/// The remedy, if a sysctl of this host forbids user namespaces.
+fn sysctl_fix() -> Option<String> {
     let value = |name: &str| std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")));
-    let (name, _, open) = SWITCHES
+    let (name, _, open) = USERNS_SYSCTLS
         .into_iter()
         .find(|(name, closed, _)| value(name).is_ok_and(|value| value.trim() == *closed))?;
     Some(format!("Allow user namespaces with `sudo sysctl {name}={open}`."))
 }
 
-/// Neighbours with the same remedy share it.
+/// A remedy that consecutive checks share is printed once, after the last of them.
 fn print(check: &Check, next: Option<&Check>) -> Result<()> {
     let verdict = match (check.ok, check.essential) {
         (true, _) => style("ok   ").green(),

@@ -8,6 +8,7 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use execd_conf::is_daemon_variable;
+use execd_sys::process::find_on_path;
 use rustix::fs::{Access, access, statfs};
 use uuid::Uuid;
 
@@ -24,15 +25,15 @@ const HOST_SETTINGS: [&str; 3] = ["EXECD_BWRAP_PATH", "EXECD_ISOLATOR", "EXECD_S
 pub struct PrivateDaemon {
     pub client: Client,
     pub directory: PathBuf,
-    _keeper: Keeper,
+    _watchdog: Watchdog,
 }
 
-struct Keeper(Child);
+struct Watchdog(Child);
 
-impl Drop for Keeper {
+impl Drop for Watchdog {
     fn drop(&mut self) {
-        // This closes its standard input, which is the order to clean up.
-        drop(self.0.wait());
+        // `wait` closes its standard input, which tells it to clean up.
+        let _ = self.0.wait();
     }
 }
 
@@ -68,19 +69,17 @@ pub fn kept_directory(path: &Path) -> Result<PathBuf> {
 }
 
 fn find_execd() -> Result<PathBuf> {
-    let beside = env::current_exe()?.with_file_name("execd");
+    let beside = env::current_exe()?.parent().map(PathBuf::from);
     let search = env::var_os("PATH").unwrap_or_default();
-    let on_path = env::split_paths(&search).map(|directory| directory.join("execd"));
-    let mut candidates = [beside].into_iter().chain(on_path);
-    candidates
-        .find(|path| path.is_absolute() && path.is_file())
+    find_on_path("execd", beside.into_iter().chain(env::split_paths(&search)))
         .context("`execd` is neither beside execctl nor on PATH; install the two together")
 }
 
 impl PrivateDaemon {
     /// With `may_limit` it looks for cgroups, as an ordinary daemon does.
     pub fn start(directory: PathBuf, may_limit: bool) -> Result<Self> {
-        let (token, (log, log_writer)) = (Uuid::new_v4().to_string(), io::pipe()?);
+        let token = Uuid::new_v4().to_string();
+        let (log, log_writer) = io::pipe()?;
         let mut command = Command::new(env::current_exe()?);
         command.arg(watchdog::COMMAND).arg(&directory).arg(find_execd()?);
         command.arg("--upper-root").arg(directory.join("state")).arg("--allowed-writable").arg(&directory);
@@ -89,7 +88,7 @@ impl PrivateDaemon {
         command.args(["--upper-max-bytes=0", "--upper-total-max-bytes=0", "--diff-max-bytes=0"]);
         command.args(["--stall-timeout=3650d", "--retain=3650d"]);
         if !may_limit {
-            // It is no cgroup, so the daemon leaves the real ones alone.
+            // This directory is no cgroup, so the daemon leaves the real ones alone.
             command.arg("--cgroup-root").arg(&directory);
         }
         for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
@@ -102,14 +101,14 @@ impl PrivateDaemon {
         // Inside a session, only the usual temporary directories take writes.
         command.env_remove("TMPDIR").env("EXECD_ACCESS_TOKEN", &token).current_dir("/");
         command.stdin(Stdio::piped()).stdout(log_writer.try_clone()?).stderr(log_writer);
-        let keeper = Keeper(command.spawn().context("cannot start the private daemon")?);
-        // It holds the log's writing end, and the log must end if the daemon does.
+        let child = Watchdog(command.spawn().context("cannot start the private daemon")?);
+        // `command` holds the log's writing end, and the log must end if the daemon does.
         drop(command);
 
         let mut log = BufReader::new(log);
         let client = Client::new(&await_address(&mut log)?, Some(token))?;
         std::thread::spawn(move || io::copy(&mut log, &mut io::sink()));
-        Ok(Self { client, directory, _keeper: keeper })
+        Ok(Self { client, directory, _watchdog: child })
     }
 
     /// Has the directory outlive this process, until `discard`.

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, bail};
+use execd_api::terminal::{ClientMessage, RECORDED, STDERR, STDIN, STDOUT, ServerMessage, ServerMessageType};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, read, retry_on_intr};
 use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
-use serde_json::{Value, json};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::backend::SignalDelivery;
 use signal_hook::iterator::exfiltrator::SignalOnly;
@@ -20,15 +20,14 @@ use signal_hook::low_level::signal_name;
 use tungstenite::{Error, Message, WebSocket};
 
 use crate::READER_LEFT;
-use crate::client::text;
 
 const FORWARDED: [i32; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 const CHUNK_BYTES: usize = 64 << 10;
-/// What a shell reports after SIGKILL, the one signal that the far end does not survive.
+/// What a shell reports after SIGKILL, the one signal that the remote shell does not survive.
 const KILLED: u8 = 137;
 
-pub enum Wiring {
-    /// Ours goes raw, and the far one does the editing and the signals.
+pub enum StdioMode {
+    /// The local terminal is put in raw mode, and the remote one does line editing and signals.
     Terminal,
     Pipes {
         /// A FIFO that the session sees too. The WebSocket has no way to end the input.
@@ -44,21 +43,21 @@ pub fn window() -> Option<(u16, u16)> {
     Some((size.ws_col, size.ws_row))
 }
 
-/// Returns the far end's exit code.
-pub fn run(socket: WebSocket<TcpStream>, wiring: Wiring) -> Result<u8> {
+/// Returns the remote shell's exit code.
+pub fn run(socket: WebSocket<TcpStream>, mode: StdioMode) -> Result<u8> {
     socket.get_ref().set_nonblocking(true)?;
     let mut signals = Signals::catch()?;
     let mut relay = Relay { socket, takes_keys: false, all_to_stderr: false, reader_left: false };
-    match wiring {
-        Wiring::Terminal => {
+    match mode {
+        StdioMode::Terminal => {
             let _raw = RawMode::enter()?;
             relay.takes_keys = true;
             relay.pass_signal(SIGWINCH)?;
             relay.serve(&mut signals)
         }
-        Wiring::Pipes { input, all_to_stderr } => {
+        StdioMode::Pipes { input, all_to_stderr } => {
             let (_running, stop) = UnixStream::pair()?;
-            std::thread::spawn(move || feed(input, stop));
+            std::thread::spawn(move || copy_stdin(input, stop));
             relay.all_to_stderr = all_to_stderr;
             relay.serve(&mut signals)
         }
@@ -67,8 +66,9 @@ pub fn run(socket: WebSocket<TcpStream>, wiring: Wiring) -> Result<u8> {
 
 /// Copies standard input until `stop` closes. It never waits in a read, which could take the
 /// answer to a later question.
-fn feed(fifo: PathBuf, stop: UnixStream) -> io::Result<()> {
-    let (mut fifo, stdin) = (File::options().write(true).open(fifo)?, io::stdin());
+fn copy_stdin(fifo: PathBuf, stop: UnixStream) -> io::Result<()> {
+    let mut fifo = File::options().write(true).open(fifo)?;
+    let stdin = io::stdin();
     let mut chunk = vec![0; CHUNK_BYTES];
     loop {
         let mut ready = [PollFd::new(&stdin, PollFlags::IN), PollFd::new(&stop, PollFlags::IN)];
@@ -124,18 +124,20 @@ impl Relay {
     fn receive(&mut self, message: Message) -> Result<Option<u8>> {
         match message {
             Message::Binary(frame) => match &frame[..] {
-                [1, bytes @ ..] | [3, _, _, _, _, _, _, _, _, bytes @ ..] => self.write(bytes, false)?,
-                [2, bytes @ ..] => self.write(bytes, true)?,
+                [STDOUT, bytes @ ..] | [RECORDED, _, _, _, _, _, _, _, _, bytes @ ..] => {
+                    self.write(bytes, false)?
+                }
+                [STDERR, bytes @ ..] => self.write(bytes, true)?,
                 _ => {}
             },
             Message::Text(frame) => {
-                let frame: Value = serde_json::from_str(&frame)?;
-                match text(&frame, "type") {
-                    "exit" => {
-                        let code = frame["exit_code"].as_u64().and_then(|code| code.try_into().ok());
+                let frame: ServerMessage = serde_json::from_str(&frame)?;
+                match frame.r#type {
+                    ServerMessageType::Exit => {
+                        let code = frame.exit_code.and_then(|code| code.try_into().ok());
                         return Ok(Some(code.unwrap_or(KILLED)));
                     }
-                    "error" => bail!("{}", text(&frame, "error")),
+                    ServerMessageType::Error => bail!("{}", frame.error.unwrap_or_default()),
                     _ => {}
                 }
             }
@@ -162,8 +164,8 @@ impl Relay {
     }
 
     fn pass_keys(&mut self) -> Result<()> {
-        // The first byte, zero, marks the frame as input.
-        let mut frame = [0; 4096];
+        // The first byte marks the frame as input.
+        let mut frame = [STDIN; 4096];
         match read(io::stdin(), &mut frame[1..]) {
             Err(Errno::INTR | Errno::AGAIN) => Ok(()),
             Ok(length @ 1..) => self.send(Message::binary(frame[..=length].to_vec())),
@@ -175,12 +177,15 @@ impl Relay {
     }
 
     fn pass_signal(&mut self, signal: i32) -> Result<()> {
+        let message = |kind: &str| ClientMessage { r#type: Some(kind.into()), ..ClientMessage::default() };
         let frame = match (signal, window()) {
             (SIGWINCH, None) => return Ok(()),
-            (SIGWINCH, Some((columns, rows))) => json!({ "type": "resize", "cols": columns, "rows": rows }),
-            _ => json!({ "type": "signal", "signal": signal_name(signal) }),
+            (SIGWINCH, Some((columns, rows))) => {
+                ClientMessage { cols: Some(columns.into()), rows: Some(rows.into()), ..message("resize") }
+            }
+            _ => ClientMessage { signal: signal_name(signal).map(Into::into), ..message("signal") },
         };
-        self.send(Message::text(frame.to_string()))?;
+        self.send(Message::text(serde_json::to_string(&frame)?))?;
         // An interactive shell ignores SIGTERM, and would hold us for ever. It obeys a hang-up.
         if signal == SIGTERM && self.takes_keys { self.pass_signal(SIGHUP) } else { Ok(()) }
     }
@@ -206,7 +211,8 @@ struct Signals {
 
 impl Signals {
     fn catch() -> io::Result<Self> {
-        let (are_fatal, (reader, writer)) = (Arc::<AtomicBool>::default(), UnixStream::pair()?);
+        let are_fatal = Arc::<AtomicBool>::default();
+        let (reader, writer) = UnixStream::pair()?;
         for signal in FORWARDED {
             signal_hook::flag::register_conditional_default(signal, are_fatal.clone())?;
         }

@@ -1,19 +1,19 @@
 //! `run`: code in a session's own shell, with its exact output and exit code.
 
-use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Args;
+use execd_api::isolated::RunRequest;
+use execd_api::{Encoding, Event, Failure, Output, StopReason, paths};
 use rustix::fs::fstat;
-use serde_json::{Value, json};
 
 use crate::cli::{Program, parse_seconds};
-use crate::client::{Client, text};
+use crate::client::Client;
 use crate::show;
 
-/// As `timeout` has it.
+/// The exit code that timeout(1) uses.
 const TIMED_OUT: u8 = 124;
 
 #[derive(Args)]
@@ -38,32 +38,35 @@ pub fn run(client: &Client, options: Options, json: bool) -> Result<u8> {
     ensure!(code.is_some() || !words.is_empty(), "give a command after `--`, or shell code with -c");
     let session = client.session(&options.session)?;
     let stdin = options.stdin.then(|| io::read_to_string(io::stdin())).transpose();
-    let body = json!({
-        "code": code.map_or_else(|| shlex::try_join(words.iter().map(String::as_str)), Ok)?,
-        "envs": BTreeMap::from_iter(envs),
-        "cwd": options.cwd,
-        "stdin": stdin.context("cannot read standard input as text; `execctl cp` takes any bytes")?,
-        "timeout_seconds": options.timeout,
-        // Only one stream keeps the order of the two.
-        "separate_stderr": json || !outputs_are_joined(),
-        "encoding": if json { "utf-8" } else { "base64" },
-    });
-    let events = BufReader::new(client.submit(&session.url("/run"), &body)?.into_body().into_reader());
+    let request = RunRequest {
+        code: code.map_or_else(|| shlex::try_join(words.iter().map(String::as_str)), Ok)?,
+        envs: Some(envs.into_iter().collect()),
+        cwd: options.cwd.map(Into::into),
+        stdin: stdin.context("cannot read standard input as text; `execctl cp` takes any bytes")?,
+        timeout_seconds: options.timeout,
+        background: None,
+        // Only a single stream keeps stdout and stderr in the order in which they were written.
+        separate_stderr: Some(json || !outputs_are_joined()),
+        encoding: Some(if json { Encoding::Text } else { Encoding::Base64 }),
+    };
+    let response = client.submit(&session.url(paths::START_RUN), &request)?;
+    let events = BufReader::new(response.into_body().into_reader());
     for line in events.lines() {
         let line = line.context("the connection to the daemon broke")?;
         if line.is_empty() {
             continue;
         }
-        let event: Value = serde_json::from_str(&line).context("cannot read an event")?;
-        let kind = text(&event, "type");
-        if json && kind != "ping" {
+        let event: Event = serde_json::from_str(&line).context("cannot read an event")?;
+        if json && !matches!(event, Event::Ping { .. }) {
             show::line(&line)?;
         }
-        match kind {
-            "stdout" if !json => pass_on(&event, io::stdout())?,
-            "stderr" if !json => pass_on(&event, io::stderr())?,
-            "execution_complete" => return Ok(0),
-            "error" => return exit_code(&event),
+        match event {
+            Event::Stdout(output) if !json => pass_on(&output, io::stdout())?,
+            Event::Stderr(output) if !json => pass_on(&output, io::stderr())?,
+            Event::ExecutionComplete { .. } => return Ok(0),
+            Event::Error { run, error, reason } => {
+                return exit_code(run.and_then(|run| run.exit_code), reason, &error);
+            }
             _ => {}
         }
     }
@@ -75,23 +78,23 @@ fn outputs_are_joined() -> bool {
     fstat(io::stdout()).map(identity) == fstat(io::stderr()).map(identity)
 }
 
-fn pass_on(event: &Value, mut output: impl Write) -> Result<()> {
-    output.write_all(&BASE64_STANDARD.decode(text(event, "text"))?)?;
+fn pass_on(event: &Output, mut output: impl Write) -> Result<()> {
+    output.write_all(&BASE64_STANDARD.decode(&event.text)?)?;
     Ok(output.flush()?)
 }
 
-fn exit_code(event: &Value) -> Result<u8> {
-    match (event["exit_code"].as_u64().map(u8::try_from), text(event, "reason")) {
+fn exit_code(code: Option<i32>, reason: Option<StopReason>, error: &Failure) -> Result<u8> {
+    match (code.map(u8::try_from), reason) {
         (Some(Ok(code)), reason) => {
-            if reason == "memory" {
+            if reason == Some(StopReason::Memory) {
                 show::note("execctl: the session reached its memory limit");
             }
             Ok(code)
         }
-        (_, "timeout") => {
+        (_, Some(StopReason::Timeout)) => {
             show::note("execctl: the run timed out");
             Ok(TIMED_OUT)
         }
-        _ => bail!("{}", text(&event["error"], "evalue")),
+        _ => bail!("{}", error.evalue),
     }
 }

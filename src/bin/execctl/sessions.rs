@@ -5,12 +5,15 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use console::style;
+use execd_api::isolated::{self, CreateRequest, LimitsRequest, MountRequest, Persist, SessionStatus};
+use execd_api::{ErrorCode, paths};
 use execd_conf::Size;
-use serde_json::{Value, json};
+use serde::de::DeserializeOwned;
+use serde_json::json;
 
 use crate::cli::parse_seconds;
-use crate::client::{Client, Refusal, Session, text};
-use crate::show::{self, ago, plain, short_id, span};
+use crate::client::{Client, Verbatim, error_code};
+use crate::show::{self, ago, name_of, plain, short_id, span};
 
 #[derive(Args)]
 pub struct CreateOptions {
@@ -62,36 +65,48 @@ fn absolute(path: &PathBuf) -> Result<String> {
     full.to_str().map(Into::into).with_context(|| format!("{full:?} is not UTF-8"))
 }
 
+/// The variant that has this name in the API.
+fn variant<T: DeserializeOwned>(name: Option<String>) -> Result<Option<T>> {
+    Ok(serde_json::from_value(name.into())?)
+}
+
 pub fn create(client: &Client, options: CreateOptions, json: bool) -> Result<()> {
-    let (session, reply) = client.create(&json!({
-        "workspace": {
-            "path": absolute(&options.directory)?,
-            "mode": options.mode,
-            "persist": options.retain.map(|seconds| json!({ "retain_seconds": seconds })),
-        },
-        "profile": options.profile,
-        "share_net": !options.no_net,
-        "uid": options.uid,
-        "gid": options.gid,
-        "uid_mode": options.uid_mode,
-        "hide": options.hide.iter().map(absolute).collect::<Result<Vec<_>>>()?,
-        "limits": { "memory_bytes": options.memory.map(|size| size.0), "cpus": options.cpus, "pids": options.pids },
-        "idle_timeout_seconds": options.idle_timeout,
-    }))?;
-    show::outcome(json, &reply, plain(&session.id))
+    let retained =
+        |seconds| Persist::Retained { enabled: None, retain_seconds: Some(seconds), max_size_bytes: None };
+    let (session, reply) = client.create(&CreateRequest {
+        workspace: Some(MountRequest {
+            path: absolute(&options.directory)?,
+            mode: variant(options.mode)?,
+            persist: options.retain.map(retained),
+            map_owner: None,
+        }),
+        profile: options.profile,
+        share_net: Some(!options.no_net),
+        uid: options.uid,
+        gid: options.gid,
+        uid_mode: variant(options.uid_mode)?,
+        hide: Some(options.hide.iter().map(|path| absolute(path).map(Into::into)).collect::<Result<_>>()?),
+        limits: Some(LimitsRequest {
+            memory_bytes: options.memory.map(|size| size.0),
+            cpus: options.cpus,
+            pids: options.pids,
+        }),
+        idle_timeout_seconds: options.idle_timeout,
+        ..CreateRequest::default()
+    })?;
+    show::outcome(json, &reply, session.id)
 }
 
 pub fn list(client: &Client, with_retained: bool, only_ids: bool, json: bool) -> Result<()> {
     let briefs = client.sessions(with_retained)?;
     if only_ids && !json {
-        return briefs.iter().try_for_each(|brief| show::line(plain(text(brief, "session_id"))));
+        return briefs.iter().try_for_each(|brief| show::line(brief.session_id));
     }
-    let mut sessions = Vec::new();
+    let mut sessions: Vec<Verbatim<isolated::Session>> = Vec::new();
     for brief in &briefs {
-        match (Session { client, id: text(brief, "session_id").into() }).get::<Value>("") {
+        match client.get(&paths::fill(paths::SESSION, &[&brief.session_id.to_string()])) {
             // It has ended since it was listed.
-            Err(error) if error.downcast_ref().is_some_and(|no: &Refusal| no.code == "SESSION_NOT_FOUND") => {
-            }
+            Err(error) if error_code(&error) == Some(ErrorCode::SessionNotFound) => {}
             described => sessions.push(described?),
         }
     }
@@ -99,36 +114,38 @@ pub fn list(client: &Client, with_retained: bool, only_ids: bool, json: bool) ->
         return show::json(&json!({ "sessions": sessions }));
     }
     let headings = ["SESSION", "STATUS", "CREATED", "LAST RUN", "EXPIRES", "MODE", "WORKSPACE"];
-    show::table(headings, sessions.iter().map(row).collect())
+    show::table(headings, sessions.iter().map(|session| row(&session.parsed)).collect())
 }
 
-fn row(session: &Value) -> [String; 7] {
-    let (status, workspace) = (style(plain(text(session, "status"))), &session["overlays"][0]);
-    let status = match text(session, "status") {
-        "active" => status.green(),
-        "dead" => status.red(),
-        _ => status.dim(),
+fn row(session: &isolated::Session) -> [String; 7] {
+    let brief = &session.brief;
+    let status = style(name_of(brief.status));
+    let status = match brief.status {
+        SessionStatus::Active => status.green(),
+        SessionStatus::Dead => status.red(),
+        SessionStatus::Destroyed => status.dim(),
     };
-    let remaining =
-        session["idle_remaining_seconds"].as_u64().or(session["retain_remaining_seconds"].as_u64());
+    let remaining = brief.idle_remaining_seconds.or(brief.retain_remaining_seconds);
+    let workspace = session.overlays.first();
     [
-        short_id(text(session, "session_id")),
+        short_id(&brief.session_id.to_string()),
         status.to_string(),
-        ago(text(session, "created_at")),
-        ago(text(session, "last_run_at")),
+        ago(brief.created_at),
+        ago(brief.last_run_at),
         remaining.map_or("never".into(), |seconds| format!("in {}", span(seconds))),
-        plain(text(workspace, "mode")),
-        plain(text(workspace, "path")),
+        workspace.map(|mount| name_of(mount.mode)).unwrap_or_default(),
+        workspace.map(|mount| plain(&mount.path.to_string_lossy())).unwrap_or_default(),
     ]
 }
 
 /// Goes on past a failure, as `rm` does.
 pub fn remove(client: &Client, names: &[String], purge: bool, json: bool) -> Result<()> {
-    let (mut removed, mut failures) = (Vec::new(), Vec::new());
+    let mut removed = Vec::new();
+    let mut failures = Vec::new();
     for name in names {
-        let deleted = client
-            .session(name)
-            .and_then(|session| client.delete(&session.url(&format!("?purge={purge}"))).map(|()| session.id));
+        let deleted = client.session(name).and_then(|session| {
+            client.delete(&format!("{}?purge={purge}", session.url(paths::SESSION))).map(|()| session.id)
+        });
         match deleted {
             Ok(id) => removed.push(id),
             Err(error) => failures.push(format!("{error:#}")),

@@ -1,15 +1,16 @@
 //! `shell`, and the terminal in a session through which `try` runs its command too.
 
-use std::collections::BTreeMap;
 use std::io::{self, IsTerminal};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use serde_json::{Value, json};
+use execd_api::command::Created;
+use execd_api::paths;
+use execd_api::terminal::TerminalRequest;
 
 use crate::cli::Program;
-use crate::client::{Client, Session, text};
-use crate::relay::{self, Wiring};
+use crate::client::{Client, Session};
+use crate::relay::{self, StdioMode};
 use crate::show::{quoted, short_id};
 
 #[derive(Args)]
@@ -27,11 +28,11 @@ pub fn run(client: &Client, Options { session, mut program }: Options) -> Result
     let session = client.session(&session)?;
     let terminal = ["TERM", "COLORTERM"].map(|name| Some((name.into(), std::env::var(name).ok()?)));
     program.envs.splice(..0, terminal.into_iter().flatten());
-    start(&session, program, &short_id(&session.id), Wiring::Terminal)
+    start(&session, program, &short_id(&session.id), StdioMode::Terminal)
 }
 
 /// Runs `program`, or else a shell with `label` in its prompt, and returns its exit code.
-pub fn start(session: &Session, program: Program, label: &str, wiring: Wiring) -> Result<u8> {
+pub fn start(session: &Session, program: Program, label: &str, mode: StdioMode) -> Result<u8> {
     let command = match (program.code, program.words) {
         (Some(code), _) => format!(r#"exec "$0" -c {}"#, quoted(&code)),
         (None, words) if !words.is_empty() => {
@@ -44,30 +45,31 @@ pub fn start(session: &Session, program: Program, label: &str, wiring: Wiring) -
             )
         }
     };
-    let body = json!({
-        "isolated_session_id": session.id,
-        "command": supervised(&command, &wiring),
-        "envs": BTreeMap::from_iter(program.envs),
-    });
-    let created: Value = session.client.post("/pty", &body)?;
-    let url = format!("/pty/{}", text(&created, "session_id"));
-    let is_terminal = matches!(wiring, Wiring::Terminal);
-    let socket = session.client.websocket(&format!("{url}/ws?pty={is_terminal}"));
-    let code = socket.and_then(|socket| relay::run(socket, wiring));
-    // It is gone already if its session is.
-    drop(session.client.delete(&url));
+    let request = TerminalRequest {
+        isolated_session_id: Some(session.id.clone()),
+        command: Some(supervised(&command, &mode)),
+        envs: Some(program.envs.into_iter().collect()),
+        cwd: None,
+    };
+    let created: Created = session.client.post(paths::CREATE_TERMINAL, &request)?;
+    let url = |route| paths::fill(route, &[&created.session_id.to_string()]);
+    let is_terminal = matches!(mode, StdioMode::Terminal);
+    let socket = session.client.websocket(&format!("{}?pty={is_terminal}", url(paths::TERMINAL_SOCKET)));
+    let code = socket.and_then(|socket| relay::run(socket, mode));
+    // The terminal is gone already if its session is.
+    let _ = session.client.delete(&url(paths::TERMINAL));
     code
 }
 
 /// The daemon does not say which signal killed a terminal's shell. So that shell outlives the
 /// command, in silence, and exits with the usual 128 + N.
-fn supervised(command: &str, wiring: &Wiring) -> String {
-    let before = match wiring {
+fn supervised(command: &str, mode: &StdioMode) -> String {
+    let before = match mode {
         // A resize message could come after the command has asked for the size.
-        Wiring::Terminal => relay::window()
+        StdioMode::Terminal => relay::window()
             .map_or(String::new(), |(columns, rows)| format!("stty cols {columns} rows {rows};")),
         // Through a plain pipe: opening /dev/stdin would hang on a FIFO whose writer has left.
-        Wiring::Pipes { input, .. } => {
+        StdioMode::Pipes { input, .. } => {
             format!("{{ command -p cat {} 3>&- & }} |", quoted(&input.to_string_lossy()))
         }
     };

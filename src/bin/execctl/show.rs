@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use clap::ColorChoice;
 use console::{Alignment, measure_text_width, pad_str, style};
+use execd_api::Time;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 
@@ -19,7 +20,7 @@ pub fn choose_colours(choice: ColorChoice) {
 
 /// A line on standard error, which may be gone.
 pub fn note(line: impl Display) {
-    drop(writeln!(io::stderr(), "{line}"));
+    let _ = writeln!(io::stderr(), "{line}");
 }
 
 /// A line on standard output. `println!` would panic when the reader leaves.
@@ -49,6 +50,11 @@ pub fn plain(text: &str) -> String {
     shown
 }
 
+/// The name that an enum's variant has in the API.
+pub fn name_of(variant: impl Serialize) -> String {
+    serde_json::to_value(variant).ok().and_then(|name| name.as_str().map(Into::into)).unwrap_or_default()
+}
+
 pub fn cause(error: &anyhow::Error) -> String {
     plain(&format!("{error:#}"))
 }
@@ -66,16 +72,15 @@ pub fn short_id(id: &str) -> String {
     plain(id.get(..8).unwrap_or(id))
 }
 
-/// A span in its largest unit.
+/// A duration in its largest unit, such as `3h`.
 pub fn span(seconds: u64) -> String {
     let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
     let (size, unit) = units.into_iter().find(|(size, _)| seconds >= *size).unwrap_or((1, 's'));
     format!("{}{unit}", seconds / size)
 }
 
-pub fn ago(rfc3339: &str) -> String {
-    let elapsed = |time| SystemTime::now().duration_since(time).unwrap_or_default().as_secs();
-    humantime::parse_rfc3339(rfc3339).map_or("-".into(), |time| format!("{} ago", span(elapsed(time))))
+pub fn ago(Time(time): Time) -> String {
+    format!("{} ago", span(SystemTime::now().duration_since(time).unwrap_or_default().as_secs()))
 }
 
 /// The cells must be safe to show already. They may have colours.

@@ -6,19 +6,23 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use console::Style;
+use execd_api::isolated::{
+    BindSpec, Change, ChangeList, CommitReport, CommitRequest, CreateRequest, MountRequest, Persist,
+};
+use execd_api::{ErrorCode, paths};
 use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::termios::{QueueSelector, tcflush};
 use serde_json::{Value, json};
 
-use crate::changes::{self, Changes, Strategy};
+use crate::changes::{self, Strategy};
 use crate::cli::Program;
-use crate::client::{Refusal, Session, text};
+use crate::client::{Session, Verbatim, error_code};
 use crate::private_daemon::{PrivateDaemon, kept_directory, new_directory};
-use crate::relay::Wiring;
+use crate::relay::StdioMode;
 use crate::shell;
 use crate::show::{self, note, plain, quoted};
 
-/// More would push the command's own output off the screen.
+/// How many changes are listed before the question. More would push the command's output off the screen.
 const LISTED_AT_FIRST: usize = 30;
 
 #[derive(Args)]
@@ -60,9 +64,9 @@ enum Choice {
     Keep,
 }
 
-enum Fate {
+enum Decision {
     /// With the daemon's report.
-    Committed(Value),
+    Committed(Verbatim<CommitReport>),
     Discarded,
     Kept,
 }
@@ -73,7 +77,7 @@ pub fn run(mut options: Options, json: bool) -> Result<u8> {
         daemon = PrivateDaemon::start(kept_directory(path)?, false)?;
         let kept =
             daemon.client.sessions(true)?.pop().with_context(|| format!("{path:?} holds no session"))?;
-        (Session { client: &daemon.client, id: text(&kept, "session_id").into() }, 0)
+        (Session { client: &daemon.client, id: kept.session_id.to_string() }, 0)
     } else {
         let workspace = std::env::current_dir().context("cannot find the current directory")?;
         let has_command = options.program.code.is_some() || !options.program.words.is_empty();
@@ -82,23 +86,23 @@ pub fn run(mut options: Options, json: bool) -> Result<u8> {
         execute(&daemon, &workspace, &mut options, json)?
     };
     let mut report = json!({ "exit_code": code, "committed": null, "kept": null });
-    let fate = settle(&daemon, &session, &options, code, json.then_some(&mut report));
-    if let Ok(Fate::Committed(counts)) = &fate {
-        report["committed"] = counts.clone();
+    let decision = decide(&daemon, &session, &options, code, json.then_some(&mut report));
+    if let Ok(Decision::Committed(counts)) = &decision {
+        report["committed"] = json!(counts);
     }
-    if matches!(fate, Ok(Fate::Kept) | Err(_)) {
+    if matches!(decision, Ok(Decision::Kept) | Err(_)) {
         daemon.keep()?;
         report["kept"] = daemon.directory.to_string_lossy().into();
         note_how_to_resume(&daemon.directory);
     } else {
         daemon.discard()?;
         // A daemon that stops with a layer still stored syncs the whole disk.
-        drop(daemon.client.delete(&session.url("?purge=true")));
+        let _ = daemon.client.delete(&format!("{}?purge=true", session.url(paths::SESSION)));
     }
     if json {
         show::json(&report)?;
     }
-    fate.map(|_| code)
+    decision.map(|_| code)
 }
 
 /// Returns the session, which has ended, and the command's exit code.
@@ -109,25 +113,33 @@ fn execute<'a>(
     json: bool,
 ) -> Result<(Session<'a>, u8)> {
     let path = workspace.to_str().with_context(|| format!("{workspace:?} is not UTF-8"))?;
-    let mut body = json!({ "workspace": { "path": path, "persist": { "enabled": true } }, "share_net": !options.no_net });
-    let wiring = if !json && can_ask() && io::stdout().is_terminal() {
-        Wiring::Terminal
+    let persist = Persist::Retained { enabled: Some(true), retain_seconds: None, max_size_bytes: None };
+    let mut request = CreateRequest {
+        workspace: Some(MountRequest {
+            path: path.into(),
+            persist: Some(persist),
+            ..MountRequest::default()
+        }),
+        share_net: Some(!options.no_net),
+        ..CreateRequest::default()
+    };
+    let mode = if !json && can_ask() && io::stdout().is_terminal() {
+        StdioMode::Terminal
     } else {
         let input = daemon.directory.join("stdin");
         mkfifoat(CWD, &input, Mode::RUSR | Mode::WUSR).with_context(|| format!("cannot make {input:?}"))?;
-        body["binds"] = json!([{ "source": input.to_string_lossy(), "readonly": true }]);
-        Wiring::Pipes { input, all_to_stderr: json }
+        request.binds = Some(vec![BindSpec { source: input.clone(), dest: None, readonly: Some(true) }]);
+        StdioMode::Pipes { input, all_to_stderr: json }
     };
-    let (session, _) =
-        daemon.client.create(&body).map_err(|error| match error.downcast_ref::<Refusal>() {
-            Some(refusal) if matches!(refusal.code.as_str(), "SERVICE_UNAVAILABLE" | "NOT_SUPPORTED") => {
-                anyhow!("{refusal}; `execctl doctor --local` says how to fix that")
-            }
-            _ => error,
-        })?;
-    let code = shell::start(&session, std::mem::take(&mut options.program), "try", wiring)?;
+    let (session, _) = daemon.client.create(&request).map_err(|error| match error_code(&error) {
+        Some(ErrorCode::ServiceUnavailable | ErrorCode::NotSupported) => {
+            anyhow!("{error}; `execctl doctor --local` says how to fix that")
+        }
+        _ => error,
+    })?;
+    let code = shell::start(&session, std::mem::take(&mut options.program), "try", mode)?;
     // This ends the command's stray jobs, so what is shown is exactly what would be committed.
-    daemon.client.delete(&session.url(""))?;
+    daemon.client.delete(&session.url(paths::SESSION))?;
     Ok((session, code))
 }
 
@@ -135,15 +147,15 @@ fn can_ask() -> bool {
     io::stdin().is_terminal() && io::stderr().is_terminal()
 }
 
-/// With a `report` to fill in, it shows and asks nothing.
-fn settle(
+/// Commits, discards or keeps the changes. With a `report` to fill in, it shows and asks nothing.
+fn decide(
     daemon: &PrivateDaemon,
     session: &Session,
     options: &Options,
     code: u8,
     mut report: Option<&mut Value>,
-) -> Result<Fate> {
-    let changes: Changes = show::while_waiting("Comparing", || session.get("/changes"))?;
+) -> Result<Decision> {
+    let ChangeList { changes } = show::while_waiting("Comparing", || session.get(paths::CHANGES))?;
     let is_quiet = report.is_some();
     let say = |line: &str| {
         if !is_quiet {
@@ -159,37 +171,38 @@ fn settle(
             .to_string());
     }
     match &mut report {
-        Some(report) => report["changes"] = json!(changes.changes),
+        Some(report) => report["changes"] = json!(changes),
         // No one may be reading, and that must not change the outcome.
         None => {
-            drop(review(session, &changes, options.diff, if asks { LISTED_AT_FIRST } else { usize::MAX }))
+            let _ = review(session, &changes, options.diff, if asks { LISTED_AT_FIRST } else { usize::MAX });
         }
     }
-    if changes.changes.is_empty() {
-        return Ok(Fate::Discarded);
+    if changes.is_empty() {
+        return Ok(Decision::Discarded);
     }
     let strategy = if options.overwrite { Strategy::Overwrite } else { Strategy::FailOnConflict };
     let mut choice = match options.commit {
         _ if asks => ask(session, &changes, "Commit these changes?", strategy)?,
         Some(When::Success) if code != 0 => {
             say("Nothing was written, because the command failed. --commit=always overrides that.");
-            return Ok(Fate::Discarded);
+            return Ok(Decision::Discarded);
         }
         Some(_) => Choice::Commit(strategy),
         None if options.discard => Choice::Discard,
         None if options.resume.is_some() => Choice::Keep,
         None => {
             say("Nothing was written. --commit writes the changes.");
-            return Ok(Fate::Discarded);
+            return Ok(Decision::Discarded);
         }
     };
     while let Choice::Commit(strategy) = choice {
         // From here on the user wants these changes, so they must survive even our being killed.
         daemon.keep()?;
-        let error = match changes::apply(session, &json!({ "strategy": strategy })) {
+        let request = CommitRequest { strategy: Some(strategy.into()), ..CommitRequest::default() };
+        let error = match changes::apply(session, &request) {
             Ok(counts) => {
-                say(&changes::summary(&counts));
-                return Ok(Fate::Committed(counts));
+                say(&changes::summary(&counts.parsed));
+                return Ok(Decision::Committed(counts));
             }
             Err(error) if changes::conflicts(&error).is_empty() => {
                 return Err(error.context("the commit failed"));
@@ -204,23 +217,23 @@ fn settle(
         note("These were changed outside while the command ran, so nothing was written.");
         choice =
             ask(session, &changes, "Overwrite them?", Strategy::Overwrite).map(|choice| match choice {
-                // Not overwriting is no wish to lose the changes.
+                // Declining to overwrite does not mean that the changes should be lost.
                 Choice::Discard => Choice::Keep,
                 choice => choice,
             })?;
     }
     if matches!(choice, Choice::Keep) {
-        return Ok(Fate::Kept);
+        return Ok(Decision::Kept);
     }
     say("Nothing was written.");
-    Ok(Fate::Discarded)
+    Ok(Decision::Discarded)
 }
 
-fn review(session: &Session, changes: &Changes, with_patch: bool, limit: usize) -> Result<()> {
+fn review(session: &Session, changes: &[Change], with_patch: bool, limit: usize) -> Result<()> {
     if with_patch {
         show_patch(session);
     }
-    Ok(changes.write(io::stderr(), &Style::new().for_stderr(), limit)?)
+    Ok(changes::write_list(changes, io::stderr(), &Style::new().for_stderr(), limit)?)
 }
 
 fn show_patch(session: &Session) {
@@ -231,7 +244,7 @@ fn show_patch(session: &Session) {
     }
 }
 
-fn ask(session: &Session, changes: &Changes, question: &str, strategy: Strategy) -> Result<Choice> {
+fn ask(session: &Session, changes: &[Change], question: &str, strategy: Strategy) -> Result<Choice> {
     // Keys that were meant for the command must not answer.
     tcflush(io::stdin(), QueueSelector::IFlush)?;
     loop {

@@ -22,9 +22,10 @@ pub const KEEP: &str = "keep";
 pub fn run_if_asked() -> Option<ExitCode> {
     let mut arguments = std::env::args_os().skip(1);
     arguments.next().filter(|first| first == COMMAND)?;
-    let (directory, daemon) = (PathBuf::from(arguments.next()?), arguments.next()?);
+    let directory = PathBuf::from(arguments.next()?);
+    let daemon = arguments.next()?;
     let watched = watch(&directory, Command::new(daemon), arguments.collect());
-    Some(watched.and(tidy(&directory)).map_or_else(
+    Some(watched.and(remove_unless_kept(&directory)).map_or_else(
         |error| {
             show::note(show::cause(&error));
             ExitCode::FAILURE
@@ -34,7 +35,7 @@ pub fn run_if_asked() -> Option<ExitCode> {
 }
 
 fn watch(directory: &Path, mut daemon: Command, arguments: Vec<OsString>) -> Result<()> {
-    // Out of reach of the terminal's signals, before there is anything to clean up.
+    // Leave the terminal's session, and so its signals, before there is anything to clean up.
     setsid()?;
     if !directory.join(KEEP).exists() {
         DirBuilder::new()
@@ -44,9 +45,11 @@ fn watch(directory: &Path, mut daemon: Command, arguments: Vec<OsString>) -> Res
     }
     let spawned = daemon.args(arguments).stdin(Stdio::null()).spawn();
     let mut daemon = spawned.with_context(|| format!("cannot start {:?}", daemon.get_program()))?;
-    let (pid, lifeline) = (Pid::from_child(&daemon), io::stdin());
+    let pid = Pid::from_child(&daemon);
+    // The first execctl holds the other end, so this pipe closes when that process ends.
+    let parent_pipe = io::stdin();
     let waited = pidfd_open(pid, PidfdFlags::empty()).and_then(|exit| {
-        let mut either = [PollFd::new(&lifeline, PollFlags::IN), PollFd::new(&exit, PollFlags::IN)];
+        let mut either = [PollFd::new(&parent_pipe, PollFlags::IN), PollFd::new(&exit, PollFlags::IN)];
         rustix::io::retry_on_intr(|| poll(&mut either, None))
     });
     kill_process(pid, Signal::TERM)?;
@@ -54,6 +57,6 @@ fn watch(directory: &Path, mut daemon: Command, arguments: Vec<OsString>) -> Res
     waited.map(drop).context("cannot watch the daemon")
 }
 
-fn tidy(directory: &Path) -> Result<()> {
+fn remove_unless_kept(directory: &Path) -> Result<()> {
     if directory.join(KEEP).exists() { Ok(()) } else { Ok(execd_layers::remove_tree(directory)?) }
 }
