@@ -26,7 +26,7 @@ pub struct Sandboxed {
     pub identity: Identity,
     /// Lists the workspaces that have been removed or replaced. It blocks, and needs the daemon's own rights.
     pub find_lost: Box<dyn Fn() -> Vec<LostArea> + Send>,
-    /// Cancelled when the session is deleted, reset or rolled back.
+    /// A delete, a reset or a rollback of the session cancels it.
     pub deleted: CancellationToken,
     /// Dropping it tells the session that the request is over. It comes last, to be dropped after the fds.
     pub turn: DropGuard,

@@ -25,7 +25,7 @@ enum Token {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-enum Step {
+enum Segment {
     /// `**`: any number of directories.
     Any,
     Directory(Vec<Token>),
@@ -35,7 +35,7 @@ enum Step {
 
 pub struct Glob {
     /// The alternatives, one after the other.
-    steps: Vec<Step>,
+    segments: Vec<Segment>,
     starts: Vec<usize>,
 }
 
@@ -44,25 +44,26 @@ impl Glob {
         if pattern.len() > MAX_PATTERN_BYTES {
             return Err(format!("it has more than {MAX_PATTERN_BYTES} bytes"));
         }
-        let mut glob = Self { steps: Vec::new(), starts: Vec::new() };
+        let mut glob = Self { segments: Vec::new(), starts: Vec::new() };
         for tokens in sequence(&mut pattern.chars().peekable(), false)? {
-            glob.starts.push(glob.steps.len());
+            glob.starts.push(glob.segments.len());
             let mut names: Vec<_> = tokens.split(|token| *token == Token::Literal('/')).collect();
             let file = names.pop().expect("a split has a last piece");
             let is_any = |name: &[Token]| name == [Token::Star, Token::Star];
             let is_anywhere = names.is_empty() || is_any(file);
             let directories = names.into_iter().filter(|name| !matches!(name, [] | [Token::Literal('.')]));
-            glob.steps.extend(
-                directories.map(|name| if is_any(name) { Step::Any } else { Step::Directory(name.into()) }),
+            glob.segments.extend(
+                directories
+                    .map(|name| if is_any(name) { Segment::Any } else { Segment::Directory(name.into()) }),
             );
-            glob.steps.extend(is_anywhere.then_some(Step::Any));
-            glob.steps.push(Step::File(file.into()));
+            glob.segments.extend(is_anywhere.then_some(Segment::Any));
+            glob.segments.push(Segment::File(file.into()));
         }
         Ok(glob)
     }
 
     pub fn start(&self) -> GlobState<'_> {
-        GlobState::new(&self.steps, self.starts.iter().copied())
+        GlobState::new(&self.segments, self.starts.iter().copied())
     }
 }
 
@@ -144,24 +145,24 @@ fn matches(mut tokens: &[Token], name: &str) -> bool {
     }
 }
 
-/// The steps that can come next in one directory.
+/// The segments that can come next in one directory.
 pub struct GlobState<'a> {
-    steps: &'a [Step],
+    segments: &'a [Segment],
     next: Vec<usize>,
 }
 
 impl<'a> GlobState<'a> {
     /// `reached` is in ascending order.
-    fn new(steps: &'a [Step], reached: impl Iterator<Item = usize>) -> Self {
+    fn new(segments: &'a [Segment], reached: impl Iterator<Item = usize>) -> Self {
         let mut next: Vec<usize> = Vec::new();
         for mut index in reached {
             while next.last().is_none_or(|last| *last < index) {
                 next.push(index);
                 // `**` may stand for no directory at all.
-                index += usize::from(steps[index] == Step::Any);
+                index += usize::from(segments[index] == Segment::Any);
             }
         }
-        Self { steps, next }
+        Self { segments, next }
     }
 }
 
@@ -172,17 +173,17 @@ impl Selector for GlobState<'_> {
             && self
                 .next
                 .iter()
-                .any(|index| matches!(&self.steps[*index], Step::File(file) if matches(file, &name)))
+                .any(|index| matches!(&self.segments[*index], Segment::File(file) if matches(file, &name)))
     }
 
     fn inside(&self, name: &OsStr) -> Option<Self> {
         let name = name.to_string_lossy();
-        let reached = self.next.iter().filter_map(|index| match &self.steps[*index] {
-            Step::Any => Some(*index),
-            Step::Directory(directory) if matches(directory, &name) => Some(index + 1),
+        let reached = self.next.iter().filter_map(|index| match &self.segments[*index] {
+            Segment::Any => Some(*index),
+            Segment::Directory(directory) if matches(directory, &name) => Some(index + 1),
             _ => None,
         });
-        Some(Self::new(self.steps, reached)).filter(|state| !state.next.is_empty())
+        Some(Self::new(self.segments, reached)).filter(|state| !state.next.is_empty())
     }
 }
 

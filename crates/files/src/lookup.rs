@@ -13,7 +13,7 @@ use crate::confinement::{Allowance, TempLocation};
 use crate::error::{Error, Result};
 use crate::node::{Node, open_resolving};
 use crate::permissions::ModeAndOwner;
-use crate::target::{FileOps, Scope};
+use crate::target::{FileOps, Resolver};
 
 /// The kernel's own limit.
 const MAX_SYMLINKS: usize = 40;
@@ -63,14 +63,16 @@ impl ResolvedPath {
 impl FileOps {
     fn open(&self, path: &Path, flags: OFlags) -> rustix::io::Result<Node> {
         let flags = flags | OFlags::PATH;
-        match &self.scope {
-            Scope::Host => Node::open(CWD, path, flags),
+        match &self.resolver {
+            Resolver::Host => Node::open(CWD, path, flags),
             // Any thread may follow the links in /proc/self, whatever its identity.
-            Scope::Identity { .. } => match open_resolving(CWD, path, flags, ResolveFlags::NO_MAGICLINKS) {
-                Err(Errno::NOSYS) => Node::open(CWD, path, flags),
-                opened => opened,
-            },
-            Scope::Session(confinement) => confinement.open(path, flags),
+            Resolver::Identity { .. } => {
+                match open_resolving(CWD, path, flags, ResolveFlags::NO_MAGICLINKS) {
+                    Err(Errno::NOSYS) => Node::open(CWD, path, flags),
+                    opened => opened,
+                }
+            }
+            Resolver::Session(confinement) => confinement.open(path, flags),
         }
     }
 

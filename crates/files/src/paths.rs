@@ -10,7 +10,7 @@ use rustix::fs::OFlags;
 
 use crate::confinement::Confinement;
 use crate::error::{Error, Result};
-use crate::target::{FileOps, Scope};
+use crate::target::{FileOps, Resolver};
 
 /// The kernel's own limit.
 const MAX_PATH_BYTES: usize = 4095;
@@ -22,19 +22,19 @@ impl FileOps {
             return Err(Error::Invalid(format!("the path {given:?} {rule}")));
         }
         let variable = |name: &OsStr| std::env::var_os(name);
-        let path = match &self.scope {
-            Scope::Host => expand_home(expand_variables(given, variable).into(), std::env::var_os("HOME")),
-            Scope::Identity { home } => expand_home(given.into(), Some(home.into())),
-            Scope::Session(_) => given.into(),
+        let path = match &self.resolver {
+            Resolver::Host => expand_home(expand_variables(given, variable).into(), std::env::var_os("HOME")),
+            Resolver::Identity { home } => expand_home(given.into(), Some(home.into())),
+            Resolver::Session(_) => given.into(),
         };
         // Otherwise an empty string in a client would name, and could delete, the starting directory.
         if path.as_os_str().is_empty() {
             return Err(Error::Invalid("a path is empty".into()));
         }
-        match &self.scope {
-            Scope::Host => Ok(clean(&std::path::absolute(path)?)),
-            Scope::Identity { .. } => Ok(clean(&Path::new("/").join(path))),
-            Scope::Session(confinement) => {
+        match &self.resolver {
+            Resolver::Host => Ok(clean(&std::path::absolute(path)?)),
+            Resolver::Identity { .. } => Ok(clean(&Path::new("/").join(path))),
+            Resolver::Session(confinement) => {
                 resolve_parents(confinement, &confinement.sandbox.workspace.join(path))
             }
         }

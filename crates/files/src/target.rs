@@ -28,13 +28,14 @@ pub enum FsTarget {
 
 /// The file operations of one [`FsTarget`], on the thread that has its identity.
 pub struct FileOps {
-    pub(crate) scope: Scope,
+    pub(crate) resolver: Resolver,
     pub(crate) accounts: Accounts,
     pub(crate) lost: Vec<LostArea>,
     pub(crate) reserve: Reserve,
 }
 
-pub(crate) enum Scope {
+/// How the paths of a request are resolved.
+pub(crate) enum Resolver {
     Host,
     Identity { home: PathBuf },
     Session(Confinement),
@@ -59,28 +60,28 @@ impl FsTarget {
 
     fn enter(self, reserve: Reserve) -> Result<FileOps> {
         let mut lost = Vec::new();
-        let (scope, mapping) = match self {
-            Self::Host => (Scope::Host, None),
+        let (resolver, mapping) = match self {
+            Self::Host => (Resolver::Host, None),
             Self::Identity { uid, gid } => {
                 let account = User::from_uid(uid.into()).ok().flatten();
                 Credentials::of_account(uid, gid, account.as_ref()).assume()?;
                 let home = account.map(|account| account.dir).filter(|home| home.is_absolute());
-                (Scope::Identity { home: home.unwrap_or("/".into()) }, None)
+                (Resolver::Identity { home: home.unwrap_or("/".into()) }, None)
             }
             Self::Session(sandboxed) => {
                 lost = (sandboxed.find_lost)();
                 sandboxed.credentials()?.assume()?;
                 let mapping = sandboxed.mapping();
-                (Scope::Session(Confinement::new(sandboxed)?), mapping)
+                (Resolver::Session(Confinement::new(sandboxed)?), mapping)
             }
         };
-        Ok(FileOps { scope, accounts: Accounts::new(mapping), lost, reserve })
+        Ok(FileOps { resolver, accounts: Accounts::new(mapping), lost, reserve })
     }
 }
 
 impl FileOps {
     pub(crate) fn confinement(&self) -> Option<&Confinement> {
-        if let Scope::Session(confinement) = &self.scope { Some(confinement) } else { None }
+        if let Resolver::Session(confinement) = &self.resolver { Some(confinement) } else { None }
     }
 
     /// Fails once the session is gone. Long operations call it as they go.

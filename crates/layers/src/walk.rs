@@ -1,9 +1,8 @@
 //! Reads a stack of layers as a list of changes to what lies beneath, in name order, parents first.
 //!
-//! With `lookup`, it interprets how an overlay records
-//! deletions, replaced directories and
-//! renamed ones. The content of a renamed directory is still beneath, under its old name; the walk
-//! lists it under the new one. Only the upper layer can hold a rename: see `materialize_renames`.
+//! With `lookup`, it interprets how an overlay records deletions, replaced directories and renamed ones.
+//! The content of a renamed directory is still beneath, under its old name; the walk lists it under the
+//! new one. Only the upper layer can hold a rename: see `materialize_renames`.
 
 use std::ffi::{OsStr, OsString};
 use std::io;

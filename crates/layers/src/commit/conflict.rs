@@ -145,8 +145,7 @@ impl<'a> Conflicts<'a> {
 
     /// All the paths that conflict.
     pub fn finish(mut self) -> BTreeSet<PathBuf> {
-        let deleted =
-            self.missing_originals.into_iter().filter(|(_, fingerprint)| !self.removed.contains(fingerprint));
+        let deleted = self.missing_originals.into_iter().filter(|(_, key)| !self.removed.contains(key));
         self.found.extend(deleted.map(|(path, _)| path));
         self.found
     }

@@ -13,14 +13,14 @@ use crate::attributes::Attributes;
 use crate::directory::{Directory, Need};
 use crate::fingerprint::Fingerprint;
 
-struct Level {
+struct UndoDirectory {
     /// Absent if the commit did not get to make it, or is yet to bring it back.
     directory: Option<Directory>,
     was_touched: bool,
 }
 
 pub fn undo(workspace: Directory, stage: &Directory, steps: &[Step]) -> io::Result<()> {
-    let mut stack = vec![Level { directory: Some(workspace), was_touched: false }];
+    let mut stack = vec![UndoDirectory { directory: Some(workspace), was_touched: false }];
     let mut flush = Flush::default();
     for step in steps.iter().rev() {
         let level = stack.last_mut().ok_or_else(|| io::Error::other("the journal is malformed"))?;
@@ -28,7 +28,7 @@ pub fn undo(workspace: Directory, stage: &Directory, steps: &[Step]) -> io::Resu
             (Step::Leave(name), here) => {
                 let directory =
                     here.as_ref().map(|here| here.child(name, Need::Write)).transpose()?.flatten();
-                stack.push(Level { directory, was_touched: false });
+                stack.push(UndoDirectory { directory, was_touched: false });
             }
             (Step::Enter(_, times), here) => {
                 if let Some(here) = here.as_ref().filter(|_| level.was_touched) {
