@@ -247,6 +247,10 @@ fn create_and_delete_leak_nothing() {
             fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().count(),
         )
     };
+    // The first job that outlives its run starts the drain, whose socket the daemon keeps.
+    let first = daemon.session_on(&path);
+    first.ok("sleep 300 &");
+    first.delete("").json(200);
     eventually("only the fork server is left", || matches!(inventory(), (1, 0, ..)));
     let before = inventory();
     for round in 0..200 {

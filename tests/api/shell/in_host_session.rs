@@ -95,6 +95,10 @@ fn a_run_that_locks_its_output_spares_the_next() {
 fn sessions_and_commands_leave_nothing_behind() {
     let daemon = Daemon::builder().args(["--pool-size", "0"]).start_with(Shell::Bash);
     let count = |path: &str| fs::read_dir(format!("/proc/{}/{path}", daemon.pid())).unwrap().count();
+    // This starts the watchdog and the drain, whose sockets the daemon keeps.
+    let first = daemon.runner(Route::Session);
+    first.ok("sleep 300 &");
+    daemon.delete(&first.url).json(200);
     let descriptors = count("fd");
     for _ in 0..30 {
         let session = daemon.runner(Route::Session);
