@@ -29,7 +29,7 @@ pub enum Request {
     },
     /// Replaces an overlay whose layer must never be written again, unless a file on it is open
     /// for writing. `old` says how to put it back. The reply is `Mounted`.
-    Freeze {
+    RotateUpper {
         index: usize,
         new: Mount,
         old: Mount,
@@ -84,7 +84,7 @@ pub enum Reply {
     Done,
     Home(PathBuf),
     /// Carries the root directory, each mount, and the tmpfs of each of those `in_memory`.
-    /// After a swap or a freeze it carries none if init could not open them.
+    /// After a swap or a rotation it carries none if init could not open them.
     Mounted {
         in_memory: Vec<usize>,
         changed: bool,

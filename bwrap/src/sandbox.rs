@@ -188,7 +188,7 @@ impl Sandbox {
         self.check_room_for_view()?;
         // Init cannot release the old overlay while the daemon's view has an fd on it.
         drop(self.lock_view().take());
-        self.replace_view(self.call(Request::Freeze { index, new, old }).await?).await
+        self.replace_view(self.call(Request::RotateUpper { index, new, old }).await?).await
     }
 
     /// Fails before a change of mounts if the daemon has too few free fds to receive the new view.
@@ -198,7 +198,7 @@ impl Sandbox {
         spares.map(drop).context("open the sandbox's mounts").map_err(|error| before_any_change(&error))
     }
 
-    /// Takes the reply to a swap or a freeze, and returns whether the mounts changed.
+    /// Takes the reply to a swap or a rotation, and returns whether the mounts changed.
     async fn replace_view(&self, answer: Answer) -> io::Result<bool> {
         let (Reply::Mounted { in_memory, changed }, fds) = answer else { return Err(unexpected()) };
         if let Some(fds) = fds.ok().filter(|fds| !fds.is_empty()) {

@@ -123,7 +123,7 @@ impl<'a> Mounts<'a> {
         Ok(())
     }
 
-    /// As `Request::Freeze`. Returns whether the new mount is in place.
+    /// As `Request::RotateUpper`. Returns whether the new mount is in place.
     pub fn freeze(&mut self, index: usize, new: &Mount, old: &Mount) -> bool {
         // The kernel refuses this while any file is open for writing, even one in transit on a socket.
         if mounting::reconfigure(&self.attached[index].mount, Some("ro")).is_err() {

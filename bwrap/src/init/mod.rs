@@ -204,7 +204,7 @@ impl<'a> Init<'a> {
                 }
                 return Ok(Some(self.describe_change(true)));
             }
-            Request::Freeze { index, new, old } => {
+            Request::RotateUpper { index, new, old } => {
                 let changed = self.mounts.freeze(index, &new, &old);
                 return Ok(Some(self.describe_change(changed)));
             }
@@ -213,7 +213,7 @@ impl<'a> Init<'a> {
             Request::Spawn(..) if self.is_half_attached => {
                 return Err(io::Error::other("the sandbox lacks some of its mounts"));
             }
-            // The child would freeze before its exec, for which init waits.
+            // The child would be frozen before its exec, for which init waits.
             Request::Spawn(..) if matches!(self.pause, Some(Pause::Frozen { .. })) => {
                 return Err(io::Error::other("the sandbox is paused"));
             }
