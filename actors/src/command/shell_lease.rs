@@ -1,101 +1,88 @@
-//! One run in a shell session on the host, on a shell that the session's actor has lent.
-
-use std::sync::Arc;
+//! What a shell session on the host does at each stage of a run. The run itself, with its timeout, is
+//! `ShellLease::run` in `execd_shell`.
 
 use execd_budget::Reservation;
-use execd_shell::{Ending, HostExecutor, Launcher, Output, Script, Shell, Snapshot, StopReason};
+use execd_shell::{Ending, HostShellExecutor, LeaseId, Outcome, Output, RunHooks, ShellLease, StopSignal};
 use execd_sys::failpoint;
 use ractor::ActorRef;
-use tokio::sync::oneshot;
 
-use super::shell_session::{Message, Origin, ShellRun, Started};
+use super::shell_session::{Message, ShellRun, Started};
 use crate::error::Error;
+use crate::host_writes;
 use crate::metrics::Timer;
 
-/// The use of a shell: the session's own, which goes back when this is dropped, or a spare one.
-pub(super) struct Loan {
-    pub origin: Arc<Origin>,
-    pub actor: ActorRef<Message>,
-    pub is_own: bool,
-    pub launcher: Arc<Launcher<HostExecutor>>,
-    pub shell: Option<Shell<HostExecutor>>,
-    pub snapshot: Option<Snapshot>,
-    /// Among the session's runs, and among all.
-    pub slots: Option<[Reservation; 2]>,
+/// `slots` count the run among its session's runs, and among all.
+pub(super) async fn run_to_end(
+    actor: ActorRef<Message>,
+    mut lease: ShellLease<HostShellExecutor>,
+    slots: [Reservation; 2],
+    run: ShellRun,
+    started: Started,
+    stop: &StopSignal,
+) {
+    if started.is_closed() {
+        // The client left while the run waited. The slots must be free before the next run is tried.
+        drop(slots);
+        return lease.give_back();
+    }
+    let mut hooks = HostRun {
+        actor,
+        lease: lease.id(),
+        started: Some(started),
+        slots: Some(slots),
+        timer: Some(Timer::start_on_host("run_in_session")),
+    };
+    lease.run(run.script, run.timeout, stop, &mut hooks).await;
+    // A delete waits for this task, and has no use for the shell's state.
+    tokio::select! {
+        biased;
+        () = stop.requested() => {}
+        () = lease.save_and_give_back() => {}
+    }
 }
 
-impl Loan {
-    pub async fn run_to_end(mut self, mut run: ShellRun, started: Started) {
-        if started.is_closed() {
-            return;
-        }
-        let (deleting, timer) = (self.origin.deleting.clone(), Timer::start_on_host("run_in_session"));
-        // The actor must hear of the end before the client does, or the client's next run would
-        // count as overlapping this one.
-        match self.begin(&mut run.script).await {
-            Ok((shell, (output, mut finish))) => {
-                drop((started.send(Ok(output)), run.script));
-                failpoint::hit("shell-run");
-                let ending = tokio::select! {
-                    biased;
-                    ending = shell.finished() => ending,
-                    () = deleting.cancelled() => Ending::Stopped(StopReason::Interrupted),
-                    () = finish.closed() => Ending::Stopped(StopReason::Interrupted),
-                    () = tokio::time::sleep(run.timeout), if !run.timeout.is_zero() => {
-                        Ending::Stopped(StopReason::Timeout)
-                    }
-                };
-                if matches!(ending, Ending::Stopped(_)) {
-                    shell.stop().await;
-                }
-                timer.finish(ending == Ending::Exit(0));
-                self.announce_end();
-                drop(finish.send(ending.into()));
-            }
-            Err(error) => {
-                self.announce_end();
-                drop(started.send(Err(error)));
-            }
-        }
-        if let Some(shell) = &mut self.shell
-            && let Some(Some(snapshot)) = deleting.run_until_cancelled(shell.settle()).await
-        {
-            self.snapshot = Some(snapshot);
+struct HostRun {
+    actor: ActorRef<Message>,
+    lease: LeaseId,
+    started: Option<Started>,
+    slots: Option<[Reservation; 2]>,
+    timer: Option<Timer>,
+}
+
+impl HostRun {
+    fn answer(&mut self, result: Result<Output, Error>) {
+        if let Some(started) = self.started.take() {
+            let _ = started.send(result);
         }
     }
 
-    async fn begin(
-        &mut self,
-        script: &mut Script,
-    ) -> Result<(&mut Shell<HostExecutor>, (Output, oneshot::Sender<execd_shell::Outcome>)), Error> {
-        let shell = match self.shell.take().filter(Shell::is_ready) {
-            Some(shell) => shell,
-            None => {
-                self.launcher.resume(&self.origin.directory, self.snapshot.as_ref(), !self.is_own).await?
-            }
-        };
-        let shell = self.shell.insert(shell);
-        let begun = shell.begin(script).await?;
-        Ok((shell, begun))
-    }
-
-    fn announce_end(&mut self) {
-        crate::host_writes::record_anywhere();
+    fn announce_end(&mut self, succeeded: bool) {
+        if let Some(timer) = self.timer.take() {
+            timer.finish(succeeded);
+        }
+        host_writes::record_anywhere();
         self.slots = None;
-        if self.is_own {
-            drop(self.actor.cast(Message::Saving));
-        }
+        let _ = self.actor.cast(Message::RunEnding(self.lease));
     }
 }
 
-impl Drop for Loan {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            // Nothing watches the run's processes any more.
-            drop(self.actor.cast(Message::Delete));
-        } else if self.is_own {
-            let shell = self.shell.take().filter(Shell::is_ready);
-            drop(self.actor.cast(Message::ShellBack(shell.map(Box::new), self.snapshot.take())));
-        }
+impl RunHooks for HostRun {
+    fn failed_to_start(&mut self, error: execd_shell::Error) {
+        self.announce_end(false);
+        self.answer(Err(error.into()));
+    }
+
+    fn started(&mut self, output: Output) {
+        self.answer(Ok(output));
+        failpoint::hit("shell-run");
+    }
+
+    fn stopping(&mut self) {
+        let _ = self.actor.cast(Message::RunEnding(self.lease));
+    }
+
+    async fn ended(&mut self, ending: Ending) -> Outcome {
+        self.announce_end(ending == Ending::Exit(0));
+        ending.into()
     }
 }

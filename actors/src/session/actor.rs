@@ -1,296 +1,110 @@
-//! The session actor's state and mailbox. No handler waits for anything.
+//! The session's actor. Its state is private to this file, and no handler waits for anything.
 
+use std::io;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use execd_shell::{Ending, Launcher, Shell, Snapshot, StopReason};
-use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
+use execd_budget::Reservation;
+use execd_shell::{Ending, Launcher, LeaseId, MainShell, ShellLease, StopReason};
+use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use super::admission::{Admission, Gate, Lease, Waiter, Work};
-use super::checkpoints::{self, Checkpoints};
-use super::ending::Cause;
+use super::admission::{Admission, Gate, Waiter, Work};
+use super::cancel::Cancel;
+use super::checkpoints::Checkpoints;
+use super::ending::{self, Cause, Disposal, EndPlan};
 use super::finished::FinishedRuns;
-use super::live::{Live, Seat};
+use super::live::Live;
+use super::message::{Message, Reply};
 use super::meter::Meter;
 use super::mounts::SessionMounts;
 use super::refresh::{self, Refreshed};
 use super::run::Run;
 use super::shared::Shared;
 use super::terminal::ActivityGuard;
-use super::{Status, Summary};
+use super::{Inner, Session, Status, Summary};
 use crate::error::Error;
-use crate::host_writes;
-use crate::store::{Manifest, SessionDirectory};
+use crate::pool::{ReadySandbox, SessionPlan};
+use crate::store::{Manifest, SessionDirectory, Stored};
+use crate::{host_writes, metrics};
 
-pub type Reply<T> = RpcReplyPort<Result<T, Error>>;
-
-pub enum Message {
-    Admit(Work, Reply<Admission>),
-    /// An admission was dropped.
-    Leave,
-    /// The manifest is written.
-    Recorded(std::io::Result<()>),
-    Refreshed(Refreshed),
-    /// The daemon has written on the host since this generation.
-    HostWritten(u64),
-    /// A waiter has given up.
-    Review,
-    /// The run on the session's own shell has ended, or is being stopped.
-    ShellFinishing,
-    RunEnded(Uuid),
-    ShellBack(Option<Box<Shell>>, Option<Snapshot>),
-    FindRun(Uuid, Reply<Arc<Run>>),
-    /// Exclusive work has changed the layers and, with a launcher, the sandbox.
-    SetMounts(SessionMounts, Option<Arc<Launcher>>, Reply<()>),
-    UseCheckpoints(checkpoints::CheckpointOp),
-    SeatTerminal(Reply<ActivityGuard>),
-    /// A `ActivityGuard` was dropped.
-    TerminalLeft,
-    End(Cause, Reply<()>),
-}
-
-pub struct State {
-    pub id: Uuid,
-    pub shared: Arc<Shared>,
-    pub manifest: Manifest,
-    pub directory: Option<Arc<SessionDirectory>>,
-    pub checkpoints: Checkpoints,
-    pub damage: Option<String>,
-    pub live: Option<Live>,
+struct State {
+    id: Uuid,
+    shared: Arc<Shared>,
+    manifest: Manifest,
+    directory: Option<Arc<SessionDirectory>>,
+    checkpoints: Checkpoints,
+    /// Why some layers of a session that was found on disk could not be loaded.
+    damage: Option<String>,
+    /// `None` once the session has ended.
+    live: Option<Live>,
+    /// Whether the manifest is being written.
     recording: bool,
     refreshing: bool,
     /// Present while the session may have processes besides its idle shell.
     host_write_follower: Option<AbortOnDropHandle<()>>,
-    pub meter: Arc<Meter>,
+    meter: Arc<Meter>,
     gate: Gate<Waiter>,
-    pub running: Vec<Arc<Run>>,
+    running: Vec<Arc<Run>>,
     finished: FinishedRuns,
     /// How many terminals have a shell running here.
-    pub terminals: usize,
-    pub deleted: CancellationToken,
+    terminals: usize,
+    cancel: Cancel,
     /// When work last ended or, for an ended session, when it is to be removed.
-    pub clock: Instant,
-    pub summary: Summary,
+    clock: Instant,
+    summary: Summary,
     published: watch::Sender<Summary>,
 }
 
-impl State {
-    pub fn new(
-        id: Uuid,
-        shared: Arc<Shared>,
-        manifest: Manifest,
-        directory: Option<SessionDirectory>,
-        footing: SessionMounts,
-        max_bytes: u64,
-    ) -> Self {
-        let summary = Summary {
-            status: Status::Active,
-            ended_by: None,
-            last_run_at: manifest.created_at,
-            expires: None,
-            working: false,
-            activity: 0,
-            fresh_generation: host_writes::generation(),
-            frozen_bytes: Checkpoints::default().bytes_with(&footing),
-            footing: Arc::new(footing),
-        };
-        let published = watch::Sender::new(summary.clone());
-        Self {
-            id,
-            shared,
-            manifest,
-            directory: directory.map(Arc::new),
-            checkpoints: Checkpoints::default(),
-            damage: None,
-            live: None,
-            recording: false,
-            refreshing: false,
-            host_write_follower: None,
-            meter: Arc::new(Meter::new(published.subscribe(), max_bytes)),
-            gate: Gate::new(),
-            running: Vec::new(),
-            finished: FinishedRuns::default(),
-            terminals: 0,
-            deleted: CancellationToken::new(),
-            clock: Instant::now(),
-            published,
-            summary,
-        }
+/// Starts the actor of a new session.
+pub async fn start(
+    shared: Arc<Shared>,
+    manifest: Manifest,
+    plan: Arc<SessionPlan>,
+    built: ReadySandbox,
+    slot: Reservation,
+) -> io::Result<Session> {
+    let mounts = SessionMounts::new(built.layers, Some((built.launcher.executor(), &plan)));
+    let mut state = State::new(built.id, shared, manifest, built.directory, mounts, plan.layer_max_bytes);
+    if built.snapshot.is_some() {
+        // A fork's shell has looked its directory up. Other overlays have read nothing yet.
+        state.summary.fresh_generation = built.generation;
     }
-
-    pub fn subscribe(&self) -> watch::Receiver<Summary> {
-        self.published.subscribe()
-    }
-
-    pub fn publish(&mut self) {
-        let idle_timeout = self.manifest.spec.idle_timeout;
-        self.summary.working = self.gate.is_in_use() || !self.running.is_empty() || self.terminals > 0;
-        self.summary.expires = match self.summary.status {
-            _ if self.summary.working => None,
-            Status::Active => (!idle_timeout.is_zero()).then(|| self.clock + idle_timeout),
-            _ => Some(self.clock),
-        };
-        self.published.send_replace(self.summary.clone());
-    }
-
-    pub fn ended(&self) -> Error {
-        Error::Ended(self.summary.ended_by.as_deref().unwrap_or_default().into())
-    }
-
-    pub fn weigh_frozen(&mut self) {
-        self.summary.frozen_bytes = self.checkpoints.bytes_with(&self.summary.footing);
-    }
-
-    fn set_mounts(
-        &mut self,
-        footing: SessionMounts,
-        launcher: Option<Arc<Launcher>>,
-        myself: &ActorRef<Message>,
-    ) {
-        if let Some((live, launcher)) = self.live.as_mut().zip(launcher) {
-            let old = std::mem::replace(&mut live.launcher, launcher);
-            live.plan = footing.plan.clone().expect("a new sandbox has its plan");
-            live.watch_for_death(myself.clone());
-            old.sandbox.kill();
-        }
-        self.summary.footing = Arc::new(footing);
-        self.weigh_frozen();
-        self.publish();
-    }
-
-    /// Stops all that is running for as long as urgent work waits.
-    fn make_way(&mut self) {
-        if self.gate.has_urgent_waiter() {
-            self.interrupt_all();
-        }
-    }
-
-    fn interrupt_all(&mut self) {
-        self.running.iter().for_each(|run| run.demand(Ending::Stopped(StopReason::Interrupted)));
-        std::mem::take(&mut self.deleted).cancel();
-    }
-
-    fn note_activity(&mut self) {
-        self.summary.activity += 1;
-        if self.live.is_some() {
-            self.clock = Instant::now();
-        }
-    }
-
-    /// Starts a refresh if the overlays are stale, and returns whether it did.
-    fn begin_refresh(&mut self, myself: &ActorRef<Message>) -> bool {
-        let generation = host_writes::generation();
-        let footing = self.summary.footing.clone();
-        let Some(live) = self.live.as_mut().filter(|_| footing.is_stale(self.summary.fresh_generation))
-        else {
-            self.summary.fresh_generation = generation;
-            return false;
-        };
-        let lease = live.lend(myself, true);
-        let is_alone = !self.gate.has_admitted();
-        let actor = myself.clone();
-        tokio::spawn(async move { refresh::before_work(actor, &footing, lease, is_alone).await });
-        self.refreshing = true;
-        true
-    }
-
-    /// Waits for the next host write. Before that, it refreshes if a write since `unseen_after` concerns the session.
-    fn follow_host_writes(&mut self, myself: &ActorRef<Message>, unseen_after: u64) {
-        let generation = host_writes::generation();
-        let footing = &self.summary.footing;
-        let is_stale = footing.is_stale(unseen_after);
-        let stale = footing.sandbox.upgrade().filter(|_| is_stale);
-        self.host_write_follower = (self.live.is_some() && footing.overlays().next().is_some())
-            .then(|| refresh::follow_host_writes(myself.clone(), stale, generation));
-    }
-
-    /// `refreshed` is a refresh that has only just ended.
-    fn admit_waiters(&mut self, myself: &ActorRef<Message>, mut refreshed: Option<Refreshed>) {
-        while !self.recording && !matches!(self.live, Some(Live { seat: Seat::Saving, .. })) {
-            if self.refreshing && self.live.is_some() {
-                return;
-            }
-            let Some(next) = self.gate.peek(|waiter| waiter.reply.is_closed()) else { return };
-            // A reset or a rollback mounts new overlays.
-            let is_served = matches!(next.work, Work::Urgent)
-                || refreshed.as_ref().is_some_and(|refreshed| next.generation <= refreshed.generation);
-            if !is_served && self.begin_refresh(myself) {
-                return;
-            }
-            let Some(Waiter { work, reply, .. }) = self.gate.admit() else { return };
-            let failed = refreshed.take_if(|refreshed| refreshed.is_complete.is_err());
-            if let Some(Refreshed { is_complete: Err(error), .. }) = failed
-                && self.live.is_some()
-                && !matches!(work, Work::Urgent)
-            {
-                self.gate.leave();
-                let _ = reply.send(Err(error.into()));
-                continue;
-            }
-            self.note_activity();
-            if self.host_write_follower.is_none() {
-                self.follow_host_writes(myself, self.summary.fresh_generation);
-            }
-            let mut admission = Admission {
-                actor: myself.clone(),
-                footing: self.summary.footing.clone(),
-                _directory: self.directory.clone(),
-                damage: self.damage.clone(),
-                sandbox: self.live.as_ref().map(|live| live.launcher.sandbox.clone()),
-                lease: None,
-                deleted: self.deleted.clone(),
-            };
-            drop(reply.send(self.equip(work, myself).map(|lease| {
-                admission.lease = lease;
-                admission
-            })));
-        }
-    }
-
-    fn equip(&mut self, work: Work, myself: &ActorRef<Message>) -> Result<Option<Lease>, Error> {
-        let limit = self.shared.settings.get().max_runs_per_session;
-        match (work, &mut self.live) {
-            (Work::Shared, _) | (Work::Exclusive, None) => Ok(None),
-            (Work::Exclusive, Some(live)) => Ok(Some(live.lend(myself, true))),
-            (Work::Run(_) | Work::Urgent, None) => Err(self.ended()),
-            (Work::Urgent, Some(live)) => {
-                let lease = live.lend(myself, true);
-                // Background runs hold no admission.
-                self.interrupt_all();
-                Ok(Some(lease))
-            }
-            (Work::Run(_), _) if self.running.len() >= limit => Err(Error::TooMany(format!(
-                "max_runs_per_session ({limit}) is reached; wait for a run or stop one"
-            ))),
-            (Work::Run(run), Some(live)) => {
-                let lease = live.lend(myself, !run.is_background());
-                self.summary.last_run_at = SystemTime::now();
-                self.running.push(run);
-                Ok(Some(lease))
-            }
-        }
-    }
-
-    fn retire(&mut self, id: Uuid) {
-        let Some(run) = self.running.extract_if(.., |run| run.id == id).next() else { return };
-        self.summary.last_run_at = SystemTime::now();
-        self.note_activity();
-        self.finished.add(run);
-    }
+    let main_shell = MainShell::new(built.shell, built.snapshot);
+    state.live = Some(Live::new(built.launcher, plan.workspace(), main_shell, slot));
+    spawn(state).await
 }
 
-/// Transfers must also give up after a panic.
-impl Drop for State {
-    fn drop(&mut self) {
-        self.deleted.cancel();
-    }
+/// Starts an actor that serves the layers of a session whose sandbox is gone.
+pub async fn start_retained(shared: Arc<Shared>, stored: Stored, reason: &str) -> io::Result<Session> {
+    let Stored { id, manifest, directory, layers, damage } = stored;
+    let left = manifest.retained_until.and_then(|until| until.duration_since(SystemTime::now()).ok());
+    let mut state =
+        State::new(id, shared, manifest, Some(directory), SessionMounts::new(layers, None), u64::MAX);
+    state.damage = damage;
+    state.mark_ended(Status::Destroyed, reason, left.unwrap_or_default());
+    spawn(state).await
 }
 
-pub struct SessionActor;
+async fn spawn(state: State) -> io::Result<Session> {
+    let id = state.id;
+    let shared = state.shared.clone();
+    let manifest = state.manifest.clone();
+    let summary = state.published.subscribe();
+    let meter = state.meter.clone();
+    let after_panic = shared.clone();
+    let actor = shared
+        .supervisor
+        .spawn(SessionActor, state, move || Session::recover_layers(after_panic, id))
+        .await?;
+    let session = Session(Arc::new(Inner { id, manifest, shared, actor, summary, meter }));
+    session.0.shared.registry.insert(id, session.clone());
+    Ok(session)
+}
+
+struct SessionActor;
 
 impl Actor for SessionActor {
     type Msg = Message;
@@ -303,9 +117,10 @@ impl Actor for SessionActor {
         mut state: State,
     ) -> Result<State, ActorProcessingErr> {
         if let Some(live) = &mut state.live {
-            if matches!(&live.seat, Seat::Free(Some(shell)) if !shell.is_ready()) {
-                tokio::spawn(live.lend(&myself, true).settle());
-                live.seat = Seat::Saving;
+            if live.main_shell.is_starting() {
+                let lease = live.lend(&myself);
+                live.main_shell.mark_saving(lease.id());
+                tokio::spawn(lease.save_and_give_back());
             }
             if let Some(directory) = state.directory.clone() {
                 // Work waits for this, so that nothing is written to a layer that a restart would not find.
@@ -331,11 +146,8 @@ impl Actor for SessionActor {
         let mut refreshed = None;
         match message {
             Message::Admit(work, reply) => state.gate.join(work, reply, &state.shared.settings.get()),
-            Message::Leave => {
-                state.gate.leave();
-                state.note_activity();
-            }
-            Message::Review => {}
+            Message::Leave => state.leave(),
+            Message::WaiterLeft => {}
             Message::Refreshed(outcome) => {
                 state.refreshing = false;
                 if matches!(outcome.is_complete, Ok(true)) {
@@ -352,33 +164,35 @@ impl Actor for SessionActor {
                     tracing::warn!(id = %state.id, %error, "the session is not recorded yet; trying again");
                 }
             }
-            Message::RunEnded(id) => state.retire(id),
-            Message::ShellFinishing => {
-                if let Some(Live { seat: seat @ Seat::Lent, .. }) = &mut state.live {
-                    *seat = Seat::Saving;
+            Message::RunStopping(lease) => state.mark_saving(lease),
+            Message::RunEnded { id, lease, was_admitted } => {
+                state.mark_saving(lease);
+                state.finish_run(id);
+                if was_admitted {
+                    state.leave();
                 }
             }
-            Message::ShellBack(shell, snapshot) => {
+            Message::ShellReturned(shell) => {
                 if let Some(live) = &mut state.live {
-                    (live.seat, live.snapshot) = (Seat::Free(shell), snapshot);
+                    live.main_shell.take_back(shell);
                 }
             }
             Message::FindRun(id, reply) => {
-                let run =
-                    state.running.iter().find(|run| run.id == id).cloned().or_else(|| state.finished.get(id));
-                drop(reply.send(run.ok_or_else(|| Error::NotFound(format!("the session has no run {id}")))));
+                let _ = reply.send(state.find_run(id));
             }
-            Message::SetMounts(footing, launcher, reply) => {
-                state.set_mounts(footing, launcher, &myself);
-                drop(reply.send(Ok(())));
+            Message::SetMounts(mounts, launcher, reply) => {
+                state.set_mounts(mounts, launcher, &myself);
+                let _ = reply.send(Ok(()));
             }
-            Message::UseCheckpoints(work) => {
+            Message::UseCheckpoints(operation) => {
                 // A dead session keeps its checkpoints, for forks.
-                let ended = (state.summary.status == Status::Destroyed).then(|| state.ended());
-                work(ended.map_or(Ok(&mut state.checkpoints), Err));
-                state.weigh_frozen();
+                let ended = (state.summary.status == Status::Destroyed).then(|| state.summary.ended_error());
+                operation(ended.map_or(Ok(&mut state.checkpoints), Err));
+                state.update_lower_bytes();
             }
-            Message::SeatTerminal(reply) => drop(reply.send(state.seat_terminal(&myself))),
+            Message::AddTerminal(reply) => {
+                let _ = reply.send(state.add_terminal(&myself));
+            }
             Message::TerminalLeft => {
                 state.terminals -= 1;
                 state.note_activity();
@@ -393,8 +207,321 @@ impl Actor for SessionActor {
             }
         }
         state.admit_waiters(&myself, refreshed);
-        state.make_way();
+        // After every message, since the work ahead of an urgent waiter may only just have been admitted.
+        if state.gate.has_urgent_waiter() {
+            state.interrupt_all();
+        }
         state.publish();
         Ok(())
+    }
+}
+
+impl State {
+    fn new(
+        id: Uuid,
+        shared: Arc<Shared>,
+        manifest: Manifest,
+        directory: Option<SessionDirectory>,
+        mounts: SessionMounts,
+        max_bytes: u64,
+    ) -> Self {
+        let summary = Summary {
+            status: Status::Active,
+            ended_by: None,
+            last_run_at: manifest.created_at,
+            expires: None,
+            working: false,
+            activity: 0,
+            fresh_generation: host_writes::generation(),
+            lower_bytes: Checkpoints::default().bytes_with(&mounts),
+            mounts: Arc::new(mounts),
+        };
+        let published = watch::Sender::new(summary.clone());
+        Self {
+            id,
+            shared,
+            manifest,
+            directory: directory.map(Arc::new),
+            checkpoints: Checkpoints::default(),
+            damage: None,
+            live: None,
+            recording: false,
+            refreshing: false,
+            host_write_follower: None,
+            meter: Arc::new(Meter::new(published.subscribe(), max_bytes)),
+            gate: Gate::new(),
+            running: Vec::new(),
+            finished: FinishedRuns::default(),
+            terminals: 0,
+            cancel: Cancel::default(),
+            clock: Instant::now(),
+            published,
+            summary,
+        }
+    }
+
+    fn publish(&mut self) {
+        let idle_timeout = self.manifest.spec.idle_timeout;
+        self.summary.working = self.gate.is_in_use() || !self.running.is_empty() || self.terminals > 0;
+        self.summary.expires = match self.summary.status {
+            _ if self.summary.working => None,
+            Status::Active => (!idle_timeout.is_zero()).then(|| self.clock + idle_timeout),
+            _ => Some(self.clock),
+        };
+        self.published.send_replace(self.summary.clone());
+    }
+
+    fn note_activity(&mut self) {
+        self.summary.activity += 1;
+        if self.live.is_some() {
+            self.clock = Instant::now();
+        }
+    }
+
+    fn update_lower_bytes(&mut self) {
+        self.summary.lower_bytes = self.checkpoints.bytes_with(&self.summary.mounts);
+    }
+
+    fn set_mounts(
+        &mut self,
+        mounts: SessionMounts,
+        launcher: Option<Arc<Launcher>>,
+        myself: &ActorRef<Message>,
+    ) {
+        if let Some((live, launcher)) = self.live.as_mut().zip(launcher) {
+            let plan = mounts.plan.as_ref().expect("a new sandbox has its plan");
+            live.replace_sandbox(launcher, plan.workspace(), myself.clone());
+        }
+        self.summary.mounts = Arc::new(mounts);
+        self.update_lower_bytes();
+        self.publish();
+    }
+
+    fn add_terminal(&mut self, myself: &ActorRef<Message>) -> Result<ActivityGuard, Error> {
+        let launcher = self.live.as_ref().ok_or_else(|| self.summary.ended_error())?.launcher().clone();
+        self.terminals += 1;
+        Ok(ActivityGuard::new(myself.clone(), launcher))
+    }
+}
+
+/// Admission, and the refresh that may have to come before it.
+impl State {
+    /// Admits waiters in their order of arrival, until one must wait. `refreshed` is a refresh that has
+    /// only just ended. It serves the waiters that arrived before it began, even if the session is still stale.
+    fn admit_waiters(&mut self, myself: &ActorRef<Message>, mut refreshed: Option<Refreshed>) {
+        while !self.is_admission_paused() {
+            let Some(next) = self.gate.peek(|waiter| waiter.reply.is_closed()) else { return };
+            // A reset or a rollback mounts new overlays, so it needs no refresh, and ignores a failed one.
+            let is_urgent = matches!(next.work, Work::Urgent);
+            let was_refreshed = refreshed.as_ref().is_some_and(|done| next.generation <= done.generation);
+            if !is_urgent && !was_refreshed && self.refresh_if_stale(myself) {
+                return;
+            }
+            let Some(Waiter { work, reply, .. }) = self.gate.admit() else { return };
+            // A failed refresh is reported to one waiter. The next starts another.
+            let failure =
+                refreshed.take_if(|done| done.is_complete.is_err()).and_then(|done| done.is_complete.err());
+            let answer = match failure {
+                Some(error) if self.live.is_some() && !is_urgent => {
+                    self.gate.leave();
+                    Err(error.into())
+                }
+                _ => self.admit(work, myself),
+            };
+            let _ = reply.send(answer);
+        }
+    }
+
+    fn is_admission_paused(&self) -> bool {
+        self.recording
+            || self.live.as_ref().is_some_and(|live| self.refreshing || live.main_shell.is_saving())
+    }
+
+    /// Starts a refresh if the overlays are stale, and returns whether it did.
+    fn refresh_if_stale(&mut self, myself: &ActorRef<Message>) -> bool {
+        // Read first, so that a write during the check is not taken as seen.
+        let generation = host_writes::generation();
+        let mounts = &self.summary.mounts;
+        let Some(live) = self.live.as_mut().filter(|_| mounts.is_stale(self.summary.fresh_generation)) else {
+            self.summary.fresh_generation = generation;
+            return false;
+        };
+        let is_alone = !self.gate.has_admitted();
+        tokio::spawn(refresh::before_work(myself.clone(), mounts.clone(), live.lend(myself), is_alone));
+        self.refreshing = true;
+        true
+    }
+
+    /// Waits for the next host write. Before that, it refreshes if a write since `unseen_after` concerns the session.
+    fn follow_host_writes(&mut self, myself: &ActorRef<Message>, unseen_after: u64) {
+        let generation = host_writes::generation();
+        let mounts = &self.summary.mounts;
+        let is_stale = mounts.is_stale(unseen_after);
+        let stale = mounts.sandbox.upgrade().filter(|_| is_stale);
+        self.host_write_follower = (self.live.is_some() && mounts.overlays().next().is_some())
+            .then(|| refresh::follow_host_writes(myself.clone(), stale, generation));
+    }
+
+    /// For work that the gate has let in. If that is refused after all, its dropped admission sends `Leave`.
+    fn admit(&mut self, work: Work, myself: &ActorRef<Message>) -> Result<Admission, Error> {
+        self.note_activity();
+        if self.host_write_follower.is_none() {
+            self.follow_host_writes(myself, self.summary.fresh_generation);
+        }
+        let mut admission = Admission {
+            actor: Some(myself.clone()),
+            mounts: self.summary.mounts.clone(),
+            _directory: self.directory.clone(),
+            damage: self.damage.clone(),
+            sandbox: self.live.as_ref().map(|live| live.sandbox().clone()),
+            lease: None,
+            cancel: self.cancel.clone(),
+        };
+        admission.lease = self.lend_for(work, myself)?;
+        Ok(admission)
+    }
+
+    /// The shell that `work` comes with, if any. A run counts as running from here on.
+    fn lend_for(&mut self, work: Work, myself: &ActorRef<Message>) -> Result<Option<ShellLease>, Error> {
+        let limit = self.shared.settings.get().max_runs_per_session;
+        match (work, &mut self.live) {
+            (Work::Shared, _) | (Work::Exclusive, None) => Ok(None),
+            (Work::Exclusive, Some(live)) => Ok(Some(live.lend(myself))),
+            (Work::Run(_) | Work::Urgent, None) => Err(self.summary.ended_error()),
+            (Work::Urgent, Some(live)) => {
+                let lease = live.lend(myself);
+                // Background runs hold no admission, so they may still be running.
+                self.interrupt_all();
+                Ok(Some(lease))
+            }
+            (Work::Run(_), _) if self.running.len() >= limit => Err(Error::TooMany(format!(
+                "max_runs_per_session ({limit}) is reached; wait for a run or stop one"
+            ))),
+            (Work::Run(run), Some(live)) => {
+                let lease = if run.is_background() { live.lend_spare(myself) } else { live.lend(myself) };
+                self.summary.last_run_at = SystemTime::now();
+                self.running.push(run);
+                Ok(Some(lease))
+            }
+        }
+    }
+
+    fn leave(&mut self) {
+        self.gate.leave();
+        self.note_activity();
+    }
+}
+
+/// Runs.
+impl State {
+    fn mark_saving(&mut self, lease: LeaseId) {
+        if let Some(live) = &mut self.live {
+            live.main_shell.mark_saving(lease);
+        }
+    }
+
+    fn finish_run(&mut self, id: Uuid) {
+        let Some(run) = self.running.extract_if(.., |run| run.id == id).next() else { return };
+        self.summary.last_run_at = SystemTime::now();
+        self.note_activity();
+        self.finished.add(run);
+    }
+
+    fn find_run(&self, id: Uuid) -> Result<Arc<Run>, Error> {
+        let run = self.running.iter().find(|run| run.id == id).cloned().or_else(|| self.finished.get(id));
+        run.ok_or_else(|| Error::NotFound(format!("the session has no run {id}")))
+    }
+
+    fn stop_runs(&self, ending: &Ending) {
+        self.running.iter().for_each(|run| run.request_stop(ending.clone()));
+    }
+
+    /// Stops the runs and transfers that are in the way of a reset or a rollback.
+    fn interrupt_all(&mut self) {
+        self.stop_runs(&Ending::Stopped(StopReason::Interrupted));
+        self.cancel.cancel_and_reset("the session is being reset or rolled back");
+    }
+}
+
+/// The end of the session.
+impl State {
+    fn mark_ended(&mut self, status: Status, reason: &str, kept_for: Duration) {
+        if status == Status::Dead {
+            tracing::warn!(id = %self.id, cause = reason, "session died");
+        } else {
+            tracing::debug!(id = %self.id, cause = reason, "session ended");
+        }
+        self.summary.status = status;
+        self.summary.ended_by = Some(reason.into());
+        self.summary.activity += 1;
+        self.clock = Instant::now() + kept_for;
+    }
+
+    /// Returns true if nothing is left of the session, so that its actor should stop.
+    fn end(&mut self, cause: Cause, reply: Reply<()>) -> bool {
+        let old_status = self.summary.status;
+        if cause == Cause::Deleted && old_status == Status::Destroyed {
+            let message =
+                format!("session {} is deleted already; `?purge=true` removes its retained layers", self.id);
+            let _ = reply.send(Err(Error::NotFound(message)));
+            return false;
+        }
+        if cause == Cause::Expired && self.summary.expires.is_none_or(|at| at > Instant::now()) {
+            return false;
+        }
+        let Some(EndPlan { reason, retention }) = cause.plan(
+            old_status,
+            &self.manifest.spec,
+            self.directory.is_some(),
+            self.shared.settings.get().retain.0,
+            self.live.as_ref().map(|live| &**live.sandbox()),
+        ) else {
+            return false;
+        };
+        let is_retained = retention.is_some();
+        let (status, kept_for) = retention.unwrap_or((Status::Destroyed, Duration::ZERO));
+
+        if old_status == Status::Active {
+            metrics::count_session_kill(cause.label());
+        }
+        // Before the sandbox is killed, so that its runs know why.
+        self.stop_runs(&cause.run_ending());
+        let gone = self.live.take().map(|live| live.sandbox().gone());
+        self.mark_ended(status, &reason, kept_for);
+        // A dead session still serves diffs, and keeps its checkpoints so that its work can go on in a fork.
+        if status == Status::Destroyed {
+            self.cancel.cancel_and_reset(cause.cancel_reason());
+        }
+        if is_retained {
+            for layer in Arc::make_mut(&mut self.summary.mounts).layers.iter_mut().flatten() {
+                *layer = layer.unmounted();
+            }
+        } else {
+            self.shared.registry.remove(&self.id);
+            // Handles on the session may outlive it, and must not keep its lower layers.
+            self.summary.mounts = Arc::default();
+        }
+        if status == Status::Destroyed {
+            self.checkpoints = Checkpoints::default();
+        }
+        self.update_lower_bytes();
+        self.publish();
+
+        if is_retained {
+            self.shared.registry.retain(self.id, self.clock);
+            let mut manifest = self.manifest.clone();
+            manifest.retained_until = Some(SystemTime::now() + kept_for);
+            ending::tear_down(gone, self.directory.clone(), Disposal::Retain(Box::new(manifest)), reply);
+        } else {
+            ending::tear_down(gone, self.directory.take(), cause.disposal(&self.manifest.spec), reply);
+        }
+        !is_retained
+    }
+}
+
+/// Transfers must also give up after a panic.
+impl Drop for State {
+    fn drop(&mut self) {
+        self.cancel.cancel_and_reset("the session's actor has stopped");
     }
 }

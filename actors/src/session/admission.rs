@@ -1,32 +1,29 @@
-//! The order in which a session's work goes ahead, and the tokens that it holds meanwhile.
+//! The order in which a session's work goes ahead, and the admission that it holds meanwhile.
 
 use std::collections::VecDeque;
-use std::path::Path;
 use std::sync::Arc;
 
 use execd_budget::check_queue;
 use execd_bwrap::Sandbox;
 use execd_conf::Settings;
 use execd_layers::Layer;
-use execd_shell::{Launcher, Shell, Snapshot};
+use execd_shell::{Shell, ShellLease};
 use ractor::ActorRef;
-use tokio_util::sync::CancellationToken;
 
-use super::actor::{Message, Reply};
-use super::ending::end_if_panicking;
+use super::cancel::Cancel;
+use super::message::{Message, Reply};
 use super::mounts::SessionMounts;
 use super::run::Run;
 use crate::host_writes;
-use crate::pool::SessionPlan;
 use crate::store::SessionDirectory;
 
 pub enum Work {
     Shared,
     /// Shared too, and comes with a shell.
     Run(Arc<Run>),
-    /// Comes with the session's own shell.
+    /// Comes with the main shell.
     Exclusive,
-    /// The same, and stops the work that is in its way.
+    /// Exclusive work that stops the work in its way: a reset or a rollback.
     Urgent,
 }
 
@@ -96,7 +93,7 @@ impl Gate<Waiter> {
         }
         match check_queue(self.waiting.len(), settings) {
             Err(full) if !matches!(work, Work::Urgent) || self.has_urgent_waiter() => {
-                drop(reply.send(Err(full.into())))
+                let _ = reply.send(Err(full.into()));
             }
             _ => {
                 let is_exclusive = matches!(work, Work::Exclusive | Work::Urgent);
@@ -112,30 +109,36 @@ impl Gate<Waiter> {
     }
 }
 
-/// A turn in a session. Dropping it lets the next in.
+/// The right to work in a session. Dropping it lets the next waiter in.
 pub struct Admission {
-    pub(super) actor: ActorRef<Message>,
-    pub(super) footing: Arc<SessionMounts>,
+    /// The actor to which `Leave` is still owed.
+    pub(super) actor: Option<ActorRef<Message>>,
+    pub(super) mounts: Arc<SessionMounts>,
     /// Keeps the layers on disk until the work is done, even if the session is deleted.
     pub(super) _directory: Option<Arc<SessionDirectory>>,
     pub(super) damage: Option<String>,
     pub(super) sandbox: Option<Arc<Sandbox>>,
-    pub(super) lease: Option<Lease>,
-    /// Cancelled when the session is deleted, reset or rolled back. Long work should give up then.
-    pub deleted: CancellationToken,
+    pub(super) lease: Option<ShellLease>,
+    /// Fires when the session is deleted, reset or rolled back. Long work should give up then.
+    pub cancel: Cancel,
 }
 
 impl Admission {
-    /// The session's own shell, if this is exclusive work and the shell has not ended.
+    /// The main shell, if this is exclusive work and the shell has not ended.
     pub(super) fn shell(&mut self) -> Option<&mut Shell> {
-        self.lease.as_mut()?.shell.as_mut()
+        self.lease.as_mut()?.shell()
+    }
+
+    /// Drops it without sending `Leave`, for a caller that tells the actor in a message of its own.
+    pub(super) fn release_silently(mut self) {
+        self.actor = None;
     }
 
     /// Lets the processes go on, and sends the shell back to its directory.
     pub(super) async fn resume(mut self) {
         execd_sys::failpoint::hit("resume");
         if let Some(sandbox) = &self.sandbox {
-            drop(sandbox.resume().await);
+            let _ = sandbox.resume().await;
         }
         if let Some(shell) = self.shell() {
             shell.step_in().await;
@@ -143,7 +146,7 @@ impl Admission {
     }
 
     pub(super) fn layer(&self, index: usize) -> Result<Layer, crate::error::Error> {
-        self.footing.layers.get(index).cloned().flatten().ok_or_else(|| {
+        self.mounts.layers.get(index).cloned().flatten().ok_or_else(|| {
             let cause = self.damage.as_deref().unwrap_or("they are missing");
             execd_layers::LayerError::Refused(format!("the session's layers may be damaged: {cause}")).into()
         })
@@ -152,56 +155,10 @@ impl Admission {
 
 impl Drop for Admission {
     fn drop(&mut self) {
-        if self.lease.is_some() {
-            end_if_panicking(&self.actor);
-        }
-        // The shell goes back first, so that the next in line finds it.
+        // The lease reports first, so that the next waiter finds the shell, or else that the session has ended.
         self.lease = None;
-        drop(self.actor.cast(Message::Leave));
-    }
-}
-
-/// The use of a shell: the session's own, which goes back when this is dropped, or a spare one.
-pub struct Lease {
-    /// Set for the session's own shell.
-    pub owner: Option<ActorRef<Message>>,
-    pub launcher: Arc<Launcher>,
-    pub plan: Arc<SessionPlan>,
-    pub shell: Option<Shell>,
-    pub snapshot: Option<Snapshot>,
-}
-
-impl Lease {
-    fn workspace(&self) -> &Path {
-        self.plan.workspace()
-    }
-
-    /// The shell, started from the last snapshot if it has ended or never began.
-    pub async fn ready_shell(&mut self) -> std::io::Result<&mut Shell> {
-        let shell = match self.shell.take().filter(Shell::is_ready) {
-            Some(shell) => shell,
-            None => {
-                self.launcher.resume(self.workspace(), self.snapshot.as_ref(), self.owner.is_none()).await?
-            }
-        };
-        Ok(self.shell.insert(shell))
-    }
-
-    /// Waits for the shell to save its state, then gives it back.
-    pub async fn settle(mut self) {
-        if let Some(shell) = &mut self.shell
-            && let Some(snapshot) = shell.settle().await
-        {
-            self.snapshot = Some(snapshot);
-        }
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        if let Some(owner) = &self.owner {
-            let shell = self.shell.take().filter(Shell::is_ready).map(Box::new);
-            drop(owner.cast(Message::ShellBack(shell, self.snapshot.take())));
+        if let Some(actor) = &self.actor {
+            let _ = actor.cast(Message::Leave);
         }
     }
 }

@@ -5,8 +5,10 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use execd_budget::{Exceeded, SHELL_STATE};
 use execd_bwrap::Sandbox;
 use execd_layers::{Budget, Layer, LayerSnapshot, MountContext};
+use execd_shell::SavedState;
 use futures_util::future::OptionFuture;
 use tokio::task::{block_in_place, yield_now};
 use tokio::time::timeout;
@@ -20,7 +22,9 @@ use crate::pool::{Checkpoint, ReadySandbox, SessionPlan};
 use crate::store::DiskReserve;
 
 /// How long a reset waits for the old processes to go.
-const RESET_PATIENCE: Duration = Duration::from_secs(2);
+const RESET_TIMEOUT: Duration = Duration::from_secs(2);
+/// A saved state up to this size is ordinary, and is not what has used up `SHELL_STATE`.
+const SMALL_STATE_BYTES: usize = 16 << 10;
 
 impl Session {
     pub async fn checkpoint(&self) -> Result<Arc<Checkpoint>, Error> {
@@ -28,7 +32,7 @@ impl Session {
         self.run_operation("checkpoint", async move { session.capture(true).await }).await
     }
 
-    /// The present state. Unless it is `listed`, it lasts only as long as its forks need it.
+    /// Takes a checkpoint. Unless it is `listed` among the session's, it lasts only as long as its forks need it.
     pub(crate) async fn capture(&self, listed: bool) -> Result<Arc<Checkpoint>, Error> {
         self.0.shared.check_room()?;
         let mut admission = self.exclude(Work::Exclusive).await?;
@@ -39,102 +43,117 @@ impl Session {
         let (Some(sandbox), Some(lease)) = (admission.sandbox.clone(), &admission.lease) else {
             return Err(self.has_ended());
         };
-        let snapshot = lease.snapshot.clone();
-        let keep = async |images| {
-            let checkpoint =
-                Arc::new(Checkpoint { id: Uuid::new_v4(), created_at: SystemTime::now(), images, snapshot });
+        // A fork shares its parent's saved state, and `max_sessions` bounds the forks.
+        if listed {
+            check_room_for(lease.saved_state())?;
+        }
+        let snapshot = lease.saved_state().cloned();
+        let keep = async |snapshots| {
+            let checkpoint = Arc::new(Checkpoint {
+                id: Uuid::new_v4(),
+                created_at: SystemTime::now(),
+                images: snapshots,
+                snapshot,
+            });
             let kept = Some(checkpoint.clone()).filter(|_| listed);
             self.use_checkpoints(|checkpoints| Ok(kept.map(|kept| checkpoints.add(kept))))
                 .await
                 .map(|_| checkpoint)
         };
-        let ready = self.ready_images(&admission)?;
-        if admission.footing.overlays().all(|(index, _)| ready[index].is_some()) {
+        let ready = self.ready_snapshots(&admission)?;
+        if admission.mounts.overlays().all(|(index, _)| ready[index].is_some()) {
             return keep(ready).await;
         }
         if let Some(shell) = admission.shell() {
             shell.step_out().await;
         }
-        let kept = match self.take_images(&mut admission, &sandbox, ready).await {
-            Ok(images) => keep(images).await,
+        let kept = match self.take_snapshots(&mut admission, &sandbox, ready).await {
+            Ok(snapshots) => keep(snapshots).await,
             Err(error) => Err(error),
         };
         tokio::spawn(admission.resume());
         kept
     }
 
-    /// An image of each overlay whose top is empty.
-    fn ready_images(&self, admission: &Admission) -> std::io::Result<Vec<Option<LayerSnapshot>>> {
+    /// Snapshots that need no pause: one for each overlay whose upper layer is empty.
+    fn ready_snapshots(&self, admission: &Admission) -> std::io::Result<Vec<Option<LayerSnapshot>>> {
         let store = self.store()?;
-        let image =
+        let snapshot_of =
             |layer: &Option<Layer>| layer.as_ref().map_or(Ok(None), |layer| layer.ready_image(&store.shelf));
-        block_in_place(|| admission.footing.layers.iter().map(image).collect())
+        block_in_place(|| admission.mounts.layers.iter().map(snapshot_of).collect())
     }
 
-    async fn take_images(
+    async fn take_snapshots(
         &self,
         admission: &mut Admission,
         sandbox: &Arc<Sandbox>,
-        mut images: Vec<Option<LayerSnapshot>>,
+        mut snapshots: Vec<Option<LayerSnapshot>>,
     ) -> Result<Vec<Option<LayerSnapshot>>, Error> {
         let indices = self.overlays(None)?;
-        let is_held = pause_and_list_users(admission, sandbox, &indices).await?;
-        if images.iter().any(Option::is_some) {
-            // All must be of one moment, and processes ran until now.
-            images = self.ready_images(admission)?;
+        let is_in_use = pause_and_list_users(admission, sandbox, &indices).await?;
+        if snapshots.iter().any(Option::is_some) {
+            // Processes ran until the pause, so the earlier ones may be out of date.
+            snapshots = self.ready_snapshots(admission)?;
         }
         for index in indices {
-            if images[index].is_none() && !is_held {
-                images[index] = self.freeze(admission, sandbox, index).await?;
+            if snapshots[index].is_none() && !is_in_use {
+                snapshots[index] = self.freeze(admission, sandbox, index).await?;
             }
-            if images[index].is_none() {
-                images[index] = Some(self.copy(admission.layer(index)?).await?);
+            if snapshots[index].is_none() {
+                snapshots[index] = Some(self.copy(admission.layer(index)?).await?);
             }
         }
-        Ok(images)
+        Ok(snapshots)
     }
 
-    /// Freezes a top and mounts an empty one over it. `None` means that it must be copied instead.
+    /// Turns the upper layer into a lower one, and mounts an empty upper over it.
+    /// `None` means that it must be copied instead.
     async fn freeze(
         &self,
         admission: &mut Admission,
         sandbox: &Arc<Sandbox>,
         index: usize,
     ) -> Result<Option<LayerSnapshot>, Error> {
-        let (layer, store, view) = (admission.layer(index)?, self.store()?, sandbox.view());
-        let (host, meter) = (&self.0.shared.host, self.meter());
+        let layer = admission.layer(index)?;
+        let store = self.store()?;
+        let view = sandbox.view();
+        let host = &self.0.shared.host;
+        let meter = self.meter();
         let freeze = move || {
-            let surroundings = MountContext {
+            let context = MountContext {
                 merged: view.as_ref().map(|view| view.mounts[index].as_fd()),
                 protected: &host.protected(&layer.origin.workspace),
                 // Forks share these bytes, and a rename can be repeated, so they count.
                 grew: &|_| {},
             };
             let budget =
-                Budget { shelf: &store.shelf, room: meter.max_bytes().saturating_sub(meter.frozen_bytes()) };
-            layer.can_stack(&store.shelf).then(|| layer.freeze(surroundings, budget)).transpose()
+                Budget { shelf: &store.shelf, room: meter.max_bytes().saturating_sub(meter.lower_bytes()) };
+            layer.can_stack(&store.shelf).then(|| layer.freeze(context, budget)).transpose()
         };
-        let Some((image, swap)) = block_in_place(freeze)? else { return Ok(None) };
+        let Some((layer_snapshot, swap)) = block_in_place(freeze)? else { return Ok(None) };
         if let Some(shell) = admission.shell() {
             shell.settle().await;
         }
-        let plan = admission.footing.plan.as_ref().expect("a live session has a plan");
-        let (new, old) = (plan.mount(index, &swap.new), plan.mount(index, &swap.old));
-        let (frozen, swaps) = (sandbox.freeze(index, new, old).await, vec![(index, swap)]);
-        if let Ok(true) = frozen {
-            self.set_mounts(admission, admission.footing.with(&swaps), None).await?;
-            return Ok(Some(image));
+        let plan = admission.mounts.plan.as_ref().expect("a live session has a plan");
+        let new = plan.mount(index, &swap.new);
+        let old = plan.mount(index, &swap.old);
+        let remounted = sandbox.freeze(index, new, old).await;
+        let swaps = vec![(index, swap)];
+        if let Ok(true) = remounted {
+            self.set_mounts(admission, admission.mounts.with(&swaps), None).await?;
+            return Ok(Some(layer_snapshot));
         }
-        if let Err(error) = &frozen {
+        if let Err(error) = &remounted {
             self.end_unless_unchanged(sandbox, error).await;
         }
         block_in_place(|| revert(swaps, Some(sandbox)));
-        Ok(frozen.map(|_| None)?)
+        Ok(remounted.map(|_| None)?)
     }
 
     async fn copy(&self, layer: Layer) -> Result<LayerSnapshot, Error> {
         let room = self.meter().max_bytes().saturating_sub(self.meter().scan().await);
-        let (host, budget) = (&self.0.shared.host, Budget { shelf: &self.store()?.shelf, room });
+        let host = &self.0.shared.host;
+        let budget = Budget { shelf: &self.store()?.shelf, room };
         Ok(block_in_place(|| layer.copy_image(&host.protected(&layer.origin.workspace), budget))?)
     }
 
@@ -142,7 +161,8 @@ impl Session {
     pub async fn roll_back(&self, checkpoint_id: String) -> Result<(), Error> {
         let session = self.clone();
         self.run_operation("rollback", async move {
-            let (checkpoint, store) = (session.find_checkpoint(&checkpoint_id).await?, session.store()?);
+            let checkpoint = session.find_checkpoint(&checkpoint_id).await?;
+            let store = session.store()?;
             // First, so that a refusal stops nothing.
             block_in_place(|| checkpoint.images.iter().flatten().try_for_each(LayerSnapshot::check))?;
             let mut admission = session.exclude_urgently().await?;
@@ -152,19 +172,20 @@ impl Session {
                 None
             };
             let snapshot = checkpoint.snapshot.clone();
-            let succeed = move |index: usize, layer: &Layer| {
-                let image = checkpoint.images[index].as_ref().expect("each overlay has an image");
-                Ok(layer.roll_back(image, &store.shelf)?)
+            let swap_one = move |index: usize, layer: &Layer| {
+                let layer_snapshot =
+                    checkpoint.images[index].as_ref().expect("each overlay is in the checkpoint");
+                Ok(layer.roll_back(layer_snapshot, &store.shelf)?)
             };
-            let swaps = session.hand_over(&admission, session.overlays(None)?, succeed)?;
+            let swaps = session.swap_on_disk(&admission, session.overlays(None)?, swap_one)?;
             session.mount(&mut admission, swaps, true).await?;
             tokio::spawn(async move {
                 // Lets the reply go out first.
                 yield_now().await;
                 let lease = admission.lease.as_mut().expect("urgent work has the shell");
-                (lease.shell, lease.snapshot) = (None, snapshot);
+                lease.replace(None, snapshot);
                 // If it does not start now, the next run tries again and says why.
-                drop(lease.ready_shell().await);
+                let _ = lease.ready_shell().await;
             });
             OptionFuture::from(reserve.map(DiskReserve::refill)).await;
             Ok(())
@@ -189,7 +210,7 @@ impl Session {
     ) -> Result<Option<Arc<DiskReserve>>, Error> {
         // The processes end first, since the one that filled the disk would take this space too.
         self.mount(admission, Vec::new(), true).await?;
-        admission.lease.as_mut().expect("urgent work has the shell").shell = None;
+        admission.lease.as_mut().expect("urgent work has the shell").discard_shell();
         let reserve = self.store()?.reserve.clone();
         Ok(block_in_place(|| reserve.release())?.then_some(reserve))
     }
@@ -202,27 +223,38 @@ impl Session {
         built: ReadySandbox,
     ) -> Result<(), Error> {
         let ReadySandbox { launcher, shell, snapshot, directory, mut layers, .. } = built;
-        let succeed = move |index: usize, layer: &Layer| {
+        let swap_one = move |index: usize, layer: &Layer| {
             Ok(layer.replace_with(layers[index].take().expect("each overlay has a layer"))?)
         };
-        let swaps = self.hand_over(&admission, self.overlays(None)?, succeed)?;
-        let footing = SessionMounts {
-            rewinds: admission.footing.rewinds + 1,
-            sandbox: Arc::downgrade(&launcher.sandbox),
-            plan: Some(plan.clone()),
-            ..admission.footing.with(&swaps)
+        let swaps = self.swap_on_disk(&admission, self.overlays(None)?, swap_one)?;
+        let sandbox = launcher.executor().clone();
+        let mounts = SessionMounts {
+            discarded_uppers: admission.mounts.discarded_uppers + 1,
+            sandbox: Arc::downgrade(&sandbox),
+            plan: Some(plan),
+            ..admission.mounts.with(&swaps)
         };
-        execd_audit::label(self.id(), || Ok((launcher.sandbox.init_pid()?, launcher.sandbox.gone())));
-        self.set_mounts(&mut admission, footing, Some(launcher.clone())).await?;
+        execd_audit::label(self.id(), || Ok((sandbox.init_pid()?, sandbox.gone())));
+        self.set_mounts(&mut admission, mounts, Some(launcher)).await?;
 
-        let old = admission.sandbox.replace(launcher.sandbox.clone()).expect("urgent work has a sandbox");
+        let old = admission.sandbox.replace(sandbox).expect("urgent work has a sandbox");
         let mut lease = admission.lease.take().expect("urgent work has the shell");
-        (lease.launcher, lease.plan, lease.shell, lease.snapshot) = (launcher, plan, Some(shell), snapshot);
-        drop(tokio::join!(timeout(RESET_PATIENCE, old.gone()), lease.settle()));
-        // It holds the old layers now.
+        lease.replace(Some(shell), snapshot);
+        let _ = tokio::join!(timeout(RESET_TIMEOUT, old.gone()), lease.save_and_give_back());
+        // The swap has put the old layers in this directory, which is removed when it is dropped.
         drop(directory);
         Ok(())
     }
+}
+
+/// Refuses to keep a saved state past the total. A small one may pass it by a quarter, so that one
+/// session's large states do not deny checkpoints to all the others.
+fn check_room_for(state: Option<&SavedState>) -> Result<(), Exceeded> {
+    if state.is_some_and(|state| state.bytes() > SMALL_STATE_BYTES) {
+        return SHELL_STATE.check();
+    }
+    let limit = SHELL_STATE.limit();
+    if SHELL_STATE.used() > limit.saturating_add(limit / 4) { Err(SHELL_STATE.refuse()) } else { Ok(()) }
 }
 
 /// Makes sure that no code of the user's runs. Returns whether a paused process uses one of these mounts.

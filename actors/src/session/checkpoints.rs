@@ -1,34 +1,33 @@
-//! A session's list of checkpoints, and the frozen layers that they keep.
+//! A session's list of checkpoints, and the lower layers that they keep.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
 use uuid::Uuid;
 
 use super::Session;
-use super::actor::Message;
+use super::message::Message;
 use super::mounts::SessionMounts;
 use crate::error::Error;
 use crate::pool::Checkpoint;
 
-/// Work for the actor to do on its list, which it lacks once the session is deleted.
+/// A closure that the actor runs on its checkpoints. It gets an error if the session has been deleted.
 pub type CheckpointOp = Box<dyn FnOnce(Result<&mut Checkpoints, Error>) + Send>;
 
 #[derive(Default)]
 pub struct Checkpoints {
     /// Oldest first.
     list: Vec<Arc<Checkpoint>>,
-    /// How many of them use each frozen layer.
+    /// How many of them use each lower layer.
     users: HashMap<String, usize>,
     bytes: u64,
 }
 
 impl Checkpoints {
     pub fn add(&mut self, checkpoint: Arc<Checkpoint>) {
-        for frozen in checkpoint.frozen() {
-            let users = self.users.entry(frozen.name().into()).or_default();
-            self.bytes += if *users == 0 { frozen.bytes() } else { 0 };
+        for lower in checkpoint.frozen() {
+            let users = self.users.entry(lower.name().into()).or_default();
+            self.bytes += if *users == 0 { lower.bytes() } else { 0 };
             *users += 1;
         }
         self.list.push(checkpoint);
@@ -40,12 +39,12 @@ impl Checkpoints {
     }
 
     fn remove(&mut self, id: &str) -> Result<(), Error> {
-        for frozen in self.list.remove(self.position(id)?).frozen() {
-            let users = self.users.get_mut(frozen.name()).expect("it was counted when it was added");
+        for lower in self.list.remove(self.position(id)?).frozen() {
+            let users = self.users.get_mut(lower.name()).expect("it was counted when it was added");
             *users -= 1;
             if *users == 0 {
-                self.users.remove(frozen.name());
-                self.bytes -= frozen.bytes();
+                self.users.remove(lower.name());
+                self.bytes -= lower.bytes();
             }
         }
         Ok(())
@@ -55,11 +54,11 @@ impl Checkpoints {
         self.list.len()
     }
 
-    /// The size of their layers and of those under `footing`, each counted once.
-    pub fn bytes_with(&self, footing: &SessionMounts) -> u64 {
-        let mounted = footing.overlays().flat_map(|(_, layer)| &layer.frozen);
-        let others = mounted.filter(|frozen| !self.users.contains_key(frozen.name()));
-        self.bytes + others.map(|frozen| frozen.bytes()).sum::<u64>()
+    /// The size of their layers and of the lower layers of `mounts`, each counted once.
+    pub fn bytes_with(&self, mounts: &SessionMounts) -> u64 {
+        let mounted = mounts.overlays().flat_map(|(_, layer)| &layer.frozen);
+        let others = mounted.filter(|lower| !self.users.contains_key(lower.name()));
+        self.bytes + others.map(|lower| lower.bytes()).sum::<u64>()
     }
 }
 
@@ -70,11 +69,12 @@ impl Session {
         work: impl FnOnce(&mut Checkpoints) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         self.check_overlay()?;
-        let (reply, answer) = oneshot::channel();
-        let message =
-            Message::UseCheckpoints(Box::new(|checkpoints| drop(reply.send(checkpoints.and_then(work)))));
-        drop(self.0.actor.cast(message));
-        answer.await.unwrap_or_else(|_| Err(Error::no_session(self.id())))
+        self.ask(|reply| {
+            Message::UseCheckpoints(Box::new(|checkpoints| {
+                let _ = reply.send(checkpoints.and_then(work));
+            }))
+        })
+        .await
     }
 
     /// Oldest first.

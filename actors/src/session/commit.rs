@@ -18,7 +18,7 @@ pub struct CommitRequest {
     /// The overlay to commit. If absent, all that are persisted.
     pub path: Option<PathBuf>,
     pub strategy: Strategy,
-    /// Commits only these. A relative one counts in each overlay.
+    /// Commits only these paths. A relative path is applied to every overlay.
     pub paths: Option<Vec<PathBuf>>,
     /// Whether the session goes on with empty layers.
     pub reset_after: bool,
@@ -26,7 +26,7 @@ pub struct CommitRequest {
 
 /// A layer to commit: its mount, and the paths chosen in it.
 #[derive(Clone)]
-struct Choice {
+struct SelectedLayer {
     index: usize,
     paths: Option<Vec<PathBuf>>,
 }
@@ -40,47 +40,48 @@ impl Session {
             let cause = "reset_upper_after would discard the changes that `paths` or skip-existing leave out";
             return Err(Error::Invalid(cause.into()));
         }
-        let (choices, session) = (self.choose(&request)?, self.clone());
-        self.run_operation("commit", async move { session.commit_chosen(choices, request).await }).await
+        let selected = self.select(&request)?;
+        let session = self.clone();
+        self.run_operation("commit", async move { session.commit_selected(selected, request).await }).await
     }
 
-    fn choose(&self, request: &CommitRequest) -> Result<Vec<Choice>, Error> {
+    fn select(&self, request: &CommitRequest) -> Result<Vec<SelectedLayer>, Error> {
         let indices = self.persisted(request.path.as_deref())?;
-        let mut choices: Vec<_> = indices
+        let mut selected: Vec<_> = indices
             .into_iter()
-            .map(|index| Choice { index, paths: request.paths.as_ref().map(|_| Vec::new()) })
+            .map(|index| SelectedLayer { index, paths: request.paths.as_ref().map(|_| Vec::new()) })
             .collect();
         let root = |index: usize| self.spec().mounts[index].path.as_path();
         for path in request.paths.iter().flatten() {
             if path.as_os_str().is_empty() || path.components().any(|part| part == Component::ParentDir) {
                 return Err(Error::Invalid(format!("paths: {path:?} is empty or has a `..` segment")));
             }
-            let holders =
-                choices.iter().map(|choice| choice.index).filter(|index| path.starts_with(root(*index)));
-            let holder = holders.max_by_key(|index| root(*index).as_os_str().len());
-            if path.is_absolute() && holder.is_none() {
+            let containing =
+                selected.iter().map(|layer| layer.index).filter(|index| path.starts_with(root(*index)));
+            let innermost = containing.max_by_key(|index| root(*index).as_os_str().len());
+            if path.is_absolute() && innermost.is_none() {
                 return Err(Error::Invalid(format!(
                     "paths: {path:?} lies in no overlay that is being committed"
                 )));
             }
             let within =
-                holder.and_then(|index| path.strip_prefix(root(index)).ok()).unwrap_or(Path::new(path));
+                innermost.and_then(|index| path.strip_prefix(root(index)).ok()).unwrap_or(Path::new(path));
             let within: PathBuf = within.components().filter(|part| *part != Component::CurDir).collect();
             let concerned =
-                choices.iter_mut().filter(|choice| holder.is_none_or(|index| index == choice.index));
-            concerned.flat_map(|choice| &mut choice.paths).for_each(|paths| paths.push(within.clone()));
+                selected.iter_mut().filter(|layer| innermost.is_none_or(|index| index == layer.index));
+            concerned.flat_map(|layer| &mut layer.paths).for_each(|paths| paths.push(within.clone()));
         }
-        Ok(choices)
+        Ok(selected)
     }
 
-    async fn commit_chosen(
+    async fn commit_selected(
         &self,
-        choices: Vec<Choice>,
+        selected: Vec<SelectedLayer>,
         request: CommitRequest,
     ) -> Result<CommitReport, Error> {
         let mut admission = self.exclude(Work::Exclusive).await?;
         let layers =
-            choices.iter().map(|choice| admission.layer(choice.index)).collect::<Result<Vec<_>, _>>()?;
+            selected.iter().map(|layer| admission.layer(layer.index)).collect::<Result<Vec<_>, _>>()?;
         let workspaces: Vec<_> = layers.iter().map(|layer| layer.origin.workspace.clone()).collect();
         let lock = self.0.shared.commits.lock(workspaces.clone()).await;
 
@@ -88,8 +89,9 @@ impl Session {
             shell.step_out().await;
             shell.settle().await;
         }
-        let (sandbox, shell) = (admission.sandbox.clone(), admission.shell().map(|shell| shell.pid()));
-        let indices: Vec<_> = choices.iter().map(|choice| choice.index).collect();
+        let sandbox = admission.sandbox.clone();
+        let shell = admission.shell().map(|shell| shell.pid());
+        let indices: Vec<_> = selected.iter().map(|layer| layer.index).collect();
         let committed = async {
             if let Some(sandbox) = &sandbox {
                 pause(sandbox, request.reset_after.then(|| (indices.clone(), shell))).await?;
@@ -97,7 +99,7 @@ impl Session {
                 sandbox.refresh().await?;
             }
             let report =
-                self.apply(choices.into_iter().zip(layers).collect(), request.strategy, sandbox).await?;
+                self.apply(selected.into_iter().zip(layers).collect(), request.strategy, sandbox).await?;
             if request.reset_after {
                 // The workspace has the changes, so a delete that came meanwhile is no failure of the commit.
                 let emptied = self.empty(&mut admission, indices).await;
@@ -120,11 +122,13 @@ impl Session {
 
     async fn apply(
         &self,
-        layers: Vec<(Choice, Layer)>,
+        layers: Vec<(SelectedLayer, Layer)>,
         strategy: Strategy,
         sandbox: Option<Arc<Sandbox>>,
     ) -> Result<CommitReport, Error> {
-        let (shared, meter, store) = (self.0.shared.clone(), self.meter().clone(), self.store()?);
+        let shared = self.0.shared.clone();
+        let meter = self.meter().clone();
+        let store = self.store()?;
         let options = CommitOptions {
             strategy,
             privileged: shared.settings.get().allow_privileged_commit,
@@ -136,14 +140,15 @@ impl Session {
             let protected: Vec<_> =
                 layers.iter().map(|(_, layer)| shared.host.protected(&layer.origin.workspace)).collect();
             let grew = |bytes| meter.raise_cap(bytes);
-            let parts = layers.iter().zip(&protected).map(|((Choice { index, paths }, layer), protected)| {
-                let merged = view.as_ref().map(|view| view.mounts[*index].as_fd());
-                Part {
-                    layer,
-                    surroundings: MountContext { merged, protected, grew: &grew },
-                    paths: paths.clone(),
-                }
-            });
+            let parts =
+                layers.iter().zip(&protected).map(|((SelectedLayer { index, paths }, layer), protected)| {
+                    let merged = view.as_ref().map(|view| view.mounts[*index].as_fd());
+                    Part {
+                        layer,
+                        surroundings: MountContext { merged, protected, grew: &grew },
+                        paths: paths.clone(),
+                    }
+                });
             Ok(execd_layers::commit(&parts.collect::<Vec<_>>(), &options, &store.journals)?)
         })
         .await?
@@ -152,21 +157,21 @@ impl Session {
     /// Emptying a mounted layer would lose later writes, so a new one is mounted in its place.
     async fn empty(&self, admission: &mut Admission, indices: Vec<usize>) -> Result<(), Error> {
         let store = self.store()?;
-        let swaps = self.hand_over(admission, indices, move |_, layer| Ok(layer.empty(&store.shelf)?))?;
+        let swaps = self.swap_on_disk(admission, indices, move |_, layer| Ok(layer.empty(&store.shelf)?))?;
         self.mount(admission, swaps, false).await?;
         self.meter().scan().await;
         Ok(())
     }
 }
 
-/// Pauses the background processes. With `holder_check`, refuses if any uses those mounts.
-async fn pause(sandbox: &Sandbox, holder_check: Option<(Vec<usize>, Option<i32>)>) -> Result<(), Error> {
+/// Pauses the background processes. With `in_use_check`, refuses if any uses those mounts.
+async fn pause(sandbox: &Sandbox, in_use_check: Option<(Vec<usize>, Option<i32>)>) -> Result<(), Error> {
     sandbox.pause().await?;
-    let Some((mounts, shell)) = holder_check else { return Ok(()) };
+    let Some((mounts, shell)) = in_use_check else { return Ok(()) };
     match sandbox.holders(mounts, shell).await?.join(", ") {
-        holders if holders.is_empty() => Ok(()),
-        holders => Err(Error::Busy(format!(
-            "reset_upper_after would lose later writes by {holders}, which use the workspace; nothing was committed"
+        users if users.is_empty() => Ok(()),
+        users => Err(Error::Busy(format!(
+            "reset_upper_after would lose later writes by {users}, which use the workspace; nothing was committed"
         ))),
     }
 }

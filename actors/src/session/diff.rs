@@ -1,13 +1,9 @@
-//! Lists a layer's changes, or streams them from a blocking thread in constant memory.
+//! Lists a layer's changes, or exports them as a tar archive or a patch.
 
-use std::io::{self, BufWriter, Write};
+use std::io::Write;
 use std::path::Path;
-use std::time::Duration;
 
-use bytes::Bytes;
 use execd_layers::{Change, LayerError};
-use tokio::runtime::Handle;
-use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -16,9 +12,6 @@ use super::Session;
 use super::admission::Admission;
 use crate::error::Error;
 use crate::metrics::{Timer, spawn_timed};
-
-const CHUNK_BYTES: usize = 128 << 10;
-const CHUNKS_IN_FLIGHT: usize = 2;
 
 #[derive(Clone, Copy)]
 pub enum DiffFormat {
@@ -39,63 +32,19 @@ pub struct Export {
 impl Export {
     /// Cancelled when the session needs the export to stop. The sink must then fail.
     pub fn cancellation(&self) -> CancellationToken {
-        self.admission.deleted.child_token()
+        self.admission.cancel.token().child_token()
     }
 
     /// Returns whether the whole diff was written. If not, the transfer must be broken off. This blocks.
     pub fn write_to(self, sink: &mut dyn Write) -> bool {
         let written = (self.write)(sink);
         if let Err(error) = &written {
+            // The sink knows only that it was cancelled, and not why.
+            let error = self.admission.cancel.reason().map_or_else(|| error.to_string(), Into::into);
             tracing::warn!(id = %self.id, %error, "a diff was broken off");
         }
         self.timer.finish(written.is_ok());
         written.is_ok()
-    }
-}
-
-/// An export in pieces.
-pub struct Diff {
-    chunks: mpsc::Receiver<Bytes>,
-    verdict: oneshot::Receiver<Result<(), Error>>,
-}
-
-impl Diff {
-    /// `None` only after the whole of it. After an error, the transfer must be broken off.
-    pub async fn next(&mut self) -> Option<Result<Bytes, Error>> {
-        match self.chunks.recv().await {
-            Some(chunk) => Some(Ok(chunk)),
-            None if self.verdict.is_terminated() => None,
-            None => (&mut self.verdict)
-                .await
-                .unwrap_or_else(|_| Err(io::Error::other("the export failed").into()))
-                .err()
-                .map(Err),
-        }
-    }
-}
-
-struct Sink {
-    chunks: mpsc::Sender<Bytes>,
-    deleted: CancellationToken,
-    stall_timeout: Duration,
-}
-
-impl Write for Sink {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let send = self.chunks.send_timeout(Bytes::copy_from_slice(bytes), self.stall_timeout);
-        match Handle::current().block_on(self.deleted.run_until_cancelled(send)) {
-            Some(Ok(())) => Ok(bytes.len()),
-            Some(Err(_)) => {
-                // The buffer in front of this retries when dropped, and should not wait again.
-                self.deleted.cancel();
-                Err(io::Error::other("the client stopped reading"))
-            }
-            None => Err(io::Error::other("the session was deleted")),
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }
 
@@ -135,29 +84,17 @@ impl Session {
         Ok(Export { write, admission, timer, id: self.id() })
     }
 
-    pub async fn diff(&self, path: Option<&Path>, format: DiffFormat) -> Result<Diff, Error> {
-        let export = self.export(path, format).await?;
-        let stall_timeout = self.0.shared.settings.get().stall_timeout.0;
-        let (sender, chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
-        let (judge, verdict) = oneshot::channel();
-        let sink = Sink { chunks: sender, deleted: export.cancellation(), stall_timeout };
-        spawn_blocking(move || {
-            if export.write_to(&mut BufWriter::with_capacity(CHUNK_BYTES, sink)) {
-                let _ = judge.send(Ok(()));
-            }
-        });
-        Ok(Diff { chunks, verdict })
-    }
-
     /// How the overlay at `path`, or else the first, differs from its workspace.
     pub async fn changes(&self, path: Option<&Path>) -> Result<Vec<Change>, Error> {
-        let (index, session) = (self.overlays(path)?[0], self.clone());
+        let index = self.overlays(path)?[0];
+        let session = self.clone();
         spawn_timed("changes", async move {
             let admission = session.share().await?;
             if admission.sandbox.is_none() && !session.spec().mounts[index].persist {
                 return Err(session.has_ended());
             }
-            let (layer, host) = (admission.layer(index)?, session.0.shared.host.clone());
+            let layer = admission.layer(index)?;
+            let host = session.0.shared.host.clone();
             let list = move || {
                 let protected = host.protected(&layer.origin.workspace);
                 match layer.lost_workspace() {

@@ -1,24 +1,24 @@
 //! How a session ends, and what becomes of its layers.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
 use execd_budget::RETAINED_SESSIONS;
+use execd_bwrap::Sandbox;
 use execd_layers::LayerError;
 use execd_shell::{Ending, StopReason};
-use ractor::ActorRef;
-use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
-use super::actor::{Message, Reply, State};
-use super::checkpoints::Checkpoints;
+use super::message::Reply;
 use super::{Session, Status};
 use crate::error::Error;
 use crate::metrics;
+use crate::spec::SessionSpec;
+use crate::store::{Manifest, SessionDirectory};
 
-/// How long a delete waits for the processes and layers to go. After that they go unwatched.
-const TEARDOWN_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a delete waits for the processes and layers to go. After that, they go in the background.
+const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -36,8 +36,84 @@ pub enum Cause {
     Shutdown,
 }
 
+/// Why a session ends, and what is kept of it.
+pub struct EndPlan {
+    pub reason: String,
+    /// The status in which it stays, and for how long. `None` if nothing is kept.
+    pub retention: Option<(Status, Duration)>,
+}
+
+/// What becomes of an ended session's directory.
+pub enum Disposal {
+    /// It stays, with this manifest, which says for how long.
+    Retain(Box<Manifest>),
+    /// It is removed. The answer waits for all of that, unless the disk has this much room already.
+    Discard { ample_bytes: u64 },
+    /// It is left as it is, for the next start of the daemon.
+    Leave,
+}
+
 impl Cause {
-    fn label(self) -> &'static str {
+    /// Returns `None` if this cause changes nothing for a session in `status`.
+    pub(super) fn plan(
+        self,
+        status: Status,
+        spec: &SessionSpec,
+        is_stored: bool,
+        default_retention: Duration,
+        sandbox: Option<&Sandbox>,
+    ) -> Option<EndPlan> {
+        let requested = spec.retain.filter(|retain| !retain.is_zero() && is_stored);
+        // A session with no stored layer is created even when no more can be retained, so it is not kept then.
+        let has_room = is_stored || RETAINED_SESSIONS.used() < RETAINED_SESSIONS.limit();
+        let dead = Some((
+            Status::Dead,
+            if has_room { requested.unwrap_or(default_retention) } else { Duration::ZERO },
+        ));
+        let destroyed = requested.map(|kept_for| (Status::Destroyed, kept_for));
+        let (reason, retention) = match (self, status) {
+            (Self::Quota, Status::Active) => {
+                (format!("its layers outgrew their cap of {} bytes", spec.layer_max_bytes), dead)
+            }
+            (Self::Crashed, Status::Active) => match sandbox.and_then(Sandbox::init_error) {
+                Some(error) => (format!("its sandbox failed: {error}"), dead),
+                None => ("its sandbox was killed".into(), dead),
+            },
+            (Self::Panicked, Status::Active) => ("its work met an internal error".into(), dead),
+            (Self::RemountFailed, Status::Active) => {
+                ("its workspace could not be mounted again".into(), dead)
+            }
+            (Self::Quota | Self::Crashed | Self::Panicked | Self::RemountFailed, _) => return None,
+            (Self::Deleted, _) => ("it was deleted".into(), destroyed),
+            (Self::Expired, Status::Active) => ("it was idle".into(), destroyed),
+            (Self::Expired, _) => ("its retention is over".into(), None),
+            (Self::Purged, _) => ("it was deleted".into(), None),
+            (Self::Shutdown, _) => ("the daemon is shutting down".into(), None),
+        };
+        Some(EndPlan { reason, retention })
+    }
+
+    /// For a session that is not retained.
+    pub(super) fn disposal(self, spec: &SessionSpec) -> Disposal {
+        match self {
+            Self::Shutdown => Disposal::Leave,
+            Self::Purged => Disposal::Discard { ample_bytes: u64::MAX },
+            _ => Disposal::Discard { ample_bytes: spec.layer_max_bytes },
+        }
+    }
+
+    /// How the runs in progress end.
+    pub(super) fn run_ending(self) -> Ending {
+        if self == Self::Quota { Ending::Stopped(StopReason::Quota) } else { Ending::Terminated }
+    }
+
+    /// What the transfers in progress are told.
+    pub(super) fn cancel_reason(self) -> &'static str {
+        if self == Self::Shutdown { "the daemon is shutting down" } else { "the session was deleted" }
+    }
+
+    /// The `reason` in the metric of ended sessions.
+    pub(super) fn label(self) -> &'static str {
         match self {
             Self::Deleted | Self::Purged => "deleted",
             Self::Expired => "idle",
@@ -45,13 +121,6 @@ impl Cause {
             Self::Crashed | Self::Panicked | Self::RemountFailed => "crashed",
             Self::Shutdown => "shutdown",
         }
-    }
-}
-
-/// For a `Drop`. A task that panics may leave processes paused or unwatched, so its session must end.
-pub fn end_if_panicking(actor: &ActorRef<Message>) {
-    if std::thread::panicking() {
-        drop(actor.cast(Message::End(Cause::Panicked, oneshot::channel().0.into())));
     }
 }
 
@@ -77,122 +146,37 @@ impl Session {
     }
 }
 
-impl State {
-    pub fn mark_ended(&mut self, status: Status, cause: &str, kept_for: Duration) {
-        if status == Status::Dead {
-            tracing::warn!(id = %self.id, cause, "session died");
-        } else {
-            tracing::debug!(id = %self.id, cause, "session ended");
+/// Disposes of an ended session's directory. It answers `reply` once that is done and the sandbox is
+/// `gone`, or after `TEARDOWN_TIMEOUT`.
+pub fn tear_down(
+    gone: Option<impl Future<Output = ()> + Send + 'static>,
+    directory: Option<Arc<SessionDirectory>>,
+    disposal: Disposal,
+    reply: Reply<()>,
+) {
+    let removed = match (&directory, &disposal) {
+        (Some(directory), Disposal::Discard { ample_bytes }) => Some(directory.discard(*ample_bytes)),
+        _ => None,
+    };
+    let teardown = tokio::spawn(async move {
+        if let Some(gone) = gone {
+            gone.await;
         }
-        self.summary.status = status;
-        self.summary.ended_by = Some(cause.into());
-        self.summary.activity += 1;
-        self.clock = Instant::now() + kept_for;
-    }
-
-    /// Returns true if nothing is left of the session, so that its actor should stop.
-    pub fn end(&mut self, cause: Cause, reply: Reply<()>) -> bool {
-        let (spec, status) = (self.manifest.spec.clone(), self.summary.status);
-        let retention = spec.retain.filter(|retain| !retain.is_zero() && self.directory.is_some());
-        // A session with no stored layer is created even when no more can be retained, so it is not kept then.
-        let may_linger = self.directory.is_some() || RETAINED_SESSIONS.used() < RETAINED_SESSIONS.limit();
-        let lingering = if may_linger {
-            retention.unwrap_or(self.shared.settings.get().retain.0)
-        } else {
-            Duration::ZERO
-        };
-        // The status to stay around in, if any, and for how long.
-        let (why, afterlife) = match (cause, status) {
-            (Cause::Deleted, Status::Destroyed) => {
-                let message = format!(
-                    "session {} is deleted already; `?purge=true` removes its retained layers",
-                    self.id
-                );
-                drop(reply.send(Err(Error::NotFound(message))));
-                return false;
+        match (directory, disposal) {
+            (Some(directory), Disposal::Retain(manifest)) => {
+                if let Ok(Err(error)) = spawn_blocking(move || directory.record_again(&manifest)).await {
+                    tracing::warn!(%error, "the retention will start again at the next restart");
+                }
             }
-            (Cause::Expired, _) if self.summary.expires.is_none_or(|at| at > Instant::now()) => return false,
-            (Cause::Quota, Status::Active) => (
-                format!("its layers outgrew their cap of {} bytes", spec.layer_max_bytes),
-                Some((Status::Dead, lingering)),
-            ),
-            (Cause::Crashed, Status::Active) => {
-                let error = self.live.as_ref().and_then(|live| live.launcher.sandbox.init_error());
-                let why = error
-                    .map_or("its sandbox was killed".into(), |error| format!("its sandbox failed: {error}"));
-                (why, Some((Status::Dead, lingering)))
-            }
-            (Cause::Panicked, Status::Active) => {
-                ("its work met an internal error".into(), Some((Status::Dead, lingering)))
-            }
-            (Cause::RemountFailed, Status::Active) => {
-                ("its workspace could not be mounted again".into(), Some((Status::Dead, lingering)))
-            }
-            (Cause::Quota | Cause::Crashed | Cause::Panicked | Cause::RemountFailed, _) => return false,
-            (Cause::Deleted, _) => ("it was deleted".into(), retention.map(|kept| (Status::Destroyed, kept))),
-            (Cause::Expired, Status::Active) => {
-                ("it was idle".into(), retention.map(|kept| (Status::Destroyed, kept)))
-            }
-            (Cause::Expired, _) => ("its retention is over".into(), None),
-            (Cause::Purged, _) => ("it was deleted".into(), None),
-            (Cause::Shutdown, _) => ("the daemon is shutting down".into(), None),
-        };
-
-        if status == Status::Active {
-            metrics::count_session_kill(cause.label());
+            // The removal begins when the last reference to the directory is dropped.
+            (directory, _) => drop(directory),
         }
-        let ending =
-            if cause == Cause::Quota { Ending::Stopped(StopReason::Quota) } else { Ending::Terminated };
-        self.running.iter().for_each(|run| run.demand(ending.clone()));
-        let gone = self.live.take().map(|live| live.launcher.sandbox.gone());
-        let (status, kept_for) = afterlife.unwrap_or((Status::Destroyed, Duration::ZERO));
-        self.mark_ended(status, &why, kept_for);
-        if status == Status::Destroyed {
-            std::mem::take(&mut self.deleted).cancel();
+        if let Some(removed) = removed {
+            removed.await;
         }
-        if afterlife.is_none() {
-            self.shared.registry.remove(&self.id);
-            // Handles on the session may outlive it, and must not keep its frozen layers.
-            self.summary.footing = Arc::default();
-        } else {
-            for layer in Arc::make_mut(&mut self.summary.footing).layers.iter_mut().flatten() {
-                *layer = layer.unmounted();
-            }
-        }
-        // A dead session keeps them, so that its work can go on in a fork.
-        if status == Status::Destroyed {
-            self.checkpoints = Checkpoints::default();
-        }
-        self.weigh_frozen();
-        self.publish();
-        if afterlife.is_some() {
-            self.shared.registry.retain(self.id, self.clock);
-        }
-
-        let mut manifest = self.manifest.clone();
-        manifest.retained_until = Some(SystemTime::now() + kept_for);
-        let directory = if afterlife.is_some() { self.directory.clone() } else { self.directory.take() };
-        let removed =
-            directory.as_ref().filter(|_| afterlife.is_none() && cause != Cause::Shutdown).map(|directory| {
-                directory.discard(if cause == Cause::Purged { u64::MAX } else { spec.layer_max_bytes })
-            });
-        let teardown = tokio::spawn(async move {
-            if let Some(gone) = gone {
-                gone.await;
-            }
-            if let Some(directory) = directory.filter(|_| afterlife.is_some())
-                && let Ok(Err(error)) = spawn_blocking(move || directory.record_again(&manifest)).await
-            {
-                tracing::warn!(%error, "the retention will start again at the next restart");
-            }
-            if let Some(removed) = removed {
-                removed.await;
-            }
-        });
-        tokio::spawn(async move {
-            drop(timeout(TEARDOWN_PATIENCE, teardown).await);
-            drop(reply.send(Ok(())));
-        });
-        afterlife.is_none()
-    }
+    });
+    tokio::spawn(async move {
+        let _ = timeout(TEARDOWN_TIMEOUT, teardown).await;
+        let _ = reply.send(Ok(()));
+    });
 }

@@ -1,4 +1,4 @@
-//! Watches the directories of one top layer. Those of the workspace need no watch, since the overlay
+//! Watches the directories of one upper layer. Those of the workspace need no watch, since the overlay
 //! brings a directory into the layer before anything in it changes.
 
 use std::collections::BTreeMap;
@@ -19,7 +19,7 @@ const MAX_PENDING: usize = 16_384;
 
 #[derive(Default)]
 struct Pending {
-    /// Each with whether its name came or went, as opposed to only its content changing.
+    /// The value is true if the name was added or removed, and false if only the content changed.
     paths: BTreeMap<PathBuf, bool>,
     missed: Option<String>,
 }
@@ -27,7 +27,7 @@ struct Pending {
 #[derive(Default)]
 struct Inbox {
     pending: Mutex<Pending>,
-    bell: Notify,
+    changed: Notify,
 }
 
 impl Inbox {
@@ -44,58 +44,60 @@ impl Inbox {
                 .missed
                 .get_or_insert_with(|| format!("more than {MAX_PENDING} paths were waiting to be read"));
         }
-        self.bell.notify_one();
+        self.changed.notify_one();
     }
 
     fn miss(&self, reason: impl ToString) {
         self.pending().missed.get_or_insert_with(|| reason.to_string());
-        self.bell.notify_one();
+        self.changed.notify_one();
     }
 }
 
-/// Its methods block, except `stirred`.
-pub struct Follower {
+/// Its methods block, except `changed`.
+pub struct UpperWatcher {
     watcher: RecommendedWatcher,
     probe: Probe,
     inbox: Arc<Inbox>,
 }
 
-impl Follower {
-    /// If `is_new`, all that the top holds already is a change too.
+impl UpperWatcher {
+    /// If `is_new`, all that is in the upper layer already is reported as a change.
     pub fn start(layer: &Layer, is_new: bool) -> io::Result<Self> {
-        let (probe, inbox) = (layer.probe()?, Arc::new(Inbox::default()));
-        let (root, heard) = (probe.root(), inbox.clone());
-        let hear = move |event: notify::Result<notify::Event>| match event {
-            Err(error) => heard.miss(error),
-            Ok(event) if event.need_rescan() => heard.miss("the kernel's queue of events overflowed"),
+        let probe = layer.probe()?;
+        let inbox = Arc::new(Inbox::default());
+        let root = probe.root();
+        let sink = inbox.clone();
+        let on_event = move |event: notify::Result<notify::Event>| match event {
+            Err(error) => sink.miss(error),
+            Ok(event) if event.need_rescan() => sink.miss("the kernel's queue of events overflowed"),
             Ok(event) => {
                 let is_renamed =
                     !matches!(event.kind, EventKind::Modify(ModifyKind::Data(_) | ModifyKind::Metadata(_)));
                 let paths = event.paths.iter().flat_map(|path| path.strip_prefix(&root));
                 paths
                     .filter(|path| path.file_name().is_some())
-                    .for_each(|path| heard.note(path.into(), is_renamed));
+                    .for_each(|path| sink.note(path.into(), is_renamed));
             }
         };
         let config = Config::default().with_follow_symlinks(false).with_event_kinds(EventKindMask::CORE);
-        let watcher = RecommendedWatcher::new(hear, config)
+        let watcher = RecommendedWatcher::new(on_event, config)
             .map_err(|error| io::Error::other(format!("cannot watch: {error}")))?;
-        let mut follower = Self { watcher, probe, inbox: inbox.clone() };
-        follower.watch_tree(Path::new(""), |path| {
+        let mut this = Self { watcher, probe, inbox: inbox.clone() };
+        this.watch_tree(Path::new(""), |path| {
             if is_new {
                 inbox.note(path, true)
             }
         });
-        Ok(follower)
+        Ok(this)
     }
 
     /// Resolves when there is something to read.
-    pub async fn stirred(&self) {
-        self.inbox.bell.notified().await;
+    pub async fn changed(&self) {
+        self.inbox.changed.notified().await;
     }
 
     /// Each directory is watched before it is listed, so nothing falls between the two.
-    fn watch_tree(&mut self, top: &Path, mut found: impl FnMut(PathBuf)) {
+    fn watch_tree(&mut self, start: &Path, mut found: impl FnMut(PathBuf)) {
         let mut watch = |path: &Path| match self
             .watcher
             .watch(&self.probe.root().join(path), RecursiveMode::NonRecursive)
@@ -105,26 +107,27 @@ impl Follower {
             }
             _ => {}
         };
-        watch(top);
-        let listed = self.probe.list(top, |path, kind| {
+        watch(start);
+        let listed = self.probe.list(start, |path, kind| {
             if kind == EntryKind::Directory {
                 watch(&path);
             }
             found(path);
         });
         if let Err(error) = listed {
-            self.inbox.miss(format!("{top:?} cannot be listed: {error}"));
+            self.inbox.miss(format!("{start:?} cannot be listed: {error}"));
         }
     }
 
-    /// With `spawn_timed`, also what the kernel has not handed over yet.
-    pub fn read(&mut self, spawn_timed: bool) -> Vec<WatchEvent> {
+    /// Takes the pending changes. With `drain_kernel_queue`, that includes those that inotify still holds.
+    pub fn read(&mut self, drain_kernel_queue: bool) -> Vec<WatchEvent> {
         // The watcher's thread reads all waiting events between two requests.
-        for _ in 0..if spawn_timed { 2 } else { 0 } {
-            drop(self.watcher.configure(Config::default()));
+        for _ in 0..if drain_kernel_queue { 2 } else { 0 } {
+            let _ = self.watcher.configure(Config::default());
         }
         let Pending { mut paths, missed } = std::mem::take(&mut *self.inbox.pending());
-        let (mut events, mut watched) = (Vec::new(), None::<PathBuf>);
+        let mut events = Vec::new();
+        let mut watched = None::<PathBuf>;
         while let Some((path, is_renamed)) = paths.pop_first() {
             let kind = self.probe.find(&path);
             let is_directory = kind == Some(EntryKind::Directory);

@@ -1,4 +1,4 @@
-//! Gives a file request its turn in a session, the session's view, and room under its cap.
+//! Gives a file request its admission to a session, the session's view, and room under its cap.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -17,20 +17,21 @@ use super::meter::Meter;
 use super::mounts::SessionMounts;
 use crate::error::Error;
 
-/// A long write claims up to this much ahead, so that it seldom has to ask.
+/// A long write reserves up to this much ahead, so that it seldom has to ask.
 const MAX_ADVANCE_BYTES: u64 = 8 << 20;
-/// Claimed once by each write: for its last block, and for directories that it brings into a layer.
+/// Reserved once by each write: for its last block, and for directories that it brings into a layer.
 const OVERHEAD_BYTES: u64 = 32 << 10;
 
 impl Session {
-    /// Waits for a turn beside runs and diffs. The turn lasts until the site is dropped.
+    /// Waits for admission beside runs and diffs. It lasts until the target is dropped.
     pub async fn files(&self) -> Result<FsTarget, Error> {
         let admission = self.share().await?;
         let view = admission.sandbox.as_ref().and_then(|sandbox| sandbox.view());
-        let (Some(view), Some(plan)) = (view, admission.footing.plan.clone()) else {
+        let (Some(view), Some(plan)) = (view, admission.mounts.plan.clone()) else {
             return Err(self.has_ended());
         };
-        let (layout, base) = (&plan.layout, &plan.kind.base);
+        let layout = &plan.layout;
+        let base = &plan.kind.base;
         let workspaces = layout.workspaces.iter().zip(&plan.persist).map(|(workspace, on_disk)| {
             let cap = Cap { meter: self.meter().clone(), on_disk: *on_disk, runtime: Handle::current() };
             (
@@ -38,39 +39,40 @@ impl Session {
                 (workspace.access == Access::CopyOnWrite).then(|| Box::new(cap) as Box<dyn Quota>),
             )
         });
-        // The layout's binds begin with `extra_writable`, which is for the shell alone.
-        let unserved =
-            layout.workspaces.len()..view.mounts.len() - self.spec().binds.iter().flatten().count();
-        let areas = (workspaces.chain(layout.binds.iter().map(|bind| (&bind.target, None))).enumerate())
-            .filter(|(index, _)| !unserved.contains(index))
-            .map(|(index, (path, quota))| Area { index, path: path.clone(), quota });
+        let workspaces = workspaces.map(Some);
+        let binds = (layout.binds.iter().zip(self.spec().host_binds()))
+            .map(|(bind, (_, is_served))| is_served.then_some((&bind.target, None)));
+        // The view has one mount for each workspace, and then one for each bind.
+        let areas = workspaces.chain(binds).enumerate().filter_map(|(index, served)| {
+            served.map(|(path, quota)| Area { index, path: path.clone(), quota })
+        });
 
-        let over = CancellationToken::new();
+        let finished = CancellationToken::new();
         let sandboxed = Sandboxed {
             areas: areas.collect(),
             view,
             private_tmp: !base.share_tmp,
             workspace: plan.workspace().into(),
             identity: Identity { mapped: base.identity.mapped || !may_mount(), ..base.identity },
-            find_lost: Box::new(self.lost_areas(admission.footing.clone())),
-            deleted: admission.deleted.clone(),
-            turn: over.clone().drop_guard(),
+            find_lost: Box::new(self.lost_areas(admission.mounts.clone())),
+            deleted: admission.cancel.token().clone(),
+            turn: finished.clone().drop_guard(),
         };
         // Dropping an admission can start a thread, so it stays off the request's own.
         tokio::spawn(async move {
-            over.cancelled().await;
+            finished.cancelled().await;
             drop(admission);
         });
         Ok(FsTarget::Session(sandboxed))
     }
 
-    /// The request's own thread looks for them, which saves a hop to another.
-    fn lost_areas(&self, footing: Arc<SessionMounts>) -> impl Fn() -> Vec<LostArea> + Send + use<> {
+    /// Returns a function that finds the lost workspaces. The request's own thread calls it, which saves a thread hop.
+    fn lost_areas(&self, mounts: Arc<SessionMounts>) -> impl Fn() -> Vec<LostArea> + Send + use<> {
         let session = self.clone();
         let runtime = Handle::current();
         move || {
             let describe = |(index, lost): (usize, LostWorkspace)| {
-                let layer = footing.layers[index].clone();
+                let layer = mounts.layers[index].clone();
                 let runtime = runtime.clone();
                 let open_own_file = move |path: &Path| {
                     let Some(layer) = layer.clone() else { return Ok(None) };
@@ -85,12 +87,12 @@ impl Session {
                     open_own_file: Box::new(open_own_file),
                 }
             };
-            footing.lost_workspaces().map(describe).collect()
+            mounts.lost_workspaces().map(describe).collect()
         }
     }
 }
 
-/// The session's cap, as it bears on one overlay.
+/// The session's cap, for writes to one overlay.
 #[derive(Clone)]
 struct Cap {
     meter: Arc<Meter>,
@@ -99,14 +101,15 @@ struct Cap {
 }
 
 impl Quota for Cap {
-    fn allowance(&self, medium: TempLocation) -> Box<dyn Allowance> {
+    fn allowance(&self, location: TempLocation) -> Box<dyn Allowance> {
         // A layer on disk is measured by its names, one in memory by its filesystem.
-        let is_metered = medium == TempLocation::Named || medium == TempLocation::Unnamed && !self.on_disk;
-        Box::new(Claim { cap: self.clone(), is_metered, held: 0, unspent: 0, spent: 0 })
+        let is_metered =
+            location == TempLocation::Named || location == TempLocation::Unnamed && !self.on_disk;
+        Box::new(CapAllowance { cap: self.clone(), is_metered, held: 0, unspent: 0, spent: 0 })
     }
 }
 
-struct Claim {
+struct CapAllowance {
     cap: Cap,
     /// Whether the meter sees the bytes as soon as they are written.
     is_metered: bool,
@@ -116,23 +119,24 @@ struct Claim {
     spent: u64,
 }
 
-impl Claim {
+impl CapAllowance {
     /// Hands what has been written over to the meter.
-    fn settle(&mut self) {
+    fn release_written(&mut self) {
         let written = self.held - self.unspent;
         self.cap.meter.release(written, self.cap.on_disk);
         self.held = self.unspent;
     }
 }
 
-impl Allowance for Claim {
+impl Allowance for CapAllowance {
     fn spend(&mut self, bytes: u64) -> execd_files::Result<()> {
         let needed = (bytes + OVERHEAD_BYTES).saturating_sub(self.unspent);
         if needed > 0 {
             if self.is_metered {
-                self.settle();
+                self.release_written();
             }
-            let (meter, advance) = (self.cap.meter.clone(), self.spent.min(MAX_ADVANCE_BYTES));
+            let meter = self.cap.meter.clone();
+            let advance = self.spent.min(MAX_ADVANCE_BYTES);
             // In a task, because this thread has the session's identity and cannot read the layers.
             let reserved = self.cap.runtime.spawn(async move { meter.reserve(needed, advance).await });
             let granted = self.cap.runtime.block_on(reserved).map_err(std::io::Error::from)?;
@@ -146,9 +150,9 @@ impl Allowance for Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for CapAllowance {
     fn drop(&mut self) {
-        self.settle();
+        self.release_written();
         self.cap.meter.release(self.held, false);
     }
 }

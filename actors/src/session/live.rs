@@ -1,86 +1,79 @@
-//! A live session's sandbox, and the lending of its shell.
+//! The parts of a session that last only as long as its sandbox.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use execd_budget::Reservation;
-use execd_shell::{Launcher, Shell, Snapshot};
+use execd_bwrap::Sandbox;
+use execd_shell::{Launcher, LeaseEnd, MainShell, ShellLease};
 use ractor::ActorRef;
-use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::actor::Message;
-use super::admission::Lease;
 use super::ending::Cause;
-use crate::pool::SessionPlan;
+use super::message::Message;
 
-/// Where the session's own shell is.
-pub enum Seat {
-    /// `None` if it has ended. The next run starts another.
-    Free(Option<Box<Shell>>),
-    Lent,
-    /// Nothing is admitted now, so that what comes next sees the state that the last run left.
-    Saving,
-}
-
-/// What only a session with a sandbox has.
 pub struct Live {
-    pub launcher: Arc<Launcher>,
-    pub plan: Arc<SessionPlan>,
-    pub seat: Seat,
-    pub snapshot: Option<Snapshot>,
-    /// Tells the actor if the sandbox ends by itself.
+    pub main_shell: MainShell,
+    launcher: Arc<Launcher>,
+    /// Where new shells start.
+    workspace: Arc<Path>,
     death_watch: Option<AbortOnDropHandle<()>>,
     _slot: Reservation,
 }
 
 impl Live {
-    pub fn new(
-        launcher: Arc<Launcher>,
-        plan: Arc<SessionPlan>,
-        shell: Shell,
-        snapshot: Option<Snapshot>,
-        slot: Reservation,
-    ) -> Self {
-        Self {
-            launcher,
-            plan,
-            seat: Seat::Free(Some(Box::new(shell))),
-            snapshot,
-            death_watch: None,
-            _slot: slot,
-        }
+    pub fn new(launcher: Arc<Launcher>, workspace: &Path, main_shell: MainShell, slot: Reservation) -> Self {
+        Self { main_shell, launcher, workspace: workspace.into(), death_watch: None, _slot: slot }
     }
 
+    pub fn launcher(&self) -> &Arc<Launcher> {
+        &self.launcher
+    }
+
+    pub fn sandbox(&self) -> &Arc<Sandbox> {
+        self.launcher.executor()
+    }
+
+    /// Tells `actor` if the sandbox ends by itself.
     pub fn watch_for_death(&mut self, actor: ActorRef<Message>) {
-        let gone = self.launcher.sandbox.gone();
+        let gone = self.sandbox().gone();
         self.death_watch = Some(AbortOnDropHandle::new(tokio::spawn(async move {
             gone.await;
-            drop(actor.cast(Message::End(Cause::Crashed, oneshot::channel().0.into())));
+            let _ = actor.cast(Message::end(Cause::Crashed));
         })));
     }
 
-    /// The session's own shell if it is wanted and free, or else the means to start a spare.
-    pub fn lend(&mut self, actor: &ActorRef<Message>, wants_own: bool) -> Lease {
-        let (owner, shell) = match &mut self.seat {
-            Seat::Free(shell) if wants_own => (Some(actor.clone()), shell.take().map(|shell| *shell)),
-            _ => (None, None),
-        };
-        if owner.is_some() {
-            self.seat = Seat::Lent;
-        }
-        Lease {
-            owner,
-            launcher: self.launcher.clone(),
-            plan: self.plan.clone(),
-            shell,
-            snapshot: self.snapshot.clone(),
-        }
+    /// Moves to the sandbox of `launcher`, and kills the old one.
+    pub fn replace_sandbox(&mut self, launcher: Arc<Launcher>, workspace: &Path, actor: ActorRef<Message>) {
+        let old = std::mem::replace(&mut self.launcher, launcher);
+        self.workspace = workspace.into();
+        // Before the kill, which the old watch would report as a crash.
+        self.watch_for_death(actor);
+        old.executor().kill();
+    }
+
+    /// The main shell if it is idle, and otherwise a spare.
+    pub fn lend(&mut self, actor: &ActorRef<Message>) -> ShellLease {
+        self.main_shell.lend(self.launcher.clone(), self.workspace.clone(), report_to(actor.clone()))
+    }
+
+    pub fn lend_spare(&mut self, actor: &ActorRef<Message>) -> ShellLease {
+        self.main_shell.lend_spare(self.launcher.clone(), self.workspace.clone(), report_to(actor.clone()))
+    }
+}
+
+fn report_to(actor: ActorRef<Message>) -> impl FnOnce(LeaseEnd) + Send + Sync {
+    move |end| {
+        let _ = actor.cast(match end {
+            LeaseEnd::Returned(shell) => Message::ShellReturned(shell),
+            LeaseEnd::Panicked => Message::end(Cause::Panicked),
+        });
     }
 }
 
 impl Drop for Live {
     fn drop(&mut self) {
-        // Runs in progress hold the sandbox too, so dropping our share would not end it.
-        self.launcher.sandbox.kill();
+        // Runs in progress hold the sandbox too, so dropping our reference would not end it.
+        self.sandbox().kill();
     }
 }

@@ -39,8 +39,8 @@ impl SessionMounts {
 impl Session {
     /// Refuses if any of its workspaces is lost.
     pub async fn check_workspaces(&self) -> Result<(), Error> {
-        let footing = self.footing();
-        match spawn_blocking(move || footing.first_lost_workspace()).await? {
+        let mounts = self.mounts();
+        match spawn_blocking(move || mounts.first_lost_workspace()).await? {
             Some(lost) => Err(LayerError::from(lost).into()),
             None => Ok(()),
         }
@@ -48,12 +48,12 @@ impl Session {
 
     /// For each session, its first lost workspace. If a filesystem does not answer in time, none is named.
     pub async fn lost_workspaces(sessions: &[Self]) -> Vec<Option<LostWorkspace>> {
-        let footings: Vec<Arc<SessionMounts>> = sessions.iter().map(Self::footing).collect();
+        let all_mounts: Vec<Arc<SessionMounts>> = sessions.iter().map(Self::mounts).collect();
         let look = async {
             let permit = LOOKUPS.acquire().await.ok()?;
             let look = move || {
                 let _permit = permit;
-                footings.iter().map(|footing| footing.first_lost_workspace()).collect()
+                all_mounts.iter().map(|mounts| mounts.first_lost_workspace()).collect()
             };
             spawn_blocking(look).await.ok()
         };

@@ -19,24 +19,24 @@ use crate::store::disk;
 pub struct Meter {
     summary: watch::Receiver<Summary>,
     max_bytes: AtomicU64,
-    stored: Mutex<Stored>,
-    /// The `disk_mark` at the last scan.
-    disk_mark_then: AtomicU64,
+    stored: Mutex<UpperBytes>,
+    /// The `disk_level` at the last scan.
+    disk_baseline: AtomicU64,
     /// Promised to file requests, and not yet visible to a scan.
     reserved: AtomicU64,
     /// The session's `activity` when it was last found with no process but its idle shell.
     idle_at: AtomicU64,
 }
 
-/// The top layers' size on disk.
+/// The upper layers' size on disk.
 #[derive(Default)]
-struct Stored {
+struct UpperBytes {
     bytes: u64,
     /// The sum over all sessions, which follows each change.
     total: Option<Arc<AtomicU64>>,
 }
 
-impl Stored {
+impl UpperBytes {
     fn set(&mut self, bytes: u64) {
         if let Some(total) = &self.total {
             // The addition wraps too, so this also subtracts.
@@ -60,21 +60,21 @@ impl Meter {
             summary,
             max_bytes: max_bytes.into(),
             stored: Mutex::default(),
-            disk_mark_then: 0.into(),
+            disk_baseline: 0.into(),
             reserved: 0.into(),
             idle_at: 0.into(),
         };
-        meter.disk_mark_then = meter.disk_mark().into();
+        meter.disk_baseline = meter.disk_level().into();
         meter
     }
 
-    fn footing(&self) -> Arc<SessionMounts> {
-        self.summary.borrow().footing.clone()
+    fn mounts(&self) -> Arc<SessionMounts> {
+        self.summary.borrow().mounts.clone()
     }
 
-    /// The size of all frozen layers that the session or its checkpoints use.
-    pub fn frozen_bytes(&self) -> u64 {
-        self.summary.borrow().frozen_bytes
+    /// The size of all lower layers that the session or its checkpoints use.
+    pub fn lower_bytes(&self) -> u64 {
+        self.summary.borrow().lower_bytes
     }
 
     pub fn max_bytes(&self) -> u64 {
@@ -89,15 +89,15 @@ impl Meter {
     }
 
     pub fn has_layers(&self) -> bool {
-        self.summary.borrow().footing.overlays().next().is_some()
+        self.summary.borrow().mounts.overlays().next().is_some()
     }
 
-    /// The size of the top layers on disk.
+    /// The size of the upper layers on disk.
     pub fn stored_bytes(&self) -> u64 {
         self.stored().bytes
     }
 
-    fn stored(&self) -> MutexGuard<'_, Stored> {
+    fn stored(&self) -> MutexGuard<'_, UpperBytes> {
         self.stored.lock()
     }
 
@@ -115,18 +115,18 @@ impl Meter {
         }
     }
 
-    /// How full the disk would be without the counted removals. It errs low.
-    fn disk_mark(&self) -> u64 {
+    /// The disk's used bytes, plus those that background removals have freed. It is never too high.
+    fn disk_level(&self) -> u64 {
         removals::ended_bytes() + self.disk_used().unwrap_or(0)
     }
 
     fn disk_growth(&self) -> u64 {
         let now = self.disk_used().map_or(0, |used| used + removals::begun_bytes());
-        now.saturating_sub(self.disk_mark_then.load(Relaxed))
+        now.saturating_sub(self.disk_baseline.load(Relaxed))
     }
 
     fn has_layers_on_disk(&self) -> bool {
-        self.summary.borrow().footing.overlays().any(|(_, layer)| layer.directory().is_some())
+        self.summary.borrow().mounts.overlays().any(|(_, layer)| layer.directory().is_some())
     }
 
     fn disk_used(&self) -> Option<u64> {
@@ -135,47 +135,47 @@ impl Meter {
 
     /// This reads the counters of a tmpfs, so it cannot block.
     pub fn memory_used(&self) -> u64 {
-        let Some(view) = self.footing().sandbox.upgrade().and_then(|sandbox| sandbox.view()) else {
+        let Some(view) = self.mounts().sandbox.upgrade().and_then(|sandbox| sandbox.view()) else {
             return 0;
         };
         view.memory.values().flat_map(fstatvfs).map(used).sum()
     }
 
-    /// A quick guess that charges the session for all growth of the disk since the last scan. It
+    /// A quick estimate that charges the session for all growth of the disk since the last scan. It
     /// is too low only if something else was deleted meanwhile.
     pub fn estimate(&self) -> u64 {
-        self.frozen_bytes() + self.stored_bytes() + self.disk_growth() + self.memory_used()
+        self.lower_bytes() + self.stored_bytes() + self.disk_growth() + self.memory_used()
     }
 
     /// The layers' true size, or their last known size if the walk panics.
     pub async fn scan(self: &Arc<Self>) -> u64 {
         self.try_scan()
             .await
-            .unwrap_or_else(|_| self.frozen_bytes() + self.stored_bytes() + self.memory_used())
+            .unwrap_or_else(|_| self.lower_bytes() + self.stored_bytes() + self.memory_used())
     }
 
-    /// The layers' true size. This walks the top ones.
+    /// The layers' true size. This walks the upper ones.
     pub async fn try_scan(self: &Arc<Self>) -> Result<u64, JoinError> {
-        // First, so that a top that is frozen meanwhile does not count twice.
-        let frozen_bytes = self.frozen_bytes();
+        // First, so that an upper layer that a checkpoint turns into a lower one does not count twice.
+        let lower_bytes = self.lower_bytes();
         if self.has_layers_on_disk() {
             let meter = self.clone();
-            let footing = self.footing();
+            let mounts = self.mounts();
             let walk = spawn_blocking(move || {
                 failpoint::hit("walk");
-                footing.layers.iter().flatten().for_each(Layer::note_directories);
-                let disk_mark = meter.disk_mark();
-                let bytes = footing.layers.iter().flatten().map(Layer::usage).sum();
+                mounts.layers.iter().flatten().for_each(Layer::note_directories);
+                let disk_level = meter.disk_level();
+                let bytes = mounts.layers.iter().flatten().map(Layer::usage).sum();
                 meter.stored().set(bytes);
-                meter.disk_mark_then.store(disk_mark, Relaxed);
+                meter.disk_baseline.store(disk_level, Relaxed);
             });
             walk.await?;
         }
         // A checkpoint may have been deleted during the walk, to make room for what the walk found.
-        Ok(frozen_bytes.min(self.frozen_bytes()) + self.stored_bytes() + self.memory_used())
+        Ok(lower_bytes.min(self.lower_bytes()) + self.stored_bytes() + self.memory_used())
     }
 
-    /// Scans only if the estimate gives cause.
+    /// Whether the layers exceed the cap. It scans only if the estimate does.
     pub async fn is_over(self: &Arc<Self>) -> bool {
         self.estimate() > self.max_bytes() && self.scan().await > self.max_bytes()
     }
@@ -216,7 +216,7 @@ impl Meter {
 
     /// Whether any process but the idle shell could be writing.
     pub async fn has_writers(&self) -> bool {
-        match self.footing().sandbox.upgrade() {
+        match self.mounts().sandbox.upgrade() {
             Some(sandbox) => sandbox.process_count(None).await.is_ok_and(|count| count > 1),
             None => false,
         }

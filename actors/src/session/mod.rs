@@ -2,10 +2,14 @@
 //!
 //! The actor only decides who may go ahead. Runs, diffs and commits do their work in tasks, so
 //! that a delete is answered at once whatever is going on.
+//!
+//! `actor` holds all of the state, and `message` lists what it takes. Most other files add one kind
+//! of work to `Session`: each asks for an admission, works in a task, and drops the admission.
 
 mod actor;
 mod admission;
 mod branch;
+mod cancel;
 mod checkpoints;
 mod commit;
 mod diff;
@@ -16,6 +20,7 @@ mod files;
 mod finished;
 mod live;
 mod lost;
+mod message;
 mod meter;
 mod mounts;
 mod refresh;
@@ -39,20 +44,19 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::{block_in_place, spawn_blocking};
 use uuid::Uuid;
 
-use self::actor::{Message, SessionActor, State};
 use self::admission::{Admission, Work};
 pub use self::commit::CommitRequest;
 pub use self::diff::DiffFormat;
 pub use self::ending::Cause;
 pub use self::file_watch::WatchEvent;
-use self::live::Live;
+use self::message::Message;
 use self::meter::Meter;
 use self::mounts::SessionMounts;
-pub use self::registry::Registry;
 pub use self::run::{Run, RunRequest};
 pub use self::shared::Shared;
-pub use self::terminal::SandboxChild;
+pub use self::terminal::{ActivityGuard, ActivityGuard as SandboxChild};
 pub use self::workspace_locks::WorkspaceLocks;
+use crate::ask::ask;
 use crate::error::Error;
 use crate::metrics;
 use crate::pool::{ReadySandbox, SessionPlan};
@@ -83,9 +87,15 @@ pub struct Summary {
     pub(crate) activity: u64,
     /// Its overlays show all host writes up to this generation.
     pub(crate) fresh_generation: u64,
-    pub(crate) footing: Arc<SessionMounts>,
-    /// The size of all frozen layers that it or its checkpoints use.
-    pub(crate) frozen_bytes: u64,
+    pub(crate) mounts: Arc<SessionMounts>,
+    /// The size of all lower layers that it or its checkpoints use.
+    pub(crate) lower_bytes: u64,
+}
+
+impl Summary {
+    fn ended_error(&self) -> Error {
+        Error::Ended(self.ended_by.as_deref().unwrap_or_default().into())
+    }
 }
 
 #[derive(Clone)]
@@ -108,52 +118,26 @@ impl Session {
         built: ReadySandbox,
         slot: Reservation,
     ) -> io::Result<Self> {
-        let ReadySandbox { id, launcher, shell, snapshot, directory, layers, generation } = built;
-        execd_audit::label(id, || Ok((launcher.sandbox.init_pid()?, launcher.sandbox.gone())));
-        let footing = SessionMounts::new(layers, Some((&launcher.sandbox, &plan)));
-        let mut state = State::new(id, shared, manifest, directory, footing, plan.layer_max_bytes);
-        if snapshot.is_some() {
-            // A fork's shell has looked its directory up. Other overlays have read nothing yet.
-            state.summary.fresh_generation = generation;
-        }
-        state.live = Some(Live::new(launcher, plan.clone(), shell, snapshot, slot));
-        tracing::debug!(%id, workspace = ?plan.workspace(), "session created");
-        Self::spawn(state).await
+        let sandbox = built.launcher.executor();
+        execd_audit::label(built.id, || Ok((sandbox.init_pid()?, sandbox.gone())));
+        tracing::debug!(id = %built.id, workspace = ?plan.workspace(), "session created");
+        actor::start(shared, manifest, plan, built, slot).await
     }
 
     /// Serves the layers of a session whose sandbox is gone.
     pub(crate) async fn revive(shared: Arc<Shared>, stored: Stored, cause: &str) -> io::Result<Self> {
-        let Stored { id, manifest, directory, layers, damage } = stored;
-        let left = manifest.retained_until.and_then(|until| until.duration_since(SystemTime::now()).ok());
-        let mut state =
-            State::new(id, shared, manifest, Some(directory), SessionMounts::new(layers, None), u64::MAX);
-        state.damage = damage;
-        state.mark_ended(Status::Destroyed, cause, left.unwrap_or_default());
-        Self::spawn(state).await
+        actor::start_retained(shared, stored, cause).await
     }
 
-    async fn spawn(state: State) -> io::Result<Self> {
-        let (id, shared, manifest, summary) =
-            (state.id, state.shared.clone(), state.manifest.clone(), state.subscribe());
-        let meter = state.meter.clone();
-        let after_panic = shared.clone();
-        let actor =
-            shared.supervisor.spawn(SessionActor, state, move || Self::salvage(after_panic, id)).await?;
-        let session = Self(Arc::new(Inner { id, manifest, shared, actor, summary, meter }));
-        session.0.shared.registry.insert(id, session.clone());
-        Ok(session)
-    }
-
-    /// Dropping a failed actor's state killed its sandbox. Its layers are served as after a crash.
-    fn salvage(shared: Arc<Shared>, id: Uuid) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+    /// Serves the layers of a session whose actor has panicked. Dropping its state has killed the sandbox.
+    fn recover_layers(shared: Arc<Shared>, id: Uuid) -> Pin<Box<dyn Future<Output = ()> + Send>> {
         Box::pin(async move {
-            // Its handle holds the frozen layers until they are loaded again.
+            // Its handle holds the lower layers until they are loaded again.
             let _failed = shared.registry.remove(&id);
-            let (Some(store), retention) = (shared.store(), shared.settings.get().retain.0) else {
-                return;
-            };
+            let Some(store) = shared.store() else { return };
+            let retention = shared.settings.get().retain.0;
             if let Ok(Ok(Some(stored))) = spawn_blocking(move || store.load(id, retention)).await {
-                drop(Self::revive(shared, stored, "its actor failed").await);
+                let _ = Self::revive(shared, stored, "its actor failed").await;
             }
         })
     }
@@ -181,11 +165,11 @@ impl Session {
     }
 
     fn group(&self) -> Option<Arc<Group>> {
-        self.footing().sandbox.upgrade()?.group()
+        self.mounts().sandbox.upgrade()?.group()
     }
 
-    fn footing(&self) -> Arc<SessionMounts> {
-        self.0.summary.borrow().footing.clone()
+    fn mounts(&self) -> Arc<SessionMounts> {
+        self.0.summary.borrow().mounts.clone()
     }
 
     pub(crate) fn manifest(&self) -> &Manifest {
@@ -193,7 +177,7 @@ impl Session {
     }
 
     fn has_ended(&self) -> Error {
-        Error::Ended(self.summary().ended_by.as_deref().unwrap_or_default().into())
+        self.0.summary.borrow().ended_error()
     }
 
     pub(crate) fn meter(&self) -> &Arc<Meter> {
@@ -204,9 +188,7 @@ impl Session {
         &self,
         message: impl FnOnce(RpcReplyPort<Result<T, Error>>) -> Message,
     ) -> Result<T, Error> {
-        let (reply, answer) = oneshot::channel();
-        drop(self.0.actor.cast(message(reply.into())));
-        answer.await.unwrap_or_else(|_| Err(Error::no_session(self.id())))
+        ask(&self.0.actor, message).await.unwrap_or_else(|_| Err(Error::no_session(self.id())))
     }
 
     async fn admit(&self, work: Work) -> Result<Admission, Error> {
@@ -218,51 +200,57 @@ impl Session {
         self.ask(|reply| Message::Admit(work, reply)).await
     }
 
-    /// Waits for a turn beside other shared work, such as runs and diffs.
+    /// Waits for admission beside other shared work, such as runs and diffs.
     pub async fn share(&self) -> Result<Admission, Error> {
         self.admit(Work::Shared).await
     }
 
     /// Waits, for a bounded time, until nothing else is admitted.
     async fn exclude(&self, work: Work) -> Result<Admission, Error> {
-        // Even with no patience, the actor needs a moment to say yes, and a run some to stop.
+        // Even with a `commit_wait` of zero, the actor needs time to answer, and a run needs time to stop.
         let least = Duration::from_millis(if matches!(work, Work::Urgent) { 10_000 } else { 100 });
-        let patience = self.0.shared.settings.get().commit_wait.0.max(least);
+        let timeout = self.0.shared.settings.get().commit_wait.0.max(least);
         let admitted = self.admit(work);
-        tokio::time::timeout(patience, admitted).await.unwrap_or_else(|_| {
-            drop(self.0.actor.cast(Message::Review));
+        tokio::time::timeout(timeout, admitted).await.unwrap_or_else(|_| {
+            let _ = self.0.actor.cast(Message::WaiterLeft);
             Err(Error::Busy(format!(
-                "a run or transfer was still in progress after {patience:?}; wait for it or stop it"
+                "a run or transfer was still in progress after {timeout:?}; wait for it or stop it"
             )))
         })
     }
 
-    /// The indices of the mounts that pass `is_fit`: the one at `path`, or else all.
-    fn mounts(&self, path: Option<&Path>, is_fit: impl Fn(&MountSpec) -> bool) -> Result<Vec<usize>, Error> {
+    /// The indices of the mounts that pass `predicate`: the one at `path`, or else all.
+    fn mount_indices(
+        &self,
+        path: Option<&Path>,
+        predicate: impl Fn(&MountSpec) -> bool,
+    ) -> Result<Vec<usize>, Error> {
         let mounts = &self.spec().mounts;
         if let Some(path) = path.filter(|path| !mounts.iter().any(|mount| mount.path == *path)) {
             return Err(Error::Invalid(format!("path {path:?} is none of the session's mounts")));
         }
         let is_chosen =
-            |index: &usize| is_fit(&mounts[*index]) && path.is_none_or(|path| mounts[*index].path == path);
+            |index: &usize| predicate(&mounts[*index]) && path.is_none_or(|path| mounts[*index].path == path);
         Ok((0..mounts.len()).filter(is_chosen).collect())
     }
 
-    /// Those with a stored layer. There is at least one.
+    /// The indices of the mounts with a stored layer. It fails if there is none.
     fn persisted(&self, path: Option<&Path>) -> Result<Vec<usize>, Error> {
         let none =
             || Error::NotFound("there is no stored layer: that takes mode `overlay` with `persist`".into());
-        Some(self.mounts(path, |mount| mount.persist)?).filter(|chosen| !chosen.is_empty()).ok_or_else(none)
+        Some(self.mount_indices(path, |mount| mount.persist)?)
+            .filter(|chosen| !chosen.is_empty())
+            .ok_or_else(none)
     }
 
-    /// Those in mode `overlay`. There is at least one.
+    /// The indices of the mounts in mode `overlay`. It fails if there is none.
     fn overlays(&self, path: Option<&Path>) -> Result<Vec<usize>, Error> {
         let none = || {
             Error::Invalid(
                 "this takes a workspace in mode `overlay`: `rw` and `ro` keep no layer of changes".into(),
             )
         };
-        let chosen = self.mounts(path, |mount| mount.mode == WorkspaceMode::Overlay)?;
+        let chosen = self.mount_indices(path, |mount| mount.mode == WorkspaceMode::Overlay)?;
         Some(chosen).filter(|chosen| !chosen.is_empty()).ok_or_else(none)
     }
 
@@ -272,14 +260,12 @@ impl Session {
 
     /// Asks the actor to end the session. The answer comes when its processes are gone.
     pub(crate) fn end(&self, cause: Cause) -> oneshot::Receiver<Result<(), Error>> {
-        let (reply, answer) = oneshot::channel();
-        drop(self.0.actor.cast(Message::End(cause, reply.into())));
-        answer
+        ask(&self.0.actor, |reply| Message::End(cause, reply))
     }
 
     /// As `delete`, but waits for nothing.
     pub fn discard(&self) {
-        drop(self.end(Cause::Deleted));
+        let _ = self.0.actor.cast(Message::end(Cause::Deleted));
     }
 
     /// Stops whatever is running. `purge` also removes layers that would be, or are, retained.

@@ -1,4 +1,4 @@
-//! What a session stands on, and how exclusive work replaces it.
+//! The session's current layers and sandbox. Checkpoint, commit, rollback and reset swap them.
 
 use std::io;
 use std::sync::{Arc, Weak};
@@ -9,9 +9,9 @@ use execd_shell::Launcher;
 use tokio::task::block_in_place;
 
 use super::Session;
-use super::actor::Message;
 use super::admission::Admission;
 use super::ending::Cause;
+use super::message::Message;
 use crate::error::Error;
 use crate::pool::SessionPlan;
 use crate::store::Store;
@@ -20,10 +20,10 @@ use crate::store::Store;
 pub struct SessionMounts {
     /// For each workspace, its layer if it is an overlay.
     pub layers: Vec<Option<Layer>>,
-    /// For each workspace, how often its top layer has been replaced.
-    pub tops: Vec<u64>,
-    /// How often a top was thrown away, and not frozen.
-    pub rewinds: u64,
+    /// For each workspace, how often its upper layer has been replaced.
+    pub upper_versions: Vec<u64>,
+    /// How often upper layers were thrown away. A checkpoint keeps them, so it does not count.
+    pub discarded_uppers: u64,
     pub sandbox: Weak<Sandbox>,
     /// Absent for a session that was found on disk.
     pub plan: Option<Arc<SessionPlan>>,
@@ -35,7 +35,13 @@ pub type LayerSwaps = Vec<(usize, LayerSwap)>;
 impl SessionMounts {
     pub fn new(layers: Vec<Option<Layer>>, live: Option<(&Arc<Sandbox>, &Arc<SessionPlan>)>) -> Self {
         let (sandbox, plan) = live.map(|(sandbox, plan)| (Arc::downgrade(sandbox), plan.clone())).unzip();
-        Self { tops: vec![0; layers.len()], layers, rewinds: 0, sandbox: sandbox.unwrap_or_default(), plan }
+        Self {
+            upper_versions: vec![0; layers.len()],
+            layers,
+            discarded_uppers: 0,
+            sandbox: sandbox.unwrap_or_default(),
+            plan,
+        }
     }
 
     pub fn overlays(&self) -> impl Iterator<Item = (usize, &Layer)> {
@@ -43,12 +49,12 @@ impl SessionMounts {
     }
 
     pub fn with(&self, swaps: &[(usize, LayerSwap)]) -> Self {
-        let mut footing = self.clone();
+        let mut mounts = self.clone();
         for (index, swap) in swaps {
-            footing.layers[*index] = Some(swap.new.clone());
-            footing.tops[*index] += 1;
+            mounts.layers[*index] = Some(swap.new.clone());
+            mounts.upper_versions[*index] += 1;
         }
-        footing
+        mounts
     }
 }
 
@@ -68,18 +74,18 @@ impl Session {
         self.0.shared.store().ok_or_else(|| io::Error::other("there is no state directory"))
     }
 
-    /// Has `succeed` replace the layer of each of these mounts on disk, or none.
-    pub(super) fn hand_over(
+    /// Replaces the layer of each of these mounts on disk, with `swap_one`. If one fails, the others are put back.
+    pub(super) fn swap_on_disk(
         &self,
         admission: &Admission,
         indices: Vec<usize>,
-        mut succeed: impl FnMut(usize, &Layer) -> Result<LayerSwap, Error>,
+        mut swap_one: impl FnMut(usize, &Layer) -> Result<LayerSwap, Error>,
     ) -> Result<LayerSwaps, Error> {
         let layers = indices.iter().map(|index| admission.layer(*index)).collect::<Result<Vec<_>, _>>()?;
         block_in_place(|| {
             let mut swaps = Vec::new();
             for (index, layer) in indices.into_iter().zip(layers) {
-                match succeed(index, &layer) {
+                match swap_one(index, &layer) {
                     Ok(swap) => swaps.push((index, swap)),
                     Err(error) => {
                         revert(swaps, admission.sandbox.as_deref());
@@ -91,7 +97,7 @@ impl Session {
         })
     }
 
-    /// Mounts the new layers and throws the old tops away. With `kill`, every process ends first.
+    /// Mounts the new layers and throws the old upper layers away. With `kill`, every process ends first.
     pub(super) async fn mount(
         &self,
         admission: &mut Admission,
@@ -99,17 +105,19 @@ impl Session {
         kill: bool,
     ) -> Result<(), Error> {
         let shell = admission.shell().map(|shell| shell.pid());
-        if let (Some(sandbox), Some(plan)) = (admission.sandbox.clone(), &admission.footing.plan) {
-            let mounts = swaps.iter().map(|(index, swap)| (*index, plan.mount(*index, &swap.new)));
-            if let Err(error) = sandbox.swap(mounts.collect(), kill, shell).await {
+        if let (Some(sandbox), Some(plan)) = (admission.sandbox.clone(), &admission.mounts.plan) {
+            let new_mounts = swaps.iter().map(|(index, swap)| (*index, plan.mount(*index, &swap.new)));
+            if let Err(error) = sandbox.swap(new_mounts.collect(), kill, shell).await {
                 self.end_unless_unchanged(&sandbox, &error).await;
                 block_in_place(|| revert(swaps, Some(&sandbox)));
                 return Err(error.into());
             }
         }
-        let footing =
-            SessionMounts { rewinds: admission.footing.rewinds + 1, ..admission.footing.with(&swaps) };
-        self.set_mounts(admission, footing, None).await
+        let mounts = SessionMounts {
+            discarded_uppers: admission.mounts.discarded_uppers + 1,
+            ..admission.mounts.with(&swaps)
+        };
+        self.set_mounts(admission, mounts, None).await
     }
 
     /// Ends the session, unless the remount that failed is known to have changed nothing. Call it
@@ -129,14 +137,14 @@ impl Session {
         let _ = self.end(cause).await;
     }
 
-    /// Tells the actor, and with it the meter and all later work.
+    /// Gives the new mounts to the actor, from which the meter and all later work get them.
     pub(super) async fn set_mounts(
         &self,
         admission: &mut Admission,
-        footing: SessionMounts,
+        mounts: SessionMounts,
         launcher: Option<Arc<Launcher>>,
     ) -> Result<(), Error> {
-        admission.footing = Arc::new(footing.clone());
-        self.ask(|reply| Message::SetMounts(footing, launcher, reply)).await
+        admission.mounts = Arc::new(mounts.clone());
+        self.ask(|reply| Message::SetMounts(mounts, launcher, reply)).await
     }
 }

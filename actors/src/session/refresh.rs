@@ -2,29 +2,34 @@
 //!
 //! An overlay caches the names that it has looked up. A refresh drops them, except for those in use. So
 //! a session stays stale, and refreshes before all its work, until one refresh finds nothing in use.
+//!
+//! The actor decides when: `admit_waiters` starts `before_work`, and `follow_host_writes` serves the
+//! processes that run between admissions.
 
+use std::ffi::OsStr;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use execd_bwrap::{Access, Sandbox};
+use execd_shell::ShellLease;
 use execd_sys::fs::View;
 use ractor::ActorRef;
+use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Session;
-use super::actor::Message;
-use super::admission::Lease;
-use super::ending::end_if_panicking;
+use super::message::Message;
 use super::mounts::SessionMounts;
 use crate::error::Error;
 use crate::host_writes;
 
 /// A stream of host writes refreshes running processes at most this often, since each refresh costs them their cache.
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
-/// Typed input waits no longer than this for its turn, since the work ahead of it may be waiting for that input.
+/// Typed input waits no longer than this for admission, since the work ahead of it may be waiting for that input.
 const TERMINAL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The outcome of a refresh that work was waiting for.
@@ -44,45 +49,50 @@ impl SessionMounts {
 
 /// Refreshes the overlays and tells the actor, which admits nothing meanwhile. `is_alone` says that
 /// no work is admitted already, since a file request holds names that init cannot see.
+/// If this panics, the lease ends the session.
 pub(super) async fn before_work(
     actor: ActorRef<Message>,
-    footing: &SessionMounts,
-    lease: Lease,
+    mounts: Arc<SessionMounts>,
+    mut lease: ShellLease,
     is_alone: bool,
 ) {
-    struct EndOnPanic(ActorRef<Message>);
-    impl Drop for EndOnPanic {
-        fn drop(&mut self) {
-            end_if_panicking(&self.0);
-        }
-    }
-
-    let actor = EndOnPanic(actor);
     execd_sys::failpoint::hit("refresh");
     let generation = host_writes::generation();
-    let sandbox = lease.launcher.sandbox.clone();
-    let is_complete = match refresh_around_shell(footing, lease).await {
+    let is_complete = match refresh_around_shell(&mounts, &mut lease).await {
         Ok(is_unused) => Ok(is_unused && is_alone),
         // Work that needs the sandbox will find that it has ended, and a diff does not need it.
-        Err(_) if !sandbox.is_alive() => Ok(false),
+        Err(_) if !lease.executor().is_alive() => Ok(false),
         Err(error) => Err(error),
     };
-    let _ = actor.0.cast(Message::Refreshed(Refreshed { generation, is_complete }));
+    check_git_indexes(mounts).await;
+    // First, so that the work that was waiting gets the main shell.
+    lease.give_back();
+    let _ = actor.cast(Message::Refreshed(Refreshed { generation, is_complete }));
 }
 
-/// Returns whether no process had anything of the overlays in use. The shell goes back to the actor.
-async fn refresh_around_shell(footing: &SessionMounts, mut lease: Lease) -> io::Result<bool> {
-    let sandbox = lease.launcher.sandbox.clone();
-    let pid = lease.shell.as_ref().map(|shell| shell.pid());
-    let mut inside = lease.shell.as_mut().filter(|shell| is_in_subdirectory(&sandbox, footing, shell.pid()));
+/// The work that follows sees each workspace's git index as it is now, and a commit must know that.
+async fn check_git_indexes(mounts: Arc<SessionMounts>) {
+    if mounts.overlays().any(|(_, layer)| layer.has_git_index()) {
+        let _ =
+            spawn_blocking(move || mounts.overlays().for_each(|(_, layer)| layer.check_git_index())).await;
+    }
+}
+
+/// Returns whether no process had anything of the overlays in use.
+async fn refresh_around_shell(mounts: &SessionMounts, lease: &mut ShellLease) -> io::Result<bool> {
+    let sandbox = lease.executor().clone();
+    let pid = lease.shell().map(|shell| shell.pid());
+    let cwd = pid.map_or(Cwd::Uncached, |pid| locate_cwd(&sandbox, mounts, pid));
+    let mut inside = lease.shell().filter(|_| cwd == Cwd::Cached);
     if let Some(shell) = &mut inside {
         shell.step_out().await;
         shell.settle().await;
     }
     let refreshed = async {
         // Any other process could open a stale name just before the refresh, and close it just after.
-        let is_unused = sandbox.process_count(pid).await? == 0
-            && sandbox.holders(footing.overlays().map(|(index, _)| index).collect(), pid).await?.is_empty();
+        let is_unused = cwd != Cwd::Deleted
+            && sandbox.process_count(pid).await? == 0
+            && sandbox.holders(mounts.overlays().map(|(index, _)| index).collect(), pid).await?.is_empty();
         sandbox.refresh().await.map(|()| is_unused)
     };
     let refreshed = refreshed.await;
@@ -92,17 +102,33 @@ async fn refresh_around_shell(footing: &SessionMounts, mut lease: Lease) -> io::
     refreshed
 }
 
-/// Whether the current directory of `pid` may be a name that an overlay caches. An overlay's root is none.
-fn is_in_subdirectory(sandbox: &Sandbox, footing: &SessionMounts, pid: i32) -> bool {
+/// What the shell's current directory means for a refresh.
+#[derive(Clone, Copy, PartialEq)]
+enum Cwd {
+    /// It is an overlay's root or in no overlay, so it keeps no name in use.
+    Uncached,
+    /// It may be a name that an overlay caches. The shell steps out of it for the refresh.
+    Cached,
+    /// The session has removed it from an overlay. The shell stays, since it could not return and
+    /// `cd ..` still works from there. That keeps the names of its parents in use.
+    Deleted,
+}
+
+fn locate_cwd(sandbox: &Sandbox, mounts: &SessionMounts, pid: i32) -> Cwd {
     // The kernel answers this from memory, so it does not block.
     let link =
         |view: Arc<View>| rustix::fs::readlinkat(&view.root, format!("proc/{pid}/cwd"), Vec::new()).ok();
-    let Some(link) = sandbox.view().and_then(link) else { return true };
-    let Ok(directory) = link.to_str().map(Path::new) else { return true };
-    let mut workspaces = footing.overlays().map(|(_, layer)| &layer.origin.workspace);
+    let Some(link) = sandbox.view().and_then(link) else { return Cwd::Cached };
+    let directory = Path::new(OsStr::from_bytes(link.as_bytes()));
     // A shell whose directory is missing waits in the placeholder, and must look for it again.
-    directory.ends_with(execd_shell::PLACEHOLDER)
-        || workspaces.any(|workspace| directory.starts_with(workspace) && directory != workspace)
+    if directory.ends_with(execd_shell::PLACEHOLDER) {
+        return Cwd::Cached;
+    }
+    let mut workspaces = mounts.overlays().map(|(_, layer)| &layer.origin.workspace);
+    if !workspaces.any(|workspace| directory.starts_with(workspace) && directory != workspace) {
+        return Cwd::Uncached;
+    }
+    if link.as_bytes().ends_with(b" (deleted)") { Cwd::Deleted } else { Cwd::Cached }
 }
 
 /// Keeps running processes up to date: refreshes the `stale` sandbox, if there is one, and tells the
@@ -129,7 +155,7 @@ impl Session {
     /// sessions on those workspaces do so before their next work.
     pub async fn refresh(&self) -> Result<(), Error> {
         self.check_workspaces().await?;
-        for (_, layer) in self.footing().overlays() {
+        for (_, layer) in self.mounts().overlays() {
             host_writes::record(&layer.origin.workspace);
         }
         match self.share().await?.sandbox {
@@ -141,15 +167,15 @@ impl Session {
     /// Refreshes a stale session for a command that is typed in a terminal.
     pub(crate) async fn refresh_if_stale(&self) {
         let summary = self.summary();
-        if summary.footing.is_stale(summary.fresh_generation) {
+        if summary.mounts.is_stale(summary.fresh_generation) {
             let _ = timeout(TERMINAL_TIMEOUT, self.share()).await;
         }
     }
 
     /// Records that work in this session may have written to the host paths that it can change directly.
     pub fn record_host_writes(&self) {
-        let footing = self.footing();
-        let Some(plan) = &footing.plan else { return };
+        let mounts = self.mounts();
+        let Some(plan) = &mounts.plan else { return };
         for workspace in plan.layout.workspaces.iter().filter(|one| one.access == Access::ReadWrite) {
             host_writes::record(&workspace.path);
         }

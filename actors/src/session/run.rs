@@ -1,19 +1,20 @@
-//! One run, from its admission to its outcome.
+//! What an isolated session does at each stage of a run. The run itself, with its timeout, is
+//! `ShellLease::run` in `execd_shell`.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use execd_budget::{BodyCharge, Reservation};
 use execd_shell::log::Log;
-use execd_shell::{Ending, Outcome, Output, Script, Shell, StopReason};
+use execd_shell::{Ending, LeaseId, Outcome, Output, RunHooks, Script, StopReason, StopSignal};
 use execd_sys::failpoint;
-use ractor::ActorRef;
 use tokio::sync::{oneshot, watch};
+use tokio::task::JoinHandle;
 use uuid::Uuid;
 
-use super::actor::Message;
-use super::admission::{Lease, Work};
-use super::ending::{Cause, end_if_panicking};
+use super::admission::{Admission, Work};
+use super::ending::Cause;
+use super::message::Message;
 use super::{Session, Status};
 use crate::error::Error;
 use crate::metrics::{self, Timer};
@@ -33,15 +34,19 @@ pub struct Run {
     pub started_at: SystemTime,
     /// Only a background run has one.
     pub log: Option<Log>,
-    /// The ending that was asked for first.
-    demanded: watch::Sender<Option<Ending>>,
+    stop: StopSignal,
     outcome: watch::Sender<Option<Outcome>>,
 }
 
 impl Run {
     fn new(log: Option<Log>) -> Arc<Self> {
-        let (demanded, outcome) = Default::default();
-        Arc::new(Self { id: Uuid::new_v4(), started_at: SystemTime::now(), log, demanded, outcome })
+        Arc::new(Self {
+            id: Uuid::new_v4(),
+            started_at: SystemTime::now(),
+            log,
+            stop: StopSignal::default(),
+            outcome: watch::Sender::default(),
+        })
     }
 
     pub fn is_background(&self) -> bool {
@@ -53,18 +58,14 @@ impl Run {
         self.outcome.borrow().clone()
     }
 
-    pub(super) fn demand(&self, ending: Ending) {
-        self.demanded.send_modify(|demanded| *demanded = demanded.take().or(Some(ending)));
-    }
-
-    async fn demanded(&self) {
-        drop(self.demanded.subscribe().wait_for(Option::is_some).await);
+    pub(super) fn request_stop(&self, ending: Ending) {
+        self.stop.request(ending);
     }
 
     /// Ends the run and every process that it started, and waits for that.
     pub async fn stop(&self) {
-        self.demand(Ending::Stopped(StopReason::Interrupted));
-        drop(self.outcome.subscribe().wait_for(Option::is_some).await);
+        self.request_stop(Ending::Stopped(StopReason::Interrupted));
+        let _ = self.outcome.subscribe().wait_for(Option::is_some).await;
     }
 }
 
@@ -79,31 +80,6 @@ impl Drop for OutcomeGuard {
     }
 }
 
-/// Tells the actor that a run is over, however its task ends.
-struct RunGuard {
-    actor: ActorRef<Message>,
-    id: Uuid,
-    own_shell: bool,
-    _slot: Reservation,
-}
-
-impl RunGuard {
-    /// From now on, a new run waits for the session's shell instead of overlapping this one.
-    fn announce_end(&self) {
-        if self.own_shell {
-            drop(self.actor.cast(Message::ShellFinishing));
-        }
-    }
-}
-
-impl Drop for RunGuard {
-    fn drop(&mut self) {
-        end_if_panicking(&self.actor);
-        self.announce_end();
-        drop(self.actor.cast(Message::RunEnded(self.id)));
-    }
-}
-
 /// A run's output if it is in the foreground, or why it did not start.
 type Started = oneshot::Sender<Result<Option<Output>, Error>>;
 
@@ -111,15 +87,15 @@ impl Session {
     /// Dropping the output before its end interrupts the run.
     pub async fn run(&self, request: RunRequest) -> Result<(Arc<Run>, Output), Error> {
         let run = Run::new(None);
-        let output = self.launch(run.clone(), request).await?;
+        let output = self.spawn_run(run.clone(), request).await?;
         Ok((run, output.expect("a foreground run hands over its output")))
     }
 
     pub async fn run_in_background(&self, script: Script) -> Result<Arc<Run>, Error> {
-        let layer_bytes = self.meter().frozen_bytes() + self.meter().stored_bytes();
+        let layer_bytes = self.meter().lower_bytes() + self.meter().stored_bytes();
         let log = Log::in_session(self.0.shared.spill_directory(), self.id(), self.log_limit(layer_bytes));
         let run = Run::new(Some(log));
-        self.launch(run.clone(), RunRequest { script, timeout: Some(Duration::ZERO) }).await?;
+        self.spawn_run(run.clone(), RunRequest { script, timeout: Some(Duration::ZERO) }).await?;
         Ok(run)
     }
 
@@ -137,9 +113,10 @@ impl Session {
         self.ask(|reply| Message::FindRun(id, reply)).await
     }
 
-    async fn launch(&self, run: Arc<Run>, request: RunRequest) -> Result<Option<Output>, Error> {
+    async fn spawn_run(&self, run: Arc<Run>, request: RunRequest) -> Result<Option<Output>, Error> {
         let (started, start) = oneshot::channel();
-        let (session, slot) = (self.clone(), execd_budget::RUNS.try_reserve(1)?);
+        let session = self.clone();
+        let slot = execd_budget::RUNS.try_reserve(1)?;
         let body_charge = BodyCharge::current();
         tokio::spawn(async move {
             let run = OutcomeGuard(run);
@@ -154,7 +131,7 @@ impl Session {
     async fn run_to_end(
         &self,
         run: &Arc<Run>,
-        mut request: RunRequest,
+        request: RunRequest,
         body_charge: BodyCharge,
         slot: Reservation,
         started: Started,
@@ -163,104 +140,134 @@ impl Session {
         let mut admission = match self.admit(Work::Run(run.clone())).await {
             Ok(admission) => admission,
             Err(error) => {
+                // The slot must be free before the client can try again.
                 drop(slot);
-                return drop(started.send(Err(error)));
+                let _ = started.send(Err(error));
+                return;
             }
         };
-        let mut lease: Lease = admission.lease.take().expect("a run is admitted with a lease");
-        let guard = RunGuard {
-            actor: self.0.actor.clone(),
-            id: run.id,
-            own_shell: lease.owner.is_some(),
-            _slot: slot,
+        let mut lease = admission.lease.take().expect("a run is admitted with a lease");
+        let has_client_left = started.is_closed();
+        let mut hooks = IsolatedRun {
+            session: self.clone(),
+            run: run.clone(),
+            lease: lease.id(),
+            admission: Some(admission),
+            slot: Some(slot),
+            body_charge: Some(body_charge),
+            started: Some(started),
+            timer: Some(timer),
+            recorder: None,
+            memory_kills_before: self.memory_kills(),
         };
-        if started.is_closed() {
-            // The client left while the run waited for its turn.
-            return drop(guard);
+        if has_client_left {
+            hooks.announce_end();
+        } else {
+            let timeout = request.timeout.unwrap_or(self.spec().run_timeout);
+            lease.run(request.script, timeout, &run.stop, &mut hooks).await;
         }
-        // This reads a counter in the kernel's memory, so it cannot block.
-        let memory_kills = || self.group().map_or(0, |group| group.memory_kills());
-        let kills_before = memory_kills();
-        let begun = async {
-            let shell = lease.ready_shell().await?;
-            let (output, finish) = shell.begin(&mut request.script).await?;
-            Ok::<_, Error>((shell, output, finish))
-        };
-        let (shell, output, mut finish) = match begun.await {
-            Ok(begun) => begun,
-            Err(error) => {
-                drop((guard, admission, started.send(Err(error))));
-                return lease.settle().await;
-            }
-        };
-        let timeout = request.timeout.unwrap_or(self.spec().run_timeout);
-        drop((request, body_charge));
-
-        // A background run holds no admission, so it cannot hold off a commit.
-        let (admission, recorder) = match run.log.clone() {
-            Some(log) => {
-                drop((admission, started.send(Ok(None))));
-                (None, Some(tokio::spawn(async move { log.record(output).await })))
-            }
-            None => {
-                drop(started.send(Ok(Some(output))));
-                (Some(admission), None)
-            }
-        };
-        failpoint::hit("run");
-        let ending = self.supervise(run, &guard, shell, timeout, &mut finish).await;
-        let out_of_memory =
-            matches!(ending, Ending::Exit(1..) | Ending::Signal(_)) && memory_kills() > kills_before;
-        let outcome = Outcome { out_of_memory, ..ending.into() };
-        metrics::finish_run(timer, &outcome);
-        self.record_host_writes();
-        // The actor must hear of the end before the client does, or the client's next run would
-        // count as overlapping this one, and its changes to the shell's state would be dropped.
-        drop((guard, admission));
-        drop(finish.send(outcome.clone()));
-        if let Some(recorder) = recorder {
-            drop(recorder.await);
-        }
-        run.outcome.send_replace(Some(outcome));
-        if lease.shell.as_ref().is_some_and(Shell::must_save) {
-            // Lets the reply go out before the shell starts on its snapshot.
-            tokio::task::yield_now().await;
-        }
-        lease.settle().await;
+        lease.save_and_give_back().await;
     }
 
-    async fn supervise(
-        &self,
-        run: &Run,
-        guard: &RunGuard,
-        shell: &mut Shell,
-        timeout: Duration,
-        reader: &mut oneshot::Sender<Outcome>,
-    ) -> Ending {
-        let finished = tokio::select! {
-            biased;
-            () = run.demanded() => None,
-            ending = shell.finished() => Some(ending),
-            () = reader.closed() => None,
-            () = tokio::time::sleep(timeout), if !timeout.is_zero() => {
-                run.demand(Ending::Stopped(StopReason::Timeout));
-                None
-            }
-        };
-        let ending = match finished {
-            Some(Ending::Terminated) => run.demanded.borrow().clone().unwrap_or(Ending::Terminated),
-            Some(ending) => ending,
-            None => {
-                guard.announce_end();
-                shell.stop().await;
-                run.demanded.borrow().clone().unwrap_or(Ending::Stopped(StopReason::Interrupted))
-            }
-        };
-        // A quick writer can finish between two of the quota actor's scans.
-        if ending != Ending::Terminated && self.meter().is_over().await {
-            drop(self.end(Cause::Quota).await);
-            return Ending::Stopped(StopReason::Quota);
+    /// This reads a counter in the kernel's memory, so it cannot block.
+    fn memory_kills(&self) -> u64 {
+        self.group().map_or(0, |group| group.memory_kills())
+    }
+}
+
+/// What an admitted run holds. Each part is released at the stage that no longer needs it.
+struct IsolatedRun {
+    session: Session,
+    run: Arc<Run>,
+    lease: LeaseId,
+    admission: Option<Admission>,
+    /// `None` once the actor has been told of the end.
+    slot: Option<Reservation>,
+    body_charge: Option<BodyCharge>,
+    started: Option<Started>,
+    timer: Option<Timer>,
+    /// The task that copies a background run's output to its log.
+    recorder: Option<JoinHandle<()>>,
+    memory_kills_before: u64,
+}
+
+impl IsolatedRun {
+    fn tell_actor(&self, message: Message) {
+        let _ = self.session.0.actor.cast(message);
+    }
+
+    fn answer(&mut self, result: Result<Option<Output>, Error>) {
+        self.body_charge = None;
+        if let Some(started) = self.started.take() {
+            let _ = started.send(result);
         }
-        ending
+    }
+
+    /// Releases the run's slot and admission, and sends `RunEnded`. A second call does nothing.
+    fn announce_end(&mut self) {
+        if self.slot.take().is_some() {
+            let was_admitted = self.admission.take().map(Admission::release_silently).is_some();
+            self.tell_actor(Message::RunEnded { id: self.run.id, lease: self.lease, was_admitted });
+        }
+    }
+}
+
+impl RunHooks for IsolatedRun {
+    fn failed_to_start(&mut self, error: execd_shell::Error) {
+        self.announce_end();
+        self.answer(Err(error.into()));
+    }
+
+    fn started(&mut self, output: Output) {
+        match self.run.log.clone() {
+            Some(log) => {
+                // A background run holds no admission, so it cannot hold off a commit.
+                self.admission = None;
+                self.answer(Ok(None));
+                self.recorder = Some(tokio::spawn(async move { log.record(output).await }));
+            }
+            None => self.answer(Ok(Some(output))),
+        }
+        failpoint::hit("run");
+    }
+
+    fn stopping(&mut self) {
+        self.tell_actor(Message::RunStopping(self.lease));
+    }
+
+    async fn ended(&mut self, mut ending: Ending) -> Outcome {
+        // A quick writer can finish between two of the quota actor's scans.
+        if ending != Ending::Terminated && self.session.meter().is_over().await {
+            let _ = self.session.end(Cause::Quota).await;
+            ending = Ending::Stopped(StopReason::Quota);
+        }
+        let out_of_memory = matches!(ending, Ending::Exit(1..) | Ending::Signal(_))
+            && self.session.memory_kills() > self.memory_kills_before;
+        let outcome = Outcome { out_of_memory, ..ending.into() };
+        if let Some(timer) = self.timer.take() {
+            metrics::finish_run(timer, &outcome);
+        }
+        self.session.record_host_writes();
+        self.announce_end();
+        outcome
+    }
+
+    /// A background run counts as finished only when its log is complete.
+    async fn reported(&mut self, outcome: Outcome) {
+        if let Some(recorder) = self.recorder.take() {
+            let _ = recorder.await;
+        }
+        self.run.outcome.send_replace(Some(outcome));
+    }
+}
+
+/// The actor also hears of a run whose task panics or is dropped.
+impl Drop for IsolatedRun {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            // Nothing watches the run's processes any more, so no other work may be admitted beside them.
+            self.tell_actor(Message::end(Cause::Panicked));
+        }
+        self.announce_end();
     }
 }

@@ -8,7 +8,7 @@ use execd_budget::Counter;
 use execd_bwrap::Host;
 use execd_conf::LiveSettings;
 
-use super::registry::Registry;
+use super::registry::SessionRegistry;
 use super::workspace_locks::WorkspaceLocks;
 use crate::error::Error;
 use crate::store::{Store, StoreSlot};
@@ -18,7 +18,7 @@ use crate::supervisor::Supervisor;
 pub struct Shared {
     pub settings: LiveSettings,
     pub supervisor: Supervisor,
-    pub registry: Registry,
+    pub registry: SessionRegistry,
     pub host: Arc<Host>,
     pub store_slot: StoreSlot,
     pub commits: WorkspaceLocks,
@@ -34,7 +34,7 @@ impl Shared {
         self.store_slot.get().cloned()
     }
 
-    /// The size of all frozen layers, each counted once.
+    /// The size of all lower layers, each counted once.
     pub fn frozen_bytes(&self) -> u64 {
         self.store_slot.get().map_or(0, |store| store.shelf.bytes())
     }

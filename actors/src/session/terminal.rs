@@ -9,7 +9,7 @@ use execd_shell::Launcher;
 use execd_sys::process::Executor;
 use ractor::ActorRef;
 
-use super::actor::{Message, State};
+use super::message::Message;
 use super::{Session, Status};
 use crate::error::Error;
 
@@ -20,6 +20,10 @@ pub struct ActivityGuard {
 }
 
 impl ActivityGuard {
+    pub(super) fn new(actor: ActorRef<Message>, launcher: Arc<Launcher>) -> Self {
+        Self { actor, launcher }
+    }
+
     /// The sandbox that the session had when the guard was made.
     pub(crate) fn executor(&self) -> Arc<dyn Executor> {
         self.launcher.executor().clone()
@@ -33,32 +37,22 @@ impl ActivityGuard {
 
 impl Drop for ActivityGuard {
     fn drop(&mut self) {
-        drop(self.actor.cast(Message::TerminalLeft));
+        let _ = self.actor.cast(Message::TerminalLeft);
     }
 }
-
-impl State {
-    pub(super) fn seat_terminal(&mut self, myself: &ActorRef<Message>) -> Result<ActivityGuard, Error> {
-        let launcher = self.live.as_ref().ok_or_else(|| self.ended())?.launcher.clone();
-        self.terminals += 1;
-        Ok(ActivityGuard { actor: myself.clone(), launcher })
-    }
-}
-
-pub type SandboxChild = ActivityGuard;
 
 impl Session {
     pub(crate) async fn keep_active(&self) -> Result<ActivityGuard, Error> {
-        self.ask(Message::SeatTerminal).await
+        self.ask(Message::AddTerminal).await
     }
 
     /// The directory in which the session's shells start.
     pub(crate) fn start_directory(&self) -> PathBuf {
-        self.footing().plan.as_ref().map_or(Path::new("/"), |plan| plan.workspace()).into()
+        self.mounts().plan.as_ref().map_or(Path::new("/"), |plan| plan.workspace()).into()
     }
 
     /// Resolves once the session has no sandbox.
     pub async fn ended(&self) {
-        drop(self.0.summary.clone().wait_for(|summary| summary.status != Status::Active).await);
+        let _ = self.0.summary.clone().wait_for(|summary| summary.status != Status::Active).await;
     }
 }

@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use execd_bwrap::Sandbox;
 
-use crate::executor::Executor;
+use crate::executor::ShellExecutor;
 use crate::saved_state::SavedState;
 use crate::shell::{Launcher, Shell};
 
-enum ShellState<E: Executor> {
+enum ShellState<E: ShellExecutor> {
     /// `None` if the shell has ended. The next run starts another.
     Idle(Option<Box<Shell<E>>>),
     /// It is lent out. A run that arrives now overlaps, and gets a spare shell.
@@ -26,14 +26,14 @@ enum ShellState<E: Executor> {
 pub struct LeaseId(u64);
 
 /// The shell whose state carries over from one run of a session to the next.
-pub struct MainShell<E: Executor = Sandbox> {
+pub struct MainShell<E: ShellExecutor = Sandbox> {
     state: ShellState<E>,
     saved_state: Option<SavedState>,
     lease_count: u64,
 }
 
 /// What a lease reports to the actor that lent it.
-pub enum LeaseEnd<E: Executor = Sandbox> {
+pub enum LeaseEnd<E: ShellExecutor = Sandbox> {
     /// The main shell is back. A spare shell is never returned.
     Returned(ReturnedShell<E>),
     /// The task that held the lease panicked. Nothing watches its processes, so the session must end.
@@ -41,12 +41,12 @@ pub enum LeaseEnd<E: Executor = Sandbox> {
 }
 
 /// The argument of `MainShell::take_back`.
-pub struct ReturnedShell<E: Executor = Sandbox> {
+pub struct ReturnedShell<E: ShellExecutor = Sandbox> {
     shell: Option<Box<Shell<E>>>,
     saved_state: Option<SavedState>,
 }
 
-impl<E: Executor> MainShell<E> {
+impl<E: ShellExecutor> MainShell<E> {
     pub fn new(shell: Shell<E>, saved_state: Option<SavedState>) -> Self {
         Self { state: ShellState::Idle(Some(Box::new(shell))), saved_state, lease_count: 0 }
     }
@@ -111,7 +111,7 @@ impl<E: Executor> MainShell<E> {
 }
 
 /// The use of a session's main shell, or of a spare one. `run.rs` runs code on it.
-pub struct ShellLease<E: Executor = Sandbox> {
+pub struct ShellLease<E: ShellExecutor = Sandbox> {
     id: LeaseId,
     is_main: bool,
     launcher: Arc<Launcher<E>>,
@@ -122,7 +122,7 @@ pub struct ShellLease<E: Executor = Sandbox> {
     on_end: Option<Box<dyn FnOnce(LeaseEnd<E>) + Send + Sync>>,
 }
 
-impl<E: Executor> ShellLease<E> {
+impl<E: ShellExecutor> ShellLease<E> {
     pub fn id(&self) -> LeaseId {
         self.id
     }
@@ -189,7 +189,7 @@ impl<E: Executor> ShellLease<E> {
 }
 
 /// The actor also hears of a lease whose task panics, returns early or is dropped.
-impl<E: Executor> Drop for ShellLease<E> {
+impl<E: ShellExecutor> Drop for ShellLease<E> {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             self.report_return();

@@ -19,13 +19,13 @@ mod script;
 mod shell;
 mod spool;
 
-pub use self::executor::HostExecutor;
+pub use self::executor::{HostExecutor, HostShellExecutor, ShellExecutor};
 pub use self::lease::{LeaseEnd, LeaseId, MainShell, ReturnedShell, ShellLease};
 pub use self::output::{Ending, Outcome, Output, OutputEvent, StopReason};
 pub use self::run::{RunHooks, StopSignal};
 pub use self::saved_state::SavedState;
 pub use self::script::Script;
-pub use self::shell::{Launcher, Shell, find_program};
+pub use self::shell::{Launcher, Shell};
 pub use self::spool::PLACEHOLDER;
 
 /// The former name of `SavedState`.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::sync::{oneshot, watch};
 
 use crate::Error;
-use crate::executor::Executor;
+use crate::executor::ShellExecutor;
 use crate::lease::ShellLease;
 use crate::output::{Ending, Outcome, Output, StopReason};
 use crate::script::Script;
@@ -57,7 +57,7 @@ pub trait RunHooks {
     }
 }
 
-impl<E: Executor> ShellLease<E> {
+impl<E: ShellExecutor> ShellLease<E> {
     /// Runs `script` to its end. A `timeout` of zero means none. `save_and_give_back` must follow.
     pub async fn run(
         &mut self,
@@ -90,7 +90,7 @@ impl<E: Executor> ShellLease<E> {
 }
 
 /// Waits for the code to end. Stops it first if that is requested, its reader leaves, or it times out.
-async fn wait_or_stop<E: Executor>(
+async fn wait_or_stop<E: ShellExecutor>(
     shell: &mut Shell<E>,
     timeout: Duration,
     stop: &StopSignal,

@@ -26,7 +26,7 @@ struct Chunk {
 
 impl SavedState {
     /// Chunks that `previous` also has are shared with it. The rest is charged even past the budget, since
-    /// the run that made it is over; checkpoints and forks are refused until there is room again.
+    /// the run that made it is over; checkpoints are refused until there is room again.
     pub(super) fn new(script: &[u8], previous: Option<&Self>) -> Self {
         let old = previous.into_iter().flat_map(|previous| previous.0.iter());
         let known: HashMap<&[u8], &Arc<Chunk>> = old.map(|chunk| (&*chunk.bytes, chunk)).collect();
@@ -38,6 +38,11 @@ impl SavedState {
             }),
         };
         Self(split(script).into_iter().map(chunk).collect())
+    }
+
+    /// Counts the chunks that it shares with others too.
+    pub fn bytes(&self) -> usize {
+        self.chunks().map(<[u8]>::len).sum()
     }
 
     /// Each chunk but the first begins with a newline, so a search for a newline and a line never spans two.

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use crate::Error;
-use execd_bwrap::{Program, Sandbox};
-use execd_sys::process::{Exit, Process, Tag};
+use execd_bwrap::Sandbox;
+use execd_sys::process::{Exit, Process, ProcessSpec, StopScope, Tag};
 use rustix::buffer::spare_capacity;
 use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair};
 use tokio::io::AsyncReadExt;
@@ -19,7 +19,7 @@ use tokio::time::timeout;
 
 use crate::driver::{Dialect, Driver, Order};
 use crate::effects::Definitions;
-use crate::executor::Executor;
+use crate::executor::ShellExecutor;
 use crate::output::{Ending, Outcome, Output};
 use crate::saved_state::SavedState;
 use crate::script::Script;
@@ -35,29 +35,21 @@ const NOT_RUN_MESSAGE: &str =
 /// The letters of `$-` that neither trace nor export what the driver does.
 const PLAIN_OPTIONS: &str = "BCEHPTbcefhu";
 
-/// The shell that sessions run: `chosen`, else bash, else sh. This blocks.
-pub fn find_program(chosen: Option<&Path>) -> PathBuf {
-    let on_path = std::env::var_os("PATH").unwrap_or_default();
-    let places = ["/bin", "/usr/bin"].map(PathBuf::from).into_iter().chain(std::env::split_paths(&on_path));
-    let bash = || places.map(|place| place.join("bash")).find(|path| path.is_absolute() && path.is_file());
-    chosen.map(Into::into).or_else(bash).unwrap_or_else(|| "/bin/sh".into())
-}
-
 /// Starts the shells of one session.
-pub struct Launcher<E: Executor = Sandbox> {
-    pub sandbox: Arc<E>,
+pub struct Launcher<E: ShellExecutor = Sandbox> {
+    executor: Arc<E>,
     pub program: PathBuf,
     pub env: Vec<(OsString, OsString)>,
     serials: AtomicU64,
 }
 
-impl<E: Executor> Launcher<E> {
+impl<E: ShellExecutor> Launcher<E> {
     pub fn new(executor: E, program: PathBuf, env: Vec<(OsString, OsString)>) -> Self {
-        Self { sandbox: Arc::new(executor), program, env, serials: AtomicU64::new(0) }
+        Self { executor: Arc::new(executor), program, env, serials: AtomicU64::new(0) }
     }
 
     pub fn executor(&self) -> &Arc<E> {
-        &self.sandbox
+        &self.executor
     }
 
     fn serial(&self) -> u64 {
@@ -65,7 +57,7 @@ impl<E: Executor> Launcher<E> {
     }
 
     fn new_tag(&self) -> Tag {
-        self.sandbox.tag(self.serial())
+        self.executor.tag(self.serial())
     }
 
     /// A shell that is ready for a run, started from `saved_state` unless that breaks it.
@@ -120,8 +112,9 @@ impl<E: Executor> Launcher<E> {
         let name = if is_bash { "bash" } else { "sh" };
         let argv =
             vec![self.program.clone().into(), "-c".into(), driver.command(single_use).into(), name.into()];
-        let program = Program { argv, env, fd_numbers: vec![driver.control_fd()] };
-        let process = executor.spawn(program, vec![theirs]).await?;
+        let fds = vec![(driver.control_fd(), theirs)];
+        let spec = ProcessSpec { env: env.into_iter().collect(), fds, ..ProcessSpec::new(argv) };
+        let process = executor.spawn(spec).await?;
         let control = Receiver::from_owned_fd_unchecked(control)?;
         let tag = executor.tag(serial);
         Ok(Shell {
@@ -168,7 +161,7 @@ enum Phase {
     Gone,
 }
 
-pub struct Shell<E: Executor = Sandbox> {
+pub struct Shell<E: ShellExecutor = Sandbox> {
     launcher: Arc<Launcher<E>>,
     driver: Driver,
     files: ShellFiles<E>,
@@ -192,7 +185,7 @@ pub struct Shell<E: Executor = Sandbox> {
     definitions: Definitions,
 }
 
-impl<E: Executor> Shell<E> {
+impl<E: ShellExecutor> Shell<E> {
     pub fn pid(&self) -> i32 {
         self.process.pid
     }
@@ -333,7 +326,7 @@ impl<E: Executor> Shell<E> {
     /// Ends the shell and all that its latest run started. Jobs from earlier runs go on.
     pub async fn stop(&mut self) {
         self.phase = Phase::Gone;
-        self.launcher.executor().stop(self.tag, &self.process).await;
+        self.launcher.executor().stop(&self.process, StopScope::Run(self.tag)).await;
     }
 
     /// Waits until the shell is ready or gone. Returns the state that it saved on the way, if that changed.

@@ -11,7 +11,7 @@ use tokio::net::unix::pipe;
 
 use crate::blocking::in_memory;
 use crate::driver::SAVED_STATE_END;
-use crate::executor::Executor;
+use crate::executor::ShellExecutor;
 use crate::output::Reader;
 use crate::saved_state::SavedState;
 
@@ -46,7 +46,7 @@ const TEXT_EXTENSIONS: [&str; 4] = ["start", "save", "job", "in"];
 const STREAM_EXTENSIONS: [&str; 2] = ["out", "err"];
 
 /// Its files are named `<serial>.<extension>`, and are removed when it is dropped.
-pub struct ShellFiles<E: Executor> {
+pub struct ShellFiles<E: ShellExecutor> {
     executor: Arc<E>,
     serial: u64,
     /// At least the size of each text that has been written.
@@ -55,7 +55,7 @@ pub struct ShellFiles<E: Executor> {
     unused: [Option<Arc<AtomicBool>>; 2],
 }
 
-impl<E: Executor> ShellFiles<E> {
+impl<E: ShellExecutor> ShellFiles<E> {
     pub fn new(executor: Arc<E>, serial: u64) -> Self {
         Self { executor, serial, sizes: Default::default(), unused: Default::default() }
     }
@@ -159,7 +159,7 @@ impl<E: Executor> ShellFiles<E> {
     }
 }
 
-impl<E: Executor> Drop for ShellFiles<E> {
+impl<E: ShellExecutor> Drop for ShellFiles<E> {
     fn drop(&mut self) {
         let texts = TEXT_EXTENSIONS.iter().zip(self.sizes.map(|size| size.is_some()));
         let streams = STREAM_EXTENSIONS.iter().zip(self.unused.iter().map(Option::is_some));

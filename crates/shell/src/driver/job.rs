@@ -95,7 +95,7 @@ __execd_flags=$-
         }
         let stdin = if script.stdin.is_some() { format!("<{}", self.file("in")) } else { String::new() };
         let stderr = if script.separate_stderr { format!("|{}", self.file("err")) } else { "&1".into() };
-        // The driver evaluates this just before the code. The shell's own descriptors become the run's,
+        // The driver evaluates this just before the code. The shell's own fds become the run's,
         // for the sake of a user's EXIT trap.
         let begin = format!(
             "{b} echo ready >&{control} && {} {stdin} >|{} 2>{stderr}",

@@ -89,7 +89,7 @@ impl Driver {
         // The last command ends the shell even if no builtin works.
         let give_up = r#"\trap - EXIT; \exit "${__execd_status-126}"; "${__execd_exit?}""#;
         match self.dialect {
-            // A restricted shell may close a descriptor, but not open /dev/null. In POSIX mode, `trap`
+            // A restricted shell may close an fd, but not open /dev/null. In POSIX mode, `trap`
             // and `exit` come before functions of the same name.
             Dialect::Bash => format!(
                 "{{ {note}; {b} enable {BUILTINS} && {b} set +xe && {} && {b} unset __execd_begin && {}; }} >&- 2>&- || {{ POSIXLY_CORRECT=y; {give_up}; }}",

@@ -49,7 +49,7 @@ pub struct Driver {
 impl Driver {
     pub fn control_fd(&self) -> RawFd {
         match self.dialect {
-            // Clear of the descriptors that scripts pick by hand, and still usable under `ulimit -n 32`.
+            // Clear of the fds that scripts pick by hand, and still usable under `ulimit -n 32`.
             Dialect::Bash => 29,
             Dialect::Posix => 9,
         }
