@@ -126,6 +126,8 @@ fn an_index_that_was_made_from_a_later_one_is_not_taken_for_the_first() {
     let reset = "A: git reset -q --hard\nA commit\nhost: test -z \"$(git diff --cached --name-only)\"";
     let undo = "A: echo A >>a; git add a\nhost: git read-tree HEAD\nA careful .git/index";
     for story in [
+        format!("{stage}\nA refresh\n{reset}"),
+        format!("{stage}\nA refresh\n{undo}"),
         format!("{stage}\nA fork\n{reset}"),
         format!("A checkpoint\nA: {REFRESH}\n{stage}\nA rollback 0\n{undo}"),
     ] {
