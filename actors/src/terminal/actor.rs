@@ -7,7 +7,7 @@ use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::attachment::{Attachment, Event, Feed, Refusal, Role};
+use super::attachment::{Attachment, Event, EventReader, Refusal, Role};
 use super::output::{ShellRecording, TerminalOutput};
 use super::process::Process;
 use super::shell_process::ShellProcess;
@@ -66,7 +66,7 @@ impl State {
         let recording = output.recording();
         // Before the shell starts, so that its first output goes to the holder and not into the replay.
         let (replay, cursor) = recording.replay_and_follow(since, role != Role::Viewer);
-        let life = match role {
+        let shell = match role {
             Role::Holder { mode, .. } => {
                 output.shell.get_or_insert_with(|| self.start_shell(mode, recording))
             }
@@ -75,9 +75,9 @@ impl State {
         let replay = replay.map(|reader| reader.read_from_memory()).filter(|(_, bytes)| !bytes.is_empty());
         Ok(Attachment {
             replay: replay.map(|(offset, bytes)| Event::Recorded { offset, bytes: bytes.into() }),
-            life: life.clone(),
+            shell: shell.clone(),
             evicted: cursor.replaced().clone(),
-            feed: Feed { cursor, _viewer: viewer },
+            events: EventReader { cursor, _viewer: viewer },
         })
     }
 

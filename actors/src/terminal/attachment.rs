@@ -50,22 +50,22 @@ pub enum Event {
 
 pub struct Attachment {
     pub replay: Option<Event>,
-    pub life: Arc<ShellProcess>,
+    pub shell: Arc<ShellProcess>,
     /// Dropping this lets another holder or viewer attach.
-    pub feed: Feed,
+    pub events: EventReader,
     /// Cancelled when another holder takes over.
     pub evicted: CancellationToken,
 }
 
 /// What happens after the replay. The shell waits for the holder, which so misses nothing. A viewer
 /// reads the log at its own pace, and skips what has been overwritten.
-pub struct Feed {
+pub struct EventReader {
     pub(super) cursor: Cursor<1, i32>,
     /// Counts a viewer against the limit on viewers.
     pub(super) _viewer: Option<Reservation>,
 }
 
-impl Feed {
+impl EventReader {
     /// `None` for an evicted holder. This is cancel safe.
     pub async fn next(&mut self) -> Option<Event> {
         loop {

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use execd_budget::Reservation;
 use execd_bwrap::Root;
 use execd_conf::LiveSettings;
-pub use execd_shell::log::StdStream as Channel;
+pub use execd_shell::log::StdStream;
 use ractor::ActorRef;
 use tokio::sync::{Mutex, watch};
 use tokio::task::{JoinSet, spawn_blocking};
@@ -30,7 +30,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use uuid::Uuid;
 
 use self::actor::{Message, State, TerminalActor};
-pub use self::attachment::{Attachment, Event, Feed, Refusal, Role};
+pub use self::attachment::{Attachment, Event, EventReader, Refusal, Role};
 use self::output::TerminalOutput;
 pub use self::shell_process::ShellProcess;
 pub use self::spec::{TerminalRequest, TerminalSpec};
@@ -172,7 +172,7 @@ impl Terminal {
     pub async fn attach(&self, role: Role, since: u64) -> Result<Attachment, Refusal> {
         let answer = ask(&self.actor, |reply| Message::Attach(role, since, reply));
         let attachment = answer.await.map_err(|_| Refusal::Deleted)??;
-        attachment.life.started().await.map_err(Refusal::StartFailed)?;
+        attachment.shell.started().await.map_err(Refusal::StartFailed)?;
         Ok(attachment)
     }
 

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use execd_actors::terminal::{Attachment, Event, Feed, Role, ShellProcess, Terminal};
+use execd_actors::terminal::{Attachment, Event, EventReader, Role, ShellProcess, Terminal};
 use execd_api::ErrorCode;
 use execd_budget::Reservation;
 use futures_util::stream::{SplitSink, SplitStream};
@@ -51,7 +51,7 @@ pub async fn serve(
     // The replay is charged at its true size from here on.
     drop(replay_room);
     let reason = match attached {
-        Ok(Attachment { replay, life: shell, feed, evicted }) => {
+        Ok(Attachment { replay, shell, events, evicted }) => {
             let connected = frames::connected(terminal.id, shell.mode, role);
             let opening = replay.map(replay_fragments).into_iter().flatten().chain([connected]);
             let (reply, replies) = mpsc::channel(MAX_VIOLATIONS);
@@ -59,14 +59,14 @@ pub async fn serve(
                 biased;
                 () = evicted.cancelled() => CloseReason::After(vec![close(4001, "TAKEN_OVER")]),
                 reason = receive(&mut stream, &shell, role, reply, stall_timeout) => reason,
-                reason = send(&mut sink, opening, feed, replies, stall_timeout) => reason.unwrap_or(CloseReason::Gone),
+                reason = send(&mut sink, opening, events, replies, stall_timeout) => reason.unwrap_or(CloseReason::Gone),
             }
         }
         Err(refusal) => {
             CloseReason::After(vec![frames::error(terminal_error_code(&refusal), &refusal.to_string())])
         }
     };
-    // The feed is dropped by now, so a client that sees the end can attach again at once.
+    // The event reader is dropped by now, so a client that sees the end can attach again at once.
     let _ = timeout(stall_timeout, shut_down(sink, stream, reason)).await;
 }
 
@@ -163,7 +163,7 @@ async fn apply(shell: &ShellProcess, request: Request) {
 async fn send(
     sink: &mut SplitSink<Socket, Message>,
     opening: impl Iterator<Item = Message>,
-    mut feed: Feed,
+    mut events: EventReader,
     mut replies: mpsc::Receiver<Reply>,
     stall_timeout: Duration,
 ) -> Option<CloseReason> {
@@ -175,7 +175,7 @@ async fn send(
     pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         let message = tokio::select! {
-            Some(event) = feed.next() => match (frames::event(&event), event) {
+            Some(event) = events.next() => match (frames::event(&event), event) {
                 (exit, Event::Exit(_)) => return Some(CloseReason::After(vec![exit, close(1000, "process exited")])),
                 (error, Event::InputFailed(_)) => return Some(CloseReason::After(vec![error])),
                 (output, _) => output,

@@ -1,6 +1,6 @@
 //! The messages of a terminal's WebSocket.
 
-use execd_actors::terminal::{Channel, Event, Mode, Role};
+use execd_actors::terminal::{Event, Mode, Role, StdStream};
 use execd_api::ErrorCode;
 use execd_api::terminal::{ClientMessage, RECORDED, STDERR, STDIN, STDOUT, ServerMessage, ServerMessageType};
 use tokio_tungstenite::tungstenite::Message;
@@ -57,8 +57,8 @@ pub fn error(code: ErrorCode, message: &str) -> Message {
 
 pub fn event(event: &Event) -> Message {
     match event {
-        Event::Output(Channel::Stdout, bytes) => Message::binary([&[STDOUT], &bytes[..]].concat()),
-        Event::Output(Channel::Stderr, bytes) => Message::binary([&[STDERR], &bytes[..]].concat()),
+        Event::Output(StdStream::Stdout, bytes) => Message::binary([&[STDOUT], &bytes[..]].concat()),
+        Event::Output(StdStream::Stderr, bytes) => Message::binary([&[STDERR], &bytes[..]].concat()),
         Event::Recorded { offset, bytes } => {
             Message::binary([&[RECORDED], &offset.to_be_bytes()[..], bytes].concat())
         }
