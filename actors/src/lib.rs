@@ -11,6 +11,8 @@
 //!       ├─ context   one for each Jupyter kernel; admits one cell at a time
 //!       └─ session   one for each sandbox; admits runs, diffs, commits and checkpoints
 //! ```
+//!
+//! `gc` and `expiry` are `Periodic` actors. The last five kinds are found by id in a `Registry`.
 
 mod ask;
 mod code;
@@ -34,8 +36,8 @@ pub use self::command::{
     Command, CommandRequest, Commands, FollowError, Follower, Invocation, Offsets, ShellRun,
 };
 pub use self::error::Error;
-pub use self::manager::*;
+pub use self::manager::{OneShot, Sessions};
 pub use self::pool::Checkpoint;
 pub use self::session::{CommitRequest, DiffFormat, Run, RunRequest, Session, Status, WatchEvent};
-pub use self::spec::*;
+pub use self::spec::limits;
 pub use self::supervisor::Supervisor;
