@@ -25,9 +25,3 @@ pub use self::protocol::{Reply, Request};
 pub use self::root::Root;
 pub use self::sandbox::{Sandbox, Spool, unexpected};
 pub use self::subcommand::run_if_asked;
-
-pub struct Program {
-    pub argv: Vec<std::ffi::OsString>,
-    pub env: Vec<(std::ffi::OsString, std::ffi::OsString)>,
-    pub fd_numbers: Vec<std::os::fd::RawFd>,
-}

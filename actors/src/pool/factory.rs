@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use execd_bwrap::{Access, Cgroups, Host, Isolator, Layout, Mount, Root, Sandbox, SandboxConfig};
 use execd_layers::{Layer, UpperLocation};
-use execd_shell::{Launcher, Shell, Snapshot};
+use execd_shell::{Launcher, SavedState, Shell};
 use execd_sys::process::Seccomp;
 use tokio::task::block_in_place;
 use uuid::Uuid;
@@ -63,7 +63,7 @@ pub struct ReadySandbox {
     pub launcher: Arc<Launcher>,
     /// It may still be starting, or on its way into the workspace.
     pub shell: Shell,
-    pub snapshot: Option<Snapshot>,
+    pub snapshot: Option<SavedState>,
     pub directory: Option<SessionDirectory>,
     /// For each workspace, its layer if it is an overlay.
     pub layers: Vec<Option<Layer>>,
@@ -164,7 +164,7 @@ impl Factory {
             };
             layers.push(match parent.and_then(|parent| parent.images[index].as_ref()) {
                 _ if workspace.access != Access::CopyOnWrite => None,
-                Some(image) => Some(image.fork(top, &workspace.path, &store()?.shelf)?),
+                Some(layers) => Some(layers.fork(top, &workspace.path, &store()?.shelf)?),
                 None => Some(Layer::create(top, &workspace.path, layout.covered(index))?),
             });
         }

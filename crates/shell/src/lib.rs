@@ -28,9 +28,6 @@ pub use self::script::Script;
 pub use self::shell::{Launcher, Shell};
 pub use self::spool::PLACEHOLDER;
 
-/// The former name of `SavedState`.
-pub type Snapshot = SavedState;
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The request is at fault.
