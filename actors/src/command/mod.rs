@@ -4,7 +4,7 @@ mod actor;
 mod output;
 mod records;
 mod request;
-mod shell_lease;
+mod shell_run;
 mod shell_session;
 
 use std::io;
@@ -12,12 +12,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use dashmap::DashMap;
 use execd_bwrap::Root;
 use execd_conf::LiveSettings;
 pub use execd_shell::log::FollowError;
-use execd_shell::{Ending, HostExecutor, env};
-use execd_sys::process::{self, Executor};
+use execd_shell::{Ending, HostShellExecutor, env};
+use execd_sys::process::{Executor, HostExecutor};
 use parking_lot::Mutex;
 use tokio::task::{JoinSet, spawn_blocking};
 use uuid::Uuid;
@@ -31,9 +30,11 @@ pub use self::shell_session::ShellRun;
 use self::shell_session::ShellSession;
 use crate::error::Error;
 use crate::periodic::Periodic;
+use crate::registry::Registry;
 use crate::supervisor::Supervisor;
 
-struct Shared {
+/// What all commands and shell sessions use.
+struct CommandServices {
     settings: LiveSettings,
     supervisor: Supervisor,
     executor: Arc<dyn Executor>,
@@ -41,12 +42,12 @@ struct Shared {
     envs_file: PathBuf,
     spill_directory: PathBuf,
     records: Arc<Records>,
-    sessions: DashMap<Uuid, ShellSession>,
+    sessions: Registry<ShellSession>,
 }
 
 /// The entry point to commands and shell sessions.
 pub struct Commands {
-    shared: Arc<Shared>,
+    shared: Arc<CommandServices>,
 }
 
 impl Commands {
@@ -60,21 +61,21 @@ impl Commands {
         let chosen = settings.shell.clone();
         let fallback = spill_directory.clone();
         let shell = spawn_blocking(move || {
-            HostExecutor::remove_abandoned(&fallback);
+            HostShellExecutor::remove_abandoned(&fallback);
             Root::Host.find_shell(chosen.as_deref())
         });
         let envs_file = settings.envs_file.clone().unwrap_or_else(|| settings.upper_root.join("envs"));
         let records = Arc::new(Records::new(settings.command_retention.0));
         Periodic::start(&supervisor, Expiry(records.clone())).await;
-        let shared = Shared {
+        let shared = CommandServices {
             settings: live,
             supervisor,
-            executor: Arc::new(process::HostExecutor),
+            executor: Arc::new(HostExecutor),
             shell: shell.await?,
             envs_file: std::path::absolute(envs_file)?,
             spill_directory,
             records,
-            sessions: DashMap::new(),
+            sessions: Registry::default(),
         };
         Ok(Self { shared: Arc::new(shared) })
     }
@@ -154,7 +155,7 @@ impl Commands {
     }
 
     pub fn session(&self, id: &str) -> Option<ShellSession> {
-        self.shared.sessions.get(&id.parse().ok()?).map(|entry| entry.clone())
+        self.shared.sessions.find(id)
     }
 
     /// Ends every running command and every session.
@@ -163,7 +164,7 @@ impl Commands {
         for command in self.list().into_iter().filter(|command| command.outcome().is_none()) {
             endings.spawn(async move { command.end(Ending::Terminated).await });
         }
-        for session in self.shared.sessions.iter().map(|entry| entry.clone()) {
+        for session in self.shared.sessions.list() {
             endings.spawn(async move { session.delete().await });
         }
         endings.join_all().await;

@@ -11,15 +11,15 @@ use execd_shell::{
     ShellLease, StopReason, StopSignal, env,
 };
 use execd_sys::process::host::Environment;
-use ractor::{Actor, ActorProcessingErr, ActorRef};
-use tokio::sync::oneshot;
+use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
-use super::Shared;
-use super::shell_lease::run_to_end;
+use super::CommandServices;
+use super::shell_run::run_to_end;
+use crate::ask::ask;
 use crate::error::Error;
 
 pub struct ShellRun {
@@ -30,10 +30,10 @@ pub struct ShellRun {
     pub timeout: Duration,
 }
 
-pub(super) type Started = oneshot::Sender<Result<Output, Error>>;
+pub(super) type RunReply = RpcReplyPort<Result<Output, Error>>;
 
 pub(super) enum Message {
-    Run(Box<ShellRun>, Started),
+    Run(Box<ShellRun>, RunReply),
     /// The run with this lease has ended, or is being stopped.
     RunEnding(LeaseId),
     ShellReturned(ReturnedShell<HostShellExecutor>),
@@ -43,7 +43,7 @@ pub(super) enum Message {
 /// What the session's handles, its actor and its runs share.
 struct SessionInfo {
     id: Uuid,
-    shared: Arc<Shared>,
+    shared: Arc<CommandServices>,
     directory: Arc<Path>,
     env: Environment,
     /// Stops every run when the session is deleted.
@@ -73,7 +73,7 @@ pub struct ShellSession {
 
 impl ShellSession {
     pub(super) async fn start(
-        shared: Arc<Shared>,
+        shared: Arc<CommandServices>,
         directory: PathBuf,
         env: Environment,
         slot: Reservation,
@@ -97,10 +97,9 @@ impl ShellSession {
             waiting: VecDeque::new(),
             run_slots: Counter::default(),
             runs: TaskTracker::new(),
-            slot: Some(slot),
         };
         let session = Self { info, actor: shared.supervisor.spawn(ShellActor, state, async || {}).await? };
-        shared.sessions.insert(id, session.clone());
+        shared.sessions.insert(id, session.clone(), Some(slot));
         Ok(session)
     }
 
@@ -116,8 +115,7 @@ impl ShellSession {
             run.script.cwd = Some(spawn_blocking(move || env::expand_directory(&cwd, &known)).await??);
         }
         run.script.check().map_err(Error::Invalid)?;
-        let (started, start) = oneshot::channel();
-        let _ = self.actor.cast(Message::Run(Box::new(run), started));
+        let start = ask(&self.actor, |started| Message::Run(Box::new(run), started));
         start.await.unwrap_or_else(|_| Err(Error::no_session(self.id())))
     }
 
@@ -133,10 +131,9 @@ struct State {
     /// The last is in use. There are more if a directory was removed from under the session.
     launchers: Vec<Arc<Launcher<HostShellExecutor>>>,
     main_shell: MainShell<HostShellExecutor>,
-    waiting: VecDeque<(Box<ShellRun>, Started)>,
+    waiting: VecDeque<(Box<ShellRun>, RunReply)>,
     run_slots: Counter,
     runs: TaskTracker,
-    slot: Option<Reservation>,
 }
 
 impl State {
@@ -175,21 +172,20 @@ impl State {
 /// The clean-up is here so that it also follows a panic.
 impl Drop for State {
     fn drop(&mut self) {
-        self.info.shared.sessions.remove(&self.info.id);
+        let entry = self.info.shared.sessions.remove(&self.info.id);
         self.info.stop.request(Ending::Stopped(StopReason::Interrupted));
         self.runs.close();
         let deleted = self.info.deleted.clone().drop_guard();
         let runs = self.runs.clone();
         let launchers = std::mem::take(&mut self.launchers);
-        let slot = self.slot.take();
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
             runtime.spawn(async move {
                 runs.wait().await;
                 for launcher in launchers {
                     launcher.executor().clear().await;
                 }
-                // The slot must be free before the delete is answered.
-                drop(slot);
+                // The entry's reservation must be released before the delete is answered.
+                drop(entry);
                 drop(deleted);
             });
         }

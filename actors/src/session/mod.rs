@@ -54,7 +54,7 @@ use self::meter::Meter;
 use self::mounts::SessionMounts;
 pub use self::run::{Run, RunRequest};
 pub use self::shared::Shared;
-pub use self::terminal::{ActivityGuard, ActivityGuard as SandboxChild};
+pub use self::terminal::ActivityGuard;
 pub use self::workspace_locks::WorkspaceLocks;
 use crate::ask::ask;
 use crate::error::Error;

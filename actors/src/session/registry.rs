@@ -11,15 +11,13 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::{Session, Status};
-use crate::registry;
-
-pub type Registry = SessionRegistry;
+use crate::registry::Registry;
 
 #[derive(Default)]
 pub struct SessionRegistry {
-    sessions: registry::Registry<Session>,
+    sessions: Registry<Session>,
     /// The active sessions, and ended ones until their layers have been measured.
-    monitored: registry::Registry<Session>,
+    monitored: Registry<Session>,
     retained: Mutex<Retained>,
     stored_bytes: Arc<AtomicU64>,
 }

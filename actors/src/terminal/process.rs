@@ -8,7 +8,7 @@ use execd_sys::process::{self, Executor, Exit, HostExecutor, ProcessSpec};
 use super::spec::TerminalSpec;
 use super::streams::{Mode, Streams};
 use crate::error::Error;
-use crate::session::{SandboxChild as ActivityGuard, Session};
+use crate::session::{ActivityGuard, Session};
 
 /// Dropping it while it runs, as a panic would, kills its process group.
 pub struct Process {

@@ -6,7 +6,7 @@ use execd_shell::{Ending, HostShellExecutor, LeaseId, Outcome, Output, RunHooks,
 use execd_sys::failpoint;
 use ractor::ActorRef;
 
-use super::shell_session::{Message, ShellRun, Started};
+use super::shell_session::{Message, RunReply, ShellRun};
 use crate::error::Error;
 use crate::host_writes;
 use crate::metrics::Timer;
@@ -17,7 +17,7 @@ pub(super) async fn run_to_end(
     mut lease: ShellLease<HostShellExecutor>,
     slots: [Reservation; 2],
     run: ShellRun,
-    started: Started,
+    started: RunReply,
     stop: &StopSignal,
 ) {
     if started.is_closed() {
@@ -44,7 +44,7 @@ pub(super) async fn run_to_end(
 struct HostRun {
     actor: ActorRef<Message>,
     lease: LeaseId,
-    started: Option<Started>,
+    started: Option<RunReply>,
     slots: Option<[Reservation; 2]>,
     timer: Option<Timer>,
 }
