@@ -32,5 +32,3 @@ impl ShellExecutor for Sandbox {
         Tag::new(serial)
     }
 }
-
-pub type HostExecutor = HostShellExecutor;
