@@ -33,7 +33,7 @@ pub mod terminal;
 
 pub use self::code::{Context, Interpreter};
 pub use self::command::{
-    Command, CommandRequest, Commands, FollowError, Follower, Invocation, Offsets, ShellRun,
+    Command, CommandRequest, Commands, FollowError, Invocation, Offsets, OutputReader, ShellRun,
 };
 pub use self::error::Error;
 pub use self::manager::{OneShot, Sessions};

@@ -50,7 +50,7 @@ struct Replies {
 
 impl Replies {
     fn deliver(&mut self) -> io::Result<()> {
-        while let Some((id, reply, fds)) = self.incoming.next()? {
+        while let Some((id, reply, fds)) = self.incoming.next_frame()? {
             if let Reply::Fatal(failure) = reply {
                 tracing::error!(cause = failure.message, "a sandbox's init failed");
                 let _ = self.fatal.set(failure);

@@ -184,7 +184,7 @@ impl Sandbox {
 
     /// Replaces the overlay `old`, so that nothing can write to its layer again. Returns false if
     /// that cannot be done. After an error, ask [`execd_sys::mounts_unchanged`].
-    pub async fn freeze(&self, index: usize, new: Mount, old: Mount) -> io::Result<bool> {
+    pub async fn rotate_upper(&self, index: usize, new: Mount, old: Mount) -> io::Result<bool> {
         self.check_room_for_view()?;
         // Init cannot release the old overlay while the daemon's view has an fd on it.
         drop(self.lock_view().take());
@@ -247,7 +247,7 @@ impl Sandbox {
     }
 
     /// Names the processes that could still write to `mounts` after a swap.
-    pub async fn holders(&self, mounts: Vec<usize>, shell: Option<i32>) -> io::Result<Vec<String>> {
+    pub async fn mount_users(&self, mounts: Vec<usize>, shell: Option<i32>) -> io::Result<Vec<String>> {
         self.names(Request::MountUsers { mounts, shell }).await
     }
 

@@ -14,7 +14,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::output::{CommandRecording, Follower, Offsets, record};
+use super::output::{CommandRecording, Offsets, OutputReader, record};
 use super::records::Records;
 use super::request::Started;
 use crate::metrics::Timer;
@@ -47,8 +47,8 @@ impl Command {
     }
 
     /// Reads the output from `offsets` on. Dropping the reader does not stop the command.
-    pub fn follow(&self, offsets: Offsets) -> Result<Follower, FollowError> {
-        self.recording.follow(offsets).map(Follower)
+    pub fn follow(&self, offsets: Offsets) -> Result<OutputReader, FollowError> {
+        self.recording.follow(offsets).map(OutputReader)
     }
 
     /// Ends the command and the processes that it started, and waits for that.

@@ -23,7 +23,7 @@ use uuid::Uuid;
 
 pub use self::actor::Command;
 use self::actor::{CommandActor, Running};
-pub use self::output::{Follower, Offsets};
+pub use self::output::{Offsets, OutputReader};
 use self::records::{Expiry, Records};
 pub use self::request::{CommandRequest, Invocation};
 pub use self::shell_session::ShellRun;
@@ -81,7 +81,7 @@ impl Commands {
     }
 
     /// Starts a command. The reader has all of its output, and sets its pace until it is dropped.
-    pub async fn run(&self, request: CommandRequest) -> Result<(Arc<Command>, Follower), Error> {
+    pub async fn run(&self, request: CommandRequest) -> Result<(Arc<Command>, OutputReader), Error> {
         let slot = execd_budget::COMMANDS.try_reserve(1)?;
         let content = request.content();
         let CommandRequest { background, timeout, .. } = request;

@@ -41,9 +41,9 @@ pub async fn record(recording: CommandRecording, mut output: Output, ended: Canc
 }
 
 /// One client's view of a command's output. Unlike a terminal's viewer, it never skips any.
-pub struct Follower(pub(super) Cursor<2, Outcome>);
+pub struct OutputReader(pub(super) Cursor<2, Outcome>);
 
-impl Follower {
+impl OutputReader {
     /// Returns `None` if the output at its cursor is no longer kept. This is cancel safe.
     pub async fn next(&mut self) -> Option<OutputEvent> {
         loop {

@@ -17,7 +17,9 @@ use super::Sessions;
 use crate::ask::ask;
 use crate::error::Error;
 use crate::metrics;
-use crate::pool::{self, Checkpoint, Claimed, Factory, ReadySandbox, SandboxKey, SessionPlan, Stage, base};
+use crate::pool::{
+    self, Checkpoint, Claimed, Factory, ReadySandbox, SandboxKey, SessionPlan, Stage, sandbox_config,
+};
 use crate::session::{Cause, Session, Shared};
 use crate::spec::{self, RequestError, SessionSpec};
 use crate::store::{DiskReserve, Manifest};
@@ -173,7 +175,7 @@ impl Sessions {
     fn plan(&self, spec: &SessionSpec) -> Result<Arc<SessionPlan>, Error> {
         let plan = block_in_place(|| plan(&self.shared, spec))?;
         if spec.share_net {
-            let identity = plan.kind.base.identity;
+            let identity = plan.key.sandbox_config.identity;
             self.peers().watch_uid(if identity.mapped { own_ids().0 } else { identity.uid });
         }
         Ok(Arc::new(plan))
@@ -208,8 +210,8 @@ impl Sessions {
 /// Checks a request against the host and the allowlists. This blocks.
 fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
     let settings = &shared.settings.get();
-    let usual = base(settings, spec.uid, spec.gid, spec.uid_mode, spec.limits);
-    let base =
+    let usual = sandbox_config(settings, spec.uid, spec.gid, spec.uid_mode, spec.limits);
+    let sandbox_config =
         SandboxConfig { share_net: spec.share_net, share_tmp: spec.profile == Profile::Balanced, ..usual };
     let access = |mode| match mode {
         WorkspaceMode::Rw => Access::ReadWrite,
@@ -229,8 +231,8 @@ fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
         hidden: &hidden,
     };
     Ok(SessionPlan {
-        layout: shared.host.lay_out(&policy, &base, &workspaces, &binds)?,
-        kind: SandboxKey { base, env: spec.env.clone() },
+        layout: shared.host.lay_out(&policy, &sandbox_config, &workspaces, &binds)?,
+        key: SandboxKey { sandbox_config, env: spec.env.clone() },
         persist: spec.mounts.iter().map(|mount| mount.persist).collect(),
         layer_max_bytes: spec.layer_max_bytes,
     })

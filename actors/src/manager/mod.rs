@@ -131,7 +131,7 @@ impl Sessions {
     pub fn layer_bytes(&self) -> LayerBytes {
         let registry = &self.shared.registry;
         LayerBytes {
-            on_disk: self.shared.frozen_bytes() + registry.stored_bytes(),
+            on_disk: self.shared.lower_bytes() + registry.stored_bytes(),
             in_memory: registry.monitored().iter().map(|session| session.meter().memory_used()).sum(),
         }
     }
@@ -139,7 +139,7 @@ impl Sessions {
     /// Ends every session, lets commits finish, and leaves the persisted layers for the next start.
     pub async fn shut_down(&self) {
         self.closing.store(true, Ordering::Relaxed);
-        self.shared.store().iter().for_each(|store| store.shelf.close());
+        self.shared.store().iter().for_each(|store| store.layer_store.close());
         let pool = self.pool.borrow().clone();
         if let Some(pool) = pool {
             let _ = pool.stop_and_wait(None, None).await;

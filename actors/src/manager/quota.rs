@@ -74,7 +74,7 @@ impl Actor for Quota {
                 tokio::spawn(scan_and_report(session, myself.clone()));
             }
         }
-        self.0.stored_bytes.store(self.0.frozen_bytes() + registry.stored_bytes(), Ordering::Relaxed);
+        self.0.stored_bytes.store(self.0.lower_bytes() + registry.stored_bytes(), Ordering::Relaxed);
         if let Some(store) = self.0.store().filter(|store| store.reserve.needs_filling()) {
             tokio::spawn(store.reserve.clone().fill());
         }

@@ -240,7 +240,7 @@ async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Re
     let plan = spawn_blocking(move || {
         let root = Root::Host;
         let (identity, home) = identity::resolve(&root, trial.uid, trial.uid, trial.mode);
-        let base = SandboxConfig {
+        let sandbox_config = SandboxConfig {
             root,
             share_net: trial.share_net,
             share_tmp: false,
@@ -249,10 +249,14 @@ async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Re
             scratch_bytes,
             limits: Limits::default(),
         };
-        let layout =
-            host.lay_out(&Policy { workspaces: None, writable: &[], hidden: &[] }, &base, &[workspace], &[])?;
-        let kind = SandboxKey { base, env: EnvSpec::default() };
-        Ok::<_, Error>(SessionPlan { kind, layout, persist: vec![trial.persist], layer_max_bytes: 1 << 20 })
+        let layout = host.lay_out(
+            &Policy { workspaces: None, writable: &[], hidden: &[] },
+            &sandbox_config,
+            &[workspace],
+            &[],
+        )?;
+        let key = SandboxKey { sandbox_config, env: EnvSpec::default() };
+        Ok::<_, Error>(SessionPlan { key, layout, persist: vec![trial.persist], layer_max_bytes: 1 << 20 })
     });
     let mut ready = factory.build(&Arc::new(plan.await??), None, None).await?;
     let code = if trial.access == Access::CopyOnWrite { ": >execd-probe" } else { ":" };

@@ -11,13 +11,13 @@ pub struct Checkpoint {
     pub id: Uuid,
     pub created_at: SystemTime,
     /// For each workspace, its `LayerSnapshot` if it is an overlay.
-    pub(crate) images: Vec<Option<LayerSnapshot>>,
+    pub(crate) layer_snapshots: Vec<Option<LayerSnapshot>>,
     /// Absent if the shell had not run anything.
-    pub(crate) snapshot: Option<SavedState>,
+    pub(crate) saved_state: Option<SavedState>,
 }
 
 impl Checkpoint {
-    pub(crate) fn frozen(&self) -> impl Iterator<Item = &Arc<LowerLayer>> {
-        self.images.iter().flatten().flat_map(|layers| &layers.frozen)
+    pub(crate) fn lower_layers(&self) -> impl Iterator<Item = &Arc<LowerLayer>> {
+        self.layer_snapshots.iter().flatten().flat_map(|layers| &layers.lower_layers)
     }
 }

@@ -22,14 +22,14 @@ const MEMORY_SLACK_BYTES: u64 = 1 << 20;
 /// The settings that cannot change once the sandbox has started. The key of the pool's warm sandboxes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SandboxKey {
-    pub base: SandboxConfig,
+    pub sandbox_config: SandboxConfig,
     pub env: EnvSpec,
 }
 
 /// The settings and the mounts of a session. The key of the pool's ready sandboxes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SessionPlan {
-    pub kind: SandboxKey,
+    pub key: SandboxKey,
     pub layout: Layout,
     /// For each workspace, whether its layer is on disk.
     pub persist: Vec<bool>,
@@ -63,7 +63,7 @@ pub struct ReadySandbox {
     pub launcher: Arc<Launcher>,
     /// It may still be starting, or on its way into the workspace.
     pub shell: Shell,
-    pub snapshot: Option<SavedState>,
+    pub saved_state: Option<SavedState>,
     pub directory: Option<SessionDirectory>,
     /// For each workspace, its layer if it is an overlay.
     pub layers: Vec<Option<Layer>>,
@@ -87,17 +87,22 @@ impl Factory {
     }
 
     async fn sandbox(&self, key: &SandboxKey) -> io::Result<WarmSandbox> {
-        let shell = self.shell_in(&key.base.root);
+        let shell = self.shell_in(&key.sandbox_config.root);
         let sandbox = Sandbox::start(
             self.isolator.clone(),
-            key.base.clone(),
+            key.sandbox_config.clone(),
             shell.into(),
             self.seccomp.clone(),
             self.cgroups.clone(),
             self.host.clone(),
         )
         .await?;
-        let env = identity::environment(std::env::vars_os(), &key.env, key.base.identity.uid, sandbox.home());
+        let env = identity::environment(
+            std::env::vars_os(),
+            &key.env,
+            key.sandbox_config.identity.uid,
+            sandbox.home(),
+        );
         Ok(WarmSandbox { launcher: Arc::new(Launcher::new(sandbox, shell.into(), env)), shell: None })
     }
 
@@ -118,14 +123,14 @@ impl Factory {
         let warm = async {
             match warm {
                 Some(warm) => Ok(warm),
-                None => Ok(self.sandbox(&plan.kind).await?),
+                None => Ok(self.sandbox(&plan.key).await?),
             }
         };
         let layers = async { block_in_place(|| self.layers(id, plan, parent)) };
         let (WarmSandbox { launcher, shell, .. }, (directory, mut layers)) =
             tokio::try_join!(biased; warm, layers)?;
         for layer in layers.iter_mut().flatten() {
-            if let UpperLocation::Memory { owner, .. } = &mut layer.top {
+            if let UpperLocation::Memory { owner, .. } = &mut layer.upper {
                 *owner = Arc::<Sandbox>::downgrade(launcher.executor());
             }
         }
@@ -133,16 +138,18 @@ impl Factory {
         let attach = launcher.executor().attach(plan.layout.mount_plan(layers_of));
 
         let workspace = plan.workspace();
-        let snapshot = parent.and_then(|parent| parent.snapshot.clone());
+        let saved_state = parent.and_then(|parent| parent.saved_state.clone());
         let shell = match shell {
             Some(mut shell) => {
                 attach.await?;
-                shell.enter_workspace(workspace, snapshot.as_ref()).await.map(|()| shell)?
+                shell.enter_workspace(workspace, saved_state.as_ref()).await.map(|()| shell)?
             }
             // Init handles requests in order, and starts nothing after a failed attach.
-            None => tokio::try_join!(biased; attach, launcher.start(workspace, snapshot.as_ref(), false))?.1,
+            None => {
+                tokio::try_join!(biased; attach, launcher.start(workspace, saved_state.as_ref(), false))?.1
+            }
         };
-        Ok(ReadySandbox { id, generation, launcher, shell, snapshot, directory, layers })
+        Ok(ReadySandbox { id, generation, launcher, shell, saved_state, directory, layers })
     }
 
     fn layers(
@@ -158,14 +165,14 @@ impl Factory {
         let mut layers = Vec::new();
         for (index, workspace) in layout.workspaces.iter().enumerate() {
             let max_bytes = layer_max_bytes.saturating_add(MEMORY_SLACK_BYTES);
-            let top = match directory.as_ref().filter(|_| persist[index]) {
+            let upper = match directory.as_ref().filter(|_| persist[index]) {
                 Some(directory) => UpperLocation::Disk(directory.layer(index)),
                 None => UpperLocation::Memory { max_bytes, owner: Weak::<Sandbox>::new(), index },
             };
-            layers.push(match parent.and_then(|parent| parent.images[index].as_ref()) {
+            layers.push(match parent.and_then(|parent| parent.layer_snapshots[index].as_ref()) {
                 _ if workspace.access != Access::CopyOnWrite => None,
-                Some(layers) => Some(layers.fork(top, &workspace.path, &store()?.shelf)?),
-                None => Some(Layer::create(top, &workspace.path, layout.covered(index))?),
+                Some(layers) => Some(layers.fork(upper, &workspace.path, &store()?.layer_store)?),
+                None => Some(Layer::create(upper, &workspace.path, layout.covered(index))?),
             });
         }
         directory.iter().try_for_each(SessionDirectory::prepare)?;

@@ -9,11 +9,14 @@ use crate::spec::{EnvSpec, identity};
 /// The key of a create with no options. This blocks.
 pub fn default_key(settings: &Settings) -> SandboxKey {
     let limits = crate::spec::limits(settings, None, None, None).unwrap_or_default();
-    SandboxKey { base: base(settings, None, None, UidMode::Setpriv, limits), env: EnvSpec::default() }
+    SandboxKey {
+        sandbox_config: sandbox_config(settings, None, None, UidMode::Setpriv, limits),
+        env: EnvSpec::default(),
+    }
 }
 
 /// The default configuration, for this identity and these limits. This blocks.
-pub fn base(
+pub fn sandbox_config(
     settings: &Settings,
     uid: Option<u32>,
     gid: Option<u32>,

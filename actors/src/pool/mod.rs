@@ -30,8 +30,8 @@ pub use self::capabilities::{Capabilities, persist, probe};
 pub use self::checkpoint::Checkpoint;
 use self::factory::WarmSandbox;
 pub use self::factory::{Factory, ReadySandbox, SandboxKey, SessionPlan};
-pub use self::key::base;
 use self::key::default_key;
+pub use self::key::sandbox_config;
 use crate::metrics;
 
 const MAX_KEYS: usize = 4;
@@ -197,7 +197,7 @@ impl State {
                 warm.launcher.executor().epoch() >= layout.epoch && warm.launcher.executor().is_alive()
             });
         }
-        let warm = self.warm.touch(&plan.kind, 1, size, MAX_KEYS);
+        let warm = self.warm.touch(&plan.key, 1, size, MAX_KEYS);
         let ready = (stage == Stage::ReadySandbox).then(|| self.ready.touch(plan, 0, size, MAX_PLANS));
         let mut ready = ready.filter(|bucket| bucket.wanted > 0);
         ready.iter_mut().for_each(|bucket| bucket.stock.retain(|ready| ready.shell.is_ready()));

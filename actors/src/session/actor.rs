@@ -68,11 +68,11 @@ pub async fn start(
 ) -> io::Result<Session> {
     let mounts = SessionMounts::new(built.layers, Some((built.launcher.executor(), &plan)));
     let mut state = State::new(built.id, shared, manifest, built.directory, mounts, plan.layer_max_bytes);
-    if built.snapshot.is_some() {
+    if built.saved_state.is_some() {
         // A fork's shell has looked its directory up. Other overlays have read nothing yet.
         state.summary.fresh_generation = built.generation;
     }
-    let main_shell = MainShell::new(built.shell, built.snapshot);
+    let main_shell = MainShell::new(built.shell, built.saved_state);
     state.live = Some(Live::new(built.launcher, plan.workspace(), main_shell, slot));
     spawn(state).await
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use execd_budget::{Exceeded, SHELL_STATE};
 use execd_bwrap::Sandbox;
-use execd_layers::{Budget, Layer, LayerSnapshot, MountContext};
+use execd_layers::{Layer, LayerSnapshot, MountContext, SnapshotSpace};
 use execd_shell::SavedState;
 use futures_util::future::OptionFuture;
 use tokio::task::{block_in_place, yield_now};
@@ -47,13 +47,13 @@ impl Session {
         if listed {
             check_room_for(lease.saved_state())?;
         }
-        let snapshot = lease.saved_state().cloned();
+        let saved_state = lease.saved_state().cloned();
         let keep = async |snapshots| {
             let checkpoint = Arc::new(Checkpoint {
                 id: Uuid::new_v4(),
                 created_at: SystemTime::now(),
-                images: snapshots,
-                snapshot,
+                layer_snapshots: snapshots,
+                saved_state,
             });
             let kept = Some(checkpoint.clone()).filter(|_| listed);
             self.use_checkpoints(|checkpoints| Ok(kept.map(|kept| checkpoints.add(kept))))
@@ -78,8 +78,9 @@ impl Session {
     /// Snapshots that need no pause: one for each overlay whose upper layer is empty.
     fn ready_snapshots(&self, admission: &Admission) -> std::io::Result<Vec<Option<LayerSnapshot>>> {
         let store = self.store()?;
-        let snapshot_of =
-            |layer: &Option<Layer>| layer.as_ref().map_or(Ok(None), |layer| layer.ready_image(&store.shelf));
+        let snapshot_of = |layer: &Option<Layer>| {
+            layer.as_ref().map_or(Ok(None), |layer| layer.snapshot_if_unchanged(&store.layer_store))
+        };
         block_in_place(|| admission.mounts.layers.iter().map(snapshot_of).collect())
     }
 
@@ -97,7 +98,7 @@ impl Session {
         }
         for index in indices {
             if snapshots[index].is_none() && !is_in_use {
-                snapshots[index] = self.freeze(admission, sandbox, index).await?;
+                snapshots[index] = self.rotate_upper(admission, sandbox, index).await?;
             }
             if snapshots[index].is_none() {
                 snapshots[index] = Some(self.copy(admission.layer(index)?).await?);
@@ -108,7 +109,7 @@ impl Session {
 
     /// Turns the upper layer into a lower one, and mounts an empty upper over it.
     /// `None` means that it must be copied instead.
-    async fn freeze(
+    async fn rotate_upper(
         &self,
         admission: &mut Admission,
         sandbox: &Arc<Sandbox>,
@@ -119,25 +120,27 @@ impl Session {
         let view = sandbox.view();
         let host = &self.0.shared.host;
         let meter = self.meter();
-        let freeze = move || {
+        let rotate_upper = move || {
             let context = MountContext {
                 merged: view.as_ref().map(|view| view.mounts[index].as_fd()),
                 protected: &host.protected(&layer.origin.workspace),
                 // Forks share these bytes, and a rename can be repeated, so they count.
-                grew: &|_| {},
+                on_growth: &|_| {},
             };
-            let budget =
-                Budget { shelf: &store.shelf, room: meter.max_bytes().saturating_sub(meter.lower_bytes()) };
-            layer.can_stack(&store.shelf).then(|| layer.freeze(context, budget)).transpose()
+            let budget = SnapshotSpace {
+                layer_store: &store.layer_store,
+                room: meter.max_bytes().saturating_sub(meter.lower_bytes()),
+            };
+            layer.can_stack(&store.layer_store).then(|| layer.rotate_upper(context, budget)).transpose()
         };
-        let Some((layer_snapshot, swap)) = block_in_place(freeze)? else { return Ok(None) };
+        let Some((layer_snapshot, swap)) = block_in_place(rotate_upper)? else { return Ok(None) };
         if let Some(shell) = admission.shell() {
             shell.settle().await;
         }
         let plan = admission.mounts.plan.as_ref().expect("a live session has a plan");
         let new = plan.mount(index, &swap.new);
         let old = plan.mount(index, &swap.old);
-        let remounted = sandbox.freeze(index, new, old).await;
+        let remounted = sandbox.rotate_upper(index, new, old).await;
         let swaps = vec![(index, swap)];
         if let Ok(true) = remounted {
             self.set_mounts(admission, admission.mounts.with(&swaps), None).await?;
@@ -153,8 +156,8 @@ impl Session {
     async fn copy(&self, layer: Layer) -> Result<LayerSnapshot, Error> {
         let room = self.meter().max_bytes().saturating_sub(self.meter().scan().await);
         let host = &self.0.shared.host;
-        let budget = Budget { shelf: &self.store()?.shelf, room };
-        Ok(block_in_place(|| layer.copy_image(&host.protected(&layer.origin.workspace), budget))?)
+        let budget = SnapshotSpace { layer_store: &self.store()?.layer_store, room };
+        Ok(block_in_place(|| layer.snapshot_by_copy(&host.protected(&layer.origin.workspace), budget))?)
     }
 
     /// Ends every process, and goes back to the files and the shell state of a checkpoint.
@@ -164,18 +167,20 @@ impl Session {
             let checkpoint = session.find_checkpoint(&checkpoint_id).await?;
             let store = session.store()?;
             // First, so that a refusal stops nothing.
-            block_in_place(|| checkpoint.images.iter().flatten().try_for_each(LayerSnapshot::check))?;
+            block_in_place(|| {
+                checkpoint.layer_snapshots.iter().flatten().try_for_each(LayerSnapshot::check)
+            })?;
             let mut admission = session.exclude_urgently().await?;
             let reserve = if session.is_disk_full() {
                 session.release_disk_reserve(&mut admission).await?
             } else {
                 None
             };
-            let snapshot = checkpoint.snapshot.clone();
+            let saved_state = checkpoint.saved_state.clone();
             let swap_one = move |index: usize, layer: &Layer| {
                 let layer_snapshot =
-                    checkpoint.images[index].as_ref().expect("each overlay is in the checkpoint");
-                Ok(layer.roll_back(layer_snapshot, &store.shelf)?)
+                    checkpoint.layer_snapshots[index].as_ref().expect("each overlay is in the checkpoint");
+                Ok(layer.roll_back(layer_snapshot, &store.layer_store)?)
             };
             let swaps = session.swap_on_disk(&admission, session.overlays(None)?, swap_one)?;
             session.mount(&mut admission, swaps, true).await?;
@@ -183,7 +188,7 @@ impl Session {
                 // Lets the reply go out first.
                 yield_now().await;
                 let lease = admission.lease.as_mut().expect("urgent work has the shell");
-                lease.replace(None, snapshot);
+                lease.replace(None, saved_state);
                 // If it does not start now, the next run tries again and says why.
                 let _ = lease.ready_shell().await;
             });
@@ -222,7 +227,7 @@ impl Session {
         plan: Arc<SessionPlan>,
         built: ReadySandbox,
     ) -> Result<(), Error> {
-        let ReadySandbox { launcher, shell, snapshot, directory, mut layers, .. } = built;
+        let ReadySandbox { launcher, shell, saved_state, directory, mut layers, .. } = built;
         let swap_one = move |index: usize, layer: &Layer| {
             Ok(layer.replace_with(layers[index].take().expect("each overlay has a layer"))?)
         };
@@ -239,7 +244,7 @@ impl Session {
 
         let old = admission.sandbox.replace(sandbox).expect("urgent work has a sandbox");
         let mut lease = admission.lease.take().expect("urgent work has the shell");
-        lease.replace(Some(shell), snapshot);
+        lease.replace(Some(shell), saved_state);
         let _ = tokio::join!(timeout(RESET_TIMEOUT, old.gone()), lease.save_and_give_back());
         // The swap has put the old layers in this directory, which is removed when it is dropped.
         drop(directory);

@@ -25,7 +25,7 @@ pub struct Checkpoints {
 
 impl Checkpoints {
     pub fn add(&mut self, checkpoint: Arc<Checkpoint>) {
-        for lower in checkpoint.frozen() {
+        for lower in checkpoint.lower_layers() {
             let users = self.users.entry(lower.name().into()).or_default();
             self.bytes += if *users == 0 { lower.bytes() } else { 0 };
             *users += 1;
@@ -39,7 +39,7 @@ impl Checkpoints {
     }
 
     fn remove(&mut self, id: &str) -> Result<(), Error> {
-        for lower in self.list.remove(self.position(id)?).frozen() {
+        for lower in self.list.remove(self.position(id)?).lower_layers() {
             let users = self.users.get_mut(lower.name()).expect("it was counted when it was added");
             *users -= 1;
             if *users == 0 {
@@ -56,7 +56,7 @@ impl Checkpoints {
 
     /// The size of their layers and of the lower layers of `mounts`, each counted once.
     pub fn bytes_with(&self, mounts: &SessionMounts) -> u64 {
-        let mounted = mounts.overlays().flat_map(|(_, layer)| &layer.frozen);
+        let mounted = mounts.overlays().flat_map(|(_, layer)| &layer.lower_layers);
         let others = mounted.filter(|lower| !self.users.contains_key(lower.name()));
         self.bytes + others.map(|lower| lower.bytes()).sum::<u64>()
     }

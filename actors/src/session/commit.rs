@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use execd_bwrap::Sandbox;
-use execd_layers::{CommitOptions, CommitReport, Layer, MountContext, Part, Strategy};
+use execd_layers::{CommitOptions, CommitPart, CommitReport, Layer, MountContext, Strategy};
 use tokio::task::spawn_blocking;
 
 use super::admission::{Admission, Work};
@@ -139,13 +139,13 @@ impl Session {
         spawn_blocking(move || {
             let protected: Vec<_> =
                 layers.iter().map(|(_, layer)| shared.host.protected(&layer.origin.workspace)).collect();
-            let grew = |bytes| meter.raise_cap(bytes);
+            let on_growth = |bytes| meter.raise_cap(bytes);
             let parts =
                 layers.iter().zip(&protected).map(|((SelectedLayer { index, paths }, layer), protected)| {
                     let merged = view.as_ref().map(|view| view.mounts[*index].as_fd());
-                    Part {
+                    CommitPart {
                         layer,
-                        surroundings: MountContext { merged, protected, grew: &grew },
+                        context: MountContext { merged, protected, on_growth: &on_growth },
                         paths: paths.clone(),
                     }
                 });
@@ -157,7 +157,8 @@ impl Session {
     /// Emptying a mounted layer would lose later writes, so a new one is mounted in its place.
     async fn empty(&self, admission: &mut Admission, indices: Vec<usize>) -> Result<(), Error> {
         let store = self.store()?;
-        let swaps = self.swap_on_disk(admission, indices, move |_, layer| Ok(layer.empty(&store.shelf)?))?;
+        let swaps =
+            self.swap_on_disk(admission, indices, move |_, layer| Ok(layer.empty(&store.layer_store)?))?;
         self.mount(admission, swaps, false).await?;
         self.meter().scan().await;
         Ok(())
@@ -168,7 +169,7 @@ impl Session {
 async fn pause(sandbox: &Sandbox, in_use_check: Option<(Vec<usize>, Option<i32>)>) -> Result<(), Error> {
     sandbox.pause().await?;
     let Some((mounts, shell)) = in_use_check else { return Ok(()) };
-    match sandbox.holders(mounts, shell).await?.join(", ") {
+    match sandbox.mount_users(mounts, shell).await?.join(", ") {
         users if users.is_empty() => Ok(()),
         users => Err(Error::Busy(format!(
             "reset_upper_after would lose later writes by {users}, which use the workspace; nothing was committed"

@@ -6,7 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use execd_layers::{ChangeKind, EntryKind, Layer, Probe};
+use execd_layers::{ChangeKind, EntryKind, Layer, UpperInspector};
 use notify::event::ModifyKind;
 use notify::{Config, ErrorKind, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use parking_lot::{Mutex, MutexGuard};
@@ -56,16 +56,16 @@ impl Inbox {
 /// Its methods block, except `changed`.
 pub struct UpperWatcher {
     watcher: RecommendedWatcher,
-    probe: Probe,
+    inspector: UpperInspector,
     inbox: Arc<Inbox>,
 }
 
 impl UpperWatcher {
     /// If `is_new`, all that is in the upper layer already is reported as a change.
     pub fn start(layer: &Layer, is_new: bool) -> io::Result<Self> {
-        let probe = layer.probe()?;
+        let inspector = layer.inspector()?;
         let inbox = Arc::new(Inbox::default());
-        let root = probe.root();
+        let root = inspector.root();
         let sink = inbox.clone();
         let on_event = move |event: notify::Result<notify::Event>| match event {
             Err(error) => sink.miss(error),
@@ -82,7 +82,7 @@ impl UpperWatcher {
         let config = Config::default().with_follow_symlinks(false).with_event_kinds(EventKindMask::CORE);
         let watcher = RecommendedWatcher::new(on_event, config)
             .map_err(|error| io::Error::other(format!("cannot watch: {error}")))?;
-        let mut this = Self { watcher, probe, inbox: inbox.clone() };
+        let mut this = Self { watcher, inspector, inbox: inbox.clone() };
         this.watch_tree(Path::new(""), |path| {
             if is_new {
                 inbox.note(path, true)
@@ -100,7 +100,7 @@ impl UpperWatcher {
     fn watch_tree(&mut self, start: &Path, mut found: impl FnMut(PathBuf)) {
         let mut watch = |path: &Path| match self
             .watcher
-            .watch(&self.probe.root().join(path), RecursiveMode::NonRecursive)
+            .watch(&self.inspector.root().join(path), RecursiveMode::NonRecursive)
         {
             Err(error) if !matches!(error.kind, ErrorKind::PathNotFound) => {
                 self.inbox.miss(format!("{path:?} cannot be watched: {}", notify::Error::new(error.kind)));
@@ -108,7 +108,7 @@ impl UpperWatcher {
             _ => {}
         };
         watch(start);
-        let listed = self.probe.list(start, |path, kind| {
+        let listed = self.inspector.list(start, |path, kind| {
             if kind == EntryKind::Directory {
                 watch(&path);
             }
@@ -129,11 +129,11 @@ impl UpperWatcher {
         let mut events = Vec::new();
         let mut watched = None::<PathBuf>;
         while let Some((path, is_renamed)) = paths.pop_first() {
-            let kind = self.probe.find(&path);
+            let kind = self.inspector.find(&path);
             let is_directory = kind == Some(EntryKind::Directory);
             let is_new = is_renamed
-                && (!self.probe.lies_beneath(&path).unwrap_or(false)
-                    || is_directory && self.probe.replaces(&path).unwrap_or(true));
+                && (!self.inspector.exists_below_upper(&path).unwrap_or(false)
+                    || is_directory && self.inspector.replaces(&path).unwrap_or(true));
             if is_directory && is_renamed && !watched.as_ref().is_some_and(|above| path.starts_with(above)) {
                 self.watch_tree(&path, |below| paths.extend([(below, true)]));
                 watched = Some(path.clone());

@@ -31,7 +31,7 @@ impl Session {
             return Err(self.has_ended());
         };
         let layout = &plan.layout;
-        let base = &plan.kind.base;
+        let sandbox_config = &plan.key.sandbox_config;
         let workspaces = layout.workspaces.iter().zip(&plan.persist).map(|(workspace, on_disk)| {
             let cap = Cap { meter: self.meter().clone(), on_disk: *on_disk, runtime: Handle::current() };
             (
@@ -51,12 +51,15 @@ impl Session {
         let sandboxed = Sandboxed {
             areas: areas.collect(),
             view,
-            private_tmp: !base.share_tmp,
+            private_tmp: !sandbox_config.share_tmp,
             workspace: plan.workspace().into(),
-            identity: Identity { mapped: base.identity.mapped || !may_mount(), ..base.identity },
+            identity: Identity {
+                mapped: sandbox_config.identity.mapped || !may_mount(),
+                ..sandbox_config.identity
+            },
             find_lost: Box::new(self.lost_areas(admission.mounts.clone())),
-            deleted: admission.cancel.token().clone(),
-            turn: finished.clone().drop_guard(),
+            cancel: admission.cancel.token().clone(),
+            finished: finished.clone().drop_guard(),
         };
         // Dropping an admission can start a thread, so it stays off the request's own.
         tokio::spawn(async move {

@@ -92,7 +92,10 @@ async fn refresh_around_shell(mounts: &SessionMounts, lease: &mut ShellLease) ->
         // Any other process could open a stale name just before the refresh, and close it just after.
         let is_unused = cwd != Cwd::Deleted
             && sandbox.process_count(pid).await? == 0
-            && sandbox.holders(mounts.overlays().map(|(index, _)| index).collect(), pid).await?.is_empty();
+            && sandbox
+                .mount_users(mounts.overlays().map(|(index, _)| index).collect(), pid)
+                .await?
+                .is_empty();
         sandbox.refresh().await.map(|()| is_unused)
     };
     let refreshed = refreshed.await;
@@ -182,7 +185,7 @@ impl Session {
         for bind in plan.layout.binds.iter().filter(|bind| bind.writable) {
             host_writes::record(&bind.source);
         }
-        if plan.kind.base.share_tmp {
+        if plan.key.sandbox_config.share_tmp {
             host_writes::record(Path::new("/tmp"));
         }
     }

@@ -35,8 +35,8 @@ impl Shared {
     }
 
     /// The size of all lower layers, each counted once.
-    pub fn frozen_bytes(&self) -> u64 {
-        self.store_slot.get().map_or(0, |store| store.shelf.bytes())
+    pub fn lower_bytes(&self) -> u64 {
+        self.store_slot.get().map_or(0, |store| store.layer_store.bytes())
     }
 
     /// Refuses if the stored layers have reached their total.

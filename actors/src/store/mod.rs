@@ -59,7 +59,7 @@ pub type StoreSlot = Arc<OnceLock<Arc<Store>>>;
 
 pub struct Store {
     sessions: PathBuf,
-    pub shelf: Arc<LayerStore>,
+    pub layer_store: Arc<LayerStore>,
     pub journals: Journals,
     pub reserve: Arc<DiskReserve>,
     /// Its file is locked for as long as the daemon runs.
@@ -91,13 +91,13 @@ impl Store {
             }
         }
         let root = fs::canonicalize(root).context(step)?;
-        let shelf = LayerStore::open(root.join("frozen"), spawn_removal).context(step)?;
+        let layer_store = LayerStore::open(root.join("frozen"), spawn_removal).context(step)?;
         let journals = Journals::open(root.join("journals")).context(step)?;
         let sessions = root.join("sessions");
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&sessions).context(step)?;
         let disk = Disk::open_state_disk(lock).context(step)?;
         let reserve = DiskReserve::open(root.join("reserve"), disk.clone());
-        Ok(Self { sessions, shelf, journals, reserve, disk })
+        Ok(Self { sessions, layer_store, journals, reserve, disk })
     }
 
     pub fn path(&self) -> &Path {
@@ -139,7 +139,7 @@ impl Store {
             }
         }
         // A session that cannot be read now may need any of the lower layers at the next start.
-        if all_read && let Err(error) = self.shelf.sweep() {
+        if all_read && let Err(error) = self.layer_store.sweep() {
             tracing::warn!(%error, "an unused frozen layer stays");
         }
         self.flush()?;
@@ -161,7 +161,7 @@ impl Store {
         }
         let mounts = manifest.spec.mounts.iter().enumerate();
         let layers = mounts.map(|(index, mount)| {
-            mount.persist.then(|| Layer::open(directory.layer(index), &self.shelf)).transpose()
+            mount.persist.then(|| Layer::open(directory.layer(index), &self.layer_store)).transpose()
         });
         let (layers, damage) = match layers.collect::<io::Result<Vec<_>>>() {
             _ if !manifest.is_of_this_boot() && !path.join(FLUSHED).exists() => {

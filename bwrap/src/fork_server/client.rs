@@ -105,7 +105,7 @@ impl Running {
         let mut incoming = Incoming::default();
         Outgoing::new(0, request, sent)?.send(&self.socket)?;
         while incoming.fill(&self.socket)? {
-            if let Some((_, answer, _)) = incoming.next::<ForkReply>()? {
+            if let Some((_, answer, _)) = incoming.next_frame::<ForkReply>()? {
                 let launch =
                     |pid| Launch { socket, errors, process: SandboxProcess::new(pid, claim.on(pid)) };
                 return Ok(answer.map_err(io::Error::from).map(launch));

@@ -49,7 +49,7 @@ pub fn serve(arguments: &[OsString]) -> io::Result<()> {
         in_user_namespace => template::enter(in_user_namespace),
     };
     while incoming.fill(&socket)? {
-        while let Some((id, request, fds)) = incoming.next()? {
+        while let Some((id, request, fds)) = incoming.next_frame()? {
             let forked = match &context {
                 Ok(context) => {
                     fds.and_then(|fds| fork(context, request, fds)).map_err(|error| Failure::from(&error))

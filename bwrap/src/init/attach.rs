@@ -69,7 +69,7 @@ impl<'a> Mounts<'a> {
 
     pub fn overlay_home(&mut self, home: &Path, nested: Vec<PathBuf>, memory: OwnedFd) -> io::Result<()> {
         let source = MountSource::Overlay {
-            layers: Layers { upper: Upper::Memory { max_bytes: 0 }, frozen: Vec::new() },
+            layers: Layers { upper: Upper::Memory { max_bytes: 0 }, lower_layers: Vec::new() },
             nested,
         };
         let mount = Mount { host_path: home.into(), target: home.into(), source };
@@ -124,7 +124,7 @@ impl<'a> Mounts<'a> {
     }
 
     /// As `Request::RotateUpper`. Returns whether the new mount is in place.
-    pub fn freeze(&mut self, index: usize, new: &Mount, old: &Mount) -> bool {
+    pub fn rotate_upper(&mut self, index: usize, new: &Mount, old: &Mount) -> bool {
         // The kernel refuses this while any file is open for writing, even one in transit on a socket.
         if mounting::reconfigure(&self.attached[index].mount, Some("ro")).is_err() {
             return false;
@@ -212,7 +212,7 @@ impl<'a> Mounts<'a> {
     ) -> io::Result<Attached> {
         let path = &mount.host_path;
         let in_user_namespace = self.host.in_user_namespace;
-        let (Layers { upper, frozen }, nested) = match &mount.source {
+        let (Layers { upper, lower_layers }, nested) = match &mount.source {
             MountSource::Bind { writable } => {
                 let mount =
                     mounting::bind(path, *writable, !is_root(path)).context(format_args!("bind {path:?}"))?;
@@ -225,7 +225,7 @@ impl<'a> Mounts<'a> {
             unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
         }
         let open = |path: &PathBuf| open_exact(path).context(format_args!("open {path:?}"));
-        let lowers = frozen.iter().chain([path]).map(open).collect::<io::Result<Vec<_>>>()?;
+        let lowers = lower_layers.iter().chain([path]).map(open).collect::<io::Result<Vec<_>>>()?;
         let overlay = match upper {
             Upper::Memory { max_bytes } => {
                 mounting::overlay_in_memory(&lowers, memory(*max_bytes)?, in_user_namespace)

@@ -78,7 +78,7 @@ fn serve_requests(context: &InitContext) -> io::Result<()> {
     let socket = io::stdin();
     let mut incoming = Incoming::default();
     loop {
-        if let Some((id, Request::Prepare(setup), procs_files)) = incoming.next()? {
+        if let Some((id, Request::Prepare(setup), procs_files)) = incoming.next_frame()? {
             return Init::prepare(socket, id, context, setup, procs_files?)?.serve(incoming);
         }
         if !incoming.fill(&socket)? {
@@ -157,7 +157,7 @@ impl<'a> Init<'a> {
             if has_request && !incoming.fill(&self.socket)? {
                 return Ok(());
             }
-            while let Some((id, request, fds)) = incoming.next()? {
+            while let Some((id, request, fds)) = incoming.next_frame()? {
                 match fds.and_then(|fds| self.handle(id, request, fds)) {
                     Ok(Some((reply, fds))) => self.reply(id, &reply, fds)?,
                     Ok(None) => {}
@@ -205,7 +205,7 @@ impl<'a> Init<'a> {
                 return Ok(Some(self.describe_change(true)));
             }
             Request::RotateUpper { index, new, old } => {
-                let changed = self.mounts.freeze(index, &new, &old);
+                let changed = self.mounts.rotate_upper(index, &new, &old);
                 return Ok(Some(self.describe_change(changed)));
             }
             Request::Describe => return self.mounts.describe(false).map(Some),

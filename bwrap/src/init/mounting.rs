@@ -114,7 +114,7 @@ pub fn overlay_in_memory(
     memory: OwnedFd,
     in_user_namespace: bool,
 ) -> io::Result<(OwnedFd, OwnedFd)> {
-    execd_layers::furnish(&fd_path(&memory), &fd_path(&lowers[0]))?;
+    execd_layers::init_memory_layer(&fd_path(&memory), &fd_path(&lowers[0]))?;
     if !layers_must_be_attached() {
         return Ok((overlay(lowers, &memory, in_user_namespace)?, memory));
     }

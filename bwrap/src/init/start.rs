@@ -12,7 +12,7 @@ use std::sync::Once;
 
 use execd_sys::process::privileges::trim_bounding_set;
 use execd_sys::process::raw::fork_sibling;
-use execd_sys::process::{Exec, FILE_WORK, ProcessSpec, SHARE_MEMORY, start_child};
+use execd_sys::process::{Exec, FILE_CAPABILITIES, ProcessSpec, SHARE_MEMORY, start_child};
 use execd_sys::{IoContext, netlink};
 use nix::sched::CloneFlags;
 use nix::unistd::{dup2_stderr, dup2_stdin};
@@ -25,7 +25,7 @@ use crate::config::HOST_NAME;
 pub fn fork(context: &InitContext, share_net: bool, socket: OwnedFd, errors: OwnedFd) -> io::Result<i32> {
     // Trimming once here saves doing it for every workload. Init makes no exec, so it loses nothing.
     static TRIMMED: Once = Once::new();
-    TRIMMED.call_once(|| _ = trim_bounding_set(FILE_WORK));
+    TRIMMED.call_once(|| _ = trim_bounding_set(FILE_CAPABILITIES));
 
     let mut namespaces = CloneFlags::CLONE_NEWNS
         | CloneFlags::CLONE_NEWPID

@@ -9,7 +9,7 @@ use execd_sys::process::privileges::{
 };
 use execd_sys::process::terminal::chown_streams;
 use execd_sys::process::{
-    Exec, FILE_WORK, FailurePipe, Identity, ProcessSpec, SHARE_MEMORY, Seccomp, map_own_ids, own_ids,
+    Exec, FILE_CAPABILITIES, FailurePipe, Identity, ProcessSpec, SHARE_MEMORY, Seccomp, map_own_ids, own_ids,
     start_child,
 };
 use nix::sched::{CloneFlags, unshare};
@@ -28,7 +28,7 @@ use crate::protocol::Setup;
 /// the capabilities of whoever mounted it, hence `MKNOD` and `SETFCAP`.
 pub fn drop_unused_capabilities() -> io::Result<()> {
     use CapabilitySet as Set;
-    let mounting = FILE_WORK | Set::SYS_ADMIN | Set::SYS_CHROOT | Set::MKNOD | Set::SETFCAP;
+    let mounting = FILE_CAPABILITIES | Set::SYS_ADMIN | Set::SYS_CHROOT | Set::MKNOD | Set::SETFCAP;
     let wanted = mounting | Set::SETUID | Set::SETGID | Set::SETPCAP | Set::KILL | Set::SYS_PTRACE;
     Ok(keep_capabilities(wanted, Ambient::Clear)?)
 }
@@ -143,7 +143,7 @@ impl Workload {
             cleared?;
         }
 
-        let kept = if uid == 0 { FILE_WORK } else { CapabilitySet::empty() };
+        let kept = if uid == 0 { FILE_CAPABILITIES } else { CapabilitySet::empty() };
         trim_bounding_set(kept)?;
         switch_ids(uid, gid)?;
         keep_capabilities(kept, Ambient::Clear)?;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use execd_sys::fs::{View, stat};
-use execd_sys::process::{FILE_WORK, Identity};
+use execd_sys::process::{FILE_CAPABILITIES, Identity};
 use rustix::fs::{OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstatfs};
 use rustix::process::{getegid, geteuid, getgroups};
 use rustix::thread::CapabilitySet;
@@ -27,9 +27,9 @@ pub struct Sandboxed {
     /// Lists the workspaces that have been removed or replaced. It blocks, and needs the daemon's own rights.
     pub find_lost: Box<dyn Fn() -> Vec<LostArea> + Send>,
     /// A delete, a reset or a rollback of the session cancels it.
-    pub deleted: CancellationToken,
+    pub cancel: CancellationToken,
     /// Dropping it tells the session that the request is over. It comes last, to be dropped after the fds.
-    pub turn: DropGuard,
+    pub finished: DropGuard,
 }
 
 /// A workspace or a bind.
@@ -79,7 +79,7 @@ impl Sandboxed {
             gid,
             groups: Vec::new(),
             tolerated_groups: if uid == geteuid().as_raw() { getgroups()? } else { Vec::new() },
-            capabilities: if is_root { FILE_WORK } else { CapabilitySet::empty() },
+            capabilities: if is_root { FILE_CAPABILITIES } else { CapabilitySet::empty() },
         })
     }
 }
@@ -123,7 +123,7 @@ impl Confinement {
     pub fn ensure_alive(&self) -> Result<()> {
         let is_whole =
             stat(&self.sandbox.view.root, c"proc").is_ok_and(|proc| proc.mount_id != self.root_mount);
-        if is_whole && !self.sandbox.deleted.is_cancelled() { Ok(()) } else { Err(Error::Ended) }
+        if is_whole && !self.sandbox.cancel.is_cancelled() { Ok(()) } else { Err(Error::Ended) }
     }
 
     /// The mount of the area, or of the private `/tmp`, that holds `node`, which is `directory` or

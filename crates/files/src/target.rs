@@ -44,7 +44,7 @@ pub(crate) enum Resolver {
 impl FsTarget {
     /// Cancelled when work on this target should stop.
     pub fn cancellation(&self) -> CancellationToken {
-        if let Self::Session(sandboxed) = self { sandboxed.deleted.clone() } else { CancellationToken::new() }
+        if let Self::Session(sandboxed) = self { sandboxed.cancel.clone() } else { CancellationToken::new() }
     }
 
     /// Runs `work` on a thread that ends with it. So no other work can inherit its identity, and

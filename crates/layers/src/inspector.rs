@@ -16,18 +16,18 @@ use crate::lookup::{LevelDir, Lookup};
 use crate::tree::{self, Found};
 
 /// Holds the upper layer open, so it stays with that one when a checkpoint moves it to the store.
-pub struct Probe {
+pub struct UpperInspector {
     layer: Layer,
     upper: Directory,
 }
 
 impl Layer {
-    pub fn probe(&self) -> io::Result<Probe> {
-        Ok(Probe { upper: self.open_level(0)?, layer: self.clone() })
+    pub fn inspector(&self) -> io::Result<UpperInspector> {
+        Ok(UpperInspector { upper: self.open_level(0)?, layer: self.clone() })
     }
 }
 
-impl Probe {
+impl UpperInspector {
     /// A path to the upper layer's root, valid until this is dropped.
     pub fn root(&self) -> PathBuf {
         fd_path(&self.upper).join(".")
@@ -48,10 +48,10 @@ impl Probe {
 
     /// Whether the lower layers or the workspace show anything at `path` that no opaque directory
     /// of the upper layer hides.
-    pub fn lies_beneath(&self, path: &Path) -> Result<bool, LayerError> {
+    pub fn exists_below_upper(&self, path: &Path) -> Result<bool, LayerError> {
         let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(false) };
         let lookup =
-            Lookup { markers: self.layer.origin.markers, workspace_level: self.layer.frozen.len() + 1 };
+            Lookup { markers: self.layer.origin.markers, workspace_level: self.layer.lower_layers.len() + 1 };
         let directory = Rc::new(self.upper.existing_child(".".as_ref(), Need::Read)?);
         let mut roots = vec![LevelDir { level: 0, directory }];
         for level in 1..lookup.workspace_level {

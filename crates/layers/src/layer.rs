@@ -35,9 +35,9 @@ pub enum UpperLocation {
 #[derive(Clone)]
 pub struct Layer {
     pub origin: Arc<LayerOrigin>,
-    pub top: UpperLocation,
+    pub upper: UpperLocation,
     /// Newest first.
-    pub frozen: Vec<Arc<LowerLayer>>,
+    pub lower_layers: Vec<Arc<LowerLayer>>,
 }
 
 /// Makes `upper` and `work` in `layer_dir`. The root of an overlay shows the attributes of `upper`,
@@ -58,7 +58,7 @@ fn make_directories(layer_dir: &Path, beneath: &Directory) -> io::Result<()> {
 }
 
 /// Makes `upper` and `work` in a tmpfs that is already mounted.
-pub fn furnish(layer_dir: &Path, beneath: &Path) -> io::Result<()> {
+pub fn init_memory_layer(layer_dir: &Path, beneath: &Path) -> io::Result<()> {
     make_directories(layer_dir, &Directory::open(beneath, Need::Read)?)
 }
 
@@ -68,11 +68,11 @@ pub(crate) fn create_layer_dir(layer_dir: &Path, beneath: &Directory) -> io::Res
 }
 
 impl Layer {
-    pub fn create(top: UpperLocation, workspace: &Path, covered: Vec<PathBuf>) -> io::Result<Self> {
+    pub fn create(upper: UpperLocation, workspace: &Path, covered: Vec<PathBuf>) -> io::Result<Self> {
         let make = || {
             let (lower, lower_root) = Lower::open_host_dir(workspace)?;
             let git_index = git_index::root_digest(&lower_root);
-            let root = match &top {
+            let root = match &upper {
                 UpperLocation::Disk(layer_dir) => {
                     create_layer_dir(layer_dir, &lower_root)?;
                     Directory::open(&layer_dir.join(UPPER), Need::Read)?
@@ -88,7 +88,7 @@ impl Layer {
                 root_mtime: root.meta()?.mtime,
                 markers: if may_mount() { Markers::Trusted } else { Markers::User },
             };
-            let layer = Self { origin: Arc::new(origin), top, frozen: Vec::new() };
+            let layer = Self { origin: Arc::new(origin), upper, lower_layers: Vec::new() };
             layer.record().map(|()| layer)
         };
         make().context(format_args!("make a layer over {workspace:?}"))
@@ -100,7 +100,7 @@ impl Layer {
     }
 
     fn write_origin(&self, path: &Path) -> io::Result<()> {
-        self.origin.write(path, self.frozen.iter().map(|layer| layer.name().into()).collect())
+        self.origin.write(path, self.lower_layers.iter().map(|layer| layer.name().into()).collect())
     }
 
     /// Whether `check_git_index` has anything to do. This does not block.
@@ -121,7 +121,7 @@ impl Layer {
             git.stat("index".as_ref()).ok()?
         };
         if git_index::root_digest(&workspace) == Some(original)
-            || (0..=self.frozen.len()).any(|level| has_index(level).is_some())
+            || (0..=self.lower_layers.len()).any(|level| has_index(level).is_some())
         {
             return;
         }
@@ -135,10 +135,10 @@ impl Layer {
         }
     }
 
-    pub fn open(directory: PathBuf, shelf: &Arc<LayerStore>) -> io::Result<Self> {
+    pub fn open(directory: PathBuf, layer_store: &Arc<LayerStore>) -> io::Result<Self> {
         let (origin, names) = LayerOrigin::read(&directory)?;
-        let frozen = names.into_iter().map(|name| shelf.load(name)).collect::<io::Result<_>>()?;
-        Ok(Self { origin: Arc::new(origin), top: UpperLocation::Disk(directory), frozen })
+        let lower_layers = names.into_iter().map(|name| layer_store.load(name)).collect::<io::Result<_>>()?;
+        Ok(Self { origin: Arc::new(origin), upper: UpperLocation::Disk(directory), lower_layers })
     }
 
     /// The same layer once no sandbox has it mounted. Its workspace's filesystem can then be mounted
@@ -153,7 +153,7 @@ impl Layer {
 
     /// Where its upper layer is, if that is on disk.
     pub fn directory(&self) -> Option<&Path> {
-        match &self.top {
+        match &self.upper {
             UpperLocation::Disk(directory) => Some(directory),
             UpperLocation::Memory { .. } => None,
         }
@@ -161,11 +161,14 @@ impl Layer {
 
     /// What a sandbox needs to mount it.
     pub fn layers(&self) -> Layers {
-        let upper = match &self.top {
+        let upper = match &self.upper {
             UpperLocation::Disk(directory) => Upper::Disk(directory.clone()),
             UpperLocation::Memory { max_bytes, .. } => Upper::Memory { max_bytes: *max_bytes },
         };
-        Layers { upper, frozen: self.frozen.iter().map(|layer| layer.directory().join(UPPER)).collect() }
+        Layers {
+            upper,
+            lower_layers: self.lower_layers.iter().map(|layer| layer.directory().join(UPPER)).collect(),
+        }
     }
 
     /// The disk space that its upper layer's files take.
@@ -174,7 +177,7 @@ impl Layer {
     }
 
     pub(crate) fn open_layer_dir(&self, need: Need) -> io::Result<Directory> {
-        match &self.top {
+        match &self.upper {
             UpperLocation::Disk(directory) => Directory::open(directory, need),
             UpperLocation::Memory { owner, index, .. } => {
                 let view = owner.upgrade().and_then(|owner| owner.view());
@@ -190,7 +193,7 @@ impl Layer {
     /// The root of the upper layer, which is level 0, or of a lower layer.
     pub(crate) fn open_level(&self, level: usize) -> io::Result<Directory> {
         match level.checked_sub(1) {
-            Some(index) => Directory::open(&self.frozen[index].directory().join(UPPER), Need::Read),
+            Some(index) => Directory::open(&self.lower_layers[index].directory().join(UPPER), Need::Read),
             None => self
                 .open_layer_dir(Need::Read)
                 .and_then(|layer_dir| layer_dir.existing_child(UPPER.as_ref(), Need::Read)),

@@ -23,5 +23,5 @@ pub enum Upper {
 pub struct Layers {
     pub upper: Upper,
     /// Newest first.
-    pub frozen: Vec<PathBuf>,
+    pub lower_layers: Vec<PathBuf>,
 }

@@ -132,7 +132,7 @@ impl Reader {
         Outgoing::new(0, request, vec![start.try_clone_to_owned()?])?.send(&self.socket)?;
         let mut incoming = Incoming::default();
         while incoming.fill(&self.socket)? {
-            if let Some((_, reply, fds)) = incoming.next()? {
+            if let Some((_, reply, fds)) = incoming.next_frame()? {
                 return Ok((reply, fds?));
             }
         }
@@ -165,7 +165,7 @@ pub fn serve() -> io::Result<()> {
     let socket = io::stdin();
     let mut incoming = Incoming::default();
     while incoming.fill(&socket)? {
-        while let Some((id, request, fds)) = incoming.next::<Request>()? {
+        while let Some((id, request, fds)) = incoming.next_frame::<Request>()? {
             let fds = fds?;
             let outcome = fds.first().ok_or(Errno::BADF).and_then(|start| request.perform(start.as_fd()));
             let (reply, fds): (Reply, _) = match outcome {

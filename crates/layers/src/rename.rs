@@ -36,7 +36,7 @@ pub struct MountContext<'a> {
     /// Paths in the workspace that must stay as they are.
     pub protected: &'a [PathBuf],
     /// Is told how many bytes were copied into the layer.
-    pub grew: &'a dyn Fn(u64),
+    pub on_growth: &'a dyn Fn(u64),
 }
 
 /// Turns each redirect into a copy, and marks renamed and new directories opaque. Refuses if the copies
@@ -55,7 +55,7 @@ pub fn materialize_renames(
             return Err(LayerError::OverQuota);
         }
         let copied = copy_up(layer, context);
-        (context.grew)(layer.usage().saturating_sub(before));
+        (context.on_growth)(layer.usage().saturating_sub(before));
         copied?;
         mark_opaque(layer, context.protected, true)?;
         if context.merged.is_none() {

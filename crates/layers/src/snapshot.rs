@@ -29,7 +29,7 @@ const MAX_LOWER_LAYERS: usize = 16;
 pub struct LayerSnapshot {
     origin: Arc<LayerOrigin>,
     /// Newest first.
-    pub frozen: Vec<Arc<LowerLayer>>,
+    pub lower_layers: Vec<Arc<LowerLayer>>,
     /// What had been committed by then. A commit replaces the file, so this one stays as it is.
     /// It is a hard link in the store, since an open file for each checkpoint would use up the fds.
     ledger: Option<Arc<LowerLayer>>,
@@ -37,8 +37,8 @@ pub struct LayerSnapshot {
 
 /// Where a snapshot is stored, and how much it may add there.
 #[derive(Clone, Copy)]
-pub struct Budget<'a> {
-    pub shelf: &'a Arc<LayerStore>,
+pub struct SnapshotSpace<'a> {
+    pub layer_store: &'a Arc<LayerStore>,
     /// The most bytes that it may add to the lower layers.
     pub room: u64,
 }
@@ -71,16 +71,17 @@ impl LayerSnapshot {
     /// A layer for another session, which is about to mount `workspace`.
     pub fn fork(
         &self,
-        top: UpperLocation,
+        upper: UpperLocation,
         workspace: &Path,
-        shelf: &LayerStore,
+        layer_store: &LayerStore,
     ) -> Result<Layer, LayerError> {
         if workspace != self.origin.workspace {
             let cause =
                 format!("the link to the workspace {:?} now leads to {workspace:?}", self.origin.workspace);
             return Err(LayerError::Refused(cause));
         }
-        let layer = Self { origin: Arc::new(self.origin.fork()), ..self.clone() }.start(top, shelf)?;
+        let layer =
+            Self { origin: Arc::new(self.origin.fork()), ..self.clone() }.start(upper, layer_store)?;
         layer.check_git_index();
         if let Some((ledger, directory)) = self.open_ledger()?.zip(layer.directory()) {
             Ledger::duplicate(&ledger, directory)?;
@@ -92,15 +93,18 @@ impl LayerSnapshot {
         self.ledger.as_ref().map(|link| File::open(link.directory())).transpose().context("read the ledger")
     }
 
-    fn start(&self, top: UpperLocation, shelf: &LayerStore) -> Result<Layer, LayerError> {
-        let mut layer = Layer { origin: self.origin.clone(), top, frozen: self.frozen.clone() };
+    fn start(&self, upper: UpperLocation, layer_store: &LayerStore) -> Result<Layer, LayerError> {
+        let mut layer = Layer { origin: self.origin.clone(), upper, lower_layers: self.lower_layers.clone() };
         let root = layer.origin.lower.open()?;
         let Some(directory) = layer.directory().map(Path::to_owned) else { return Ok(layer) };
-        create_layer_dir(&directory, &if layer.frozen.is_empty() { root } else { layer.open_level(1)? })?;
-        if !layer.frozen.is_empty() && !layer.can_stack(shelf) {
-            let walk = Walk::of_levels(&layer, &[], 1..layer.frozen.len() + 1)?;
+        create_layer_dir(
+            &directory,
+            &if layer.lower_layers.is_empty() { root } else { layer.open_level(1)? },
+        )?;
+        if !layer.lower_layers.is_empty() && !layer.can_stack(layer_store) {
+            let walk = Walk::of_levels(&layer, &[], 1..layer.lower_layers.len() + 1)?;
             squash(walk, layer.origin.markers, &directory, u64::MAX)?;
-            layer.frozen.clear();
+            layer.lower_layers.clear();
         }
         layer.record()?;
         Ok(layer)
@@ -109,42 +113,48 @@ impl LayerSnapshot {
 
 impl Layer {
     /// A snapshot of the lower layers, if the upper layer adds nothing to them.
-    pub fn ready_image(&self, shelf: &Arc<LayerStore>) -> io::Result<Option<LayerSnapshot>> {
-        let top = self.open_level(0)?;
-        if !top.is_empty()? {
+    pub fn snapshot_if_unchanged(&self, layer_store: &Arc<LayerStore>) -> io::Result<Option<LayerSnapshot>> {
+        let upper = self.open_level(0)?;
+        if !upper.is_empty()? {
             return Ok(None);
         }
-        let beneath = match self.frozen.first() {
+        let beneath = match self.lower_layers.first() {
             Some(_) => self.open_level(1)?.attributes()?,
             None => self.origin.root.clone(),
         };
-        (top.attributes()? == beneath).then(|| self.snapshot_of(self.frozen.clone(), shelf)).transpose()
+        (upper.attributes()? == beneath)
+            .then(|| self.snapshot_of(self.lower_layers.clone(), layer_store))
+            .transpose()
     }
 
     fn snapshot_of(
         &self,
-        frozen: Vec<Arc<LowerLayer>>,
-        shelf: &Arc<LayerStore>,
+        lower_layers: Vec<Arc<LowerLayer>>,
+        layer_store: &Arc<LayerStore>,
     ) -> io::Result<LayerSnapshot> {
         let mut ledger = None;
         if let Some(path) = self.directory().map(|directory| directory.join(ledger::FILE_NAME))
             && path.try_exists().context("read the ledger")?
         {
-            let link = shelf.reserve().share(0);
+            let link = layer_store.reserve().share(0);
             fs::hard_link(path, link.directory()).context("link the ledger")?;
             ledger = Some(link);
         }
-        Ok(LayerSnapshot { origin: self.origin.clone(), frozen, ledger })
+        Ok(LayerSnapshot { origin: self.origin.clone(), lower_layers, ledger })
     }
 
     /// Whether lower layers can lie between this one and its workspace.
-    pub fn can_stack(&self, shelf: &LayerStore) -> bool {
-        self.origin.lower.allows_layers_from(shelf.path())
+    pub fn can_stack(&self, layer_store: &LayerStore) -> bool {
+        self.origin.lower.allows_layers_from(layer_store.path())
     }
 
     /// Takes a snapshot by copying the upper layer, which stays in use. Nothing may write to it meanwhile.
-    pub fn copy_image(&self, protected: &[PathBuf], space: Budget) -> Result<LayerSnapshot, LayerError> {
-        if self.directory().is_none() && !self.can_stack(space.shelf) {
+    pub fn snapshot_by_copy(
+        &self,
+        protected: &[PathBuf],
+        space: SnapshotSpace,
+    ) -> Result<LayerSnapshot, LayerError> {
+        if self.directory().is_none() && !self.can_stack(space.layer_store) {
             return Err(LayerError::Refused(format!(
                 "upper_root lies inside {:?}, so a checkpoint there takes `persist`",
                 self.origin.workspace
@@ -152,36 +162,39 @@ impl Layer {
         }
         Ok(self.snapshot_of(
             self.squashed(0..1 + self.due_for_merging(space.room), protected, space)?,
-            space.shelf,
+            space.layer_store,
         )?)
     }
 
     /// Takes a snapshot by making the upper layer a lower one, under a new and empty upper layer.
     /// Nothing may write to the layer meanwhile, nor to the old upper layer ever again,
     /// unless the swap is reverted.
-    pub fn freeze(
+    pub fn rotate_upper(
         &self,
         context: MountContext,
-        space: Budget,
+        space: SnapshotSpace,
     ) -> Result<(LayerSnapshot, LayerSwap), LayerError> {
         let Some(directory) = self.directory() else {
-            let snapshot = self.copy_image(context.protected, space)?;
-            let new = snapshot.start(self.top.clone(), space.shelf)?;
+            let snapshot = self.snapshot_by_copy(context.protected, space)?;
+            let new = snapshot.start(self.upper.clone(), space.layer_store)?;
             return Ok((snapshot, LayerSwap { new, old: self.clone(), _displaced: None }));
         };
         materialize_renames(self, context, Some(space.room))?;
         let bytes = self.usage();
-        let space = Budget { room: space.room.saturating_sub(bytes), ..space };
-        let mut frozen = match self.due_for_merging(space.room) {
-            0 => self.frozen.clone(),
+        let space = SnapshotSpace { room: space.room.saturating_sub(bytes), ..space };
+        let mut lower_layers = match self.due_for_merging(space.room) {
+            0 => self.lower_layers.clone(),
             count => self.squashed(1..1 + count, context.protected, space)?,
         };
         // The new upper layer is made where the old one will lie, so that one exchange moves both.
-        let reserved = space.shelf.reserve().share(bytes);
-        frozen.insert(0, reserved.clone());
-        let snapshot = self.snapshot_of(frozen.clone(), space.shelf)?;
-        let new =
-            Self { origin: self.origin.clone(), top: UpperLocation::Disk(reserved.directory()), frozen };
+        let reserved = space.layer_store.reserve().share(bytes);
+        lower_layers.insert(0, reserved.clone());
+        let snapshot = self.snapshot_of(lower_layers.clone(), space.layer_store)?;
+        let new = Self {
+            origin: self.origin.clone(),
+            upper: UpperLocation::Disk(reserved.directory()),
+            lower_layers,
+        };
         create_layer_dir(&reserved.directory(), &self.open_level(0)?)?;
         new.record()?;
         if snapshot.ledger.is_some() {
@@ -194,7 +207,7 @@ impl Layer {
     /// layer is merged only if the newer ones add up to half its size, so that a large one is seldom
     /// copied, and only if the copy fits in `room`.
     fn due_for_merging(&self, room: u64) -> usize {
-        if self.frozen.len() < MAX_LOWER_LAYERS {
+        if self.lower_layers.len() < MAX_LOWER_LAYERS {
             return 0;
         }
         let mut merged = 0;
@@ -203,7 +216,7 @@ impl Layer {
             merged += layer.bytes();
             *index < 2 || layer.bytes() <= 2 * before && merged <= room
         };
-        self.frozen.iter().enumerate().take_while(joins).count()
+        self.lower_layers.iter().enumerate().take_while(joins).count()
     }
 
     /// The lower layers, with one new one in place of `levels`.
@@ -211,10 +224,10 @@ impl Layer {
         &self,
         levels: Range<usize>,
         protected: &[PathBuf],
-        Budget { shelf, room }: Budget,
+        SnapshotSpace { layer_store, room }: SnapshotSpace,
     ) -> Result<Vec<Arc<LowerLayer>>, LayerError> {
-        let reserved = shelf.reserve();
-        let rest = &self.frozen[levels.end - 1..];
+        let reserved = layer_store.reserve();
+        let rest = &self.lower_layers[levels.end - 1..];
         let upper = reserved.directory().join(UPPER);
         fs::create_dir_all(&upper).context("make a layer")?;
         squash(Walk::of_levels(self, protected, levels)?, self.origin.markers, &reserved.directory(), room)?;
@@ -225,14 +238,14 @@ impl Layer {
     pub fn roll_back(
         &self,
         snapshot: &LayerSnapshot,
-        shelf: &Arc<LayerStore>,
+        layer_store: &Arc<LayerStore>,
     ) -> Result<LayerSwap, LayerError> {
         let Some(directory) = self.directory() else {
-            let new = snapshot.start(self.top.clone(), shelf)?;
+            let new = snapshot.start(self.upper.clone(), layer_store)?;
             return Ok(LayerSwap { new, old: self.clone(), _displaced: None });
         };
-        let reserved = shelf.reserve().share(0);
-        let new = snapshot.start(UpperLocation::Disk(reserved.directory()), shelf)?;
+        let reserved = layer_store.reserve().share(0);
+        let new = snapshot.start(UpperLocation::Disk(reserved.directory()), layer_store)?;
         new.check_git_index();
         let mut ledger = Ledger::load(directory)?;
         if !ledger.is_blank() {
@@ -243,8 +256,8 @@ impl Layer {
     }
 
     /// Starts again from the workspace as it is now.
-    pub fn empty(&self, shelf: &Arc<LayerStore>) -> io::Result<LayerSwap> {
-        let reserved = shelf.reserve().share(0);
+    pub fn empty(&self, layer_store: &Arc<LayerStore>) -> io::Result<LayerSwap> {
+        let reserved = layer_store.reserve().share(0);
         let new = Self::create(
             UpperLocation::Disk(reserved.directory()),
             &self.origin.workspace,
@@ -268,7 +281,7 @@ impl Layer {
 
     fn exchange_with(&self, mut new: Self) -> io::Result<LayerSwap> {
         let mut old = self.clone();
-        if let (UpperLocation::Disk(ours), UpperLocation::Disk(theirs)) = (&mut old.top, &mut new.top) {
+        if let (UpperLocation::Disk(ours), UpperLocation::Disk(theirs)) = (&mut old.upper, &mut new.upper) {
             exchange(ours, theirs)?;
             std::mem::swap(ours, theirs);
         }

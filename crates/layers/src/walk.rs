@@ -53,7 +53,7 @@ impl Walk {
     /// All that the session changed. `protected` are paths in the workspace whose content must stay
     /// unread and unchanged.
     pub fn new(layer: &Layer, protected: &[PathBuf]) -> Result<Self, LayerError> {
-        Self::of_levels(layer, protected, 0..layer.frozen.len() + 1)
+        Self::of_levels(layer, protected, 0..layer.lower_layers.len() + 1)
     }
 
     /// What these levels change. The upper layer is level 0, and the lower layers follow.
@@ -64,7 +64,7 @@ impl Walk {
     ) -> Result<Self, LayerError> {
         let workspace =
             (!layer.origin.lower.is_left_out()).then(|| layer.origin.lower.open()).transpose()?.map(Rc::new);
-        let workspace_level = layer.frozen.len() + 1;
+        let workspace_level = layer.lower_layers.len() + 1;
         let open = |level| Ok(LevelDir { level, directory: Rc::new(layer.open_level(level)?) });
         let mut dirs = (levels.start..workspace_level).map(open).collect::<io::Result<Vec<_>>>()?;
         dirs.extend(workspace.clone().map(|directory| LevelDir { level: workspace_level, directory }));

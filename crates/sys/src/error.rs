@@ -71,7 +71,7 @@ pub fn before_any_change(error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), Detail { message: error.to_string(), os_error, mounts_unchanged: true })
 }
 
-/// Whether a failed `Sandbox::swap` or `freeze` is known to have changed nothing. Otherwise init may
+/// Whether a failed `Sandbox::swap` or `rotate_upper` is known to have changed nothing. Otherwise init may
 /// have mounted the new layers, or may still do so, and the sandbox must be ended.
 pub fn mounts_unchanged(error: &io::Error) -> bool {
     detail(error).is_some_and(|detail| detail.mounts_unchanged)

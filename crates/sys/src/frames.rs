@@ -92,7 +92,7 @@ impl Incoming {
         Ok(received.bytes > 0)
     }
 
-    pub fn next<T: DeserializeOwned>(&mut self) -> io::Result<Option<Frame<T>>> {
+    pub fn next_frame<T: DeserializeOwned>(&mut self) -> io::Result<Option<Frame<T>>> {
         let Some((&[length @ .., count], rest)) = self.bytes.split_first_chunk::<HEADER_BYTES>() else {
             return Ok(None);
         };

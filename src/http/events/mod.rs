@@ -21,7 +21,7 @@ pub use self::encoder::OutputEncoder;
 pub use self::frames::Frames;
 pub use self::id::EventId;
 pub use self::lines::LineSplitter;
-pub use self::output_stream::Source;
+pub use self::output_stream::OutputSource;
 use self::output_stream::{OutputEnd, OutputStream};
 use super::reply_body::Producer;
 
@@ -50,7 +50,7 @@ pub fn pinged_stream<E: Serialize>(
 /// then `last_event`.
 pub fn output_stream(
     init: impl Into<Option<Event>>,
-    source: impl Source,
+    source: impl OutputSource,
     mut encoder: OutputEncoder,
     last_event: impl FnOnce(Outcome) -> Event + Send + Sync + 'static,
 ) -> Response {

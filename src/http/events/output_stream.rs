@@ -23,7 +23,7 @@ static FRAMING: LazyLock<Semaphore> =
     LazyLock::new(|| Semaphore::new(Handle::current().metrics().num_workers().saturating_sub(1).max(1)));
 
 /// Where a stream's output comes from.
-pub trait Source: Send + Sync + 'static {
+pub trait OutputSource: Send + Sync + 'static {
     /// How many chunks it may read ahead of its reader.
     const QUEUED_CHUNKS: usize = 3;
 
@@ -31,7 +31,7 @@ pub trait Source: Send + Sync + 'static {
     fn next(&mut self) -> impl Future<Output = Option<OutputEvent>> + Send + Sync;
 }
 
-impl Source for Output {
+impl OutputSource for Output {
     const QUEUED_CHUNKS: usize = 0;
 
     fn next(&mut self) -> impl Future<Output = Option<OutputEvent>> + Send + Sync {
@@ -53,7 +53,7 @@ pub enum OutputEnd {
     Expired,
 }
 
-impl<S: Source> OutputStream<S> {
+impl<S: OutputSource> OutputStream<S> {
     pub fn new(source: S, encoder: OutputEncoder, pings: Interval) -> Self {
         Self { source, encoder, pings, charge: STREAMS.charge(0) }
     }

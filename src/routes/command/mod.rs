@@ -5,7 +5,7 @@ mod shell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use execd_actors::{self as actors, Command, FollowError, Follower, Invocation};
+use execd_actors::{self as actors, Command, FollowError, Invocation, OutputReader};
 use execd_api::command::{CURSOR_HEADER, CommandList, CommandRequest, CommandStatus};
 use execd_api::{Encoding, ErrorCode, Event, Timestamped, paths};
 use execd_conf::Span;
@@ -20,7 +20,7 @@ use warp::{Filter, Reply};
 pub use self::shell::routes as shell_routes;
 use super::{body, outcome, with};
 use crate::App;
-use crate::http::events::{EventId, Frames, OutputEncoder, Source, event_stream, output_stream};
+use crate::http::events::{EventId, Frames, OutputEncoder, OutputSource, event_stream, output_stream};
 use crate::http::request::{Body, Query, query};
 use crate::http::{Answer, ApiError, Group, Route, done, json_reply, log_reply, param};
 
@@ -96,7 +96,7 @@ fn timeout(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds).min(Span::LONGEST)
 }
 
-impl Source for Follower {
+impl OutputSource for OutputReader {
     fn next(&mut self) -> impl Future<Output = Option<OutputEvent>> + Send + Sync {
         self.next()
     }
@@ -155,7 +155,7 @@ fn init_event(frames: &mut Frames, command: &Command) -> Event {
 fn follow(
     init: Option<Event>,
     command: Arc<Command>,
-    follower: Follower,
+    follower: OutputReader,
     encoder: OutputEncoder,
 ) -> Response {
     output_stream(init, follower, encoder.cutting_at_returns(), move |ended| {

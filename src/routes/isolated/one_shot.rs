@@ -9,12 +9,12 @@ use execd_shell::OutputEvent;
 
 use super::runs::{encoder_for, run_request};
 use crate::App;
-use crate::http::events::{Frames, Source, output_stream};
+use crate::http::events::{Frames, OutputSource, output_stream};
 use crate::http::request::{Body, Query};
 use crate::http::{Answer, ApiError};
 use crate::routes::outcome::run_event;
 
-impl Source for OneShot {
+impl OutputSource for OneShot {
     fn next(&mut self) -> impl Future<Output = Option<OutputEvent>> + Send + Sync {
         self.next()
     }

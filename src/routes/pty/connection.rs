@@ -16,7 +16,7 @@ use tokio_tungstenite::tungstenite::protocol::frame::Frame;
 use tokio_tungstenite::tungstenite::protocol::frame::coding::{Data, OpCode};
 use tokio_tungstenite::tungstenite::{Error, Message};
 
-use super::frames::{self, Request};
+use super::frames::{self, ClientRequest};
 use crate::http::terminal_error_code;
 use crate::http::websocket::Socket;
 
@@ -132,8 +132,8 @@ async fn receive(
         };
         let Some(request) = frames::parse(&message) else { continue };
         let reply = match request {
-            Request::Ping => Ok(frames::pong()),
-            Request::Unknown => {
+            ClientRequest::Ping => Ok(frames::pong()),
+            ClientRequest::Unknown => {
                 Ok(frames::error(ErrorCode::InvalidFrame, "type must be stdin, resize, signal or ping"))
             }
             _ if role == Role::Viewer => {
@@ -150,11 +150,11 @@ async fn receive(
     }
 }
 
-async fn apply(shell: &ShellProcess, request: Request) {
+async fn apply(shell: &ShellProcess, request: ClientRequest) {
     match request {
-        Request::Stdin(bytes) => shell.write(bytes).await,
-        Request::Resize(Some((columns, rows))) => shell.resize(columns, rows).await,
-        Request::Signal(name) => shell.signal(&name).await,
+        ClientRequest::Stdin(bytes) => shell.write(bytes).await,
+        ClientRequest::Resize(Some((columns, rows))) => shell.resize(columns, rows).await,
+        ClientRequest::Signal(name) => shell.signal(&name).await,
         _ => {}
     }
 }

@@ -6,7 +6,7 @@ use execd_api::terminal::{ClientMessage, RECORDED, STDERR, STDIN, STDOUT, Server
 use tokio_tungstenite::tungstenite::Message;
 use uuid::Uuid;
 
-pub enum Request {
+pub enum ClientRequest {
     Stdin(Vec<u8>),
     /// Columns and rows, if both are possible.
     Resize(Option<(u16, u16)>),
@@ -16,19 +16,19 @@ pub enum Request {
 }
 
 /// `None` for a message that is to be ignored.
-pub fn parse(message: &Message) -> Option<Request> {
+pub fn parse(message: &Message) -> Option<ClientRequest> {
     let fields: ClientMessage = match message {
-        Message::Binary(bytes) => return Some(Request::Stdin(bytes.strip_prefix(&[STDIN])?.to_vec())),
+        Message::Binary(bytes) => return Some(ClientRequest::Stdin(bytes.strip_prefix(&[STDIN])?.to_vec())),
         Message::Text(text) => serde_json::from_str(text).ok()?,
         _ => return None,
     };
     let extent = |count: Option<i64>| u16::try_from(count?).ok().filter(|count| *count > 0);
     Some(match fields.r#type.as_deref() {
-        Some("stdin") => Request::Stdin(fields.data.unwrap_or_default().into()),
-        Some("resize") => Request::Resize(extent(fields.cols).zip(extent(fields.rows))),
-        Some("signal") => Request::Signal(fields.signal.unwrap_or_default()),
-        Some("ping") => Request::Ping,
-        _ => Request::Unknown,
+        Some("stdin") => ClientRequest::Stdin(fields.data.unwrap_or_default().into()),
+        Some("resize") => ClientRequest::Resize(extent(fields.cols).zip(extent(fields.rows))),
+        Some("signal") => ClientRequest::Signal(fields.signal.unwrap_or_default()),
+        Some("ping") => ClientRequest::Ping,
+        _ => ClientRequest::Unknown,
     })
 }
 

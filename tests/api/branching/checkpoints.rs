@@ -13,7 +13,7 @@ fn both_kinds<'a>(daemon: &'a Daemon, workspace: &Path, uid_mode: &str) -> [Sess
     [true, false].map(|persist| daemon.create(body(persist)))
 }
 
-pub fn frozen_layers(daemon: &Daemon) -> usize {
+pub fn lower_layers(daemon: &Daemon) -> usize {
     daemon.path("state/frozen").read_dir().unwrap().count()
 }
 
@@ -52,7 +52,7 @@ fn a_rollback_restores_files_and_shell_and_ends_processes() {
             session.delete("").json(200);
         }
         assert_eq!(tree(&workspace), "a b d\n");
-        eventually("the frozen layers are freed", || frozen_layers(daemon) == 0);
+        eventually("the frozen layers are freed", || lower_layers(daemon) == 0);
     });
 }
 
@@ -121,7 +121,7 @@ fn a_thousand_checkpoints_in_a_row_work() {
     session.commit();
     assert_eq!(host(&workspace, look), "500\n452\n.: count e n e: old\n2 2 1\n");
     checkpoints.iter().for_each(|id| drop(session.delete(&format!("/checkpoints/{id}")).json(200)));
-    eventually("only the mounted layers remain", || frozen_layers(&daemon) <= 16);
+    eventually("only the mounted layers remain", || lower_layers(&daemon) <= 16);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::checkpoints::frozen_layers;
+use super::checkpoints::lower_layers;
 use crate::support::{Daemon, Session, eventually, host};
 
 fn nest(levels: usize, name_length: usize) -> String {
@@ -17,7 +17,7 @@ fn clean_up(session: Session, most_mib: u64) {
     let daemon = session.daemon;
     session.delete("?purge=true").json(200);
     let sessions = || daemon.path("state/sessions").read_dir().unwrap().count();
-    eventually("its layers are gone", || sessions() + frozen_layers(daemon) == 0);
+    eventually("its layers are gone", || sessions() + lower_layers(daemon) == 0);
     let peak_mib = daemon.memory_kb("VmHWM") >> 10;
     assert!(peak_mib < most_mib, "the daemon took {peak_mib} MiB");
 }

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::checkpoints::frozen_layers;
+use super::checkpoints::lower_layers;
 use crate::support::{Daemon, Fault, eventually};
 
 const CHANGES: [&str; 6] = ["modified a", "deleted b", "deleted d", "deleted d/x", "added e", "added e/x"];
@@ -53,7 +53,7 @@ fn at_every_step(fault: &str) -> usize {
                 }
             }
             session.delete("?purge=true").json(200);
-            eventually("its layers are freed", || frozen_layers(&daemon) == 0);
+            eventually("its layers are freed", || lower_layers(&daemon) == 0);
             if !has_struck {
                 assert_eq!(status, Some(201), "{context}");
                 break;

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::checkpoints::frozen_layers;
+use super::checkpoints::lower_layers;
 use crate::support::{Daemon, each_identity, eventually, host, tree};
 
 #[test]
@@ -35,7 +35,7 @@ fn forks_share_a_start_and_outlive_their_parent() {
                 grandchild.delete("").json(200);
             }
         }
-        eventually("the last user frees the layers", || frozen_layers(daemon) == 0);
+        eventually("the last user frees the layers", || lower_layers(daemon) == 0);
     });
 }
 
@@ -59,7 +59,7 @@ fn a_fork_past_the_session_limit_creates_nothing() {
         parent.post("/fork", json!({ "count": count })).assert_error(429, "LIMIT_EXCEEDED", "max_sessions");
     }
     assert_eq!(daemon.get("/v1/isolated/sessions").json(200)["sessions"].as_array().unwrap().len(), 1);
-    assert_eq!(frozen_layers(&daemon), 0);
+    assert_eq!(lower_layers(&daemon), 0);
     assert_eq!(parent.fork(json!({ "count": 2 })).len(), 2);
 }
 
@@ -99,7 +99,7 @@ fn a_stack_is_retained_across_a_crash_and_a_shutdown() {
     for signal in [Signal::KILL, Signal::TERM] {
         daemon.signal(signal);
         daemon = daemon.builder.clone().start();
-        assert_eq!(frozen_layers(&daemon), 1);
+        assert_eq!(lower_layers(&daemon), 1);
     }
     let [parent, fork] = created.map(|created| daemon.attach(created));
     parent.post("/fork", json!({})).assert_error(409, "SESSION_ENDED", "restarted");
@@ -108,5 +108,5 @@ fn a_stack_is_retained_across_a_crash_and_a_shutdown() {
     fork.commit();
     assert_eq!(tree(&workspace), "a b\n");
     fork.delete("?purge=true").json(200);
-    eventually("the layer is freed", || frozen_layers(&daemon) == 0);
+    eventually("the layer is freed", || lower_layers(&daemon) == 0);
 }

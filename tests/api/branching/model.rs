@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use fastrand::Rng;
 use serde_json::json;
 
-use super::checkpoints::frozen_layers;
+use super::checkpoints::lower_layers;
 use crate::support::{Daemon, Session, apply_layer, assert_same, each_identity, eventually, host, seeds};
 
 const SEEDS: u64 = 2;
@@ -194,6 +194,6 @@ fn branches_behave_as_copies_of_a_directory() {
             model.commit(model.branches.len() - 1, false);
             model.branches.iter().for_each(|branch| drop(branch.session.delete("").json(200)));
         }
-        eventually("every layer is freed", || frozen_layers(daemon) == 0);
+        eventually("every layer is freed", || lower_layers(daemon) == 0);
     });
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::process::Signal;
 use serde_json::json;
 
-use super::checkpoints::frozen_layers;
+use super::checkpoints::lower_layers;
 use crate::support::{Builder, Daemon, Fault, host};
 
 /// A disk image, since a state directory knows its workspaces by inode and time of birth.
@@ -79,7 +79,7 @@ fn a_session_that_cannot_be_loaded_costs_no_frozen_layer() {
     host(&daemon.path(""), &format!("for origin in {origins}; do mv $origin.whole $origin; done"));
     let daemon = daemon.builder.clone().start();
     assert_eq!(created.map(|created| daemon.attach(created).changes()), [["added a"]; 2]);
-    assert_eq!(frozen_layers(&daemon), 2, "the layer and the stranger's file");
+    assert_eq!(lower_layers(&daemon), 2, "the layer and the stranger's file");
 }
 
 #[test]

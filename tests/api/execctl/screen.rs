@@ -9,7 +9,7 @@ use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 
 use super::User;
-use crate::support::PATIENCE;
+use crate::support::TIMEOUT;
 
 pub struct Screen {
     master: File,
@@ -48,11 +48,10 @@ impl Screen {
         before
     }
 
-    /// False at the end of the output, or of our patience.
+    /// False at the end of the output, or of our timeout.
     fn read(&mut self) -> bool {
         let mut chunk = [0; 4096];
-        let ready =
-            poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&PATIENCE.try_into().unwrap()));
+        let ready = poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&TIMEOUT.try_into().unwrap()));
         let length = if ready == Ok(1) { self.master.read(&mut chunk).unwrap_or(0) } else { 0 };
         self.unread += &String::from_utf8_lossy(&chunk[..length]);
         length > 0

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::support::{Daemon, PATIENCE, Reply, Session, host};
+use crate::support::{Daemon, Reply, Session, TIMEOUT, host};
 
 pub const FORM: (&str, &str) = ("Content-Type", "multipart/form-data; boundary=frontier");
 pub const END: &[u8] = b"--frontier--\r\n";
@@ -124,7 +124,7 @@ impl<'a> Files<'a> {
     /// Sends the head of a request.
     pub fn connect(&self, request: &str, headers: &str) -> Transfer {
         let mut stream = TcpStream::connect(&self.daemon.address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         write!(stream, "{request} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n{headers}\r\n")
             .unwrap();
         Transfer(stream)

@@ -8,14 +8,14 @@ use serde_json::json;
 use tokio_tungstenite::tungstenite::handshake::server::{Request, Response};
 use tokio_tungstenite::tungstenite::{self, Message};
 
-use crate::support::{Daemon, PATIENCE};
+use crate::support::{Daemon, TIMEOUT};
 
 /// One end of a connection on which the test speaks HTTP itself.
 struct Wire(BufReader<TcpStream>);
 
 impl Wire {
     fn new(stream: TcpStream) -> Self {
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         Self(BufReader::new(stream))
     }
 
@@ -56,7 +56,7 @@ impl Wire {
 
 fn listen() -> (TcpListener, u16) {
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
-    rustix::net::sockopt::set_socket_timeout(&server, rustix::net::sockopt::Timeout::Recv, Some(PATIENCE))
+    rustix::net::sockopt::set_socket_timeout(&server, rustix::net::sockopt::Timeout::Recv, Some(TIMEOUT))
         .unwrap();
     let port = server.local_addr().unwrap().port();
     (server, port)

@@ -7,7 +7,7 @@ use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 use serde_json::json;
 
 use super::open_fds;
-use crate::support::{Daemon, Fault, HostDaemon, PATIENCE, Route, Shell, eventually};
+use crate::support::{Daemon, Fault, HostDaemon, Route, Shell, TIMEOUT, eventually};
 
 const LIST: &str = "/v1/isolated/sessions";
 
@@ -17,7 +17,7 @@ fn daemon_with(flags: &str) -> HostDaemon {
 
 fn connect(daemon: &Daemon, text: &str) -> TcpStream {
     let mut stream = TcpStream::connect(&daemon.address).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream.write_all(text.as_bytes()).unwrap();
     stream
 }

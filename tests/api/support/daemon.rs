@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use super::{PATIENCE, host};
+use super::{TIMEOUT, host};
 
 /// A uid and gid with no account.
 pub const UNPRIVILEGED: u32 = 54321;
@@ -94,7 +94,7 @@ impl Builder {
 
     pub fn start(self) -> Daemon {
         let (mut daemon, address) = self.launch();
-        daemon.address = address.recv_timeout(PATIENCE).expect("the daemon does not listen");
+        daemon.address = address.recv_timeout(TIMEOUT).expect("the daemon does not listen");
         daemon
     }
 

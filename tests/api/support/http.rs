@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use serde_json::Value;
 use ureq::http::{HeaderMap, Request, Response};
 
-use super::PATIENCE;
+use super::TIMEOUT;
 use super::daemon::Daemon;
 
 #[derive(Debug)]
@@ -60,7 +60,7 @@ impl Daemon {
             // Each request has its own, and an unoptimised build is slow to fill them.
             .input_buffer_size(32 << 10)
             .output_buffer_size(16 << 10)
-            .timeout_global(Some(PATIENCE * 2));
+            .timeout_global(Some(TIMEOUT * 2));
         let mut request = Request::builder().method(method).uri(format!("http://{}{path}", self.address));
         for (name, value) in
             self.token.as_deref().map(|token| ("X-EXECD-ACCESS-TOKEN", token)).iter().chain(headers)

@@ -21,7 +21,7 @@ pub use self::terminal::{Client, Terminal};
 pub use self::trees::{RENAME, apply_layer, assert_same, seeds, tree};
 
 /// Generous, because it bounds a hang and measures nothing.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs `test` with a daemon and a `uid_mode`: both modes as root, then unprivileged.
 pub fn each_identity(test: impl Fn(&Daemon, &str)) {
@@ -37,7 +37,7 @@ pub fn each_identity(test: impl Fn(&Daemon, &str)) {
 /// Waits for something that the daemon gives no event for.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "it never came true that {what}");
         std::thread::sleep(Duration::from_millis(10));

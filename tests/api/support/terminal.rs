@@ -8,7 +8,7 @@ use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::tungstenite::http::HeaderName;
 use tokio_tungstenite::tungstenite::{self, Error, HandshakeError, Message, WebSocket};
 
-use super::PATIENCE;
+use super::TIMEOUT;
 use super::daemon::Daemon;
 use super::http::Reply;
 
@@ -56,7 +56,7 @@ impl Daemon {
             request.headers_mut().insert(name.parse::<HeaderName>().unwrap(), value.parse().unwrap());
         }
         let stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         stream.set_nodelay(true).unwrap();
         let reply = |response: tungstenite::handshake::client::Response| {
             let (head, body) = response.into_parts();

@@ -13,7 +13,7 @@ fn receive<T: serde::de::DeserializeOwned + serde::Serialize>(bytes: &[u8]) {
     drop(sender);
     let mut incoming = Incoming::default();
     while incoming.fill(&receiver).unwrap() {}
-    while let Ok(Some((id, message, fds))) = incoming.next::<T>() {
+    while let Ok(Some((id, message, fds))) = incoming.next_frame::<T>() {
         Outgoing::new(id, &message, fds.unwrap()).unwrap();
     }
 }

@@ -57,9 +57,9 @@ pub enum Strategy {
 }
 
 /// One layer's share of a commit.
-pub struct Part<'a> {
+pub struct CommitPart<'a> {
     pub layer: &'a Layer,
-    pub surroundings: MountContext<'a>,
+    pub context: MountContext<'a>,
     /// Commits only these paths from the workspace, and what lies below them.
     pub paths: Option<Vec<PathBuf>>,
 }
@@ -103,7 +103,7 @@ impl CommitReport {
 
 /// No other commit may be in progress on these workspaces, or on any inside or around them.
 pub fn commit(
-    parts: &[Part],
+    parts: &[CommitPart],
     options: &CommitOptions,
     journals: &Journals,
 ) -> Result<CommitReport, LayerError> {
@@ -119,7 +119,7 @@ pub fn commit(
     for part in parts {
         let directory =
             part.layer.directory().ok_or_else(|| LayerError::Refused("it is not stored".into()))?;
-        let renames = materialize_renames(part.layer, part.surroundings, None)?;
+        let renames = materialize_renames(part.layer, part.context, None)?;
         let plan = plan::plan(part, options, &Ledger::load(directory)?, &renames, &mut report)?;
         targets.push(CommitTarget::new(part.layer, directory, !plan.steps.is_empty())?);
         plans.push(plan);
@@ -136,7 +136,7 @@ pub fn commit(
     let concluded = journal.conclude();
     let committed_at = outcome.as_ref().ok().copied();
     let until = Time::strict_mark();
-    for ((Part { layer, .. }, plan), draft) in parts.iter().zip(&plans).zip(drafts) {
+    for ((CommitPart { layer, .. }, plan), draft) in parts.iter().zip(&plans).zip(drafts) {
         plan.effects.record(&layer.origin.workspace, committed_at, until);
         if let (Some(directory), Ok(_), Ok(())) = (layer.directory(), &outcome, &concluded) {
             // If this fails, a later commit may report a false conflict, but loses nothing.
@@ -160,7 +160,7 @@ pub fn commit(
 /// Returns the time of the commit.
 fn stage_and_apply(
     journal: &mut Journal,
-    parts: &[Part],
+    parts: &[CommitPart],
     plans: &mut [Plan],
     options: &CommitOptions,
     report: &mut CommitReport,

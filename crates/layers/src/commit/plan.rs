@@ -15,7 +15,7 @@ use super::git::Repositories;
 use super::selection::{Scope, Selection};
 use super::step::{StageSlot, Step};
 use super::visibility::HiddenAt;
-use super::{CommitOptions, CommitReport, Part, Strategy};
+use super::{CommitOptions, CommitPart, CommitReport, Strategy};
 use crate::copy::{digest, same_content};
 use crate::error::{LayerError, NameBudget};
 use crate::frame::Leaf;
@@ -37,7 +37,7 @@ pub struct Plan {
 }
 
 pub fn plan(
-    part: &Part,
+    part: &CommitPart,
     options: &CommitOptions,
     previous: &Ledger,
     renames: &Renames,
@@ -70,7 +70,7 @@ pub fn plan(
         new_directories: HashMap::new(),
         open: Vec::new(),
     };
-    let mut walk = Walk::new(part.layer, part.surroundings.protected)?;
+    let mut walk = Walk::new(part.layer, part.context.protected)?;
     let mut names = NameBudget::default();
     while let Some(visit) = walk.next()? {
         match &visit {
@@ -111,10 +111,10 @@ pub fn plan(
 
 /// The files with several names of which one is new since the last commit. All of their names are
 /// put again, so that they stay one file.
-fn relinked_files(part: &Part, previous: &Ledger) -> Result<HashSet<(usize, u64)>, LayerError> {
+fn relinked_files(part: &CommitPart, previous: &Ledger) -> Result<HashSet<(usize, u64)>, LayerError> {
     let mut files = HashSet::new();
     if previous.has_stamps() {
-        let mut walk = Walk::new(part.layer, part.surroundings.protected)?;
+        let mut walk = Walk::new(part.layer, part.context.protected)?;
         while let Some(visit) = walk.next()? {
             if let Visit::Leaf(leaf) = visit
                 && let Some(key) = leaf.link_key()

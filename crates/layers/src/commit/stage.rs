@@ -14,7 +14,7 @@ use super::flush::Flush;
 use super::journal::CommitTarget;
 use super::plan::Plan;
 use super::step::Step;
-use super::{CommitReport, Part};
+use super::{CommitPart, CommitReport};
 use crate::copy::copy_with;
 use crate::directory::Need;
 use crate::error::LayerError;
@@ -23,7 +23,7 @@ use crate::walk::{Visit, Walk};
 /// Fills the slot of each `Put` and `PutDirectory`, and notes in each `Put` what it holds.
 pub fn fill(
     target: &CommitTarget,
-    part: &Part,
+    part: &CommitPart,
     plan: &mut Plan,
     privileged: bool,
     report: &mut CommitReport,
@@ -36,7 +36,7 @@ pub fn fill(
     mkdirat(&workspace, target.stage_name(), Mode::RWXU).context("write to the workspace")?;
     let stage = workspace.existing_child(&target.stage_name(), Need::Write)?;
 
-    let mut walk = Walk::new(part.layer, part.surroundings.protected)?;
+    let mut walk = Walk::new(part.layer, part.context.protected)?;
     let mut wanted = std::mem::take(&mut plan.files).into_iter().peekable();
     let mut first_names: HashMap<(usize, u64), OsString> = HashMap::new();
     while wanted.peek().is_some() {

@@ -27,7 +27,7 @@ pub fn map_own_ids(proc: &OwnedFd, uid: (u32, u32), gid: (u32, u32)) -> io::Resu
 }
 
 /// The capabilities that a root workload keeps, so that it can work on any file.
-pub const FILE_WORK: CapabilitySet = CapabilitySet::CHOWN
+pub const FILE_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
     .union(CapabilitySet::FSETID);

@@ -19,7 +19,7 @@ pub use self::exec::{Exec, FIRST_PRIVATE_FD, FailurePipe, SHARE_MEMORY, start_ch
 pub use self::executor::{BoxFuture, Executor, SpawnError};
 pub use self::handle::{Exit, Process};
 pub use self::host::HostExecutor;
-pub use self::identity::{FILE_WORK, Identity, map_own_ids, own_ids};
+pub use self::identity::{FILE_CAPABILITIES, Identity, map_own_ids, own_ids};
 pub use self::seccomp::Seccomp;
 pub use self::spec::{Credentials, Environment, ProcessSpec, find_on_path};
 pub use self::stop::{Stop, StopScope, signal_group};

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::open_fds;
-use crate::support::{Daemon, PATIENCE, eventually};
+use crate::support::{Daemon, TIMEOUT, eventually};
 
 const CLIENTS: usize = 32;
 /// The allocator keeps some freed memory, and how much depends on the busiest moment.
@@ -74,7 +74,7 @@ fn serve_clients(daemon: &Daemon, seed: u64, numbers: std::ops::Range<u64>) {
 
 /// The first inventory that is `settled`, or else the last.
 fn inventory_when(daemon: &Daemon, mut settled: impl FnMut(&Inventory) -> bool) -> Inventory {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         let inventory = Inventory::take(daemon);
         if settled(&inventory) || Instant::now() > deadline {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::support::{Daemon, PATIENCE, eventually};
+use crate::support::{Daemon, TIMEOUT, eventually};
 
 fn count_sessions(daemon: &Daemon) -> usize {
     daemon.get("/v1/isolated/sessions?all=true").json(200)["sessions"].as_array().unwrap().len()
@@ -43,7 +43,7 @@ fn post_and_leave(daemon: &Daemon, path: &str, body: &Value) {
     write!(client, "POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len())
         .unwrap();
     eventually("the work begins", || count_stored(daemon) > 1);
-    client.set_read_timeout(Some(PATIENCE)).unwrap();
+    client.set_read_timeout(Some(TIMEOUT)).unwrap();
     client.shutdown(Shutdown::Write).unwrap();
     // The daemon closes its side once it has noticed.
     assert_eq!(std::io::read_to_string(client).unwrap(), "");
