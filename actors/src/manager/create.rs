@@ -130,9 +130,9 @@ impl Sessions {
             let plan = sessions.plan(session.spec())?;
             if !session.is_disk_full() {
                 let ready = sessions.obtain(&plan, None).await?;
-                return session.renew(session.exclude_urgently().await?, plan, ready).await;
+                return session.renew(session.preempt().await?, plan, ready).await;
             }
-            let mut admission = session.exclude_urgently().await?;
+            let mut admission = session.preempt().await?;
             let reserve = session.release_disk_reserve(&mut admission).await?;
             // Not from the pool, whose refill would use the space up.
             let ready = sessions.factory()?.build(&plan, None, None).await?;

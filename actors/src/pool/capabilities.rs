@@ -11,7 +11,8 @@ use execd_sys::process::own_ids;
 use rustix::fs::statfs;
 use tokio::task::spawn_blocking;
 
-use super::factory::{Factory, SandboxKey, SessionPlan};
+use super::factory::{Factory, SessionPlan};
+use super::key::SandboxKey;
 use crate::error::Error;
 use crate::spec::{EnvSpec, SessionSpec, identity};
 

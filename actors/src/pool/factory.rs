@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use execd_bwrap::{Access, Cgroups, Host, Isolator, Layout, Mount, Root, Sandbox, SandboxConfig};
+use execd_bwrap::{Access, Cgroups, Host, Isolator, Layout, Mount, Root, Sandbox};
 use execd_layers::{Layer, UpperLocation};
 use execd_shell::{Launcher, SavedState, Shell};
 use execd_sys::process::Seccomp;
@@ -12,19 +12,13 @@ use tokio::task::block_in_place;
 use uuid::Uuid;
 
 use super::checkpoint::Checkpoint;
+use super::key::SandboxKey;
 use crate::error::Error;
-use crate::spec::{EnvSpec, identity};
+use crate::spec::identity;
 use crate::store::{SessionDirectory, StoreSlot};
 
 /// A layer in memory has this much room past its cap, so that going over can be told from filling it.
 const MEMORY_SLACK_BYTES: u64 = 1 << 20;
-
-/// The settings that cannot change once the sandbox has started. The key of the pool's warm sandboxes.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SandboxKey {
-    pub sandbox_config: SandboxConfig,
-    pub env: EnvSpec,
-}
 
 /// The settings and the mounts of a session. The key of the pool's ready sandboxes.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,10 +1,16 @@
-//! The sandbox configuration that a create gets by default.
+//! The key under which the pool keeps warm sandboxes, and the one that a create gets by default.
 
 use execd_bwrap::{Limits, Root, SandboxConfig};
 use execd_conf::{Settings, UidMode};
 
-use super::factory::SandboxKey;
 use crate::spec::{EnvSpec, identity};
+
+/// The settings that cannot change once the sandbox has started. The key of the pool's warm sandboxes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SandboxKey {
+    pub sandbox_config: SandboxConfig,
+    pub env: EnvSpec,
+}
 
 /// The key of a create with no options. This blocks.
 pub fn default_key(settings: &Settings) -> SandboxKey {

@@ -207,8 +207,8 @@ impl Actor for SessionActor {
             }
         }
         state.admit_waiters(&myself, refreshed);
-        // After every message, since the work ahead of an urgent waiter may only just have been admitted.
-        if state.gate.has_urgent_waiter() {
+        // After every message, since the work ahead of a preemptive waiter may only just have been admitted.
+        if state.gate.has_preemptive_waiter() {
             state.interrupt_all();
         }
         state.publish();
@@ -312,9 +312,9 @@ impl State {
         while !self.is_admission_paused() {
             let Some(next) = self.gate.peek(|waiter| waiter.reply.is_closed()) else { return };
             // A reset or a rollback mounts new overlays, so it needs no refresh, and ignores a failed one.
-            let is_urgent = matches!(next.work, Work::Urgent);
+            let is_preemptive = matches!(next.work, Work::Preemptive);
             let was_refreshed = refreshed.as_ref().is_some_and(|done| next.generation <= done.generation);
-            if !is_urgent && !was_refreshed && self.refresh_if_stale(myself) {
+            if !is_preemptive && !was_refreshed && self.refresh_if_stale(myself) {
                 return;
             }
             let Some(Waiter { work, reply, .. }) = self.gate.admit() else { return };
@@ -322,7 +322,7 @@ impl State {
             let failure =
                 refreshed.take_if(|done| done.is_complete.is_err()).and_then(|done| done.is_complete.err());
             let answer = match failure {
-                Some(error) if self.live.is_some() && !is_urgent => {
+                Some(error) if self.live.is_some() && !is_preemptive => {
                     self.gate.leave();
                     Err(error.into())
                 }
@@ -387,8 +387,8 @@ impl State {
         match (work, &mut self.live) {
             (Work::Shared, _) | (Work::Exclusive, None) => Ok(None),
             (Work::Exclusive, Some(live)) => Ok(Some(live.lend(myself))),
-            (Work::Run(_) | Work::Urgent, None) => Err(self.summary.ended_error()),
-            (Work::Urgent, Some(live)) => {
+            (Work::Run(_) | Work::Preemptive, None) => Err(self.summary.ended_error()),
+            (Work::Preemptive, Some(live)) => {
                 let lease = live.lend(myself);
                 // Background runs hold no admission, so they may still be running.
                 self.interrupt_all();

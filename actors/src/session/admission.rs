@@ -24,7 +24,7 @@ pub enum Work {
     /// Comes with the main shell.
     Exclusive,
     /// Exclusive work that stops the work in its way: a reset or a rollback.
-    Urgent,
+    Preemptive,
 }
 
 /// A first-come, first-served readers-writer gate. Nothing overtakes, so exclusive work is not starved.
@@ -92,20 +92,20 @@ impl Gate<Waiter> {
             self.waiting.retain(|(_, waiter)| !waiter.reply.is_closed());
         }
         match check_queue(self.waiting.len(), settings) {
-            Err(full) if !matches!(work, Work::Urgent) || self.has_urgent_waiter() => {
+            Err(full) if !matches!(work, Work::Preemptive) || self.has_preemptive_waiter() => {
                 let _ = reply.send(Err(full.into()));
             }
             _ => {
-                let is_exclusive = matches!(work, Work::Exclusive | Work::Urgent);
+                let is_exclusive = matches!(work, Work::Exclusive | Work::Preemptive);
                 self.enqueue(is_exclusive, Waiter { work, reply, generation: host_writes::generation() });
             }
         }
     }
 
-    pub fn has_urgent_waiter(&self) -> bool {
+    pub fn has_preemptive_waiter(&self) -> bool {
         self.waiting
             .iter()
-            .any(|(_, Waiter { work, reply, .. })| matches!(work, Work::Urgent) && !reply.is_closed())
+            .any(|(_, Waiter { work, reply, .. })| matches!(work, Work::Preemptive) && !reply.is_closed())
     }
 }
 

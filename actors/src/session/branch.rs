@@ -170,7 +170,7 @@ impl Session {
             block_in_place(|| {
                 checkpoint.layer_snapshots.iter().flatten().try_for_each(LayerSnapshot::check)
             })?;
-            let mut admission = session.exclude_urgently().await?;
+            let mut admission = session.preempt().await?;
             let reserve = if session.is_disk_full() {
                 session.release_disk_reserve(&mut admission).await?
             } else {
@@ -187,7 +187,7 @@ impl Session {
             tokio::spawn(async move {
                 // Lets the reply go out first.
                 yield_now().await;
-                let lease = admission.lease.as_mut().expect("urgent work has the shell");
+                let lease = admission.lease.as_mut().expect("preemptive work has the shell");
                 lease.replace(None, saved_state);
                 // If it does not start now, the next run tries again and says why.
                 let _ = lease.ready_shell().await;
@@ -199,8 +199,8 @@ impl Session {
     }
 
     /// Stops the session's runs and transfers, and waits until nothing else is admitted.
-    pub(crate) async fn exclude_urgently(&self) -> Result<Admission, Error> {
-        self.exclude(Work::Urgent).await
+    pub(crate) async fn preempt(&self) -> Result<Admission, Error> {
+        self.exclude(Work::Preemptive).await
     }
 
     /// Whether the session's layers lie on a disk that may have no room for new ones.
@@ -215,7 +215,7 @@ impl Session {
     ) -> Result<Option<Arc<DiskReserve>>, Error> {
         // The processes end first, since the one that filled the disk would take this space too.
         self.mount(admission, Vec::new(), true).await?;
-        admission.lease.as_mut().expect("urgent work has the shell").discard_shell();
+        admission.lease.as_mut().expect("preemptive work has the shell").discard_shell();
         let reserve = self.store()?.reserve.clone();
         Ok(block_in_place(|| reserve.release())?.then_some(reserve))
     }
@@ -242,8 +242,8 @@ impl Session {
         execd_audit::label(self.id(), || Ok((sandbox.init_pid()?, sandbox.gone())));
         self.set_mounts(&mut admission, mounts, Some(launcher)).await?;
 
-        let old = admission.sandbox.replace(sandbox).expect("urgent work has a sandbox");
-        let mut lease = admission.lease.take().expect("urgent work has the shell");
+        let old = admission.sandbox.replace(sandbox).expect("preemptive work has a sandbox");
+        let mut lease = admission.lease.take().expect("preemptive work has the shell");
         lease.replace(Some(shell), saved_state);
         let _ = tokio::join!(timeout(RESET_TIMEOUT, old.gone()), lease.save_and_give_back());
         // The swap has put the old layers in this directory, which is removed when it is dropped.

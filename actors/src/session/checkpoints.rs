@@ -1,4 +1,4 @@
-//! A session's list of checkpoints, and the lower layers that they keep.
+//! A session's list of checkpoints, and the lower layers that they keep. `branch.rs` takes a checkpoint.
 
 use std::collections::HashMap;
 use std::sync::Arc;

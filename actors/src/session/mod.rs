@@ -195,7 +195,7 @@ impl Session {
         let _waiting = metrics::mailbox_wait(match work {
             Work::Shared => "shared",
             Work::Run(_) => "run",
-            Work::Exclusive | Work::Urgent => "exclusive",
+            Work::Exclusive | Work::Preemptive => "exclusive",
         });
         self.ask(|reply| Message::Admit(work, reply)).await
     }
@@ -208,7 +208,7 @@ impl Session {
     /// Waits, for a bounded time, until nothing else is admitted.
     async fn exclude(&self, work: Work) -> Result<Admission, Error> {
         // Even with a `commit_wait` of zero, the actor needs time to answer, and a run needs time to stop.
-        let least = Duration::from_millis(if matches!(work, Work::Urgent) { 10_000 } else { 100 });
+        let least = Duration::from_millis(if matches!(work, Work::Preemptive) { 10_000 } else { 100 });
         let timeout = self.0.shared.settings.get().commit_wait.0.max(least);
         let admitted = self.admit(work);
         tokio::time::timeout(timeout, admitted).await.unwrap_or_else(|_| {

@@ -5,13 +5,13 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::Child;
 use std::time::Duration;
 
 use execd_sys::IoContext;
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::process::host::Claim;
+use execd_sys::process::subcommand;
 use parking_lot::Mutex;
 
 use super::launch::{Launch, SandboxProcess};
@@ -85,16 +85,7 @@ impl Running {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(REPLY_TIMEOUT))?;
         let claim = Claim::before_start();
-        // The environment is empty from the start, or it would stay readable in /proc.
-        let child = Command::new("/proc/self/exe")
-            .arg0("execd")
-            .arg(COMMAND)
-            .env_clear()
-            .current_dir("/")
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .process_group(0)
-            .spawn()?;
+        let child = subcommand(COMMAND, theirs).spawn()?;
         Ok(Self { _claim: claim.on(child.id().cast_signed()), child, socket, epoch })
     }
 

@@ -10,9 +10,8 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Child;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -20,7 +19,7 @@ use execd_sys::IoContext;
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::fs::xattr;
 use execd_sys::process::host::Claim;
-use execd_sys::process::map_own_ids;
+use execd_sys::process::{map_own_ids, subcommand};
 use nix::sched::{CloneFlags, unshare};
 use parking_lot::Mutex;
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
@@ -116,15 +115,7 @@ impl Reader {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(TIMEOUT))?;
         let claim = Claim::before_start();
-        let child = Command::new("/proc/self/exe")
-            .arg0("execd")
-            .arg(COMMAND)
-            .env_clear()
-            .current_dir("/")
-            .stdin(OwnedFd::from(theirs))
-            .stdout(Stdio::null())
-            .process_group(0)
-            .spawn()?;
+        let child = subcommand(COMMAND, theirs).spawn()?;
         Ok(Self { _claim: claim.on(child.id().cast_signed()), child, socket })
     }
 

@@ -7,12 +7,12 @@
 
 mod blocking;
 mod driver;
-mod effects;
 pub mod env;
 mod executor;
 mod lease;
 pub mod log;
 mod output;
+mod plain_code;
 mod run;
 mod saved_state;
 mod script;

@@ -70,7 +70,7 @@ impl<E: ShellExecutor> ShellLease<E> {
             Ok(shell) => shell,
             Err(error) => return hooks.failed_to_start(error.into()),
         };
-        let (output, mut reader) = match shell.begin(&mut script).await {
+        let (output, mut outcome_sender) = match shell.begin(&mut script).await {
             Ok(begun) => begun,
             Err(error) => return hooks.failed_to_start(error),
         };
@@ -78,9 +78,9 @@ impl<E: ShellExecutor> ShellLease<E> {
         drop(script);
         hooks.started(output);
 
-        let ending = wait_or_stop(shell, timeout, stop, &mut reader, hooks).await;
+        let ending = wait_or_stop(shell, timeout, stop, &mut outcome_sender, hooks).await;
         let outcome = hooks.ended(ending).await;
-        let _ = reader.send(outcome.clone());
+        let _ = outcome_sender.send(outcome.clone());
         hooks.reported(outcome).await;
         if shell.must_save() {
             // Lets the reply go out before the shell starts to save its state.
@@ -94,7 +94,7 @@ async fn wait_or_stop<E: ShellExecutor>(
     shell: &mut Shell<E>,
     timeout: Duration,
     stop: &StopSignal,
-    reader: &mut oneshot::Sender<Outcome>,
+    outcome_sender: &mut oneshot::Sender<Outcome>,
     hooks: &mut impl RunHooks,
 ) -> Ending {
     let has_timed_out = tokio::select! {
@@ -104,7 +104,7 @@ async fn wait_or_stop<E: ShellExecutor>(
             // Whoever ends a sandbox requests a stop first, to say why.
             return if ending == Ending::Terminated { stop.ending_or(ending) } else { ending };
         }
-        () = reader.closed() => false,
+        () = outcome_sender.closed() => false,
         () = tokio::time::sleep(timeout), if !timeout.is_zero() => true,
     };
     hooks.stopping();

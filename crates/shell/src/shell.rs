@@ -18,9 +18,9 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use crate::driver::{Dialect, Driver, Order};
-use crate::effects::Definitions;
 use crate::executor::ShellExecutor;
 use crate::output::{Ending, Outcome, Output};
+use crate::plain_code::Definitions;
 use crate::saved_state::SavedState;
 use crate::script::Script;
 use crate::spool::{PLACEHOLDER, ShellFiles, Stream, Text};

@@ -7,8 +7,7 @@
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{ExitCode, Stdio};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
@@ -18,6 +17,7 @@ use super::drain;
 use super::reaper::Claim;
 use super::{reap, watchdog};
 use crate::fd::inherited_fds;
+use crate::process::subcommand;
 
 pub struct Service {
     pub argument: &'static str,
@@ -44,16 +44,7 @@ impl Service {
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         let claim = Claim::before_start();
         #[allow(clippy::zombie_processes, reason = "the task below reaps it")]
-        let child = Command::new("/proc/self/exe")
-            .arg0("execd")
-            .arg(self.argument)
-            .env_clear()
-            .current_dir("/")
-            .stdin(theirs)
-            .stdout(stdout)
-            .stderr(Stdio::null())
-            .process_group(0)
-            .spawn()?;
+        let child = subcommand(self.argument, theirs).stdout(stdout).stderr(Stdio::null()).spawn()?;
         let pid = Pid::from_child(&child);
         let claim = claim.on(pid.as_raw_pid());
         tokio::spawn(async move {
