@@ -70,6 +70,8 @@ fn a_carriage_return_ends_a_commands_line() {
 fn a_standard_sse_client_resumes_by_its_header() {
     let daemon = HostDaemon::start();
     let id = daemon.stream("/command", json!({ "command": "echo a; echo b", "background": true })).id();
+    // A client can name only an event that the command has already written.
+    assert_eq!(resume(&daemon, &id, "").next_line(), "a\n");
     let url = format!("/command/{id}/events?sse=standard&after=0-0");
     let text = daemon.request("GET", &url, &[("Last-Event-ID", "2-0")], b"").text();
     let frames: Vec<_> = text.split_terminator("\n\n").filter(|frame| !frame.contains("ping")).collect();
