@@ -2,6 +2,7 @@
 export PATH := $(PATH):$(HOME)/.cargo/bin
 VENV := .venv
 JS := tests/sdk/js
+IMAGES := target/test-images
 SESSION_TESTS := $(addprefix tests/sdk/test_,isolated.py files.py examples.py)
 # These strain the layers, not the isolator, so they run on bwrap alone. `make test SLOW_TESTS=` runs them on both.
 SLOW_TESTS := _at_any_step a_thousand_checkpoints five_thousand_levels
@@ -18,7 +19,7 @@ export RUST_TEST_THREADS ?= 4
 run: build-tools
 	cargo run --release --locked $(AUDIT_IF_CLANG) -- $(ARGS)
 
-test: test-tools $(VENV)/installed $(VENV)/bin/promtool $(JS)/node_modules
+test: test-tools $(VENV)/installed $(VENV)/bin/promtool $(JS)/node_modules $(IMAGES)/built
 	$(CARGO_TEST) --workspace
 	TEST_EXECD_ISOLATOR=native $(CARGO_TEST) --workspace --test api -- $(addprefix --skip ,$(SLOW_TESTS))
 	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk tests/deploy
@@ -82,3 +83,6 @@ $(VENV)/bin/promtool: | $(VENV)/installed
 $(JS)/node_modules: $(JS)/package-lock.json | test-tools
 	cd $(JS) && npm ci --silent --ignore-scripts --no-audit --no-fund
 	touch $@
+
+$(IMAGES)/built: scripts/test-images.sh | test-tools
+	$(SUDO) $< $(IMAGES)

@@ -23,7 +23,9 @@ if [ "$1" = test ]; then
     need clang command -v clang
     need curl command -v curl
     need dash command -v dash
+    need debootstrap test -x /usr/sbin/debootstrap
     need git test -x /usr/bin/git
+    need iproute2 command -v ss
     need libnss3-tools command -v certutil
     need ca-certificates test -x /usr/sbin/update-ca-certificates
     need npm command -v npm
@@ -31,8 +33,11 @@ if [ "$1" = test ]; then
     need mariadb-server-core test -x /usr/sbin/mariadbd
     need procps command -v pgrep
     need shellcheck command -v shellcheck
+    need skopeo command -v skopeo
     need systemd command -v systemd-analyze
     need strace command -v strace
+    need uidmap command -v newuidmap
+    need umoci command -v umoci
     need vim command -v vim
 elif [ "$1" = bench ]; then
     need rsync command -v rsync

@@ -1,0 +1,1 @@
+//! The store of images and snapshots, and the registry client.

@@ -1,0 +1,1 @@
+//! Private networks: the egress policy, DNS and the relay.
