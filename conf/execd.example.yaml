@@ -179,6 +179,33 @@
 # How long a transfer may make no progress before it is cut off
 #stall_timeout: 60s
 
+# ---- Registries ----
+
+# Images that may be used, pulled and pushed, as whole references in which * is any text [default: any]
+#allowed_images: ["docker.io/library/*", "registry.example.org/tasks/*"]
+
+# Registries that the daemon may contact, besides mirrors, each as host or host:port [default: any]
+#allowed_registries: [registry.example.org]
+
+# Registries that may be reached over plain HTTP, besides those on loopback [default: none]
+#insecure_registries: ["registry.lan:5000"]
+
+# Mirrors that a pull tries first, each as registry=URL, or as a URL alone for Docker Hub [default: none]
+#registry_mirrors: ["docker.io=https://mirror.example.org"]
+
+# File of credentials for registries, in the form of Docker's config.json [default: Docker's own] (restart)
+#registry_auth_file: /etc/execd/auth.json
+
+# PEM file of certificate authorities that are trusted for registries, besides the system's [default: none]
+# (restart)
+#registry_ca_file: /etc/execd/registry-ca.pem
+
+# Most layers on their way to or from registries at once; the others wait (restart)
+#max_layer_transfers: 8
+
+# Most pulls, pushes, loads and saves in progress
+#max_image_transfers: 1024
+
 # ---- Init, hardening and audit ----
 
 # Run as the container's init, with the arguments after `--` as its entrypoint (restart)

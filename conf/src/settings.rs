@@ -130,6 +130,23 @@ settings! {
     /// How long a transfer may make no progress before it is cut off [default: 60s]
     live stall_timeout: Span = Span::seconds(60), (env = "EXECD_STALL_TIMEOUT");
 
+    /// Images that may be used, pulled and pushed, as whole references in which * is any text [default: any]
+    live allowed_images: List<String>, (env = "EXECD_ALLOWED_IMAGES");
+    /// Registries that the daemon may contact, besides mirrors, each as host or host:port [default: any]
+    live allowed_registries: List<String>, (env = "EXECD_ALLOWED_REGISTRIES");
+    /// Registries that may be reached over plain HTTP, besides those on loopback [default: none]
+    live insecure_registries: List<String> = List(Vec::new()), (env = "EXECD_INSECURE_REGISTRIES");
+    /// Mirrors that a pull tries first, each as registry=URL, or as a URL alone for Docker Hub [default: none]
+    live registry_mirrors: List<String> = List(Vec::new()), (env = "EXECD_REGISTRY_MIRRORS");
+    /// File of credentials for registries, in the form of Docker's config.json [default: Docker's own]
+    fixed registry_auth_file: PathBuf, (env = "EXECD_REGISTRY_AUTH_FILE");
+    /// PEM file of certificate authorities that are trusted for registries, besides the system's [default: none]
+    fixed registry_ca_file: PathBuf, (env = "EXECD_REGISTRY_CA_FILE");
+    /// Most layers on their way to or from registries at once; the others wait [default: 8]
+    fixed max_layer_transfers: usize = 8, (env = "EXECD_MAX_LAYER_TRANSFERS");
+    /// Most pulls, pushes, loads and saves in progress [default: 1024]
+    live max_image_transfers: usize = 1024, (env = "EXECD_MAX_IMAGE_TRANSFERS");
+
     /// Run as the container's init, with the arguments after `--` as its entrypoint [default: false]
     fixed init: bool = false, (env = "EXECD_INIT");
     /// How long init waits between SIGTERM and SIGKILL [default: 10s]

@@ -34,6 +34,11 @@ pub enum ErrorCode {
     CheckpointNotFound,
     ContextNotFound,
     FileNotFound,
+    ImageNotFound,
+    SnapshotNotFound,
+    InvalidImage,
+    RegistryDenied,
+    RegistryError,
     MethodNotAllowed,
     SessionEnded,
     SessionBusy,
@@ -65,10 +70,11 @@ impl ErrorCode {
         use ErrorCode::*;
         match self {
             InvalidRequestBody | MissingQuery | InvalidFrame => 400,
-            InvalidFile | InvalidFileMetadata | InvalidFileContent => 400,
-            Forbidden | ReadOnly => 403,
+            InvalidFile | InvalidFileMetadata | InvalidFileContent | InvalidImage => 400,
+            Forbidden | ReadOnly | RegistryDenied => 403,
             NotFound | SandboxNotFound | SessionNotFound => 404,
             CheckpointNotFound | ContextNotFound | FileNotFound => 404,
+            ImageNotFound | SnapshotNotFound => 404,
             MethodNotAllowed => 405,
             SessionEnded | SessionBusy | LayerRefused | CommitConflict => 409,
             AlreadyConnected | ViewerRequiresRunningSession => 409,
@@ -76,6 +82,7 @@ impl ErrorCode {
             InvalidRange => 416,
             LimitExceeded => 429,
             RuntimeError | StartFailed | StdinWriteFailed | Unknown => 500,
+            RegistryError => 502,
             ServiceUnavailable | NotSupported | FilesystemIdentityUnavailable => 503,
         }
     }

@@ -9,6 +9,7 @@ mod error;
 mod event;
 mod fields;
 pub mod files;
+pub mod images;
 pub mod isolated;
 pub mod paths;
 pub mod terminal;

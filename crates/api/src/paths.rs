@@ -27,6 +27,12 @@ pub const ROLLBACK: &str = "/v1/isolated/session/{session_id}/rollback";
 pub const FORK: &str = "/v1/isolated/session/{session_id}/fork";
 pub const WATCH: &str = "/v1/isolated/session/{session_id}/watch";
 
+pub const IMAGES: &str = "/v1/images";
+pub const PULL_IMAGE: &str = "/v1/images/pull";
+pub const PUSH_IMAGE: &str = "/v1/images/push";
+pub const LOAD_IMAGE: &str = "/v1/images/load";
+pub const SAVE_IMAGE: &str = "/v1/images/save";
+
 /// The file routes that follow are served with no prefix, under this one, and under `SESSION`.
 pub const IDENTITY: &str = "/v1/filesystem/{uid}/{gid}";
 pub const FILES: &str = "/files";

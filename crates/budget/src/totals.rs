@@ -37,6 +37,8 @@ budgets! {
     SQL_CALLS: max_sql_calls, count, "wait for one to end, or interrupt one";
     /// File requests in progress, each of which has a thread.
     FILE_REQUESTS: max_file_requests, count, "try again later";
+    /// Pulls, pushes, loads and saves in progress.
+    IMAGE_TRANSFERS: max_image_transfers, count, "try again later";
     CONNECTIONS: max_connections, count, "close a connection or delete a session";
     /// Nothing reserves from it: it is the daemon's soft `RLIMIT_NOFILE`, which the kernel enforces.
     DESCRIPTORS: max_descriptors, fds,
