@@ -15,7 +15,8 @@ mount -t tmpfs scratch /var/tmp
 cd /var/tmp
 mkdir root
 
-"$here/throw-away-root.sh" "$binary" root --log-format=text --log-level=error --pool-size=1 >log 2>&1 &
+"$here/throw-away-root.sh" "$binary" root --log-format=text --log-level=error --pool-size=1 \
+    --allowed-registries= >log 2>&1 &
 trap 'cat log' EXIT
 
 # A watch never ends, and schemathesis reads every reply to its end.

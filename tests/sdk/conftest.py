@@ -23,6 +23,8 @@ def running_daemon(directory, *args, **variables):
     command = [BINARY, "--port=0", "--log-format=text", "--upper-root", directory / "state", *args]
     env = {"PATH": os.environ["PATH"], "HOME": str(directory), "EXECD_ACCESS_TOKEN": TOKEN, **variables}
     env["EXECD_ISOLATOR"] = ISOLATOR
+    # A short name such as `missing` must not send a test to Docker Hub.
+    env["EXECD_ALLOWED_REGISTRIES"] = "127.0.0.1"
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as daemon:
         try:
             matches = (re.search(r"listening address=(\S+)", line) for line in daemon.stdout)

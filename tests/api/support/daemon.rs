@@ -81,6 +81,8 @@ impl Builder {
             .env("HOME", self.path("home"));
         command
             .env("EXECD_PORT", "0")
+            // A short name such as `missing` must not send a test to Docker Hub.
+            .env("EXECD_ALLOWED_REGISTRIES", "127.0.0.1")
             .env("EXECD_LOG_FORMAT", "text")
             .env("EXECD_UPPER_ROOT", self.path("state"))
             .env("EXECD_POOL_SIZE", "1");
