@@ -1,5 +1,6 @@
 //! File and process primitives. With a sandbox's init, this is the only `unsafe` code.
 
+pub mod accounts;
 mod error;
 pub mod expand;
 pub mod failpoint;
