@@ -48,15 +48,18 @@ mod workspace;
 
 pub use execd_sys::fs::Time;
 
+pub use self::attributes::Attributes;
 pub use self::commit::{CommitOptions, CommitPart, CommitReport, Journals, Strategy, commit};
+pub use self::directory::{Directory, Need};
 pub use self::entry_kind::EntryKind;
 pub use self::error::LayerError;
 pub use self::export::{Change, ChangeKind};
 pub use self::inspector::UpperInspector;
 pub use self::layer::{Layer, UpperLocation, init_memory_layer};
+pub use self::markers::Markers;
 pub use self::overlay::{Layers, UPPER, Upper, WORK};
 pub use self::rename::MountContext;
 pub use self::snapshot::{LayerSnapshot, LayerSwap, SnapshotSpace, allow_remount};
 pub use self::store::{LayerStore, LowerLayer};
-pub use self::tree::{remove_tree, usage};
+pub use self::tree::{descend, remove as remove_entry, remove_tree, usage, weight};
 pub use self::workspace::{DirectoryId, LostWorkspace, open_or_create};
