@@ -26,10 +26,38 @@ pub enum FileType {
     Socket,
 }
 
+/// The query parameters that choose what `changes`, `diff` and `commit` hold. They combine.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Filters {
+    /// A checkpoint's id, or [`Filters::SINCE_FORK`]. A commit refuses it.
+    pub since: Option<String>,
+    /// The absolute path of a directory in an overlay. Names and patterns are relative to it.
+    pub path: Option<String>,
+    /// Patterns in gitignore syntax.
+    pub exclude: Vec<String>,
+    /// Only what `git add -A` would stage.
+    pub git: bool,
+}
+
+impl Filters {
+    /// The value of `since` that means the state in which the session began.
+    pub const SINCE_FORK: &str = "fork";
+
+    /// Each parameter and its value, not yet percent-encoded.
+    pub fn query_pairs(&self) -> Vec<(&'static str, &str)> {
+        let mut pairs = Vec::new();
+        pairs.extend(self.since.as_deref().map(|since| ("since", since)));
+        pairs.extend(self.path.as_deref().map(|path| ("path", path)));
+        pairs.extend(self.exclude.iter().map(|pattern| ("exclude", pattern.as_str())));
+        pairs.extend(self.git.then_some(("git", "true")));
+        pairs
+    }
+}
+
 /// For a deletion, `type` and `size` describe what was deleted.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 pub struct Change {
-    /// Relative to the workspace.
+    /// Relative to the `path` parameter, or else to the workspace.
     pub path: String,
     pub change: ChangeKind,
     pub r#type: FileType,
@@ -86,7 +114,7 @@ pub enum Strategy {
 #[serde(deny_unknown_fields, expecting = "an object")]
 pub struct CommitRequest {
     pub strategy: Option<Strategy>,
-    /// Only these, relative to the workspace.
+    /// Only these, relative to the `path` parameter, or else to the workspace.
     #[schemars(length(min = 1))]
     pub paths: Option<Vec<PathBuf>>,
     /// Starts an empty layer afterwards.

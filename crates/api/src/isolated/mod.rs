@@ -20,7 +20,8 @@ pub use self::create::{
     MountRequest, Persist,
 };
 pub use self::layers::{
-    Change, ChangeKind, ChangeList, CommitReport, CommitRequest, Dropped, FileType, Strategy, WatchEvent,
+    Change, ChangeKind, ChangeList, CommitReport, CommitRequest, Dropped, FileType, Filters, Strategy,
+    WatchEvent,
 };
 pub use self::runs::{RunOnceRequest, RunRequest, RunStatus};
 pub use self::session::{
