@@ -18,6 +18,8 @@ pub use self::error::{ErrorBody, ErrorCode, Unauthorized};
 pub use self::event::{Event, Failure, Output, RunReport, StopReason, Timestamped};
 pub use self::fields::{Encoding, MAX_UNIX_ID, Time, Variables, milliseconds, never_null, unix_milliseconds};
 
+/// The header of a reply that names the fields and query parameters which the daemon did not know.
+pub const IGNORED_FIELDS_HEADER: &str = "Execd-Ignored-Fields";
 pub const TOKEN_HEADER: &str = "X-EXECD-ACCESS-TOKEN";
 /// How the SDKs send their API key, which serves as the token when there is no control plane.
 pub const API_KEY_HEADER: &str = "OPEN-SANDBOX-API-KEY";
