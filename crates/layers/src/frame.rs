@@ -12,6 +12,7 @@ use crate::attributes::Attributes;
 use crate::directory::Directory;
 use crate::lookup::LevelDir;
 use crate::markers::Markers;
+use crate::merged::MergedDir;
 
 /// An entry that is not a directory.
 pub struct Leaf {
@@ -35,7 +36,9 @@ pub struct Frame {
     pub meta: Meta,
     /// The directories that merge into this one, newest first.
     pub dirs: Vec<LevelDir>,
-    /// The workspace's directory at the same path.
+    /// The directory at the same path in the state that the walk compares with.
+    pub base: MergedDir,
+    /// The only directory in `base`, if that state is the workspace alone, as it is for a commit.
     pub workspace_dir: Option<Rc<Directory>>,
     /// Tells it from a later directory at the same path: `(0, btime)` of its oldest copy in the layers,
     /// or `(inode, None)` on a filesystem without btimes.
@@ -49,6 +52,8 @@ pub struct Frame {
     visited: usize,
     /// How many of `dirs` were listed.
     listed: usize,
+    /// The levels of `base` above this one may have names that the session's directory lacks.
+    base_differs_above: usize,
 }
 
 impl Frame {
@@ -56,12 +61,14 @@ impl Frame {
         name: OsString,
         meta: Meta,
         dirs: Vec<LevelDir>,
+        base: MergedDir,
         workspace_dir: Option<Rc<Directory>>,
     ) -> Self {
         Self {
             name,
             meta,
             dirs,
+            base,
             workspace_dir,
             identity: (0, None),
             hidden_since: None,
@@ -69,6 +76,7 @@ impl Frame {
             names: Vec::new(),
             visited: 0,
             listed: 0,
+            base_differs_above: 0,
         }
     }
 
@@ -126,22 +134,28 @@ impl Frame {
         }
     }
 
-    /// What the workspace has under this name here.
+    /// What `base` has under this name.
     pub fn existing(&self, name: &OsStr) -> io::Result<Option<Meta>> {
-        self.workspace_dir.as_ref().map_or(Ok(None), |workspace_dir| workspace_dir.stat(name))
+        Ok(self.base.entry(name)?.map(|(_, meta)| meta))
     }
 
-    /// The entries of `workspace_dir` that this directory hides, with nothing in their place.
+    /// The entries of `base` that this directory hides, with nothing in their place.
     pub fn hidden_names(&self) -> io::Result<Vec<OsString>> {
-        let (Some(workspace_dir), Some(_)) = (&self.workspace_dir, self.hidden_since) else {
-            return Ok(Vec::new());
-        };
-        let names = workspace_dir.entries()?.into_iter().map(|(name, _)| name);
-        Ok(names.filter(|name| self.names.binary_search_by_key(&name, |(name, _)| name).is_err()).collect())
+        let mut hidden = Vec::new();
+        for name in self.base.names_above(self.base_differs_above)? {
+            if !self.lists(&name) && self.base.shows(&name)? {
+                hidden.push(name);
+            }
+        }
+        Ok(hidden)
+    }
+
+    fn lists(&self, name: &OsString) -> bool {
+        self.names.binary_search_by_key(&name, |(name, _)| name).is_ok()
     }
 
     /// Lists the levels above `reported` or, in a replaced directory, all of them.
-    pub fn listed(mut self, reported: usize, workspace_level: usize) -> io::Result<Self> {
+    pub fn list(&mut self, reported: usize, workspace_level: usize) -> io::Result<()> {
         let replaces = self.hidden_since.is_some();
         let mut entries = Vec::new();
         for (index, dir) in self.dirs.iter().enumerate() {
@@ -163,7 +177,36 @@ impl Frame {
                 self.names.push((name, index));
             }
         }
-        Ok(self)
+        self.base_differs_above = if replaces { usize::MAX } else { reported };
+        Ok(())
+    }
+
+    /// Adds the entries of the levels from `reported` on that the session sees, but that layers of `base`
+    /// cover. Only a checkpoint has layers that the session lacks.
+    pub fn list_uncovered(&mut self, reported: usize) -> io::Result<()> {
+        if self.hidden_since.is_some() {
+            return Ok(());
+        }
+        let mut names = self.base.names_above(reported)?;
+        if self.base.dirs.last().is_none_or(|dir| dir.level < reported) {
+            for dir in self.beneath() {
+                names.extend(dir.directory.entries()?.into_iter().map(|(name, _)| name));
+            }
+            names.sort();
+            names.dedup();
+        }
+        let mut uncovered = Vec::new();
+        for name in names.into_iter().filter(|name| !self.lists(name)) {
+            for (index, dir) in self.dirs.iter().enumerate().skip(self.listed) {
+                if dir.directory.stat(&name)?.is_some() {
+                    uncovered.push((name, index));
+                    break;
+                }
+            }
+        }
+        self.names.extend(uncovered);
+        self.names.sort();
+        Ok(())
     }
 
     /// The next name, and what holds it.

@@ -75,19 +75,15 @@ pub fn root_digest(workspace: &Directory) -> Option<IndexDigest> {
     found
 }
 
-/// Whether `leaf`, at `path`, is the workspace's index with other cached times.
+/// Whether `leaf`, at `path`, is the base's index with other cached times.
 pub fn is_refreshed(frame: &Frame, path: &Path, leaf: &Leaf) -> bool {
     let compare = || {
-        let workspace_dir = frame.workspace_dir.as_deref()?;
-        let old = frame.existing(&leaf.name).ok()??;
-        let is_same = digest(&leaf.parent.directory, &leaf.name, &leaf.meta)?
-            == digest(workspace_dir, &leaf.name, &old)?;
+        let (holder, old) = frame.base.entry(&leaf.name).ok()??;
+        let holder = &*holder.directory;
+        let is_same =
+            digest(&leaf.parent.directory, &leaf.name, &leaf.meta)? == digest(holder, &leaf.name, &old)?;
         // Git's own rewrite may change the owner and mode. Without one, someone has changed them on purpose.
-        Some(
-            is_same
-                && (old.has_mode_and_owner_of(&leaf.meta)
-                    || !same_content(leaf, workspace_dir, &old).ok()?),
-        )
+        Some(is_same && (old.has_mode_and_owner_of(&leaf.meta) || !same_content(leaf, holder, &old).ok()?))
     };
     is_index_path(path) && compare() == Some(true)
 }

@@ -12,7 +12,7 @@ use crate::directory::{Directory, Need};
 use crate::entry_kind::EntryKind;
 use crate::error::LayerError;
 use crate::layer::Layer;
-use crate::lookup::{LevelDir, Lookup};
+use crate::lookup::LevelDir;
 use crate::tree::{self, Found};
 
 /// Holds the upper layer open, so it stays with that one when a checkpoint moves it to the store.
@@ -50,16 +50,14 @@ impl UpperInspector {
     /// of the upper layer hides.
     pub fn exists_below_upper(&self, path: &Path) -> Result<bool, LayerError> {
         let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(false) };
-        let lookup =
-            Lookup { markers: self.layer.origin.markers, workspace_level: self.layer.lower_layers.len() + 1 };
+        let lookup = self.layer.lookup();
         let directory = Rc::new(self.upper.existing_child(".".as_ref(), Need::Read)?);
         let mut roots = vec![LevelDir { level: 0, directory }];
-        for level in 1..lookup.workspace_level {
+        for level in 1..self.layer.bottom_level() {
             roots.push(LevelDir { level, directory: Rc::new(self.layer.open_level(level)?) });
         }
         // Without its workspace, the lower layers can still answer.
-        let workspace = self.layer.origin.lower.open().ok().map(Rc::new);
-        roots.extend(workspace.map(|directory| LevelDir { level: lookup.workspace_level, directory }));
+        roots.extend(self.layer.origin.lower.open_levels(self.layer.bottom_level()).unwrap_or_default());
 
         for LevelDir { level, directory } in lookup.path(roots, parent)?.dirs {
             if level > 0 {

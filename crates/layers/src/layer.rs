@@ -7,16 +7,18 @@ use std::{fs, io};
 
 use execd_sys::IoContext;
 use execd_sys::fd::fd_path;
-use execd_sys::fs::{HasView, may_mount, set_times};
+use execd_sys::fs::{HasView, set_times};
 
 use crate::attributes::{Attributes, is_privileged_xattr};
 use crate::directory::{Directory, Need};
 use crate::git_index;
+use crate::lookup::Lookup;
 use crate::lower::Lower;
 use crate::markers::Markers;
 use crate::origin::{self, LayerOrigin};
 use crate::overlay::{Layers, UPPER, Upper, WORK};
 use crate::store::{LayerStore, LowerLayer};
+use crate::stored::Stored;
 use crate::tree;
 
 /// Where a session's writes go.
@@ -69,9 +71,31 @@ pub(crate) fn create_layer_dir(layer_dir: &Path, beneath: &Directory) -> io::Res
 
 impl Layer {
     pub fn create(upper: UpperLocation, workspace: &Path, covered: Vec<PathBuf>) -> io::Result<Self> {
+        Self::create_over(upper, workspace, covered, || Lower::open_host_dir(workspace))
+    }
+
+    /// A layer over stored ones, for an overlay that is mounted at `mount_path`. The host's directory at
+    /// that path plays no part.
+    pub fn create_on(
+        upper: UpperLocation,
+        mount_path: &Path,
+        stored: Stored,
+        covered: Vec<PathBuf>,
+    ) -> io::Result<Self> {
+        let open = || stored.open_top().map(|root| (Lower::Stored(stored), root));
+        Self::create_over(upper, mount_path, covered, open)
+    }
+
+    fn create_over(
+        upper: UpperLocation,
+        workspace: &Path,
+        covered: Vec<PathBuf>,
+        open_lower: impl FnOnce() -> io::Result<(Lower, Directory)>,
+    ) -> io::Result<Self> {
         let make = || {
-            let (lower, lower_root) = Lower::open_host_dir(workspace)?;
-            let git_index = git_index::root_digest(&lower_root);
+            let (lower, lower_root) = open_lower()?;
+            // Only a commit uses it.
+            let git_index = lower.host_dir().and_then(|_| git_index::root_digest(&lower_root));
             let root = match &upper {
                 UpperLocation::Disk(layer_dir) => {
                     create_layer_dir(layer_dir, &lower_root)?;
@@ -86,12 +110,32 @@ impl Layer {
                 git_index: Arc::new(git_index.into()),
                 root: root.attributes()?,
                 root_mtime: root.meta()?.mtime,
-                markers: if may_mount() { Markers::Trusted } else { Markers::User },
+                markers: Markers::of_this_daemon(),
+                fork_layers: Vec::new(),
             };
             let layer = Self { origin: Arc::new(origin), upper, lower_layers: Vec::new() };
             layer.record().map(|()| layer)
         };
         make().context(format_args!("make a layer over {workspace:?}"))
+    }
+
+    /// The stored layers under it, if it does not lie on a directory of the host.
+    pub fn stored(&self) -> Option<&Stored> {
+        self.origin.lower.stored()
+    }
+
+    pub fn is_stored(&self) -> bool {
+        self.stored().is_some()
+    }
+
+    /// The first level under the session's own layers.
+    pub(crate) fn bottom_level(&self) -> usize {
+        self.lower_layers.len() + 1
+    }
+
+    pub(crate) fn lookup(&self) -> Lookup {
+        let stored = self.stored().map_or(0, |stored| stored.directories().len());
+        Lookup { markers: self.origin.markers, workspace_level: self.bottom_level() + stored }
     }
 
     /// Writes `origin.json`, if the layer is on disk.
@@ -100,7 +144,7 @@ impl Layer {
     }
 
     fn write_origin(&self, path: &Path) -> io::Result<()> {
-        self.origin.write(path, self.lower_layers.iter().map(|layer| layer.name().into()).collect())
+        self.origin.write(path, &self.lower_layers)
     }
 
     /// Whether `check_git_index` has anything to do. This does not block.
@@ -135,9 +179,9 @@ impl Layer {
         }
     }
 
+    /// Opens a layer that is on disk. The caller must pin any stored layers under it.
     pub fn open(directory: PathBuf, layer_store: &Arc<LayerStore>) -> io::Result<Self> {
-        let (origin, names) = LayerOrigin::read(&directory)?;
-        let lower_layers = names.into_iter().map(|name| layer_store.load(name)).collect::<io::Result<_>>()?;
+        let (origin, lower_layers) = LayerOrigin::read(&directory, layer_store)?;
         Ok(Self { origin: Arc::new(origin), upper: UpperLocation::Disk(directory), lower_layers })
     }
 

@@ -1,14 +1,14 @@
 //! Overlay layers: making, stacking, walking, exporting and committing them.
 //!
 //! A session writes to an upper layer. That lies on up to sixteen lower layers, and those on the
-//! workspace. An upper layer on disk is a directory with an overlay's `upper` and `work`, its
+//! workspace or on stored layers. An upper layer on disk has an overlay's `upper` and `work`, its
 //! `origin.json`, and the `ledger` of its last commit.
 //!
 //! | To see how | Read |
 //! |---|---|
-//! | a layer is made, and what lies under it | `layer`, `origin`, `lower` |
+//! | a layer is made, and what lies under it | `layer`, `origin`, `lower`, `stored` |
 //! | a checkpoint, a fork and a rollback stack layers | `snapshot`, `store`, `squash` |
-//! | a stack of layers is read as changes | `walk`, `lookup` |
+//! | a stack of layers is read as changes | `walk`, `lookup`, `merged` |
 //! | the changes become a list, a tar or a patch | `export/` |
 //! | a commit applies them | `commit/` |
 //! | a commit detects a conflict | `commit/conflict`, `baseline` |
@@ -34,6 +34,7 @@ mod lookup;
 mod lost;
 mod lower;
 mod markers;
+mod merged;
 mod origin;
 mod overlay;
 mod random_name;
@@ -42,6 +43,7 @@ mod rename;
 mod snapshot;
 mod squash;
 mod store;
+mod stored;
 mod tree;
 mod walk;
 mod workspace;
@@ -61,5 +63,6 @@ pub use self::overlay::{Layers, UPPER, Upper, WORK};
 pub use self::rename::MountContext;
 pub use self::snapshot::{LayerSnapshot, LayerSwap, SnapshotSpace, allow_remount};
 pub use self::store::{LayerStore, LowerLayer};
+pub use self::stored::Stored;
 pub use self::tree::{descend, remove as remove_entry, remove_tree, usage, weight};
 pub use self::workspace::{DirectoryId, LostWorkspace, open_or_create};

@@ -1,6 +1,7 @@
 //! Looks a directory up through a stack of layers, as the overlay does.
 //!
-//! The upper layer is level 0, the lower layers follow, newest first, and the workspace is the last level.
+//! The upper layer is level 0, the lower layers follow, newest first, and then any stored layers. The
+//! workspace is the last level, which has no directory if there are stored layers.
 
 use std::ffi::OsStr;
 use std::io;

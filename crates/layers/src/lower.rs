@@ -1,20 +1,23 @@
 //! What lies at the bottom of an overlay, under all of a session's layers.
 //!
-//! A layer opens and identifies it only through [`Lower`]. Another kind, such as immutable layers from a
-//! store, needs a variant here and its fields in `origin.json`.
+//! A layer opens and identifies it only through [`Lower`].
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use rustix::fs::CWD;
 
 use crate::directory::{Directory, Need};
 use crate::error::LayerError;
+use crate::lookup::LevelDir;
+use crate::stored::Stored;
 use crate::workspace::{self, DirectoryId, LostWorkspace};
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub enum Lower {
     HostDir(HostDir),
+    Stored(Stored),
 }
 
 /// A live directory of the host. Others may change, remove or replace it at any time.
@@ -52,17 +55,35 @@ impl Lower {
         Ok((Self::HostDir(HostDir::new(path.into(), DirectoryId::of(&root)?)), root))
     }
 
-    /// Opens its root for reading. Refuses if it is lost.
+    /// Opens its root, or that of its top layer, for reading. Refuses if it is lost.
     pub fn open(&self) -> Result<Directory, LayerError> {
         match self {
             Self::HostDir(directory) => directory.open(Need::Read),
+            Self::Stored(stored) => Ok(stored.open_top()?),
+        }
+    }
+
+    /// Its roots, top first, with levels that count from `first_level`. There are none if it is left out.
+    pub fn open_levels(&self, first_level: usize) -> Result<Vec<LevelDir>, LayerError> {
+        match self {
+            Self::HostDir(HostDir { is_left_out: true, .. }) => Ok(Vec::new()),
+            Self::HostDir(_) => Ok(vec![LevelDir { level: first_level, directory: Rc::new(self.open()?) }]),
+            Self::Stored(stored) => Ok(stored.open_all(first_level)?),
+        }
+    }
+
+    pub fn stored(&self) -> Option<&Stored> {
+        match self {
+            Self::HostDir(_) => None,
+            Self::Stored(stored) => Some(stored),
         }
     }
 
     /// The directory that a commit writes to.
-    pub fn host_dir(&self) -> &HostDir {
+    pub fn host_dir(&self) -> Option<&HostDir> {
         match self {
-            Self::HostDir(directory) => directory,
+            Self::HostDir(directory) => Some(directory),
+            Self::Stored(_) => None,
         }
     }
 
@@ -70,6 +91,7 @@ impl Lower {
     pub fn lost(&self) -> Option<LostWorkspace> {
         match self {
             Self::HostDir(HostDir { path, id, .. }) => id.lost_at(path),
+            Self::Stored(_) => None,
         }
     }
 
@@ -77,13 +99,12 @@ impl Lower {
     pub fn left_out(&self) -> Self {
         match self {
             Self::HostDir(directory) => Self::HostDir(HostDir { is_left_out: true, ..directory.clone() }),
+            Self::Stored(_) => self.clone(),
         }
     }
 
     pub fn is_left_out(&self) -> bool {
-        match self {
-            Self::HostDir(directory) => directory.is_left_out,
-        }
+        self.host_dir().is_some_and(|directory| directory.is_left_out)
     }
 
     /// The same once no overlay holds its filesystem, which may then come back with another device number.
@@ -93,6 +114,7 @@ impl Lower {
                 let id = DirectoryId { device: None, ..directory.id };
                 Self::HostDir(HostDir { id, ..directory.clone() })
             }
+            Self::Stored(_) => self.clone(),
         }
     }
 
@@ -102,6 +124,7 @@ impl Lower {
         let device = |path: &Path| rustix::fs::stat(path).map(|status| status.st_dev).ok();
         match self {
             Self::HostDir(HostDir { path, .. }) => !store.starts_with(path) || device(store) != device(path),
+            Self::Stored(_) => true,
         }
     }
 }

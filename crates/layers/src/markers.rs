@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 
-use execd_sys::fs::Time;
+use execd_sys::fs::{Time, may_mount};
 use rustix::fs::{self, XattrFlags};
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +25,11 @@ pub enum Markers {
 }
 
 impl Markers {
+    /// Those of the overlays that this daemon mounts.
+    pub fn of_this_daemon() -> Self {
+        if may_mount() { Self::Trusted } else { Self::User }
+    }
+
     fn key(self, name: &str) -> OsString {
         match self {
             Self::Trusted => format!("trusted.overlay.{name}").into(),

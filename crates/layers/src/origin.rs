@@ -12,12 +12,14 @@ use crate::attributes::Attributes;
 use crate::git_index::IndexDigest;
 use crate::lower::{HostDir, Lower};
 use crate::markers::Markers;
+use crate::store::{LayerStore, LowerLayer};
+use crate::stored::Stored;
 use crate::workspace::DirectoryId;
 
 pub const FILE_NAME: &str = "origin.json";
 
 /// What is recorded when a layer is created. Its checkpoints and forks inherit it.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct LayerOrigin {
     /// The path at which the overlay is mounted.
     pub workspace: PathBuf,
@@ -31,6 +33,8 @@ pub struct LayerOrigin {
     /// What the index of a repository at the workspace's root staged. It is forgotten once the session
     /// may have seen a later one, so a fork has its own: see `Layer::check_git_index`.
     pub(crate) git_index: Arc<Mutex<Option<IndexDigest>>>,
+    /// The lower layers that a fork began with, newest first. They stay even once it has merged its own.
+    pub fork_layers: Vec<Arc<LowerLayer>>,
 }
 
 /// The content of `origin.json`. Its names and their order are part of the state directory's format.
@@ -49,6 +53,11 @@ struct OriginFile {
     git_index: Option<IndexDigest>,
     #[serde(rename = "frozen")]
     lower_layers: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    fork_layers: Vec<String>,
+    /// The directories of the stored layers. With them, `inode` and `born` mean nothing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    stored: Option<Vec<PathBuf>>,
 }
 
 impl LayerOrigin {
@@ -56,16 +65,17 @@ impl LayerOrigin {
         *self.git_index.lock()
     }
 
-    /// A copy for another session.
-    pub(crate) fn fork(&self) -> Self {
-        Self { git_index: Arc::new(Mutex::new(self.git_index())), ..self.clone() }
+    /// A copy for another session, which begins with these lower layers.
+    pub(crate) fn fork(&self, fork_layers: Vec<Arc<LowerLayer>>) -> Self {
+        Self { git_index: Arc::new(Mutex::new(self.git_index())), fork_layers, ..self.clone() }
     }
 
     /// Writes it to `path`, with the names of the lower layers, newest first.
-    pub(crate) fn write(&self, path: &Path, lower_layers: Vec<String>) -> io::Result<()> {
+    pub(crate) fn write(&self, path: &Path, lower_layers: &[Arc<LowerLayer>]) -> io::Result<()> {
         let Self { workspace, lower, covered, root, root_mtime, markers, .. } = self.clone();
         let git_index = self.git_index();
-        let DirectoryId { inode, btime, .. } = lower.host_dir().id();
+        let (inode, btime) = lower.host_dir().map_or((0, None), |host| (host.id().inode, host.id().btime));
+        let names = |layers: &[Arc<LowerLayer>]| layers.iter().map(|layer| layer.name().into()).collect();
         let file = OriginFile {
             workspace,
             covered,
@@ -75,13 +85,18 @@ impl LayerOrigin {
             root_mtime,
             markers,
             git_index,
-            lower_layers,
+            lower_layers: names(lower_layers),
+            fork_layers: names(&self.fork_layers),
+            stored: lower.stored().map(|stored| stored.directories().into()),
         };
         fs::write(path, serde_json::to_vec(&file)?)
     }
 
-    /// Reads it from a layer's directory, with the names of the lower layers.
-    pub(crate) fn read(directory: &Path) -> io::Result<(Self, Vec<String>)> {
+    /// Reads it from a layer's directory, with the lower layers. The caller must pin any stored layers.
+    pub(crate) fn read(
+        directory: &Path,
+        layer_store: &Arc<LayerStore>,
+    ) -> io::Result<(Self, Vec<Arc<LowerLayer>>)> {
         let OriginFile {
             workspace,
             covered,
@@ -92,11 +107,24 @@ impl LayerOrigin {
             markers,
             git_index,
             lower_layers,
+            fork_layers,
+            stored,
         } = serde_json::from_slice(&fs::read(directory.join(FILE_NAME))?)?;
         // The device is not stored, since a reboot or a remount may change it.
         let id = DirectoryId { device: None, inode, btime };
-        let lower = Lower::HostDir(HostDir::new(workspace.clone(), id));
+        let lower = match stored {
+            Some(directories) => Lower::Stored(Stored::new(directories, Arc::new(()))),
+            None => Lower::HostDir(HostDir::new(workspace.clone(), id)),
+        };
+        let load = |names: Vec<String>| -> io::Result<Vec<_>> {
+            names.into_iter().map(|name| layer_store.load(name)).collect()
+        };
+        let lower_layers = load(lower_layers)?;
+        let fork_layers = load(fork_layers)?;
         let git_index = Arc::new(Mutex::new(git_index));
-        Ok((Self { workspace, lower, covered, root, root_mtime, markers, git_index }, lower_layers))
+        Ok((
+            Self { workspace, lower, covered, root, root_mtime, markers, git_index, fork_layers },
+            lower_layers,
+        ))
     }
 }

@@ -80,8 +80,8 @@ impl LayerSnapshot {
                 format!("the link to the workspace {:?} now leads to {workspace:?}", self.origin.workspace);
             return Err(LayerError::Refused(cause));
         }
-        let layer =
-            Self { origin: Arc::new(self.origin.fork()), ..self.clone() }.start(upper, layer_store)?;
+        let layer = Self { origin: Arc::new(self.origin.fork(self.lower_layers.clone())), ..self.clone() }
+            .start(upper, layer_store)?;
         layer.check_git_index();
         if let Some((ledger, directory)) = self.open_ledger()?.zip(layer.directory()) {
             Ledger::duplicate(&ledger, directory)?;
@@ -258,11 +258,12 @@ impl Layer {
     /// Starts again from the workspace as it is now.
     pub fn empty(&self, layer_store: &Arc<LayerStore>) -> io::Result<LayerSwap> {
         let reserved = layer_store.reserve().share(0);
-        let new = Self::create(
-            UpperLocation::Disk(reserved.directory()),
-            &self.origin.workspace,
-            self.origin.covered.clone(),
-        )?;
+        let upper = UpperLocation::Disk(reserved.directory());
+        let LayerOrigin { workspace, covered, .. } = &*self.origin;
+        let new = match self.stored() {
+            Some(stored) => Self::create_on(upper, workspace, stored.clone(), covered.clone())?,
+            None => Self::create(upper, workspace, covered.clone())?,
+        };
         Ledger::after_reset(self.directory()).write_first(&reserved.directory())?;
         self.swap_in(new, reserved)
     }

@@ -94,7 +94,7 @@ impl LayerStore {
         LowerLayer { store: self.clone(), name: random_name(), bytes: 0 }
     }
 
-    pub(super) fn load(self: &Arc<Self>, name: String) -> io::Result<Arc<LowerLayer>> {
+    pub fn load(self: &Arc<Self>, name: String) -> io::Result<Arc<LowerLayer>> {
         let known = self.in_use().get(&name).and_then(Weak::upgrade);
         if let Some(layer) = known {
             return Ok(layer);
@@ -146,7 +146,7 @@ impl LowerLayer {
         self.bytes
     }
 
-    pub(super) fn directory(&self) -> PathBuf {
+    pub fn directory(&self) -> PathBuf {
         self.store.path.join(&self.name)
     }
 

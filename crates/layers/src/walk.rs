@@ -3,23 +3,30 @@
 //! With `lookup`, it interprets how an overlay records deletions, replaced directories and renamed ones.
 //! The content of a renamed directory is still beneath, under its old name; the walk lists it under the
 //! new one. Only the upper layer can hold a rename: see `materialize_renames`.
+//!
+//! Each frame also has its *base*: the same directory in the state that the changes are relative to. That
+//! is the workspace, a stack of stored layers, or a checkpoint's layers on either of those.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use execd_sys::IoContext;
 use execd_sys::fs::{Meta, Time};
 
-use crate::directory::Need;
+use crate::directory::{Directory, Need};
 use crate::error::LayerError;
 use crate::frame::{Frame, Leaf};
 use crate::layer::Layer;
 use crate::lookup::{LevelDir, Lookup};
+use crate::merged::MergedDir;
+use crate::overlay::UPPER;
+use crate::store::LowerLayer;
 
 /// Each level holds an fd for the workspace, and one for each layer that has it.
-const MAX_DEPTH: usize = 6000;
+pub const MAX_DEPTH: usize = 6000;
 
 pub enum Visit {
     /// The frame is now a new directory. The root comes first.
@@ -37,6 +44,12 @@ pub struct Walk {
     lookup: Lookup,
     /// The layers above this level are reported. The rest only show through.
     reported: usize,
+    /// The first level under the session's own layers.
+    bottom_level: usize,
+    /// Whether a directory is listed as it is entered. Otherwise it seems empty until `list` is called.
+    lists_on_entry: bool,
+    /// Whether the base has layers that the session lacks.
+    base_diverges: bool,
     protected: Vec<PathBuf>,
     frames: Vec<Frame>,
     path: PathBuf,
@@ -51,9 +64,9 @@ enum LastVisit {
 
 impl Walk {
     /// All that the session changed. `protected` are paths in the workspace whose content must stay
-    /// unread and unchanged.
+    /// unread and unchanged. They are the host's, so they do not apply over stored layers.
     pub fn new(layer: &Layer, protected: &[PathBuf]) -> Result<Self, LayerError> {
-        Self::of_levels(layer, protected, 0..layer.lower_layers.len() + 1)
+        Self::of_levels(layer, protected, 0..layer.bottom_level())
     }
 
     /// What these levels change. The upper layer is level 0, and the lower layers follow.
@@ -62,21 +75,83 @@ impl Walk {
         protected: &[PathBuf],
         levels: std::ops::Range<usize>,
     ) -> Result<Self, LayerError> {
-        let workspace =
-            (!layer.origin.lower.is_left_out()).then(|| layer.origin.lower.open()).transpose()?.map(Rc::new);
-        let workspace_level = layer.lower_layers.len() + 1;
+        let mut walk = Self {
+            lists_on_entry: true,
+            ..Self::unlisted(layer, protected, levels, &[], layer.bottom_level())?
+        };
+        walk.list()?;
+        Ok(walk)
+    }
+
+    /// Where the session may differ from the state that had `checkpoint` as its lower layers, newest first.
+    /// It lists only the directories for which `list` is called.
+    pub fn since(
+        layer: &Layer,
+        protected: &[PathBuf],
+        checkpoint: &[Arc<LowerLayer>],
+    ) -> Result<Self, LayerError> {
+        // A rollback, a copy or a merge leaves a checkpoint with layers that the session does not have.
+        let oldest_first = layer.lower_layers.iter().rev().zip(checkpoint.iter().rev());
+        let shared = oldest_first.take_while(|(ours, theirs)| Arc::ptr_eq(ours, theirs)).count();
+        let shared_level = layer.bottom_level() - shared;
+        Self::unlisted(
+            layer,
+            protected,
+            0..shared_level,
+            &checkpoint[..checkpoint.len() - shared],
+            shared_level,
+        )
+    }
+
+    /// The base is `base_only` over the session's levels from `shared_level` on.
+    fn unlisted(
+        layer: &Layer,
+        protected: &[PathBuf],
+        levels: std::ops::Range<usize>,
+        base_only: &[Arc<LowerLayer>],
+        shared_level: usize,
+    ) -> Result<Self, LayerError> {
+        let lookup = layer.lookup();
+        let bottom_level = layer.bottom_level();
+        let bottom = layer.origin.lower.open_levels(bottom_level)?;
         let open = |level| Ok(LevelDir { level, directory: Rc::new(layer.open_level(level)?) });
-        let mut dirs = (levels.start..workspace_level).map(open).collect::<io::Result<Vec<_>>>()?;
-        dirs.extend(workspace.clone().map(|directory| LevelDir { level: workspace_level, directory }));
-        let root = Frame::new(OsString::new(), dirs[0].directory.meta()?, dirs, workspace);
+        let mut dirs = (levels.start..bottom_level).map(open).collect::<io::Result<Vec<_>>>()?;
+        dirs.extend(bottom);
+
+        let mut base = Vec::new();
+        for lower in base_only {
+            let root =
+                Directory::open(&lower.directory().join(UPPER), Need::Read).context("open the layer")?;
+            // Any level would do that the two stacks do not share.
+            base.push(LevelDir { level: 0, directory: Rc::new(root) });
+        }
+        base.extend(dirs.iter().filter(|dir| dir.level >= shared_level).cloned());
+        let workspace =
+            base.first().filter(|dir| dir.level == lookup.workspace_level).map(|dir| dir.directory.clone());
+        let base = MergedDir::new(lookup, base);
+        let protected = if layer.is_stored() { &[] } else { protected };
         Ok(Self {
-            lookup: Lookup { markers: layer.origin.markers, workspace_level },
+            lookup,
             reported: levels.end,
+            bottom_level,
+            lists_on_entry: false,
+            base_diverges: !base_only.is_empty(),
             protected: protected.iter().chain(&layer.origin.covered).cloned().collect(),
-            frames: vec![root.listed(levels.end, workspace_level)?],
+            frames: vec![Frame::new(OsString::new(), dirs[0].directory.meta()?, dirs, base, workspace)],
             path: PathBuf::new(),
             last: None,
         })
+    }
+
+    /// Lists the frame's directory. Call it once, and only in a walk that `since` made.
+    pub fn list(&mut self) -> io::Result<()> {
+        let frame = self.frames.last_mut().expect("a visit has a frame");
+        let step = format_args!("read {:?}", self.path);
+        frame.list(self.reported, self.lookup.workspace_level).context(step)?;
+        if self.base_diverges {
+            frame.list_uncovered(self.reported).context(step)?;
+        }
+        Ok(())
     }
 
     pub fn frame(&self) -> &Frame {
@@ -151,7 +226,7 @@ impl Walk {
 
     /// When a layer below `level` first put something of its own at this name.
     fn covered_since(&self, name: &OsStr, level: usize) -> io::Result<Time> {
-        let is_between = |dir: &&LevelDir| (level + 1..self.lookup.workspace_level).contains(&dir.level);
+        let is_between = |dir: &&LevelDir| (level + 1..self.bottom_level).contains(&dir.level);
         for LevelDir { directory, .. } in self.frame().dirs.iter().rev().filter(is_between) {
             let Some(meta) = directory.stat(name)? else { continue };
             let btime = match directory.child(name, Need::Read)? {
@@ -188,6 +263,9 @@ impl Walk {
         }
         self.frames.push(frame);
         self.path = path;
+        if self.lists_on_entry {
+            self.list()?;
+        }
         Ok(true)
     }
 
@@ -229,10 +307,22 @@ impl Walk {
             (None, Some(workspace_dir)) => workspace_dir.child(name, Need::Read)?.map(Rc::new),
             (None, None) => None,
         };
-        let mut frame = Frame::new(name.into(), meta, merged.dirs, workspace_dir);
+        let base = if parent.workspace_dir.is_some() {
+            let level = self.lookup.workspace_level;
+            MergedDir::new(
+                self.lookup,
+                workspace_dir
+                    .iter()
+                    .map(|directory| LevelDir { level, directory: directory.clone() })
+                    .collect(),
+            )
+        } else {
+            parent.base.child(name)?
+        };
+        let mut frame = Frame::new(name.into(), meta, merged.dirs, base, workspace_dir);
         frame.identity = (if btime.is_some() { 0 } else { oldest_meta.inode }, btime);
         frame.hidden_since = parent.hidden_since.or(replaces.then(|| btime.unwrap_or(Time::MAX)));
         frame.moved_from = moved_from;
-        frame.listed(self.reported, self.lookup.workspace_level).map(Some)
+        Ok(Some(frame))
     }
 }

@@ -119,7 +119,9 @@ impl Layer {
     /// Remembers which directories of the workspace the session has written in. A directory that takes
     /// the place of one, and then gains or loses an entry, has no other trace of its move.
     pub fn note_directories(&self) {
-        if let (Ok(upper), Ok(workspace)) = (self.open_level(0), self.origin.lower.open()) {
+        if !self.is_stored()
+            && let (Ok(upper), Ok(workspace)) = (self.open_level(0), self.origin.lower.open())
+        {
             let mut remaining = MAX_NOTED;
             // If this fails, a commit goes by the timestamps alone.
             let _ =

@@ -47,7 +47,7 @@ pub struct CommitTarget {
 
 impl CommitTarget {
     pub fn new(layer: &Layer, directory: &Path, has_steps: bool) -> Result<Self, LayerError> {
-        let workspace = layer.origin.lower.host_dir();
+        let workspace = layer.origin.lower.host_dir().expect("a commit refuses stored layers");
         let DirectoryId { device, inode, btime } = workspace.id();
         Ok(Self {
             workspace: workspace.path().into(),

@@ -117,6 +117,9 @@ pub fn commit(
     let mut plans = Vec::new();
     let mut targets = Vec::new();
     for part in parts {
+        if part.layer.is_stored() {
+            return Err(LayerError::Refused("commit applies only to host workspaces".into()));
+        }
         let directory =
             part.layer.directory().ok_or_else(|| LayerError::Refused("it is not stored".into()))?;
         let renames = materialize_renames(part.layer, part.context, None)?;

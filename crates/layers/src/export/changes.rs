@@ -1,11 +1,10 @@
 //! Compares what a session sees with its workspace, path by path.
 
 use std::ffi::OsStr;
-use std::io;
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
-use execd_sys::fs::{Meta, Order};
+use execd_sys::fs::Meta;
 use serde::Serialize;
 
 use crate::copy::same_content;
@@ -14,8 +13,7 @@ use crate::entry_kind::EntryKind;
 use crate::error::{LayerError, NameBudget};
 use crate::git_index;
 use crate::layer::Layer;
-use crate::tree::{self, Found};
-use crate::walk::{Visit, Walk};
+use crate::walk::{MAX_DEPTH, Visit, Walk};
 
 pub(super) const MAX_CHANGES: usize = 2_000_000;
 
@@ -82,8 +80,11 @@ impl Layer {
         protected: &[PathBuf],
         mut report: impl FnMut(Difference) -> Result<(), LayerError>,
     ) -> Result<(), LayerError> {
-        let mut walk = Walk::new(self, protected)?;
+        let mut walk = Walk::since(self, protected, &[])?;
         while let Some(visit) = walk.next()? {
+            if let Visit::Enter = visit {
+                walk.list()?;
+            }
             let frame = walk.frame();
             match visit {
                 Visit::Enter => {
@@ -96,12 +97,12 @@ impl Layer {
                 Visit::Leaf(leaf) => {
                     let path = walk.path().join(&leaf.name);
                     let name = &*leaf.name;
-                    let existing = frame.existing(&leaf.name)?;
-                    let old = frame
-                        .workspace_dir
-                        .as_deref()
-                        .zip(existing.as_ref())
-                        .map(|(parent, meta)| Side { parent, name, meta });
+                    let existing = frame.base.entry(name)?;
+                    let old = existing.as_ref().map(|(parent, meta)| Side {
+                        parent: &parent.directory,
+                        name,
+                        meta,
+                    });
                     if git_index::is_refreshed(frame, &path, &leaf) {
                         continue;
                     }
@@ -131,29 +132,25 @@ fn enter(
 ) -> Result<(), LayerError> {
     let frame = walk.frame();
     let holder = walk.parent().unwrap_or(walk.frame());
-    let existing = match &frame.workspace_dir {
-        Some(workspace_dir) => Some(workspace_dir.meta()?),
-        None => holder.existing(&frame.name)?,
+    let existing = match frame.base.dirs.first() {
+        Some(dir) => Some((dir, dir.directory.meta()?)),
+        None => holder.base.entry(&frame.name)?,
     };
     // Without root, a layer's root cannot take the workspace's owner.
     let start = &layer.origin.root;
     let is_as_it_began =
         (frame.meta.mode, frame.meta.uid, frame.meta.gid) == (start.mode, start.uid, start.gid);
     if walk.is_at_root() && is_as_it_began
-        || existing.as_ref().is_some_and(|old| old.is_dir() && old.has_mode_and_owner_of(&frame.meta))
+        || existing.as_ref().is_some_and(|(_, old)| old.is_dir() && old.has_mode_and_owner_of(&frame.meta))
     {
         return Ok(());
     }
     let name = &*frame.name;
     report(Difference {
         path: if walk.is_at_root() { Path::new(".") } else { walk.path() },
-        old: holder.workspace_dir.as_deref().zip(existing.as_ref()).map(|(parent, meta)| Side {
-            parent,
-            name,
-            meta,
-        }),
+        old: existing.as_ref().map(|(parent, meta)| Side { parent: &parent.directory, name, meta }),
         new: Some(Side { parent: &holder.dirs[0].directory, name, meta: &frame.meta }),
-        is_empty_directory: frame.workspace_dir.is_none() && frame.is_empty(),
+        is_empty_directory: !frame.base.exists() && frame.is_empty(),
     })
 }
 
@@ -164,24 +161,36 @@ fn report_gone(
     itself: bool,
     report: &mut impl FnMut(Difference) -> Result<(), LayerError>,
 ) -> Result<(), LayerError> {
-    let Some(workspace_dir) = &walk.frame().workspace_dir else { return Ok(()) };
-    let gone = tree::descend(workspace_dir, name, |order, Found { parent, name: own_name, path, meta }| {
-        let is_listed = itself || path != name;
-        let path = walk.path().join(path);
-        if order == Order::Post && is_listed {
-            report(Difference {
-                path: &path,
-                old: Some(Side { parent, name: own_name, meta }),
-                new: None,
-                is_empty_directory: false,
-            })?;
+    let mut path = walk.path().to_owned();
+    let mut open = vec![(walk.frame().base.clone(), vec![name.to_owned()], false)];
+    loop {
+        let depth = open.len();
+        let Some((directory, names, is_entered)) = open.last_mut() else { return Ok(()) };
+        let Some(name) = names.last() else {
+            open.pop();
+            continue;
+        };
+        let entry = directory.entry(name).context(format_args!("compare {path:?}"))?;
+        if !*is_entered {
+            path.push(name);
         }
-        Ok(!walk.protected().contains(&path))
-    });
-    match gone {
-        Err(LayerError::Io(error)) => {
-            Ok(io::Result::Err(error).context(format_args!("compare {:?}", walk.path().join(name)))?)
+        if let Some((parent, meta)) = entry.filter(|(_, meta)| !meta.is_mount_point)
+            && !walk.protected().contains(&path)
+        {
+            if meta.is_dir() && !*is_entered && depth < MAX_DEPTH {
+                *is_entered = true;
+                let child = directory.child(name)?;
+                let names = child.names()?;
+                open.push((child, names, false));
+                continue;
+            }
+            if itself || depth > 1 {
+                let old = Some(Side { parent: &parent.directory, name, meta: &meta });
+                report(Difference { path: &path, old, new: None, is_empty_directory: false })?;
+            }
         }
-        outcome => outcome,
+        *is_entered = false;
+        names.pop();
+        path.pop();
     }
 }

@@ -21,8 +21,8 @@ use crate::layer::Layer;
 use crate::ledger::{Ledger, Stamp};
 use crate::walk::{Visit, Walk};
 
-const WHITEOUT_PREFIX: &str = ".wh.";
-const OPAQUE_MARKER: &str = ".wh..wh..opq";
+pub(super) const WHITEOUT_PREFIX: &str = ".wh.";
+pub(super) const OPAQUE_MARKER: &str = ".wh..wh..opq";
 const BLOCK_BYTES: u64 = 512;
 
 /// A layer that has passed the checks for an export.
@@ -177,10 +177,10 @@ impl Export {
     }
 }
 
-struct Archive<W: Write>(Builder<W>);
+pub(super) struct Archive<W: Write>(pub(super) Builder<W>);
 
 impl<W: Write> Archive<W> {
-    fn append_leaf(&mut self, leaf: &Leaf, path: &Path, earlier: Option<&Path>) -> io::Result<()> {
+    pub(super) fn append_leaf(&mut self, leaf: &Leaf, path: &Path, earlier: Option<&Path>) -> io::Result<()> {
         let parent = &leaf.parent.directory;
         let (kind, link) = match (earlier, leaf.meta.kind) {
             (Some(first), _) => (EntryType::Link, first.as_os_str().as_bytes().to_vec()),
@@ -203,7 +203,7 @@ impl<W: Write> Archive<W> {
         self.append(path, kind, &leaf.meta, &link, &[], io::empty())
     }
 
-    fn append(
+    pub(super) fn append(
         &mut self,
         path: &Path,
         kind: EntryType,
@@ -237,7 +237,7 @@ impl<W: Write> Archive<W> {
         self.append_named(header, path, link, records, content)
     }
 
-    fn append_marker(&mut self, path: &Path) -> io::Result<()> {
+    pub(super) fn append_marker(&mut self, path: &Path) -> io::Result<()> {
         self.append_named(blank_header(EntryType::Regular), path, b"", Vec::new(), io::empty())
     }
 
