@@ -121,6 +121,9 @@
 # Directories in which each session sees only its own workspaces [default: none]
 #tenant_roots: [/workspace/tenants]
 
+# Whether a session on the host's root may have the container profile, and so take any uid
+#allow_container_profile: false
+
 # Memory limit of a session that names none [default: none]
 #session_memory: 2GiB
 

@@ -19,7 +19,12 @@ pub struct SandboxConfig {
     pub root: Root,
     pub share_net: bool,
     pub share_tmp: bool,
+    /// Whether the workload has the privileges of a default Docker container. Only the isolator of
+    /// `Native::for_containers` can start such a sandbox.
+    pub container: bool,
     pub identity: Identity,
+    /// The workload's supplementary groups. They apply only if `container` is set.
+    pub groups: Vec<u32>,
     /// The home directory, as a path in `root`. The session gets a discardable overlay on it.
     pub home: Option<PathBuf>,
     /// Size of each private scratch directory; 0 leaves it to the kernel. Under a memory limit it is

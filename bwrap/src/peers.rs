@@ -9,7 +9,7 @@ use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::{fs, io};
 
 use execd_sys::{IoContext, netlink};
@@ -23,6 +23,8 @@ pub struct Peers {
     cgroups: Arc<Cgroups>,
     /// The host uids of all sessions that have shared the daemon's network.
     uids: RwLock<HashSet<u32>>,
+    /// Set once one of them could take any uid.
+    watches_every_uid: AtomicBool,
     /// The daemon's cgroups at its start, which its sandboxes inherit.
     membership: Option<String>,
     /// The process that was last found holding a socket. It is the likeliest to be next.
@@ -42,6 +44,7 @@ impl Peers {
         Self {
             cgroups,
             uids: RwLock::default(),
+            watches_every_uid: AtomicBool::new(false),
             membership: membership(),
             last_client: AtomicU32::new(0),
             support,
@@ -58,9 +61,15 @@ impl Peers {
         self.uids.write().insert(uid);
     }
 
+    /// As `watch_uid`, for a session whose processes can change their uid.
+    pub fn watch_every_uid(&self) {
+        self.watches_every_uid.store(true, Ordering::SeqCst);
+    }
+
     /// False while `may_be_session` would say no to every peer.
     pub fn is_watching(&self) -> bool {
-        self.support.is_ok() && !self.uids.read().is_empty()
+        self.support.is_ok()
+            && (self.watches_every_uid.load(Ordering::SeqCst) || !self.uids.read().is_empty())
     }
 
     /// Judges the connection between `own` and `peer`. This blocks.
@@ -70,7 +79,8 @@ impl Peers {
             // A peer can close while its request is still waiting to be read.
             Ok(None) | Err(_) => return is_local(peer.ip().to_canonical()),
         };
-        let has_session_uid = || self.uids.read().contains(&socket.uid);
+        let has_session_uid =
+            || self.watches_every_uid.load(Ordering::SeqCst) || self.uids.read().contains(&socket.uid);
         let is_in_foreign_cgroup = || {
             let ours = look_up(own, peer).ok().flatten().and_then(|ours| ours.cgroup);
             let differ = ours

@@ -38,8 +38,8 @@ pub enum Request {
     Describe,
     /// Makes the overlays forget what they cached of their lower directories.
     Refresh,
-    /// Starts a process as the workload. Carries its fds, which get these numbers. The reply is `Pid`;
-    /// `Exited` follows under the same id.
+    /// Starts a process as the workload. Carries its fds, which get these numbers. The reply is `Pid`,
+    /// after which `Exited` follows under the same id, or `BadDirectory`.
     Spawn(ProcessSpec, Vec<RawFd>),
     /// Ends `leader` and the other processes in `scope`. The reply comes when they are gone.
     Stop {
@@ -90,6 +90,8 @@ pub enum Reply {
         changed: bool,
     },
     Pid(i32),
+    /// The errno with which a process failed to enter its directory.
+    BadDirectory(i32),
     Count(usize),
     Names(Vec<String>),
     Exited(Exit),

@@ -54,7 +54,7 @@ impl Replies {
             if let Reply::Fatal(failure) = reply {
                 tracing::error!(cause = failure.message, "a sandbox's init failed");
                 let _ = self.fatal.set(failure);
-            } else if matches!(reply, Reply::Exited(_) | Reply::Failed(_))
+            } else if matches!(reply, Reply::Exited(_) | Reply::Failed(_) | Reply::BadDirectory(_))
                 && let (Some(exited), Reply::Exited(exit)) = (self.running.remove(&id), &reply)
             {
                 exited.send_replace(Some(*exit));

@@ -28,9 +28,6 @@ use crate::rpc::{Answer, Rpc};
 const DESCRIBE_RETRY: Duration = Duration::from_millis(20);
 /// The socket closes with init, unless a child that has not reached its exec holds a copy of the socket.
 const SOCKET_CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
-/// A shell script that enters its first argument and runs the rest. Init must not enter the directory
-/// itself, since a path through `/proc/self/fd` could then name one of its own fds.
-const ENTER_DIRECTORY: &str = r#"cd "$1" && unset OLDPWD && shift && exec "$@""#;
 
 /// A directory that the daemon and the workload both reach.
 pub struct Spool {
@@ -44,7 +41,6 @@ pub struct Sandbox {
     rpc: Rpc,
     init: OwnedFd,
     home: PathBuf,
-    shell: PathBuf,
     inbound: Spool,
     outbound: Spool,
     view: Mutex<Option<Arc<View>>>,
@@ -54,11 +50,9 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// `shell` is a path in the sandbox's root.
     pub async fn start(
         isolator: Arc<dyn Isolator>,
         config: SandboxConfig,
-        shell: PathBuf,
         seccomp: Seccomp,
         cgroups: Arc<Cgroups>,
         host: Arc<Host>,
@@ -111,7 +105,6 @@ impl Sandbox {
             rpc,
             init,
             home,
-            shell,
             inbound,
             outbound,
             view: Mutex::default(),
@@ -297,23 +290,20 @@ impl Sandbox {
 
 /// A request to signal or stop fails only if the sandbox is gone, and its processes with it.
 impl Executor for Sandbox {
-    /// With a `cwd`, the process starts through the shell. It then has its program as `argv[0]`, and a
-    /// directory that cannot be entered shows as its exit code.
     fn spawn(&self, mut spec: ProcessSpec) -> BoxFuture<'_, Result<Process, SpawnError>> {
         Box::pin(async move {
-            if spec.user.is_some() {
-                return Err(io::Error::other("a process in a sandbox cannot run as another user").into());
-            }
-            if let Some(cwd) = spec.cwd.take() {
-                let program = std::mem::replace(&mut spec.program, self.shell.clone().into());
-                let shell = spec.program.clone();
-                let wrapper = [shell, "-c".into(), ENTER_DIRECTORY.into(), "sh".into(), cwd.into(), program];
-                spec.argv = wrapper.into_iter().chain(spec.argv.into_iter().skip(1)).collect();
+            let cwd = spec.cwd.clone().unwrap_or_default();
+            if cwd.is_absolute() {
+                // A shell then shows the path as it was given, with its symlinks.
+                spec.env.insert("PWD".into(), cwd.clone().into());
             }
             let (numbers, fds) = std::mem::take(&mut spec.fds).into_iter().unzip();
             let (exited, exit) = watch::channel(None);
             match self.rpc.call(Request::Spawn(spec, numbers), fds, Some(exited)).await? {
                 (Reply::Pid(pid), _) => Ok(Process { pid, exit }),
+                (Reply::BadDirectory(errno), _) => {
+                    Err(SpawnError::Directory(cwd, io::Error::from_raw_os_error(errno)))
+                }
                 _ => Err(unexpected().into()),
             }
         })

@@ -7,13 +7,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::settings::Settings;
 
-/// `strict` has a private /tmp; `balanced` shares the host's.
+/// `strict` has a private /tmp; `balanced` shares the host's; `container` has the privileges of a
+/// default Docker container.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Profile {
     #[default]
     Strict,
     Balanced,
+    Container,
 }
 
 /// `overlay` is copy-on-write.

@@ -89,6 +89,8 @@ settings! {
         (env = "EXECD_ALLOWED_WRITABLE", alias = "isolation-allowed-writable");
     /// Directories in which each session sees only its own workspaces [default: none]
     live tenant_roots: List<PathBuf> = List(Vec::new()), (env = "EXECD_TENANT_ROOTS");
+    /// Whether a session on the host's root may have the container profile, and so take any uid [default: false]
+    live allow_container_profile: bool = false, (env = "EXECD_ALLOW_CONTAINER_PROFILE");
     /// Memory limit of a session that names none [default: none]
     live session_memory: Size, (env = "EXECD_SESSION_MEMORY");
     /// Processor limit of a session that names none, such as 0.5 [default: none]

@@ -174,7 +174,9 @@ impl Sessions {
 
     fn plan(&self, spec: &SessionSpec) -> Result<Arc<SessionPlan>, Error> {
         let plan = block_in_place(|| plan(&self.shared, spec))?;
-        if spec.share_net {
+        if spec.share_net && plan.key.sandbox_config.container {
+            self.peers().watch_every_uid();
+        } else if spec.share_net {
             let identity = plan.key.sandbox_config.identity;
             self.peers().watch_uid(if identity.mapped { own_ids().0 } else { identity.uid });
         }
@@ -211,8 +213,11 @@ impl Sessions {
 fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
     let settings = &shared.settings.get();
     let usual = sandbox_config(settings, spec.uid, spec.gid, spec.uid_mode, spec.limits);
-    let sandbox_config =
+    let mut sandbox_config =
         SandboxConfig { share_net: spec.share_net, share_tmp: spec.profile == Profile::Balanced, ..usual };
+    if spec.profile == Profile::Container {
+        super::container::configure(&mut sandbox_config, spec, settings)?;
+    }
     let access = |mode| match mode {
         WorkspaceMode::Rw => Access::ReadWrite,
         WorkspaceMode::Overlay => Access::CopyOnWrite,

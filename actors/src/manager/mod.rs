@@ -1,5 +1,6 @@
 //! The entry point to isolated sessions: start-up, look-up and shutdown.
 
+mod container;
 mod create;
 mod gc;
 mod one_shot;
@@ -182,9 +183,12 @@ fn find_parts(settings: &Settings) -> Parts {
     let cgroups = Arc::new(Cgroups::find(settings.cgroup_root.as_deref()));
     let peers = Arc::new(Peers::new(cgroups.clone()));
     let factory = find_isolator(settings).and_then(|isolator| {
+        let seccomp = Seccomp::new(settings.seccomp_deny.as_deref(), &settings.seccomp_profile)?;
         Ok(Factory {
             isolator,
-            seccomp: Seccomp::new(settings.seccomp_deny.as_deref(), &settings.seccomp_profile)?,
+            container_isolator: Arc::new(Native::for_containers()),
+            container_seccomp: seccomp.for_containers(settings.seccomp_deny.as_deref()),
+            seccomp,
             shell: Root::Host.find_shell(settings.shell.as_deref()),
             host: host.clone(),
             cgroups,

@@ -66,6 +66,9 @@ pub struct ReadySandbox {
 pub struct Factory {
     pub isolator: Arc<dyn Isolator>,
     pub seccomp: Seccomp,
+    /// These take their place in the container profile.
+    pub container_isolator: Arc<dyn Isolator>,
+    pub container_seccomp: Seccomp,
     /// What `Root::Host.find_shell` found when the daemon started.
     pub shell: PathBuf,
     pub host: Arc<Host>,
@@ -82,11 +85,14 @@ impl Factory {
 
     async fn sandbox(&self, key: &SandboxKey) -> io::Result<WarmSandbox> {
         let shell = self.shell_in(&key.sandbox_config.root);
+        let (isolator, seccomp) = match key.sandbox_config.container {
+            true => (&self.container_isolator, &self.container_seccomp),
+            false => (&self.isolator, &self.seccomp),
+        };
         let sandbox = Sandbox::start(
-            self.isolator.clone(),
+            isolator.clone(),
             key.sandbox_config.clone(),
-            shell.into(),
-            self.seccomp.clone(),
+            seccomp.clone(),
             self.cgroups.clone(),
             self.host.clone(),
         )

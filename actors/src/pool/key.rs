@@ -35,5 +35,15 @@ pub fn sandbox_config(
     let scratch_bytes = limits
         .memory_bytes
         .map_or(settings.scratch_max_bytes.0, |memory| settings.scratch_max_bytes.ceiling().min(memory / 2));
-    SandboxConfig { root, share_net: true, share_tmp: false, identity, home, scratch_bytes, limits }
+    SandboxConfig {
+        root,
+        share_net: true,
+        share_tmp: false,
+        container: false,
+        identity,
+        groups: Vec::new(),
+        home,
+        scratch_bytes,
+        limits,
+    }
 }

@@ -17,7 +17,7 @@ use super::{Defaults, EnvSpec, MountSpec, RequestForm, SessionSpec, StoredBind, 
 pub enum RequestError {
     #[error("{0}")]
     Invalid(String),
-    #[error("unknown profile {0:?}; use \"strict\" or \"balanced\"")]
+    #[error("unknown profile {0:?}; use \"strict\", \"balanced\" or \"container\"")]
     UnknownProfile(String),
     #[error("{0}")]
     NotSupported(&'static str),
@@ -100,6 +100,7 @@ pub fn from_request(
     let profile = match fields.profile.as_deref() {
         None | Some("" | "strict") => Profile::Strict,
         Some("balanced") => Profile::Balanced,
+        Some("container") => Profile::Container,
         Some(other) => return Err(RequestError::UnknownProfile(other.into())),
     };
     let mut defaults = Defaults::new(form, profile, settings);
@@ -141,7 +142,7 @@ fn env_spec(given: Option<EnvRequest>, profile: Profile, defaults: &Defaults) ->
     };
     let keys = keys.unwrap_or_default();
     EnvSpec {
-        filter_secrets: profile == Profile::Strict || mode.is_none() || keys.is_empty(),
+        filter_secrets: profile != Profile::Balanced || mode.is_none() || keys.is_empty(),
         mode: mode.unwrap_or_default(),
         keys,
     }

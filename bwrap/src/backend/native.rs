@@ -8,6 +8,13 @@ use crate::fork_server::{ForkRequest, ForkServer, Launch};
 #[derive(Default)]
 pub struct Native(ForkServer);
 
+impl Native {
+    /// The isolator of the container profile, which bubblewrap cannot start: it always sets `no_new_privs`.
+    pub fn for_containers() -> Self {
+        Self(ForkServer::for_containers())
+    }
+}
+
 impl Isolator for Native {
     fn name(&self) -> &'static str {
         "native"

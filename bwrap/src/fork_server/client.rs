@@ -15,13 +15,16 @@ use execd_sys::process::subcommand;
 use parking_lot::Mutex;
 
 use super::launch::{Launch, SandboxProcess};
-use super::server::{COMMAND, ForkReply, ForkRequest};
+use super::server::{COMMAND, CONTAINERS, ForkReply, ForkRequest};
 
 /// A fork takes well under a millisecond. A server that takes this long has been stopped.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
-pub struct ForkServer(Mutex<Option<Running>>);
+pub struct ForkServer {
+    is_for_containers: bool,
+    running: Mutex<Option<Running>>,
+}
 
 struct Running {
     child: Child,
@@ -49,9 +52,14 @@ impl Channels {
 }
 
 impl ForkServer {
+    /// A server whose template and bounding set leave setuid programs working.
+    pub fn for_containers() -> Self {
+        Self { is_for_containers: true, ..Self::default() }
+    }
+
     /// This blocks.
     pub fn launch(&self, request: &ForkRequest, program: Option<&File>, epoch: u64) -> io::Result<Launch> {
-        let mut running = self.0.lock();
+        let mut running = self.running.lock();
         running.take_if(|server| server.epoch < epoch);
         let mut attempt = || {
             // This comes first, so that a lack of fds is not taken for a dead server.
@@ -61,7 +69,7 @@ impl ForkServer {
             };
             let server = match running.take() {
                 Some(server) => server,
-                None => Running::start(epoch).context("start the fork server")?,
+                None => Running::start(epoch, self.is_for_containers).context("start the fork server")?,
             };
             let launched = server.ask(request, channels).context("reach the fork server")?;
             // One that refuses may have no template, so the next launch tries a new one.
@@ -76,7 +84,7 @@ impl ForkServer {
 }
 
 impl Running {
-    fn start(epoch: u64) -> io::Result<Self> {
+    fn start(epoch: u64, is_for_containers: bool) -> io::Result<Self> {
         // The smallest images lack these, and nothing can make them under a read-only root.
         for (mount_point, mode) in [("/run", 0o755), ("/tmp", 0o1777)] {
             let _ = fs::create_dir(mount_point)
@@ -85,7 +93,7 @@ impl Running {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(REPLY_TIMEOUT))?;
         let claim = Claim::before_start();
-        let child = subcommand(COMMAND, theirs).spawn()?;
+        let child = subcommand(COMMAND, theirs).args(is_for_containers.then_some(CONTAINERS)).spawn()?;
         Ok(Self { _claim: claim.on(child.id().cast_signed()), child, socket, epoch })
     }
 

@@ -3,9 +3,11 @@
 
 mod client;
 mod launch;
+mod read_only_program;
 mod server;
 mod template;
 
 pub use self::client::ForkServer;
 pub use self::launch::{Launch, explain};
 pub use self::server::{COMMAND, ForkRequest, serve};
+pub use self::template::make_devices;

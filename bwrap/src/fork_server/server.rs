@@ -20,10 +20,15 @@ use nix::sched::{CloneFlags, unshare};
 use rustix::io::fcntl_dupfd_cloexec;
 use serde::{Deserialize, Serialize};
 
-use super::template;
+use super::{read_only_program, template};
 use crate::init::{self, InitContext};
 
 pub const COMMAND: &str = "--sandbox-server";
+/// The argument of the server that starts the sandboxes of the container profile.
+pub const CONTAINERS: &str = "containers";
+/// The arguments that the server gives itself when it restarts.
+const RESTARTED: &str = "restarted";
+const IN_USER_NAMESPACE: &str = "userns";
 
 /// Each carries init's socket, and a pipe on which the child explains a failed start.
 #[derive(Serialize, Deserialize)]
@@ -44,9 +49,11 @@ pub fn serve(arguments: &[OsString]) -> io::Result<()> {
     raise_fd_limit();
     let socket = io::stdin();
     let mut incoming = Incoming::default();
-    let context = match !arguments.is_empty() {
-        false if !execd_sys::fs::may_mount() => Err(restart_in_user_namespace().unwrap_err()),
-        in_user_namespace => template::enter(in_user_namespace),
+    let has = |word: &str| arguments.iter().any(|argument| argument == word);
+    let context = if !has(RESTARTED) && (has(CONTAINERS) || !execd_sys::fs::may_mount()) {
+        Err(restart(has(CONTAINERS)).unwrap_err())
+    } else {
+        template::enter(has(IN_USER_NAMESPACE), has(CONTAINERS))
     };
     while incoming.fill(&socket)? {
         while let Some((id, request, fds)) = incoming.next_frame()? {
@@ -65,15 +72,26 @@ pub fn serve(arguments: &[OsString]) -> io::Result<()> {
     Ok(())
 }
 
-/// Gives a daemon that may not mount the right to. Without the exec, the children's memory would
-/// belong to the outer namespace, and they could not write their own id maps.
-fn restart_in_user_namespace() -> io::Result<Infallible> {
+/// Starts this program again: in a user namespace if it may not mount, and from a read-only mount if it
+/// serves containers. Without the exec, the children's memory would belong to the outer namespace, and
+/// they could not write their own id maps.
+fn restart(is_for_containers: bool) -> io::Result<Infallible> {
+    let mut arguments = vec![COMMAND, RESTARTED];
+    if !execd_sys::fs::may_mount() {
+        enter_user_namespace()?;
+        arguments.push(IN_USER_NAMESPACE);
+    }
+    arguments.extend(is_for_containers.then_some(CONTAINERS));
+    let read_only = is_for_containers.then(read_only_program::open).transpose()?;
+    let program = read_only.as_ref().map_or_else(|| "/proc/self/exe".into(), fd_path);
+    Err(Command::new(program).arg0("execd").args(arguments).exec()).context("restart the fork server")
+}
+
+fn enter_user_namespace() -> io::Result<()> {
     let (uid, gid) = own_ids();
     unshare(CloneFlags::CLONE_NEWUSER)
         .context("create a user namespace, which a daemon that is not root with CAP_SYS_ADMIN needs")?;
-    map_own_ids(&File::open("/proc")?.into(), (0, uid), (0, gid)).context("map ids in a user namespace")?;
-    Err(Command::new("/proc/self/exe").arg0("execd").args([COMMAND, "userns"]).exec())
-        .context("restart in a user namespace")
+    map_own_ids(&File::open("/proc")?.into(), (0, uid), (0, gid)).context("map ids in a user namespace")
 }
 
 fn fork(context: &InitContext, request: ForkRequest, fds: Vec<OwnedFd>) -> io::Result<i32> {

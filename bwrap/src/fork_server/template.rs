@@ -13,7 +13,7 @@ use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use rustix::process::umask;
 
 use crate::init::InitContext;
-use crate::init::mounting::{NOSUID_NODEV, clone_tree, open_exact, place_on, tmpfs};
+use crate::init::mounting::{bind_flags, clone_tree, open_exact, place_on, tmpfs};
 
 const DEVICES: [(&str, u32, u32); 6] =
     [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
@@ -30,7 +30,7 @@ const LINKS: [(&str, &str); 6] = [
 ///
 /// Init mounts host paths that the sandbox hides or shows read-only, so a private copy of the host's
 /// mount namespace is taken on the way.
-pub fn enter(in_user_namespace: bool) -> io::Result<InitContext> {
+pub fn enter(in_user_namespace: bool, is_container: bool) -> io::Result<InitContext> {
     open_exact(Path::new("/")).context("use openat2 (Linux 5.12 is needed)")?;
     unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
@@ -38,13 +38,10 @@ pub fn enter(in_user_namespace: bool) -> io::Result<InitContext> {
     let host_namespace = open("/proc/self/ns/mnt", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?;
 
     unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
-    let mask = umask(Mode::empty());
-    let devices = make_devices().context("make /dev with fsopen (Linux 5.12 is needed)");
-    umask(mask);
-    let (devices, binds) = devices?;
+    let (devices, binds) = make_devices()?;
     // Every sandbox copies these mounts, so the old /dev is unmounted where the kernel allows.
     let _ = unmount("/dev", UnmountFlags::DETACH);
-    set_mount_flags(open_exact(Path::new("/"))?, NOSUID_NODEV | libc::MOUNT_ATTR_RDONLY, 0, true)
+    set_mount_flags(open_exact(Path::new("/"))?, bind_flags(is_container) | libc::MOUNT_ATTR_RDONLY, 0, true)
         .context("make the host's files read-only with mount_setattr (Linux 5.12 is needed)")?;
     place_on(&devices, open_exact(Path::new("/dev"))?).context("mount /dev")?;
     for (name, device) in binds {
@@ -52,11 +49,18 @@ pub fn enter(in_user_namespace: bool) -> io::Result<InitContext> {
     }
     // Root needs no capability to chmod a device. Reading and writing one work on a read-only mount.
     set_mount_flags(&devices, libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID, 0, true)?;
-    Ok(InitContext { host_namespace, in_user_namespace })
+    Ok(InitContext { host_namespace, in_user_namespace, is_container })
 }
 
 /// Also returns the host's own node for each device that cannot be made, to be mounted in its place.
-fn make_devices() -> io::Result<(OwnedFd, Vec<(&'static str, OwnedFd)>)> {
+pub fn make_devices() -> io::Result<(OwnedFd, Vec<(&'static str, OwnedFd)>)> {
+    let mask = umask(Mode::empty());
+    let devices = fill_devices().context("make /dev with fsopen (Linux 5.12 is needed)");
+    umask(mask);
+    devices
+}
+
+fn fill_devices() -> io::Result<(OwnedFd, Vec<(&'static str, OwnedFd)>)> {
     let devices = tmpfs("755", 1 << 20)?;
     let mut binds = Vec::new();
     set_mount_flags(&devices, 0, libc::MOUNT_ATTR_NODEV, false)?;

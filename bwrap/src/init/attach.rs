@@ -214,8 +214,9 @@ impl<'a> Mounts<'a> {
         let in_user_namespace = self.host.in_user_namespace;
         let (Layers { upper, lower_layers }, nested) = match &mount.source {
             MountSource::Bind { writable } => {
-                let mount =
-                    mounting::bind(path, *writable, !is_root(path)).context(format_args!("bind {path:?}"))?;
+                let flags = mounting::bind_flags(self.host.is_container);
+                let mount = mounting::bind_with(flags, path, *writable, !is_root(path))
+                    .context(format_args!("bind {path:?}"))?;
                 return Ok(Attached { mount, is_overlay: false, memory: None, is_leaf: false });
             }
             MountSource::Overlay { layers, nested } => (layers, nested),
@@ -235,8 +236,12 @@ impl<'a> Mounts<'a> {
                 mounting::overlay(&lowers, &open(layer)?, in_user_namespace).map(|mount| (mount, None))
             }
         };
-        let overlay =
-            overlay.map(|(mount, memory)| Attached { mount, is_overlay: true, memory, is_leaf: false });
+        let overlay = overlay.and_then(|(mount, memory)| {
+            if self.host.is_container {
+                mounting::allow_setuid(&mount)?;
+            }
+            Ok(Attached { mount, is_overlay: true, memory, is_leaf: false })
+        });
         match nested.first().filter(|_| in_user_namespace) {
             Some(inner) => overlay
                 .context(format_args!("overlay {path:?} without root, as {inner:?} is mounted inside it")),
@@ -297,7 +302,7 @@ fn restore_link(link: &Path, target: &Path) -> io::Result<()> {
 }
 
 /// Returns the mount that now covers `path`.
-fn mask(path: &Path) -> io::Result<Option<OwnedFd>> {
+pub fn mask(path: &Path) -> io::Result<Option<OwnedFd>> {
     let point = match open_exact(path) {
         // A private directory or another mask hides it already.
         Err(Errno::NOENT) => return Ok(None),

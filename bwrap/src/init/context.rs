@@ -10,6 +10,8 @@ pub struct InitContext {
     /// A private copy of the host's mount namespace, which all inits share and none changes.
     pub host_namespace: OwnedFd,
     pub in_user_namespace: bool,
+    /// Whether the server is that of the container profile. Such an init never starts by an exec.
+    pub is_container: bool,
 }
 
 impl InitContext {
@@ -26,6 +28,7 @@ impl InitContext {
         Ok(Self {
             host_namespace: host_namespace.ok_or_else(malformed)?,
             in_user_namespace: privilege == "userns",
+            is_container: false,
         })
     }
 }

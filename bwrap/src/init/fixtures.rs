@@ -9,6 +9,7 @@ use execd_sys::fd::fd_path;
 use execd_sys::fs::set_mount_flags;
 
 use super::attach::Mounts;
+use super::container;
 use super::mounting::{bind, clone_tree, new_filesystem, place, set_read_only, tmpfs};
 use super::scratch::Scratch;
 use crate::config::RUNTIME_DIR;
@@ -67,6 +68,9 @@ pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Res
     set_read_only(&shown, false)?;
     let outbound = tmpfs("777", OUTBOUND_BYTES)?;
     place(&outbound, &outbound_path())?;
+    if config.container {
+        [&inbound, &outbound].into_iter().try_for_each(|spool| container::reserve_for(spool, owner.0))?;
+    }
 
     let home = match &config.home {
         Some(home) if mounts.overlay_home(home, setup.in_home.clone(), scratch.directory(0o700)?).is_ok() => {

@@ -9,6 +9,7 @@
 //! process with fewer capabilities.
 
 mod attach;
+mod container;
 mod context;
 mod fixtures;
 mod freezer;
@@ -26,7 +27,7 @@ use std::time::{Duration, Instant};
 
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::process::raw::detach;
-use execd_sys::process::{Exit, ProcessSpec, Stop, signal_group, table};
+use execd_sys::process::{Exit, ProcessSpec, SpawnError, Stop, signal_group, table};
 use execd_sys::{Failure, IoContext};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -56,7 +57,7 @@ pub(crate) fn serve(context: &InitContext) -> io::Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     rustix::thread::set_name(c"execd-init")?;
     rustix::process::setsid()?;
-    workload::drop_unused_capabilities().context("drop init's capabilities")?;
+    workload::drop_unused_capabilities(context).context("drop init's capabilities")?;
 
     // The daemon reads standard error only during the start, since a pipe would cost it an fd
     // for each session.
@@ -112,9 +113,12 @@ impl<'a> Init<'a> {
     ) -> io::Result<Self> {
         let freezer = if setup.has_freezer { Freezer::take_from(&mut procs_files) } else { None };
         let proc = fixtures::mount_proc()?;
-        let workload = Workload::new(&setup, context.in_user_namespace, &proc, procs_files)?;
+        let workload = Workload::new(&setup, context, &proc, procs_files)?;
         // Root needs no capability to write to `/proc/sys`.
-        mounting::set_read_only(proc, false)?;
+        mounting::set_read_only(&proc, false)?;
+        if setup.config.container {
+            container::mount_kernel_files(&proc)?;
+        }
         let mut mounts = Mounts::new(context, setup.config.limits.memory_bytes)?;
         let fixtures = fixtures::install(&mut mounts, &setup, workload.owner())?;
         let pidfd =
@@ -218,11 +222,17 @@ impl<'a> Init<'a> {
                 return Err(io::Error::other("the sandbox is paused"));
             }
             Request::Spawn(spec, numbers) => {
-                let pid = self
-                    .workload
-                    .spawn(ProcessSpec { fds: numbers.into_iter().zip(fds).collect(), ..spec })?;
-                self.children.insert(pid, id);
-                Reply::Pid(pid)
+                match self.workload.spawn(ProcessSpec { fds: numbers.into_iter().zip(fds).collect(), ..spec })
+                {
+                    Ok(pid) => {
+                        self.children.insert(pid, id);
+                        Reply::Pid(pid)
+                    }
+                    Err(SpawnError::Directory(_, error)) => {
+                        Reply::BadDirectory(error.raw_os_error().unwrap_or(libc::EINVAL))
+                    }
+                    Err(SpawnError::Io(error)) => return Err(error),
+                }
             }
             Request::Stop { leader, scope } => {
                 let is_reaped = !self.children.contains_key(&leader);

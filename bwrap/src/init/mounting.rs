@@ -18,7 +18,15 @@ use rustix::mount::{
 };
 use rustix::process::chdir;
 
-pub const NOSUID_NODEV: u64 = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV;
+/// What a copy of one of the host's mounts gets on top of its own flags.
+pub fn bind_flags(allows_setuid: bool) -> u64 {
+    libc::MOUNT_ATTR_NODEV | if allows_setuid { 0 } else { libc::MOUNT_ATTR_NOSUID }
+}
+
+/// Lets setuid programs and file capabilities work on a mount that init has made.
+pub fn allow_setuid(mount: impl AsFd) -> io::Result<()> {
+    set_mount_flags(mount, 0, libc::MOUNT_ATTR_NOSUID, false)
+}
 
 /// Opens a path that was resolved earlier. A symlink in it now means that someone swapped it.
 pub fn open_exact(path: &Path) -> Result<OwnedFd, Errno> {
@@ -39,8 +47,13 @@ pub fn clone_tree(source: impl AsFd, recursive: bool) -> io::Result<OwnedFd> {
 
 /// A detached copy of `path`, without setuid programs or devices.
 pub fn bind(path: &Path, writable: bool, recursive: bool) -> io::Result<OwnedFd> {
+    bind_with(bind_flags(false), path, writable, recursive)
+}
+
+/// As `bind`, with these `bind_flags`.
+pub fn bind_with(flags: u64, path: &Path, writable: bool, recursive: bool) -> io::Result<OwnedFd> {
     let tree = clone_tree(open_exact(path)?, recursive)?;
-    set_mount_flags(&tree, NOSUID_NODEV | if writable { 0 } else { libc::MOUNT_ATTR_RDONLY }, 0, recursive)?;
+    set_mount_flags(&tree, flags | if writable { 0 } else { libc::MOUNT_ATTR_RDONLY }, 0, recursive)?;
     Ok(tree)
 }
 

@@ -12,7 +12,7 @@ use std::path::Path;
 
 use execd_sys::IoContext;
 
-use super::mounting::{clone_tree, detach, new_filesystem, open_exact, place, tmpfs};
+use super::mounting::{allow_setuid, clone_tree, detach, new_filesystem, open_exact, place, tmpfs};
 use crate::config::SandboxConfig;
 
 /// `/tmp`, `/var/tmp`, `/dev/shm`, `/run` and the home directory.
@@ -27,6 +27,7 @@ const STAGING: &str = "/dev/pts";
 pub struct Scratch {
     max_bytes: u64,
     has_memory_limit: bool,
+    allows_setuid: bool,
     /// One tmpfs for all the directories, if one each could hold too much.
     shared: Option<OwnedFd>,
     made: usize,
@@ -42,11 +43,25 @@ impl Scratch {
             place(&memory, Path::new(STAGING))?;
             shared = Some(memory);
         }
-        Ok(Self { max_bytes, has_memory_limit: total.is_some(), shared, made: 0 })
+        Ok(Self {
+            max_bytes,
+            has_memory_limit: total.is_some(),
+            allows_setuid: config.container,
+            shared,
+            made: 0,
+        })
     }
 
     /// An empty directory, as a detached mount.
     pub fn directory(&mut self, mode: u32) -> io::Result<OwnedFd> {
+        let directory = self.make(mode)?;
+        if self.allows_setuid {
+            allow_setuid(&directory)?;
+        }
+        Ok(directory)
+    }
+
+    fn make(&mut self, mode: u32) -> io::Result<OwnedFd> {
         if self.shared.is_none() {
             let make = if self.has_memory_limit { tmpfs_with_inode_limit } else { tmpfs };
             return make(&format!("{mode:o}"), self.max_bytes);

@@ -10,7 +10,7 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::path::Path;
 use std::sync::Once;
 
-use execd_sys::process::privileges::trim_bounding_set;
+use execd_sys::process::privileges::{CONTAINER_CAPABILITIES, trim_bounding_set};
 use execd_sys::process::raw::fork_sibling;
 use execd_sys::process::{Exec, FILE_CAPABILITIES, ProcessSpec, SHARE_MEMORY, start_child};
 use execd_sys::{IoContext, netlink};
@@ -25,7 +25,8 @@ use crate::config::HOST_NAME;
 pub fn fork(context: &InitContext, share_net: bool, socket: OwnedFd, errors: OwnedFd) -> io::Result<i32> {
     // Trimming once here saves doing it for every workload. Init makes no exec, so it loses nothing.
     static TRIMMED: Once = Once::new();
-    TRIMMED.call_once(|| _ = trim_bounding_set(FILE_CAPABILITIES));
+    let kept = if context.is_container { CONTAINER_CAPABILITIES } else { FILE_CAPABILITIES };
+    TRIMMED.call_once(|| _ = trim_bounding_set(kept));
 
     let mut namespaces = CloneFlags::CLONE_NEWNS
         | CloneFlags::CLONE_NEWPID
@@ -40,6 +41,11 @@ pub fn fork(context: &InitContext, share_net: bool, socket: OwnedFd, errors: Own
         dup2_stdin(socket)?;
         dup2_stderr(errors)?;
         set_up_namespaces(share_net)?;
+        if !context.is_container {
+            rustix::thread::set_no_new_privs(true)?;
+        } else if !share_net {
+            super::container::open_network_to_users()?;
+        }
         super::serve(context)
     };
     std::process::exit(serve().inspect_err(|error| eprintln!("{error}")).is_err().into())
@@ -80,7 +86,6 @@ pub fn run_under(
 /// Does in new namespaces what bubblewrap would have done.
 fn set_up_namespaces(share_net: bool) -> io::Result<()> {
     rustix::system::sethostname(HOST_NAME.as_bytes()).context("set the host name")?;
-    rustix::thread::set_no_new_privs(true)?;
     if share_net { Ok(()) } else { raise_loopback().context("bring up the private network") }
 }
 

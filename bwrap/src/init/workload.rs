@@ -1,36 +1,47 @@
 //! Starts the workload's processes, and takes their privileges away first.
 
+use std::ffi::{CStr, CString};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 
 use execd_sys::IoContext;
 use execd_sys::process::privileges::{
-    Ambient, are_other_ids, keep_capabilities, restore_fd_limit, switch_ids, trim_bounding_set,
+    Ambient, CONTAINER_CAPABILITIES, are_other_ids, keep_capabilities, restore_fd_limit, switch_ids,
+    trim_bounding_set,
 };
 use execd_sys::process::terminal::chown_streams;
 use execd_sys::process::{
-    Exec, FILE_CAPABILITIES, FailurePipe, Identity, ProcessSpec, SHARE_MEMORY, Seccomp, map_own_ids, own_ids,
-    start_child,
+    Credentials, Exec, FILE_CAPABILITIES, FailurePipe, Identity, ProcessSpec, SHARE_MEMORY, Seccomp,
+    SpawnError, map_own_ids, own_ids, start_child,
 };
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::SigSet;
 use nix::unistd::{setfsgid, setfsuid};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 use rustix::process::{
-    DumpableBehavior, WaitId, WaitIdOptions, ioctl_tiocsctty, set_dumpable_behavior, setsid, waitid,
+    DumpableBehavior, Gid, WaitId, WaitIdOptions, fchdir, ioctl_tiocsctty, set_dumpable_behavior, setsid,
+    waitid,
 };
-use rustix::thread::{CapabilitySet, set_thread_groups};
+use rustix::thread::{CapabilitySet, capabilities, set_thread_groups};
 
+use super::context::InitContext;
 use super::mounting::clone_tree;
 use crate::protocol::Setup;
 
+/// What the child reports to have failed at.
+const STEP_OTHER: u8 = 0;
+const STEP_DIRECTORY: u8 = 1;
+
 /// Init keeps only what it needs to mount, switch ids and signal. An overlay copies files up with
 /// the capabilities of whoever mounted it, hence `MKNOD` and `SETFCAP`.
-pub fn drop_unused_capabilities() -> io::Result<()> {
+pub fn drop_unused_capabilities(context: &InitContext) -> io::Result<()> {
     use CapabilitySet as Set;
     let mounting = FILE_CAPABILITIES | Set::SYS_ADMIN | Set::SYS_CHROOT | Set::MKNOD | Set::SETFCAP;
     let wanted = mounting | Set::SETUID | Set::SETGID | Set::SETPCAP | Set::KILL | Set::SYS_PTRACE;
-    Ok(keep_capabilities(wanted, Ambient::Clear)?)
+    let for_workload = if context.is_container { CONTAINER_CAPABILITIES } else { Set::empty() };
+    Ok(keep_capabilities(wanted | for_workload, Ambient::Clear)?)
 }
 
 /// Whether init has no children, in which case the sandbox has no other process.
@@ -41,7 +52,11 @@ fn is_childless() -> bool {
 }
 
 pub struct Workload {
-    identity: Identity,
+    /// Who a process is unless its spec names another user.
+    user: Credentials,
+    is_container: bool,
+    /// What root has, and the most that any process can gain.
+    root_capabilities: CapabilitySet,
     /// A writable `/proc`, if each process needs a user namespace to get its ids from.
     mapping_proc: Option<OwnedFd>,
     procs_files: Vec<OwnedFd>,
@@ -52,15 +67,29 @@ pub struct Workload {
 impl Workload {
     pub fn new(
         setup: &Setup,
-        in_user_namespace: bool,
+        context: &InitContext,
         proc: &OwnedFd,
         procs_files: Vec<OwnedFd>,
     ) -> io::Result<Self> {
-        let identity = setup.config.identity;
-        let mapping_proc =
-            if identity.mapped || in_user_namespace { Some(clone_tree(proc, false)?) } else { None };
+        let config = &setup.config;
+        if config.container != context.is_container {
+            return Err(io::Error::other("the sandbox was started by the isolator of another profile"));
+        }
+        let Identity { uid, gid, mapped } = config.identity;
+        // The processes of a container share init's user namespace if they can, so that one can trace another.
+        let has_ids = !context.in_user_namespace || config.container && !are_other_ids(uid, gid);
+        let mapping_proc = if mapped || !has_ids { Some(clone_tree(proc, false)?) } else { None };
+        let root_capabilities = match (config.container, config.share_net) {
+            (false, _) => FILE_CAPABILITIES,
+            // A raw socket would read the host's traffic.
+            (true, true) => CONTAINER_CAPABILITIES - CapabilitySet::NET_RAW,
+            (true, false) => CONTAINER_CAPABILITIES,
+        };
+        let groups = if config.container { config.groups.clone() } else { Vec::new() };
         Ok(Self {
-            identity,
+            user: Credentials { uid, gid, groups },
+            is_container: config.container,
+            root_capabilities,
             mapping_proc,
             procs_files,
             seccomp: setup.seccomp.clone(),
@@ -70,15 +99,23 @@ impl Workload {
 
     /// The uid and gid that the workload has in init's view.
     pub fn owner(&self) -> (u32, u32) {
+        self.outer_ids(&self.user)
+    }
+
+    fn outer_ids(&self, user: &Credentials) -> (u32, u32) {
         match self.mapping_proc {
             Some(_) => own_ids(),
-            None => (self.identity.uid, self.identity.gid),
+            None => (user.uid, user.gid),
         }
     }
 
     /// Runs `inspect` with the right to read the workload's `/proc` entries. Containers seldom
     /// grant `CAP_SYS_PTRACE`; having the workload's own ids does as well.
     pub fn as_inspector<T>(&self, inspect: impl FnOnce() -> T) -> T {
+        // A container's processes have any ids, and a change of init's own would cost it `CAP_DAC_OVERRIDE`.
+        if self.is_container && has_capability(CapabilitySet::SYS_PTRACE) {
+            return inspect();
+        }
         let (uid, gid) = self.owner();
         let own_gid = setfsgid(gid.into());
         let own_uid = setfsuid(uid.into());
@@ -90,27 +127,51 @@ impl Workload {
         result
     }
 
-    pub fn spawn(&self, mut spec: ProcessSpec) -> io::Result<i32> {
-        let Identity { uid, gid, .. } = self.identity;
-        self.start(&mut spec).context(format_args!("start {:?} as uid {uid} and gid {gid}", spec.program))
+    pub fn spawn(&self, mut spec: ProcessSpec) -> Result<i32, SpawnError> {
+        let user = spec.user.take().unwrap_or_else(|| self.user.clone());
+        let Credentials { uid, gid, .. } = user;
+        let started = self.check_user(&user).and_then(|()| self.start(&mut spec, &user));
+        let error = match started {
+            Ok(Ok(pid)) => return Ok(pid),
+            Ok(Err((STEP_DIRECTORY, error))) => {
+                return Err(SpawnError::Directory(spec.cwd.unwrap_or_default(), error));
+            }
+            Ok(Err((_, error))) | Err(error) => error,
+        };
+        Ok(Err(error).context(format_args!("start {:?} as uid {uid} and gid {gid}", spec.program))?)
     }
 
-    fn start(&self, spec: &mut ProcessSpec) -> io::Result<i32> {
-        chown_streams(&spec.fds, self.owner().0)?;
+    fn check_user(&self, user: &Credentials) -> io::Result<()> {
+        if self.is_container || (user.uid, user.gid) == (self.user.uid, self.user.gid) {
+            return Ok(());
+        }
+        Err(io::Error::other("only a session with the container profile has other users"))
+    }
+
+    /// The inner error is the child's, with the step that failed.
+    fn start(&self, spec: &mut ProcessSpec, user: &Credentials) -> io::Result<Result<i32, (u8, io::Error)>> {
+        chown_streams(&spec.fds, self.outer_ids(user).0)?;
         let has_terminal = spec.has_terminal();
+        let cwd = spec.cwd.as_ref().map(|cwd| CString::new(cwd.as_os_str().as_bytes())).transpose()?;
+        let groups = user.groups.iter().filter(|_| self.is_container);
+        let groups: Vec<_> = groups.copied().map(Gid::from_raw_unchecked).collect();
         let exec = Exec::new(&spec.locate()?, spec)?;
         let terminal = has_terminal.then(|| exec.standard_input());
         let failures = FailurePipe::new()?;
         #[allow(unsafe_code)]
         let mut child = || {
-            let confined = self.confine().and_then(|()| Ok(terminal.map_or(Ok(()), ioctl_tiocsctty)?));
-            let errno = match confined {
-                // SAFETY: this is the child, and the one fd that it uses afterwards, the failure pipe,
-                // is at `FIRST_PRIVATE_FD` or above.
-                Ok(()) => unsafe { exec.run() },
-                Err(error) => Errno::from_io_error(&error).unwrap_or(Errno::INVAL),
-            };
-            failures.send(0, errno);
+            let confined =
+                self.confine(user, &groups).and_then(|()| Ok(terminal.map_or(Ok(()), ioctl_tiocsctty)?));
+            if let Err(error) = confined {
+                return failures.send(STEP_OTHER, Errno::from_io_error(&error).unwrap_or(Errno::INVAL));
+            }
+            // After the change of ids, so that the user's own permissions decide.
+            if let Some(Err(errno)) = cwd.as_deref().map(enter_directory) {
+                return failures.send(STEP_DIRECTORY, errno);
+            }
+            // SAFETY: this is the child, and the one fd that it uses afterwards, the failure pipe,
+            // is at `FIRST_PRIVATE_FD` or above.
+            failures.send(STEP_OTHER, unsafe { exec.run() });
         };
         // The child takes the workload's ids before its exec, so it may have init's own memory
         // only while no workload exists that could reach into it.
@@ -120,12 +181,12 @@ impl Workload {
         let pid = unsafe { start_child(flags, &mut child) }?;
         // The child's change of ids resets this for the memory that it shared.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-        failures.receive().map_or(Ok(pid.as_raw_pid()), |(_, error)| Err(error))
+        Ok(failures.receive().map_or(Ok(pid.as_raw_pid()), Err))
     }
 
     /// Runs in the child. Each step needs a privilege that a later one takes away.
-    fn confine(&self) -> io::Result<()> {
-        let Identity { uid, gid, .. } = self.identity;
+    fn confine(&self, user: &Credentials, groups: &[Gid]) -> io::Result<()> {
+        let Credentials { uid, gid, .. } = *user;
         for procs_file in &self.procs_files {
             rustix::io::write(procs_file, b"0")?;
         }
@@ -134,20 +195,42 @@ impl Workload {
         SigSet::empty().thread_set_mask()?;
         restore_fd_limit(self.fd_limit)?;
 
-        let (outer_uid, outer_gid) = self.owner();
-        let cleared = set_thread_groups(&[]);
+        let (outer_uid, outer_gid) = self.outer_ids(user);
+        // In a namespace of its own, a process has no group but its one gid.
+        let grouped = set_thread_groups(if self.mapping_proc.is_some() { &[] } else { groups });
         if let Some(proc) = &self.mapping_proc {
             unshare(CloneFlags::CLONE_NEWUSER)?;
             map_own_ids(proc, (uid, outer_uid), (gid, outer_gid))?;
         } else if are_other_ids(uid, gid) {
-            cleared?;
+            grouped?;
         }
 
-        let kept = if uid == 0 { FILE_CAPABILITIES } else { CapabilitySet::empty() };
+        let kept = if uid == 0 { self.root_capabilities } else { CapabilitySet::empty() };
+        if self.is_container {
+            // Without `no_new_privs`, only the bounding set keeps root from regaining everything at exec.
+            if !has_capability(CapabilitySet::SETPCAP) {
+                return Err(Errno::PERM.into());
+            }
+            trim_bounding_set(self.root_capabilities)?;
+            // Likewise, the filter can be loaded only with `CAP_SYS_ADMIN`.
+            self.seccomp.apply()?;
+            switch_ids(uid, gid)?;
+            return Ok(keep_capabilities(kept, Ambient::Clear)?);
+        }
         trim_bounding_set(kept)?;
         switch_ids(uid, gid)?;
         keep_capabilities(kept, Ambient::Clear)?;
         // Last, because it forbids calls that the steps above make.
         Ok(self.seccomp.apply()?)
     }
+}
+
+fn has_capability(capability: CapabilitySet) -> bool {
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(capability))
+}
+
+/// The child still has init's fds, so a path through `/proc/self/fd` must not be followed.
+fn enter_directory(path: &CStr) -> Result<(), Errno> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    fchdir(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?)
 }

@@ -23,7 +23,10 @@ pub fn get(app: Arc<App>) -> Response {
         isolator: isolator.map(Into::into),
         version,
         message: Some(found.shortcomings().join("; ")).filter(|message| !message.is_empty()),
-        profiles: vec![Profile::Strict, Profile::Balanced],
+        profiles: [Profile::Strict, Profile::Balanced]
+            .into_iter()
+            .chain(settings.allow_container_profile.then_some(Profile::Container))
+            .collect(),
         setpriv_available: found.setpriv.is_ok(),
         userns_available: found.userns.is_ok(),
         setpriv_net_available: found.setpriv_net.is_ok(),

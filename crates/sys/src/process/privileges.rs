@@ -15,6 +15,18 @@ use rustix::thread::{
     set_thread_res_gid, set_thread_res_uid,
 };
 
+/// Docker's default capabilities, less `MKNOD`: no device cgroup limits what a node would open.
+pub const CONTAINER_CAPABILITIES: CapabilitySet = super::FILE_CAPABILITIES
+    .union(CapabilitySet::AUDIT_WRITE)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::NET_RAW)
+    .union(CapabilitySet::SETFCAP)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETPCAP)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SYS_CHROOT);
+
 /// Goes back to the soft limit that [`crate::fd::raise_fd_limit`] returned.
 pub fn restore_fd_limit(original: Option<u64>) -> Result<(), Errno> {
     setrlimit(Resource::Nofile, Rlimit { current: original, ..getrlimit(Resource::Nofile) })

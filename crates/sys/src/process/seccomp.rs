@@ -1,5 +1,7 @@
 //! The system calls that a workload may not make.
 
+mod allow_list;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::path::Path;
@@ -45,6 +47,8 @@ const IF_AT_LEAST: u16 = 0x35;
 pub struct Seccomp {
     filters: Vec<Vec<Instruction>>,
     profile_sha256: Option<String>,
+    /// Whether loading leaves `no_new_privs` unset, which takes `CAP_SYS_ADMIN`.
+    allows_setuid: bool,
 }
 
 impl Seccomp {
@@ -58,7 +62,7 @@ impl Seccomp {
             tracing::warn!(?name, "seccomp_deny names a system call that is unknown here; skipping it");
         }
         let deny_list = compile(names).map_err(io::Error::other).context("compile the seccomp deny list")?;
-        Ok(Self { filters: vec![deny_list], profile_sha256: None })
+        Ok(Self { filters: vec![deny_list], profile_sha256: None, allows_setuid: false })
     }
 
     /// The deny list, and the filter at `profile` if there is one.
@@ -71,9 +75,17 @@ impl Seccomp {
                 let (filter, hash) = read.and_then(load).context(format_args!("load {profile:?}"))?;
                 let profile_sha256 = Some(hash.iter().map(|byte| format!("{byte:02x}")).collect());
                 // The deny list goes last: it forbids loading another filter.
-                Ok(Self { filters: [vec![filter], deny_list.filters].concat(), profile_sha256 })
+                Ok(Self { filters: [vec![filter], deny_list.filters].concat(), profile_sha256, ..deny_list })
             }
         }
+    }
+
+    /// The filters of the container profile: Docker's allow list, less `deny`, in place of the deny list.
+    pub fn for_containers(&self, deny: Option<&[String]>) -> Self {
+        let mut filters = self.filters.clone();
+        filters.pop();
+        filters.push(allow_list::compile(deny.unwrap_or_default()));
+        Self { filters, profile_sha256: self.profile_sha256.clone(), allows_setuid: true }
     }
 
     pub fn profile_sha256(&self) -> Option<&str> {
@@ -82,7 +94,9 @@ impl Seccomp {
 
     /// Confines the calling thread and its future children. It makes only system calls.
     pub fn apply(&self) -> Result<(), Errno> {
-        set_no_new_privs(true)?;
+        if !self.allows_setuid {
+            set_no_new_privs(true)?;
+        }
         self.filters.iter().try_for_each(|filter| load_filter(filter))
     }
 

@@ -15,7 +15,7 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 
 pub type Environment = BTreeMap<OsString, OsString>;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Credentials {
     pub uid: u32,
     pub gid: u32,
@@ -24,8 +24,6 @@ pub struct Credentials {
 
 /// A process to start. It leads a new session and process group, and has default signal
 /// dispositions and the fd limit that the daemon started with.
-///
-/// The skipped fields do not reach a sandbox's init as data: the daemon deals with them first.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ProcessSpec {
     /// A bare name is looked for on the `PATH` of `env`. A relative path starts at `cwd`.
@@ -33,10 +31,8 @@ pub struct ProcessSpec {
     /// With the program's name first.
     pub argv: Vec<OsString>,
     pub env: Environment,
-    #[serde(skip)]
     pub cwd: Option<PathBuf>,
-    /// `None` means the executor's own user. A sandbox has no other.
-    #[serde(skip)]
+    /// `None` means the executor's own user. A sandbox has others only in the container profile.
     pub user: Option<Credentials>,
     /// Each fd gets its number, which is below 64. Standard streams that are not here are `/dev/null`.
     /// A terminal on standard input becomes the controlling terminal.

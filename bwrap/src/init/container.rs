@@ -1,0 +1,116 @@
+//! `/proc`, `/sys`, `/dev` and the network settings of the container profile, which follow Docker's.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::path::Path;
+
+use execd_sys::IoContext;
+use execd_sys::fd::fd_path;
+use execd_sys::fs::set_mount_flags;
+use rustix::io::Errno;
+use rustix::mount::{UnmountFlags, unmount};
+
+use super::attach::mask;
+use super::mounting::{clone_tree, new_filesystem, open_exact, place, place_on, set_read_only};
+use crate::fork_server::make_devices;
+
+/// These describe the host, or other users' work.
+const MASKED: [&str; 12] = [
+    "/proc/acpi",
+    "/proc/asound",
+    "/proc/interrupts",
+    "/proc/kcore",
+    "/proc/keys",
+    "/proc/latency_stats",
+    "/proc/sched_debug",
+    "/proc/scsi",
+    "/proc/timer_list",
+    "/proc/timer_stats",
+    "/sys/devices/virtual/powercap",
+    "/sys/firmware",
+];
+
+/// `proc` is the sandbox's own `/proc`, read-only so far. This comes before anything is mounted in `/dev`.
+pub fn mount_kernel_files(proc: &OwnedFd) -> io::Result<()> {
+    mount_sys().context("mount /sys")?;
+    for path in MASKED {
+        let cover = mask(Path::new(path)).context(format_args!("hide {path}"))?;
+        cover.iter().try_for_each(|cover| set_read_only(cover, false))?;
+    }
+    open_process_directories(proc).context("make /proc writable for the workload's processes")?;
+    mount_dev().context("mount /dev")
+}
+
+/// Makes `/proc` writable but for what it holds now: init's directory and the kernel's files. Docker
+/// protects only a few of those, though a `chmod` or `chown` of any would apply to the whole host.
+fn open_process_directories(proc: &OwnedFd) -> io::Result<()> {
+    for entry in fs::read_dir("/proc")? {
+        let entry = entry?;
+        let path = entry.path();
+        if !entry.file_type()?.is_symlink() && !MASKED.iter().any(|masked| path == Path::new(masked)) {
+            cover_with_itself(&path)?;
+        }
+    }
+    set_mount_flags(proc, 0, libc::MOUNT_ATTR_RDONLY, false)
+}
+
+fn cover_with_itself(path: &Path) -> io::Result<()> {
+    let point = open_exact(path)?;
+    place_on(clone_tree(&point, false)?, &point)
+}
+
+/// A new sysfs lists the sandbox's own network, and lacks what the host has mounted in it, such as debugfs.
+fn mount_sys() -> io::Result<()> {
+    let sys = match new_filesystem("sysfs", &[]) {
+        // Without root, only a network's owner may mount one. The host's is read-only, and the
+        // workload may read no more of it than the daemon's user.
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::PERM) => return Ok(()),
+        made => made?,
+    };
+    set_mount_flags(&sys, libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOEXEC, 0, false)?;
+    // Runtimes read their memory and CPU limits there.
+    let path = Path::new("/sys/fs/cgroup");
+    let cgroups = open_exact(path).ok().map(|cgroups| clone_tree(cgroups, true)).transpose()?;
+    // In a user namespace the host's mounts cannot be removed, only covered.
+    let _ = unmount("/sys", UnmountFlags::DETACH);
+    match open_exact(Path::new("/sys")) {
+        // The smallest hosts have none.
+        Err(Errno::NOENT) => return Ok(()),
+        point => place_on(sys, point?)?,
+    }
+    cgroups.iter().try_for_each(|cgroups| place(cgroups, path))
+}
+
+/// Root may add to a container's `/dev`, as a syslog daemon does.
+fn mount_dev() -> io::Result<()> {
+    let (devices, binds) = make_devices()?;
+    unmount("/dev", UnmountFlags::DETACH)?;
+    place(&devices, Path::new("/dev"))?;
+    for (name, device) in binds {
+        place(&device, &Path::new("/dev").join(name))?;
+    }
+    // Init opens this for the processes that it starts. A mount point cannot be replaced by a symlink.
+    cover_with_itself(Path::new("/dev/null"))?;
+    match new_filesystem("mqueue", &[]) {
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::NODEV) => Ok(()),
+        queues => place(&queues?, Path::new("/dev/mqueue")),
+    }
+}
+
+/// Lets every user of a private network bind low ports and ping. It takes `CAP_NET_ADMIN`.
+pub fn open_network_to_users() -> io::Result<()> {
+    let proc = new_filesystem("proc", &[]).context("mount a new /proc")?;
+    let set = |name: &str, value: &str| fs::write(fd_path(&proc).join("sys/net/ipv4").join(name), value);
+    set("ip_unprivileged_port_start", "0").context("open the low ports")?;
+    // In a user namespace, both ends must be mapped, and to ids in the same order.
+    set("ping_group_range", "0 2147483647").or_else(|_| set("ping_group_range", "0 0")).context("allow ping")
+}
+
+/// Keeps a container's other users away from the files through which the daemon drives the shells of `uid`.
+/// The group stays the daemon's.
+pub fn reserve_for(spool: &OwnedFd, uid: u32) -> io::Result<()> {
+    chown(fd_path(spool), Some(uid), None)?;
+    fs::set_permissions(fd_path(spool), Permissions::from_mode(0o770))
+}
