@@ -174,7 +174,9 @@ impl Actor for CommandActor {
             Ending::Stopped(StopReason::Interrupted) => running.stop(INTERRUPT_GRACE).await,
             Ending::Stopped(_) => running.stop(Duration::ZERO).await,
             Ending::Terminated => running.stop(SHUTDOWN_GRACE).await,
-            _ if running.command.background => running.executor.kill_group(&running.process),
+            _ if running.command.background => {
+                running.executor.stop(&running.process, StopScope::HangUp).await
+            }
             _ => {}
         }
         crate::host_writes::record_anywhere();

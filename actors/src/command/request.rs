@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use execd_bwrap::Root;
 use execd_shell::env::{self, MAX_STRING_BYTES};
+use execd_sys::process::host::inherited_environment;
 use execd_sys::process::{Credentials, Executor, Process, ProcessSpec, SpawnError, own_ids};
-use nix::unistd::{Gid, getgrouplist};
+use nix::unistd::{Gid, User, getgrouplist};
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
 use tokio::net::unix::pipe;
 
@@ -80,7 +81,12 @@ impl CommandRequest {
         envs_file: &Path,
     ) -> Result<io::Result<Started>, Error> {
         self.check().map_err(|flaw| Error::Invalid(flaw.into()))?;
-        let mut spec = ProcessSpec { env: env::load(envs_file), ..ProcessSpec::default() };
+        let account = self.user.and_then(|(uid, _)| Root::Host.account(uid));
+        let mut inherited = inherited_environment();
+        if self.user.is_some_and(|(uid, _)| uid != own_ids().0) {
+            env::set_account(&mut inherited, account.as_ref());
+        }
+        let mut spec = ProcessSpec { env: env::load_over(inherited, envs_file), ..ProcessSpec::default() };
         env::overlay(&mut spec.env, &self.envs)?;
         if let Some(cwd) = &self.cwd {
             let cwd = std::path::absolute(Path::new(".").join(env::expand_directory(cwd, &spec.env)?))?;
@@ -91,7 +97,7 @@ impl CommandRequest {
             spec.env.insert("PWD".into(), cwd.clone().into());
             spec.cwd = Some(cwd);
         }
-        spec.user = self.user.and_then(|(uid, gid)| credentials(uid, gid));
+        spec.user = self.user.and_then(|(uid, gid)| credentials(uid, gid, account));
         match self.invocation {
             Invocation::Shell(code) => run_in_shell(&mut spec, shell, code)?,
             Invocation::Argv(words) => {
@@ -132,12 +138,11 @@ fn run_in_shell(spec: &mut ProcessSpec, shell: &Path, mut code: String) -> io::R
 }
 
 /// The ids and groups to switch to. `None` if an unprivileged daemon is asked for its own ids.
-fn credentials(uid: u32, gid: Option<u32>) -> Option<Credentials> {
+fn credentials(uid: u32, gid: Option<u32>, account: Option<User>) -> Option<Credentials> {
     let (own_uid, own_gid) = own_ids();
     if own_uid != 0 && uid == own_uid && gid.is_none_or(|gid| gid == own_gid) {
         return None;
     }
-    let account = Root::Host.account(uid);
     // Never the daemon's group, which is often root's.
     let gid = gid.or(account.as_ref().map(|account| account.gid.as_raw())).unwrap_or(uid);
     let groups =

@@ -57,8 +57,11 @@ pub fn unix_milliseconds() -> u64 {
 pub enum Encoding {
     /// One event for each line. Bytes that are not UTF-8 become U+FFFD.
     #[default]
-    #[serde(rename = "utf-8", alias = "utf8", alias = "text")]
+    #[serde(rename = "text")]
     Text,
+    /// Text as it comes, cut only between characters.
+    #[serde(rename = "utf-8", alias = "utf8")]
+    Utf8,
     /// The exact bytes, as they come.
     #[serde(rename = "base64")]
     Base64,
@@ -72,7 +75,7 @@ impl JsonSchema for Encoding {
 
     fn json_schema(_: &mut SchemaGenerator) -> Schema {
         json_schema!({
-            "description": "Lines of text by default. `base64` gives the exact bytes, in chunks",
+            "description": "`text`, the default, gives lines. `utf-8` gives text as it comes, and `base64` the exact bytes",
             "enum": ["utf-8", "utf8", "text", "base64"],
         })
     }

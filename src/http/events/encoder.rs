@@ -24,6 +24,8 @@ pub struct OutputEncoder {
 
 impl OutputEncoder {
     pub fn new(frames: Frames, encoding: Encoding, line_endings: LineEndings) -> Self {
+        // Text that is not cut into lines has no endings to strip.
+        let line_endings = if encoding == Encoding::Text { line_endings } else { LineEndings::Keep };
         Self {
             frames,
             encoding,
@@ -33,13 +35,6 @@ impl OutputEncoder {
             unframed: Bytes::new(),
             unframed_is_stderr: false,
         }
-    }
-
-    /// Makes a lone `\r` end a line too.
-    pub fn cutting_at_returns(mut self) -> Self {
-        self.stdout.cuts_at_return = true;
-        self.stderr.cuts_at_return = true;
-        self
     }
 
     /// Takes the next output, once all before it is framed.
@@ -68,6 +63,13 @@ impl OutputEncoder {
                     splitter.push_line(&mut rest, |line| framed = write(line));
                 }
             }
+            Encoding::Utf8 => {
+                let mut write = self.frames.texts(kind, self.line_endings);
+                let mut framed = 0;
+                while !rest.is_empty() && framed < BATCH_BYTES {
+                    splitter.push_text(&mut rest, |text| framed = write(text));
+                }
+            }
             Encoding::Base64 => {
                 let (bytes, later) = rest.split_at(rest.len().min(BATCH_BYTES));
                 rest = later;
@@ -94,6 +96,19 @@ impl OutputEncoder {
 
     pub(super) fn finish(&mut self) {
         self.flush_lines(|splitter, emit| splitter.finish(emit));
+    }
+
+    /// Whether a line that ends in `\r` waits to see if `\n` follows.
+    pub(super) fn holds_return(&self) -> bool {
+        self.stdout.holds_return() || self.stderr.holds_return()
+    }
+
+    pub(super) fn flush_returns(&mut self) {
+        self.flush_lines(|splitter, emit| {
+            if splitter.holds_return() {
+                splitter.finish(emit);
+            }
+        });
     }
 
     pub(super) fn flush_long_lines(&mut self) {

@@ -1,4 +1,4 @@
-//! Cuts a byte stream into lines.
+//! Cuts a byte stream into lines, or into pieces of whole characters.
 
 /// A longer line goes out in pieces. Even with every byte escaped, a piece stays under the 4 MiB
 /// that Go clients accept.
@@ -9,19 +9,15 @@ const LONG_LINE_BYTES: usize = 4 << 10;
 const FLUSHED_PIECE_BYTES: usize = 16 << 10;
 
 /// Holds back an unfinished line, since clients put a newline after any event that lacks one.
+/// A lone `\r` ends a line too, so that a progress bar streams.
 #[derive(Default)]
 pub struct LineSplitter {
     unfinished: Vec<u8>,
-    /// Whether a lone `\r` ends a line too, so that a progress bar streams.
-    pub cuts_at_return: bool,
 }
 
 impl LineSplitter {
     /// The index of the first line's last byte. A final `\r` waits to see if `\n` follows.
-    fn line_end(&self, bytes: &[u8]) -> Option<usize> {
-        if !self.cuts_at_return {
-            return memchr::memchr(b'\n', bytes);
-        }
+    fn line_end(bytes: &[u8]) -> Option<usize> {
         let end = memchr::memchr2(b'\n', b'\r', bytes)?;
         match bytes[end..] {
             [b'\r'] => None,
@@ -32,11 +28,11 @@ impl LineSplitter {
 
     /// Takes the first line off `bytes`, which is not empty, and gives it to `emit` if it is complete.
     pub fn push_line(&mut self, bytes: &mut &[u8], mut emit: impl FnMut(&[u8])) {
-        if self.cuts_at_return && self.unfinished.ends_with(b"\r") && bytes[0] != b'\n' {
+        if self.holds_return() && bytes[0] != b'\n' {
             self.finish(&mut emit);
         }
         let room = &bytes[..bytes.len().min(MAX_LINE_BYTES - self.unfinished.len())];
-        let end = self.line_end(room);
+        let end = Self::line_end(room);
         let (piece, rest) = bytes.split_at(end.map_or(room.len(), |end| end + 1));
         *bytes = rest;
         if end.is_some() && self.unfinished.is_empty() {
@@ -49,6 +45,25 @@ impl LineSplitter {
         } else if self.unfinished.len() == MAX_LINE_BYTES {
             self.emit_piece(MAX_LINE_BYTES, emit);
         }
+    }
+
+    /// Takes a piece off `bytes`, and gives `emit` all of it but an incomplete last character.
+    pub fn push_text(&mut self, bytes: &mut &[u8], mut emit: impl FnMut(&[u8])) {
+        let (piece, rest) = bytes.split_at(bytes.len().min(FLUSHED_PIECE_BYTES));
+        *bytes = rest;
+        self.unfinished.extend_from_slice(piece);
+        let last = last_character_start(&self.unfinished);
+        let is_incomplete =
+            str::from_utf8(&self.unfinished[last..]).is_err_and(|error| error.error_len().is_none());
+        let whole = if is_incomplete { last } else { self.unfinished.len() };
+        if whole > 0 {
+            emit(&self.unfinished[..whole]);
+            self.unfinished.drain(..whole);
+        }
+    }
+
+    pub fn holds_return(&self) -> bool {
+        self.unfinished.ends_with(b"\r")
     }
 
     fn emit_piece(&mut self, max_bytes: usize, mut emit: impl FnMut(&[u8])) {
@@ -84,7 +99,10 @@ impl LineSplitter {
 
 /// A place to cut `bytes`, near its end, that splits no UTF-8 character.
 fn last_character_start(bytes: &[u8]) -> usize {
-    (bytes.len() - 4..bytes.len()).rev().find(|index| bytes[*index] & 0xc0 != 0x80).unwrap_or(bytes.len())
+    (bytes.len().saturating_sub(4)..bytes.len())
+        .rev()
+        .find(|index| bytes[*index] & 0xc0 != 0x80)
+        .unwrap_or(bytes.len())
 }
 
 #[cfg(test)]
@@ -113,6 +131,21 @@ mod tests {
             assert_eq!(pieces[..3], ["a\n", "\n", "b\r\n"]);
             assert!(pieces.iter().all(|piece| piece.len() <= MAX_LINE_BYTES));
             assert_eq!(pieces.concat(), text);
+        }
+    }
+
+    #[test]
+    fn text_is_held_back_only_inside_a_character() {
+        let bytes = ["a\r€😀é".as_bytes(), b"\xff\x80\xe2b\xe2\x82"].concat();
+        for chunk_bytes in 1..=bytes.len() {
+            let mut splitter = LineSplitter::default();
+            let mut text = String::new();
+            for mut chunk in bytes.chunks(chunk_bytes) {
+                splitter.push_text(&mut chunk, |piece| text += &String::from_utf8_lossy(piece));
+            }
+            assert_eq!(text, "a\r€😀é\u{fffd}\u{fffd}\u{fffd}b");
+            splitter.finish(|piece| text += &String::from_utf8_lossy(piece));
+            assert_eq!(text, String::from_utf8_lossy(&bytes));
         }
     }
 }

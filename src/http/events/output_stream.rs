@@ -3,12 +3,13 @@
 use std::future::poll_fn;
 use std::sync::LazyLock;
 use std::task::Poll;
+use std::time::Duration;
 
 use execd_budget::{Reservation, STREAMS};
 use execd_shell::{Outcome, Output, OutputEvent};
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
-use tokio::time::Interval;
+use tokio::time::{Interval, sleep};
 
 use super::encoder::OutputEncoder;
 
@@ -16,6 +17,8 @@ use super::encoder::OutputEncoder;
 const BULK_BYTES: usize = 1 << 10;
 /// Of tokio's 128 units of work between two yields, what one turn at framing counts for.
 const WORK_UNITS_PER_TURN: usize = 8;
+/// How long a line that ends in `\r` waits for a `\n`. A writer's buffer can end between the two.
+const RETURN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Framing short lines takes far longer than writing them, so a session with little CPU could keep every
 /// runtime thread busy. Streams take turns at it instead, and leave one thread to all other requests.
@@ -102,6 +105,7 @@ impl<S: OutputSource> OutputStream<S> {
         // wake-up, because thousands of quiet streams may all get output at once.
         let is_full = STREAMS.is_full();
         let has_filled = poll_fn(|_| if STREAMS.is_full() { Poll::Ready(()) } else { Poll::Pending });
+        let holds_return = self.encoder.holds_return();
         tokio::select! {
             biased;
             _ = self.pings.tick() => {
@@ -119,6 +123,7 @@ impl<S: OutputSource> OutputStream<S> {
                 }
                 None => return Some(OutputEnd::Expired),
             },
+            () = async { sleep(RETURN_TIMEOUT).await }, if holds_return && !is_full => self.encoder.flush_returns(),
         }
         None
     }

@@ -158,9 +158,7 @@ fn follow(
     follower: OutputReader,
     encoder: OutputEncoder,
 ) -> Response {
-    output_stream(init, follower, encoder.cutting_at_returns(), move |ended| {
-        outcome::command_event(&command, &ended)
-    })
+    output_stream(init, follower, encoder, move |ended| outcome::command_event(&command, &ended))
 }
 
 /// In OpenSandbox the status for an unknown id differs by route, so the caller gives the `error`.

@@ -128,23 +128,29 @@ fn a_child_inherits_none_of_the_daemons_process_state() {
 }
 
 #[test]
-fn a_uid_brings_its_accounts_groups() {
+fn a_uid_brings_its_accounts_groups_and_home() {
     let prelude = "echo 'tester:x:4321:4322::/none:/bin/sh' | cat /etc/passwd - >passwd; mount --bind passwd /etc/passwd
         echo 'extra:x:4323:tester' | cat /etc/group - >group; mount --bind group /etc/group";
-    let daemon = HostDaemon(Daemon::builder().prelude(prelude).start());
+    let daemon =
+        HostDaemon(Daemon::builder().prelude(prelude).env("USER", "root").env("LOGNAME", "root").start());
     let cases = [
-        (json!(4321), json!(null), "4321 4322 4323"),
-        (json!(4321), json!(7), "4321 7 4322 4323"),
-        (json!(UNPRIVILEGED), json!(null), "54321 54321"),
+        (json!(4321), json!(null), "4321 4322 4323 /none tester tester"),
+        (json!(4321), json!(7), "4321 7 4322 4323 /none tester tester"),
+        (json!(UNPRIVILEGED), json!(null), "54321 54321 /"),
     ];
     for (uid, gid, ids) in cases {
-        let code = "echo $(id -u; id -G) $HOME >/dev/stdout; grep CapEff /proc/self/status";
+        let code = "echo $(id -u; id -G) $HOME $USER $LOGNAME >/dev/stdout; grep CapEff /proc/self/status";
         let run = daemon.stream("/command", json!({ "command": code, "uid": uid, "gid": gid })).finish();
-        assert_eq!(
-            run.stdout(),
-            format!("{ids} {}\nCapEff:\t0000000000000000\n", daemon.path("home").display())
-        );
+        assert_eq!(run.stdout(), format!("{ids}\nCapEff:\t0000000000000000\n"));
     }
+    let home = |uid: u32, envs: Value| {
+        daemon
+            .stream("/command", json!({ "command": "echo $HOME", "uid": uid, "envs": envs }))
+            .finish()
+            .stdout()
+    };
+    assert_eq!(home(4321, json!({ "HOME": "/given" })), "/given\n");
+    assert_eq!(home(0, json!({})), format!("{}\n", daemon.path("home").display()));
     assert_eq!(daemon.session("").0.ok("echo still isolating"), "still isolating\n");
 }
 
@@ -215,6 +221,27 @@ fn a_background_command_is_followed_by_status_and_byte_cursor() {
 
     let id = runner.start(json!({ "command": "sleep 302", "background": true, "timeout": 50 })).id();
     assert_eq!(finished(&daemon, &id)["error"], "signal: killed");
+}
+
+#[test]
+fn only_a_job_that_ignores_sighup_outlives_a_background_command() {
+    let daemon = HostDaemon::start();
+    let runner = daemon.runner(Route::Command);
+    runner.ok("mkfifo go");
+    // The shell exits before `nohup` has been loaded.
+    let code = "sleep 301 & cd . && nohup sh -c 'echo early; read x <go; echo late && touch survived' &";
+    for _ in 0..5 {
+        let id = runner.start(json!({ "command": code, "background": true })).id();
+        assert_eq!(finished(&daemon, &id)["exit_code"], 0);
+        runner.ok("timeout 50 sh -c 'echo >go'");
+        eventually("the job goes on", || fs::remove_file(runner.directory.join("survived")).is_ok());
+    }
+    eventually("the other jobs are gone", || runner.sleepers().is_empty());
+
+    runner.start(json!({ "command": "while :; do :; done & echo $! >pid", "background": true })).finish();
+    eventually("a busy job is gone too", || {
+        runner.result("test -s pid && ! grep -s ') R' /proc/$(cat pid)/stat").0 == 0
+    });
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn a_stream_resumes_from_any_event_without_loss_or_repeats() {
 
 #[test]
 fn a_carriage_return_ends_a_commands_line() {
-    let code = r"printf '1%%\r2%%\r'; sleep .1; printf 'a\r'; sleep .1; printf '\n\nb\r\nc'";
+    let code = r"printf '1%%\r2%%\r'; printf 'a\r'; printf '\n\nb\r\nc'";
     let kept = ["1%\r", "2%\r", "a\r\n", "\n", "b\r\n", "c"];
     for (endings, expected) in [("keep", kept), ("strip", ["1%", "2%", "a", "\n", "b", "c"])] {
         let daemon = Daemon::builder().args(["--line-endings", endings]).start_with(Shell::Bash);
@@ -63,6 +63,26 @@ fn a_carriage_return_ends_a_commands_line() {
             resume(&daemon, run.texts("init")[0], after.unwrap()).finish().texts("stdout"),
             expected[3..]
         );
+    }
+}
+
+#[test]
+fn progress_and_prompts_arrive_while_the_program_waits() {
+    let daemon = Daemon::builder().args(["--line-endings", "strip"]).start_with(Shell::Bash);
+    for route in [Route::Command, Route::Session, Route::Isolated] {
+        let runner = daemon.runner(route);
+        runner.ok("mkfifo go");
+        let mut events = runner.start(json!({ "command": r"printf '10%%\r20%%\r'; read <go" }));
+        assert_eq!([events.next_line(), events.next_line()], ["10%", "20%"]);
+        runner.ok("echo >go");
+        assert_eq!(events.finish().exit_code(), 0);
+
+        // The prompt ends inside a character.
+        let code = r"printf 'Go on? \342\202'; read <go; printf '\254\r\n\377\n\342'";
+        let mut events = runner.start(json!({ "command": code, "encoding": "utf-8" }));
+        assert_eq!(events.next_line(), "Go on? ");
+        runner.ok("echo >go");
+        assert_eq!(events.finish().stdout(), "€\r\n\u{fffd}\n\u{fffd}");
     }
 }
 

@@ -3,10 +3,9 @@
 
 use execd::LineSplitter;
 
-fn split<'a>(chunks: impl Iterator<Item = &'a [u8]>, cuts_at_return: bool) -> Vec<Vec<u8>> {
+fn split<'a>(chunks: impl Iterator<Item = &'a [u8]>) -> Vec<Vec<u8>> {
     let mut splitter = LineSplitter::default();
     let mut lines = Vec::new();
-    splitter.cuts_at_return = cuts_at_return;
     for mut chunk in chunks {
         while !chunk.is_empty() {
             splitter.push_line(&mut chunk, |line| lines.push(line.to_vec()));
@@ -16,13 +15,13 @@ fn split<'a>(chunks: impl Iterator<Item = &'a [u8]>, cuts_at_return: bool) -> Ve
     lines
 }
 
-libfuzzer_sys::fuzz_target!(|input: (bool, u8, u8, &[u8])| {
-    let (cuts_at_return, chunk_bytes, shortfall, bytes) = input;
+libfuzzer_sys::fuzz_target!(|input: (u8, u8, &[u8])| {
+    let (chunk_bytes, shortfall, bytes) = input;
     // Some inputs follow an unfinished line that is nearly as long as one can be.
     let long = vec![b'x'; if shortfall < 8 { (512 << 10) - usize::from(shortfall) } else { 0 }];
     let chunks = std::iter::once(&long[..]).chain(bytes.chunks(usize::from(chunk_bytes) + 1));
-    let lines = split(chunks, cuts_at_return);
+    let lines = split(chunks);
     let whole = [&long, bytes].concat();
     assert!(lines.concat() == whole && lines.iter().all(|line| (1..=512 << 10).contains(&line.len())));
-    assert!(lines == split(std::iter::once(&whole[..]), cuts_at_return));
+    assert!(lines == split(std::iter::once(&whole[..])));
 });

@@ -24,7 +24,22 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 ///
 /// A bad file only logs a warning, because commands must still run in order to repair it.
 pub fn load(file: &Path) -> Environment {
-    let mut variables = inherited_environment();
+    load_over(inherited_environment(), file)
+}
+
+/// Replaces the variables that say who the user is. Without an `account`, the home is `/`, as in Docker.
+pub fn set_account(variables: &mut Environment, account: Option<&User>) {
+    variables.insert("HOME".into(), account.map_or("/".into(), |account| account.dir.clone().into()));
+    for name in ["USER", "LOGNAME"] {
+        match account {
+            Some(account) => variables.insert(name.into(), account.name.clone().into()),
+            None => variables.remove(OsStr::new(name)),
+        };
+    }
+}
+
+/// As `load`, with `variables` in place of the daemon's.
+pub fn load_over(mut variables: Environment, file: &Path) -> Environment {
     variables.insert("EXECD_ENVS".into(), file.into());
     match read(file) {
         Ok(text) => variables.extend(parse(&text, &variables)),

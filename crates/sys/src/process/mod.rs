@@ -3,6 +3,7 @@
 mod exec;
 mod executor;
 mod handle;
+mod hang_up;
 pub mod host;
 mod identity;
 pub mod privileges;

@@ -9,6 +9,7 @@ use procfs::process::{Process, Stat};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde::{Deserialize, Serialize};
 
+use super::hang_up::HangUp;
 use super::run_processes::RunProcesses;
 use super::table::{GRACE, SIGNAL_TIMEOUT, all, thread_states};
 use super::tag::Tag;
@@ -20,6 +21,8 @@ pub enum StopScope {
     Run(Tag),
     /// All that are in the leader's Unix session. With no `grace`, the first signal is SIGKILL.
     Session { grace: Duration },
+    /// The process group of a leader that has exited gets SIGHUP and nothing more, so `nohup` protects a job.
+    HangUp,
 }
 
 /// In init, the processes that it has started. On the host it is `None`.
@@ -27,7 +30,14 @@ type Spawned<'a> = Option<&'a HashSet<i32>>;
 /// Lists the processes to stop that have not exited yet.
 type Scan = Box<dyn FnMut(Spawned) -> Vec<Stat>>;
 
-pub struct Stop {
+pub struct Stop(Method);
+
+enum Method {
+    Terminate(Termination),
+    HangUp(HangUp),
+}
+
+struct Termination {
     scan: Scan,
     began: Instant,
     grace: Duration,
@@ -46,6 +56,7 @@ impl Stop {
                 let scan = scan_for(move |_, stat| stat.session == leader);
                 Self::terminate(scan, grace, Some(leader), spawned)
             }
+            StopScope::HangUp => Self(Method::HangUp(HangUp::new(leader))),
         }
     }
 
@@ -64,17 +75,30 @@ impl Stop {
             members.retain(|member| member.pgrp != group);
         }
         signal_each(&members, &[Signal::TERM, Signal::CONT]);
-        Self { scan, began, grace }
+        Self(Method::Terminate(Termination { scan, began, grace }))
     }
 
-    /// When the grace period ends.
+    /// When the grace period ends. From then on, `advance` must be called even if no child exits.
     pub fn kill_time(&self) -> Instant {
-        self.began + self.grace
+        match &self.0 {
+            Method::Terminate(termination) => termination.began + termination.grace,
+            Method::HangUp(hang_up) => hang_up.began,
+        }
     }
 
+    /// Sends the signals that are due. Returns true when there is nothing more to do.
+    pub fn advance(&mut self, spawned: Spawned) -> bool {
+        match &mut self.0 {
+            Method::Terminate(termination) => termination.advance(spawned),
+            Method::HangUp(hang_up) => hang_up.advance(),
+        }
+    }
+}
+
+impl Termination {
     /// Kills the processes that have outlasted the grace period. Returns true when none is left, or
     /// when those that are left have outlasted SIGKILL too.
-    pub fn advance(&mut self, spawned: Spawned) -> bool {
+    fn advance(&mut self, spawned: Spawned) -> bool {
         let members = (self.scan)(spawned);
         let overdue = self.began.elapsed().checked_sub(self.grace);
         if overdue.is_some() {
