@@ -70,14 +70,18 @@ impl Sessions {
     }
 
     /// Makes `count` sessions, or none, from a checkpoint of `parent` or else from its present state.
+    /// `spec` comes from `spec::for_fork`.
     pub async fn fork(
         self: &Arc<Self>,
         parent: Session,
+        spec: SessionSpec,
         checkpoint: Option<String>,
         count: usize,
     ) -> Result<Vec<Session>, Error> {
         self.check_branching(&parent)?;
+        self.capabilities().check(&spec).map_err(refuse_override)?;
         parent.check_workspaces().await?;
+        let spec = Arc::new(spec);
         let sessions = self.clone();
         let session = parent.clone();
         let fork = async move {
@@ -86,8 +90,8 @@ impl Sessions {
                 None => None,
             };
             let slots = (0..count).map(|_| sessions.take_slot()).collect::<Result<Vec<_>, _>>()?;
-            sessions.check_totals(parent.spec())?;
-            let plan = sessions.plan(&parent.manifest().spec)?;
+            sessions.check_totals(&spec)?;
+            let plan = sessions.plan(&spec).map_err(refuse_override)?;
             let checkpoint = match known {
                 Some(checkpoint) => checkpoint,
                 None => parent.capture(false).await?,
@@ -97,7 +101,7 @@ impl Sessions {
             // A fork starts with changes that a crash could lose, so its manifest is written before the
             // reply. That can fail, so all manifests are written before any fork starts.
             let record = |ready: ReadySandbox| {
-                let manifest = parent.manifest().for_fork();
+                let manifest = parent.manifest().for_fork(spec.clone());
                 ready.directory.iter().try_for_each(|directory| directory.record(&manifest))?;
                 Ok((ready, manifest))
             };
@@ -206,6 +210,14 @@ impl Sessions {
             }
         }
         factory.build(plan, None, parent).await
+    }
+}
+
+/// The parent has all that it needs, so a fork that needs more has asked for it.
+fn refuse_override(error: Error) -> Error {
+    match error {
+        Error::NotSupported(cause) => Error::Invalid(format!("the fork is refused: {cause}")),
+        other => other,
     }
 }
 

@@ -138,7 +138,8 @@ impl Factory {
         let attach = launcher.executor().attach(plan.layout.mount_plan(layers_of));
 
         let workspace = plan.workspace();
-        let saved_state = parent.and_then(|parent| parent.saved_state.clone());
+        let saved_state =
+            parent.and_then(|parent| parent.saved_state.as_ref()).map(|state| launcher.adopt(state));
         let shell = match shell {
             Some(mut shell) => {
                 attach.await?;

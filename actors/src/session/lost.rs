@@ -5,17 +5,28 @@ use std::time::Duration;
 
 use execd_layers::{LayerError, LostWorkspace};
 use tokio::sync::Semaphore;
-use tokio::task::spawn_blocking;
+use tokio::task::{JoinError, spawn_blocking};
 use tokio::time::timeout;
 
 use super::Session;
 use super::mounts::SessionMounts;
 use crate::error::Error;
 
-/// A description does not wait longer for a filesystem that hangs.
+/// A description does not wait longer for a filesystem that hangs. Other requests wait as long as it takes.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// Bounds the threads that a hung filesystem can hold, however often clients poll.
 static LOOKUPS: Semaphore = Semaphore::const_new(64);
+
+/// Each session's first lost workspace. A look-up keeps its permit until its thread returns.
+async fn look_up(sessions: &[Session]) -> Result<Vec<Option<LostWorkspace>>, JoinError> {
+    let all_mounts: Vec<Arc<SessionMounts>> = sessions.iter().map(Session::mounts).collect();
+    let permit = LOOKUPS.acquire().await.expect("the semaphore is never closed");
+    let look = move || {
+        let _permit = permit;
+        all_mounts.iter().map(|mounts| mounts.first_lost_workspace()).collect()
+    };
+    spawn_blocking(look).await
+}
 
 impl SessionMounts {
     /// Each lost workspace, with its index. This blocks.
@@ -39,8 +50,7 @@ impl SessionMounts {
 impl Session {
     /// Refuses if any of its workspaces is lost.
     pub async fn check_workspaces(&self) -> Result<(), Error> {
-        let mounts = self.mounts();
-        match spawn_blocking(move || mounts.first_lost_workspace()).await? {
+        match look_up(std::slice::from_ref(self)).await?.pop().flatten() {
             Some(lost) => Err(LayerError::from(lost).into()),
             None => Ok(()),
         }
@@ -48,15 +58,7 @@ impl Session {
 
     /// For each session, its first lost workspace. If a filesystem does not answer in time, none is named.
     pub async fn lost_workspaces(sessions: &[Self]) -> Vec<Option<LostWorkspace>> {
-        let all_mounts: Vec<Arc<SessionMounts>> = sessions.iter().map(Self::mounts).collect();
-        let look = async {
-            let permit = LOOKUPS.acquire().await.ok()?;
-            let look = move || {
-                let _permit = permit;
-                all_mounts.iter().map(|mounts| mounts.first_lost_workspace()).collect()
-            };
-            spawn_blocking(look).await.ok()
-        };
-        timeout(LOOKUP_TIMEOUT, look).await.ok().flatten().unwrap_or_else(|| vec![None; sessions.len()])
+        let found = timeout(LOOKUP_TIMEOUT, look_up(sessions)).await.ok().and_then(Result::ok);
+        found.unwrap_or_else(|| vec![None; sessions.len()])
     }
 }

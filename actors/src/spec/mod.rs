@@ -2,6 +2,7 @@
 //! fields are part of the state directory's format: add only fields that have a default.
 
 mod defaults;
+mod fork;
 pub mod identity;
 mod limits;
 mod request;
@@ -9,11 +10,13 @@ mod request;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use execd_api::isolated::Labels;
 use execd_bwrap::{Bind, Limits};
 use execd_conf::{EnvMode, Profile, UidMode, WorkspaceMode};
 use serde::{Deserialize, Serialize};
 
 pub use self::defaults::{Defaults, RequestForm};
+pub use self::fork::for_fork;
 pub use self::limits::limits;
 pub use self::request::{RequestError, from_request, seconds};
 
@@ -40,6 +43,8 @@ pub struct SessionSpec {
     /// Zero means none, here and in `run_timeout`.
     pub idle_timeout: Duration,
     pub run_timeout: Duration,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 impl SessionSpec {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use execd_api::MAX_UNIX_ID;
 use execd_api::isolated::{
     BindSpec, CreateRequest, EnvRequest, LimitsRequest, MAX_BINDS, MAX_ENV_KEYS, MAX_HIDDEN, MAX_OVERLAYS,
-    MountRequest, Persist,
+    MountRequest, Persist, check_labels,
 };
 use execd_conf::{Profile, Settings, Span, WorkspaceMode};
 
@@ -50,7 +50,8 @@ fn flatten(mut request: CreateRequest) -> (RequestForm, CreateRequest) {
         uid_mode,
         idle_timeout_seconds,
         limits,
-        hide
+        hide,
+        labels
     );
     (RequestForm::Nested, fields)
 }
@@ -80,13 +81,28 @@ fn check(request: &CreateRequest) -> Result<(), RequestError> {
             overlay.path
         )));
     }
-    if request.uid.max(request.gid) > Some(MAX_UNIX_ID) {
-        return Err(RequestError::Invalid(format!("uid and gid run from 0 to {MAX_UNIX_ID}")));
-    }
+    check_ids(request.uid, request.gid)?;
+    request.labels.iter().try_for_each(check_labels).map_err(RequestError::Invalid)?;
     if request.workspace.iter().chain(overlays).any(|mount| mount.map_owner == Some(true)) {
         return Err(RequestError::NotSupported("this version has no `map_owner`"));
     }
     Ok(())
+}
+
+pub(super) fn check_ids(uid: Option<u32>, gid: Option<u32>) -> Result<(), RequestError> {
+    if uid.max(gid) > Some(MAX_UNIX_ID) {
+        return Err(RequestError::Invalid(format!("uid and gid run from 0 to {MAX_UNIX_ID}")));
+    }
+    Ok(())
+}
+
+pub(super) fn profile_named(name: &str) -> Result<Profile, RequestError> {
+    match name {
+        "strict" => Ok(Profile::Strict),
+        "balanced" => Ok(Profile::Balanced),
+        "container" => Ok(Profile::Container),
+        other => Err(RequestError::UnknownProfile(other.into())),
+    }
 }
 
 /// `can_persist` says whether this host can store layers, now or once its disk has room.
@@ -98,10 +114,8 @@ pub fn from_request(
     let (form, fields) = flatten(request);
     check(&fields)?;
     let profile = match fields.profile.as_deref() {
-        None | Some("" | "strict") => Profile::Strict,
-        Some("balanced") => Profile::Balanced,
-        Some("container") => Profile::Container,
-        Some(other) => return Err(RequestError::UnknownProfile(other.into())),
+        None | Some("") => Profile::Strict,
+        Some(name) => profile_named(name)?,
     };
     let mut defaults = Defaults::new(form, profile, settings);
     // Where nothing can ever be stored, a plain create still works, and its reply has no `artifacts`.
@@ -123,6 +137,7 @@ pub fn from_request(
         hide: fields.hide.unwrap_or_default(),
         idle_timeout: fields.idle_timeout_seconds.map_or(defaults.idle_timeout, seconds),
         run_timeout: defaults.run_timeout,
+        labels: fields.labels.unwrap_or_default(),
     };
     let mut caps = Vec::new();
     for mount in fields.workspace.into_iter().chain(fields.overlays.into_iter().flatten()) {

@@ -37,8 +37,8 @@ impl Manifest {
         }
     }
 
-    pub fn for_fork(&self) -> Self {
-        Self { created_at: SystemTime::now(), ..self.clone() }
+    pub fn for_fork(&self, spec: Arc<SessionSpec>) -> Self {
+        Self { spec, created_at: SystemTime::now(), ..self.clone() }
     }
 
     /// `None` if the session in `directory` was never recorded.

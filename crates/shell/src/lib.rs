@@ -5,6 +5,7 @@
 //! - `output` reads a run's pipes, and `log` keeps what was read.
 //! - `env` gives host processes their environment.
 
+mod adopt;
 mod blocking;
 mod driver;
 pub mod env;

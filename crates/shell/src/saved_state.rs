@@ -3,6 +3,7 @@
 //! A run usually changes a few lines of it, so each checkpoint holds little of its own.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
@@ -17,7 +18,13 @@ const MIN_CHUNK_BYTES: usize = 1 << 10;
 
 /// A script that recreates a shell's directory, variables, functions and options.
 #[derive(Clone)]
-pub struct SavedState(Arc<[Arc<Chunk>]>);
+pub struct SavedState {
+    chunks: Arc<[Arc<Chunk>]>,
+    /// The variables that its session started with, if they are known.
+    pub(super) start_env: Option<StartEnv>,
+}
+
+pub(super) type StartEnv = Arc<[(OsString, OsString)]>;
 
 struct Chunk {
     bytes: Box<[u8]>,
@@ -28,7 +35,7 @@ impl SavedState {
     /// Chunks that `previous` also has are shared with it. The rest is charged even past the budget, since
     /// the run that made it is over; checkpoints are refused until there is room again.
     pub(super) fn new(script: &[u8], previous: Option<&Self>) -> Self {
-        let old = previous.into_iter().flat_map(|previous| previous.0.iter());
+        let old = previous.into_iter().flat_map(|previous| previous.chunks.iter());
         let known: HashMap<&[u8], &Arc<Chunk>> = old.map(|chunk| (&*chunk.bytes, chunk)).collect();
         let chunk = |bytes: &[u8]| match known.get(bytes) {
             Some(chunk) => Arc::clone(chunk),
@@ -37,7 +44,13 @@ impl SavedState {
                 _charge: execd_budget::SHELL_STATE.charge(bytes.len() as u64),
             }),
         };
-        Self(split(script).into_iter().map(chunk).collect())
+        Self { chunks: split(script).into_iter().map(chunk).collect(), start_env: None }
+    }
+
+    /// This script with `code` at its end, which must begin with a newline. They share all the rest.
+    pub(super) fn extended(&self, code: &[u8]) -> Self {
+        let added = Self::new(code, None);
+        Self { chunks: self.chunks.iter().chain(&*added.chunks).cloned().collect(), ..self.clone() }
     }
 
     /// Counts the chunks that it shares with others too.
@@ -47,7 +60,7 @@ impl SavedState {
 
     /// Each chunk but the first begins with a newline, so a search for a newline and a line never spans two.
     pub(super) fn chunks(&self) -> impl Iterator<Item = &[u8]> {
-        self.0.iter().map(|chunk| &*chunk.bytes)
+        self.chunks.iter().map(|chunk| &*chunk.bytes)
     }
 
     /// The whole script, and then `code`.

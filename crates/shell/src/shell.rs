@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crate::Error;
@@ -21,7 +21,7 @@ use crate::driver::{Dialect, Driver, Order};
 use crate::executor::ShellExecutor;
 use crate::output::{Ending, Outcome, Output};
 use crate::plain_code::Definitions;
-use crate::saved_state::SavedState;
+use crate::saved_state::{SavedState, StartEnv};
 use crate::script::Script;
 use crate::spool::{PLACEHOLDER, ShellFiles, Stream, Text};
 
@@ -40,16 +40,36 @@ pub struct Launcher<E: ShellExecutor = Sandbox> {
     executor: Arc<E>,
     pub program: PathBuf,
     pub env: Vec<(OsString, OsString)>,
+    /// A copy of `env` that all saved states share.
+    start_env: OnceLock<StartEnv>,
     serials: AtomicU64,
 }
 
 impl<E: ShellExecutor> Launcher<E> {
     pub fn new(executor: E, program: PathBuf, env: Vec<(OsString, OsString)>) -> Self {
-        Self { executor: Arc::new(executor), program, env, serials: AtomicU64::new(0) }
+        Self {
+            executor: Arc::new(executor),
+            program,
+            env,
+            start_env: OnceLock::new(),
+            serials: AtomicU64::new(0),
+        }
     }
 
     pub fn executor(&self) -> &Arc<E> {
         &self.executor
+    }
+
+    pub(crate) fn dialect(&self) -> Dialect {
+        if self.program.file_name().is_some_and(|name| name == "bash") {
+            Dialect::Bash
+        } else {
+            Dialect::Posix
+        }
+    }
+
+    pub(crate) fn start_env(&self) -> StartEnv {
+        self.start_env.get_or_init(|| self.env.as_slice().into()).clone()
     }
 
     fn serial(&self) -> u64 {
@@ -90,9 +110,9 @@ impl<E: ShellExecutor> Launcher<E> {
     ) -> io::Result<Shell<E>> {
         let executor = self.executor();
         let serial = self.serial();
-        let is_bash = self.program.file_name().is_some_and(|name| name == "bash");
+        let is_bash = self.dialect() == Dialect::Bash;
         let driver = Driver {
-            dialect: if is_bash { Dialect::Bash } else { Dialect::Posix },
+            dialect: self.dialect(),
             files: executor.inbound().path.join(serial.to_string()),
             state_file: executor.outbound().path.join(serial.to_string()),
             workspace: workspace.into(),
@@ -355,9 +375,10 @@ impl<E: ShellExecutor> Shell<E> {
         if !std::mem::take(&mut self.must_save) {
             return None;
         }
-        let saved_state = self.files.take_saved_state(self.saved.clone()).await;
-        if saved_state.is_some() {
-            self.saved.clone_from(&saved_state);
+        let mut saved_state = self.files.take_saved_state(self.saved.clone()).await;
+        if let Some(saved_state) = &mut saved_state {
+            saved_state.start_env = Some(self.launcher.start_env());
+            self.saved = Some(saved_state.clone());
         }
         if self.driver.dialect == Dialect::Bash {
             self.definitions = saved_state.clone().map_or(Definitions::Unknown, Definitions::Saved);

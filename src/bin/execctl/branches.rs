@@ -66,7 +66,7 @@ pub fn reset(session: &Session, json: bool) -> Result<()> {
 
 pub fn fork(session: &Session, checkpoint: Option<&str>, count: u32, json: bool) -> Result<()> {
     let checkpoint_id = checkpoint.map(|name| find(session, name)).transpose()?;
-    let request = ForkRequest { checkpoint_id, count: Some(count as usize) };
+    let request = ForkRequest { checkpoint_id, count: Some(count as usize), ..ForkRequest::default() };
     let reply: Verbatim<Forks> = session.post(paths::FORK, &request)?;
     if json {
         return show::json(&reply);

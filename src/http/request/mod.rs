@@ -1,5 +1,7 @@
 //! Reads a request's JSON body and query. Errors become replies, not warp rejections, which name no cause.
 
+mod ignored;
+mod known_fields;
 mod receive;
 
 use std::convert::Infallible;
@@ -7,43 +9,59 @@ use std::str::FromStr;
 
 use execd_api::ErrorCode;
 use execd_conf::LiveSettings;
+use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use warp::{Filter, Rejection};
 
+pub use self::ignored::{IgnoredFields, ignored_fields};
 pub use self::receive::{BodyReader, reserve};
 use super::error::ApiError;
 
-/// A whole body, or why it could not be read.
-pub struct Body(Result<Vec<u8>, ApiError>);
+pub struct Body {
+    /// The whole body, or why it could not be read.
+    bytes: Result<Vec<u8>, ApiError>,
+    ignored: IgnoredFields,
+}
 
 pub fn json_body(settings: LiveSettings) -> impl Filter<Extract = (Body,), Error = Rejection> + Clone {
-    warp::header::optional("content-length").and(warp::body::stream()).then(move |length, stream| {
+    let parts = warp::header::optional("content-length").and(warp::body::stream()).and(ignored_fields());
+    parts.then(move |length, stream, ignored| {
         let settings = settings.get();
-        async move { Body(receive::read_json(stream, length, &settings).await) }
+        async move { Body { bytes: receive::read_json(stream, length, &settings).await, ignored } }
     })
 }
 
-impl From<Vec<u8>> for Body {
-    fn from(bytes: Vec<u8>) -> Self {
-        Self(Ok(bytes))
-    }
-}
-
 impl Body {
-    /// Takes any content type. An empty body reads as `{}`.
-    pub fn json<T: DeserializeOwned>(self) -> Result<T, ApiError> {
-        let bytes = self.0?;
+    /// A part of a form.
+    pub fn part(bytes: Vec<u8>, ignored: IgnoredFields) -> Self {
+        Self { bytes: Ok(bytes), ignored }
+    }
+
+    /// Takes any content type. An empty body reads as `{}`. The reply will name the fields that `T` lacks.
+    pub fn json<T: DeserializeOwned + JsonSchema + 'static>(self) -> Result<T, ApiError> {
+        let bytes = self.bytes?;
         let text = match bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes) {
             blank if blank.trim_ascii().is_empty() => b"{}",
             text => text,
         };
+        known_fields::note_unknown::<T>(text, &self.ignored);
         let mut parser = serde_json::Deserializer::from_slice(text);
         let invalid =
             |error: &dyn std::fmt::Display| ApiError::invalid(format!("invalid JSON body: {error}"));
         let value = serde_path_to_error::deserialize(&mut parser).map_err(|error| invalid(&error))?;
         parser.end().map(|()| value).map_err(|error| invalid(&error))
     }
+
+    /// For a route that takes no body. The reply will name any fields that were sent, and nothing is refused.
+    pub fn ignore(self) {
+        let _ = self.json::<NoFields>();
+    }
 }
+
+/// The type of a body that has no fields.
+#[derive(serde::Deserialize, JsonSchema)]
+#[schemars(extend("properties" = {}))]
+struct NoFields {}
 
 pub struct Query(Vec<(String, String)>);
 

@@ -11,7 +11,8 @@ use super::{Group, parameters};
 
 const INTRODUCTION: &str = "\
 A JSON body is read whatever its content type. In it, `null` means omitted, and unknown fields are
-ignored unless the schema forbids them. An empty query value counts as omitted.
+ignored unless the schema forbids them. An empty query value counts as omitted. The header
+`Execd-Ignored-Fields` of a reply names the fields and query parameters that were ignored.
 
 An event stream is a series of JSON objects, each on one line and followed by a blank line. With
 `sse=standard` they come in `id:` and `data:` frames. A stream's schema describes one such frame.

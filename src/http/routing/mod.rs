@@ -16,7 +16,7 @@ pub use self::operation::Operation;
 pub use self::parameters::{Params, param, params};
 pub use self::table::Table;
 
-/// It is called only when the document is asked for, so descriptions take no heap.
+/// It is called only for the document, and at the first request with a query, so descriptions take no heap.
 type Describe = fn(Operation) -> Operation;
 
 /// A method and a path, with the filter that answers it and its description.
@@ -53,6 +53,14 @@ impl Route {
 
     pub fn post(path: &'static str, handler: impl Handler, describe: Describe) -> Self {
         Self::new(Method::POST, path, handler.boxed_reply(), describe)
+    }
+
+    pub fn put(path: &'static str, handler: impl Handler, describe: Describe) -> Self {
+        Self::new(Method::PUT, path, handler.boxed_reply(), describe)
+    }
+
+    pub fn patch(path: &'static str, handler: impl Handler, describe: Describe) -> Self {
+        Self::new(Method::PATCH, path, handler.boxed_reply(), describe)
     }
 
     pub fn delete(path: &'static str, handler: impl Handler, describe: Describe) -> Self {

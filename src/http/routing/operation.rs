@@ -26,6 +26,13 @@ impl Operation {
         (self.fields, self.schemas)
     }
 
+    /// The names of the query parameters.
+    pub(super) fn query_names(&self) -> Vec<String> {
+        let parameters = self.fields["parameters"].as_array().into_iter().flatten();
+        let in_query = parameters.filter(|parameter| parameter["in"] == "query");
+        in_query.filter_map(|parameter| parameter["name"].as_str().map(Into::into)).collect()
+    }
+
     fn set(mut self, field: &str, value: impl Into<Value>) -> Self {
         self.fields[field] = value.into();
         self

@@ -18,7 +18,7 @@ use warp::header::headers_cloned;
 use self::target::target;
 use super::body;
 use crate::App;
-use crate::http::request::query;
+use crate::http::request::{ignored_fields, query};
 use crate::http::{Group, Operation, Route};
 
 const MISSING: &str = "There is no such file, or no such session";
@@ -86,7 +86,11 @@ fn listing_routes(app: &Arc<App>) -> Vec<Route> {
 
 fn transfer_routes(app: &Arc<App>) -> Vec<Route> {
     let download = target(app).and(query()).and(headers_cloned()).then(download::download);
-    let upload = target(app).and(headers_cloned()).and(warp::body::stream()).then(upload::upload);
+    let upload = target(app)
+        .and(headers_cloned())
+        .and(ignored_fields())
+        .and(warp::body::stream())
+        .then(upload::upload);
     vec![
         Route::get(paths::FILES_DOWNLOAD, download, |doc| {
             let text = json!({ "type": "string" });

@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 
 use super::edits::wanted_permissions;
 use super::target::Target;
-use crate::http::request::{Body, BodyReader, reserve};
+use crate::http::request::{Body, BodyReader, IgnoredFields, reserve};
 use crate::http::transfer::{self, Buffers, CHUNK_BYTES, Multipart, malformed};
 use crate::http::{Answer, ApiError, MIN_READ_BYTES, done};
 
@@ -36,6 +36,7 @@ type Chunk = Result<Bytes, ApiError>;
 pub async fn upload(
     target: Target,
     headers: HeaderMap,
+    ignored: IgnoredFields,
     body: impl Stream<Item = Result<impl Buf + Send + 'static, warp::Error>> + Send + 'static,
 ) -> Answer {
     let mut charge = BODIES.charge(0);
@@ -48,7 +49,8 @@ pub async fn upload(
         .to_owned();
     let answer = target.serve(move |ops, writer| {
         let form = Multipart::new(&boundary, || writer.waiter.wait(chunks.recv())?.transpose());
-        Upload { ops, form, metadata: VecDeque::new(), early: VecDeque::new(), early_bytes: 0 }.receive()?;
+        Upload { ops, form, ignored, metadata: VecDeque::new(), early: VecDeque::new(), early_bytes: 0 }
+            .receive()?;
         done()
     });
     answer.await
@@ -96,6 +98,7 @@ fn over_limit(what: String) -> ApiError {
 struct Upload<'a, S> {
     ops: &'a FileOps,
     form: Multipart<S>,
+    ignored: IgnoredFields,
     /// At most one of these two queues holds anything.
     metadata: VecDeque<(String, Permissions)>,
     early: VecDeque<File>,
@@ -133,7 +136,7 @@ impl<S: FnMut() -> Result<Option<Bytes>, ApiError>> Upload<'_, S> {
             }
         }
         let UploadMetadata { path, permissions } =
-            Body::from(text).json().map_err(|error| bad_metadata(error.message()))?;
+            Body::part(text, self.ignored.clone()).json().map_err(|error| bad_metadata(error.message()))?;
         let path =
             path.filter(|path| !path.is_empty()).ok_or_else(|| bad_metadata("the metadata lacks `path`"))?;
         let permissions = wanted_permissions(permissions);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use execd_actors::Checkpoint;
+use execd_actors::{Checkpoint, spec};
 use execd_api::{Time, isolated as api};
 use hyper::StatusCode;
 
@@ -11,12 +11,14 @@ use crate::App;
 use crate::http::request::Body;
 use crate::http::{Answer, ApiError, done, json_reply};
 
-pub async fn refresh(id: String, app: Arc<App>) -> Answer {
+pub async fn refresh(id: String, body: Body, app: Arc<App>) -> Answer {
+    body.ignore();
     app.sessions.get(&id)?.refresh().await?;
     done()
 }
 
-pub async fn reset(id: String, app: Arc<App>) -> Answer {
+pub async fn reset(id: String, body: Body, app: Arc<App>) -> Answer {
+    body.ignore();
     app.sessions.reset(app.sessions.get(&id)?).await?;
     done()
 }
@@ -25,7 +27,8 @@ fn describe_checkpoint(checkpoint: &Arc<Checkpoint>) -> api::Checkpoint {
     api::Checkpoint { checkpoint_id: checkpoint.id, created_at: Time(checkpoint.created_at) }
 }
 
-pub async fn checkpoint(id: String, app: Arc<App>) -> Answer {
+pub async fn checkpoint(id: String, body: Body, app: Arc<App>) -> Answer {
+    body.ignore();
     let session = app.sessions.get(&id)?;
     app.sessions.check_branching(&session)?;
     Ok(json_reply(StatusCode::CREATED, &describe_checkpoint(&session.checkpoint().await?)))
@@ -50,11 +53,12 @@ pub async fn rollback(id: String, body: Body, app: Arc<App>) -> Answer {
 
 pub async fn fork(id: String, body: Body, app: Arc<App>) -> Answer {
     let parent = app.sessions.get(&id)?;
-    let api::ForkRequest { checkpoint_id, count } = body.json()?;
-    if count == Some(0) {
+    let request: api::ForkRequest = body.json()?;
+    if request.count == Some(0) {
         return Err(ApiError::invalid("count must be at least 1"));
     }
-    let forks = app.sessions.fork(parent, checkpoint_id, count.unwrap_or(1)).await?;
+    let spec = spec::for_fork(parent.spec(), &request, &app.settings.get())?;
+    let forks = app.sessions.fork(parent, spec, request.checkpoint_id, request.count.unwrap_or(1)).await?;
     let sessions = forks.iter().map(describe).collect();
     Ok(sorted_json_reply(StatusCode::CREATED, &api::Forks { sessions }))
 }

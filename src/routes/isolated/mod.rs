@@ -78,6 +78,10 @@ fn session_routes(app: &Arc<App>) -> Vec<Route> {
             doc.id("listSessions")
                 .summary("List the sessions")
                 .query::<bool>("all", "Adds the retained ones")
+                .query::<Vec<String>>(
+                    "label",
+                    "`key=value`, or `key` for any value. If repeated, all must match",
+                )
                 .json::<api::SessionList>(200, "The sessions")
                 .status(400, MALFORMED_PARAMETER)
         }),
@@ -201,13 +205,13 @@ fn branch_routes(app: &Arc<App>) -> Vec<Route> {
     let id = || param("session_id");
     let delete_checkpoint = id().and(param("checkpoint_id")).and(with(app)).then(branches::delete);
     vec![
-        Route::post(paths::RESET, id().and(with(app)).then(branches::reset), |doc| {
+        Route::post(paths::RESET, id().and(body(app)).and(with(app)).then(branches::reset), |doc| {
             doc.id("reset")
                 .summary("Go back to a fresh session under the same id")
                 .status(200, "Its files, shell and processes are as new")
                 .status(409, ENDED)
         }),
-        Route::post(paths::REFRESH, id().and(with(app)).then(branches::refresh), |doc| {
+        Route::post(paths::REFRESH, id().and(body(app)).and(with(app)).then(branches::refresh), |doc| {
             let done = "The session sees the workspace as it is, except for files and directories that it \
                         has open";
             doc.id("refresh")
@@ -215,14 +219,21 @@ fn branch_routes(app: &Arc<App>) -> Vec<Route> {
                 .status(200, done)
                 .status(409, ENDED)
         }),
-        Route::post(paths::CHECKPOINTS, id().and(with(app)).then(branches::checkpoint), |doc| {
-            doc.id("createCheckpoint")
-                .summary("Save the session's files and shell state")
-                .json::<api::Checkpoint>(201, "The checkpoint")
-                .status(409, ENDED_OR_BUSY)
-                .status(413, "The checkpoint would take the layers past their cap")
-                .status(429, "There are `max_checkpoints` checkpoints, or `upper_total_max_bytes` is reached")
-        }),
+        Route::post(
+            paths::CHECKPOINTS,
+            id().and(body(app)).and(with(app)).then(branches::checkpoint),
+            |doc| {
+                doc.id("createCheckpoint")
+                    .summary("Save the session's files and shell state")
+                    .json::<api::Checkpoint>(201, "The checkpoint")
+                    .status(409, ENDED_OR_BUSY)
+                    .status(413, "The checkpoint would take the layers past their cap")
+                    .status(
+                        429,
+                        "There are `max_checkpoints` checkpoints, or `upper_total_max_bytes` is reached",
+                    )
+            },
+        ),
         Route::get(paths::CHECKPOINTS, id().and(with(app)).then(branches::list), |doc| {
             doc.id("listCheckpoints")
                 .summary("List the session's checkpoints")

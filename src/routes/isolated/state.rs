@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use execd_actors::spec::{MountSpec, StoredBind};
 use execd_actors::{Error, Session, Status};
-use execd_api::isolated::{self as api, WorkspaceMode};
+use execd_api::isolated::{self as api, LabelSelector, WorkspaceMode};
 use execd_api::{Time, paths};
 use execd_bwrap::{Limits, Usage};
 use execd_layers::LostWorkspace;
@@ -15,7 +15,7 @@ use warp::reply::Response;
 
 use crate::App;
 use crate::http::request::Query;
-use crate::http::{Answer, done, json_reply};
+use crate::http::{Answer, ApiError, done, json_reply};
 
 fn brief(session: &Session, lost: Option<LostWorkspace>) -> api::SessionBrief {
     let summary = session.summary();
@@ -37,6 +37,7 @@ fn brief(session: &Session, lost: Option<LostWorkspace>) -> api::SessionBrief {
         message: summary.ended_by.as_deref().map(Into::into),
         retain_remaining_seconds: remaining.filter(|_| !is_active).map(rounded_up),
         workspace_lost: lost.map(|lost| lost.to_string()),
+        labels: session.spec().labels.clone(),
     }
 }
 
@@ -107,7 +108,11 @@ pub async fn get(id: String, app: Arc<App>) -> Answer {
 pub async fn list(query: Query, app: Arc<App>) -> Answer {
     app.sessions.capabilities().available().map_err(Error::Unavailable)?;
     let with_retained = query.parse("all", "true or false")?.unwrap_or(false);
+    // Unlike other parameters, an empty one is refused: a script's unset variable must not select every session.
+    let selectors: Vec<_> =
+        query.all("label").map(LabelSelector::parse).collect::<Result<_, _>>().map_err(ApiError::invalid)?;
     let mut sessions = app.sessions.list();
+    sessions.retain(|session| selectors.iter().all(|selector| selector.matches(&session.spec().labels)));
     sessions.retain(|session| with_retained || session.summary().status != Status::Destroyed);
     let lost = Session::lost_workspaces(&sessions).await;
     let sessions = sessions.iter().zip(lost).map(|(session, lost)| brief(session, lost)).collect();

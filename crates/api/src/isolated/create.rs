@@ -6,6 +6,7 @@ use execd_conf::{EnvMode, UidMode, WorkspaceMode};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::{Labels, MAX_LABELS};
 use crate::MAX_UNIX_ID;
 
 /// Counts `workspace` and `overlays` together.
@@ -50,6 +51,9 @@ pub struct CreateRequest {
     /// Paths to mask.
     #[schemars(length(max = MAX_HIDDEN))]
     pub hide: Option<Vec<PathBuf>>,
+    /// Text by which the list of sessions can be filtered. A key holds no `=`.
+    #[schemars(extend("maxProperties" = MAX_LABELS))]
+    pub labels: Option<Labels>,
 }
 
 /// An unknown field is refused, because a misspelt limit would go unenforced.

@@ -5,6 +5,7 @@
 mod capabilities;
 mod checkpoints;
 mod create;
+mod labels;
 mod layers;
 mod runs;
 mod session;
@@ -19,6 +20,7 @@ pub use self::create::{
     BindSpec, CreateRequest, EnvRequest, LimitsRequest, MAX_BINDS, MAX_ENV_KEYS, MAX_HIDDEN, MAX_OVERLAYS,
     MountRequest, Persist,
 };
+pub use self::labels::{LabelSelector, Labels, MAX_LABELS, check_labels};
 pub use self::layers::{
     Change, ChangeKind, ChangeList, CommitReport, CommitRequest, Dropped, FileType, Filters, Strategy,
     WatchEvent,

@@ -7,7 +7,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::BindSpec;
+use super::{BindSpec, Labels};
 use crate::{Time, never_null};
 
 /// A `dead` session has lost its sandbox. A `destroyed` one has ended, and is retained.
@@ -36,6 +36,8 @@ pub struct SessionBrief {
     /// Present if a workspace has been removed, renamed or replaced. It names the path and the cause.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workspace_lost: Option<String>,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]

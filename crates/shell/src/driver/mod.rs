@@ -28,6 +28,16 @@ pub enum Dialect {
     Posix,
 }
 
+impl Dialect {
+    /// The prefix that calls a builtin even if a function or alias has its name.
+    pub fn builtin(self) -> &'static str {
+        match self {
+            Self::Bash => r"\builtin",
+            Self::Posix => r"\command",
+        }
+    }
+}
+
 fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
@@ -55,12 +65,8 @@ impl Driver {
         }
     }
 
-    /// The prefix that calls a builtin even if a function or alias has its name.
     fn builtin(&self) -> &'static str {
-        match self.dialect {
-            Dialect::Bash => r"\builtin",
-            Dialect::Posix => r"\command",
-        }
+        self.dialect.builtin()
     }
 
     fn file(&self, extension: &str) -> String {
