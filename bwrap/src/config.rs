@@ -1,5 +1,6 @@
 //! What a sandbox is made of.
 
+use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
 use execd_layers::Layers;
@@ -7,6 +8,7 @@ use execd_sys::process::Identity;
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::Limits;
+use crate::owner_map::OwnerMap;
 use crate::root::Root;
 
 pub const HOST_NAME: &str = "sandbox";
@@ -18,6 +20,8 @@ pub const RUNTIME_DIR: &str = "/run/execd";
 pub struct SandboxConfig {
     pub root: Root,
     pub share_net: bool,
+    /// The name server that takes the place of the host's.
+    pub name_server: Option<Ipv4Addr>,
     pub share_tmp: bool,
     /// Whether the workload has the privileges of a default Docker container. Only the isolator of
     /// `Native::for_containers` can start such a sandbox.
@@ -59,6 +63,7 @@ pub struct Mount {
     pub host_path: PathBuf,
     pub target: PathBuf,
     pub source: MountSource,
+    pub owner_map: Option<OwnerMap>,
 }
 
 /// The mounts that a running sandbox gets when a session claims it.
@@ -66,6 +71,8 @@ pub struct Mount {
 pub struct MountPlan {
     /// In any order; shallow targets are mounted first.
     pub mounts: Vec<Mount>,
+    /// Mounts that the request did not name. They have no index, and one that cannot be made is left out.
+    pub implied: Vec<Mount>,
     /// Paths to cover with an empty directory or file. A mount may lie inside one.
     pub masks: Vec<PathBuf>,
     /// Symlinks, as link and target, to recreate where a private directory hides them.

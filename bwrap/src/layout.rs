@@ -1,5 +1,7 @@
 //! Checks the paths of a create request against the host, and lays out their mounts.
 
+mod implied;
+
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -7,12 +9,16 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use execd_layers::{DirectoryId, Layers, LostWorkspace};
+use execd_sys::accounts::{GROUP, PASSWD};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
+pub use self::implied::{git_directory_of, usable_cache};
 use crate::config::{Access, Mount, MountPlan, MountSource, RUNTIME_DIR, SandboxConfig};
+use crate::init::etc::{HOSTS, RESOLVER};
 use crate::mount_table::{MountTable, rebase};
+use crate::owner_map::OwnerMap;
 use crate::root::Root;
 
 /// A path that a request may not use. The message names the path and the cause.
@@ -34,6 +40,8 @@ fn refuse<T>(role: &'static str, path: &Path, cause: impl ToString) -> Result<T,
 pub struct Workspace {
     pub path: PathBuf,
     pub access: Access,
+    /// Whether the files of its directory's owner show as the workload's.
+    pub map_owner: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -61,11 +69,14 @@ pub struct Layout {
     nested: Vec<Vec<PathBuf>>,
     /// For each workspace, the directory that was at its path.
     ids: Vec<DirectoryId>,
+    /// For each workspace, its map if `map_owner` changes anything.
+    owner_maps: Vec<Option<OwnerMap>>,
+    implied: Vec<Mount>,
     masks: Vec<PathBuf>,
     links: Vec<(PathBuf, PathBuf)>,
     /// Changes when a mounted or masked path is replaced, or an overlay's root or git index is edited.
     fingerprint: Vec<(u64, u64, [i64; 3])>,
-    /// Changes when the host's mounts or its resolver file do. Any sandbox from before is stale.
+    /// Changes when the host's mounts do, or its files that name hosts and users. Any sandbox from before is stale.
     pub epoch: u64,
 }
 
@@ -77,23 +88,30 @@ impl Layout {
             host_path: bind.source.clone(),
             target: bind.target.clone(),
             source: MountSource::Bind { writable: bind.writable },
+            owner_map: None,
         });
         MountPlan {
             mounts: workspaces.chain(binds).collect(),
+            implied: self.implied.clone(),
             masks: self.masks.clone(),
             links: self.links.clone(),
         }
     }
 
     pub fn mount(&self, index: usize, layers: impl FnOnce() -> Layers) -> Mount {
-        let Workspace { path, access } = &self.workspaces[index];
+        let Workspace { path, access, .. } = &self.workspaces[index];
         let source = match access {
             Access::CopyOnWrite => {
                 MountSource::Overlay { layers: layers(), nested: self.nested[index].clone() }
             }
             _ => MountSource::Bind { writable: *access == Access::ReadWrite },
         };
-        Mount { host_path: path.clone(), target: path.clone(), source }
+        Mount { host_path: path.clone(), target: path.clone(), source, owner_map: self.owner_maps[index] }
+    }
+
+    /// The first workspace whose owner is mapped to another.
+    pub fn first_mapped(&self) -> Option<&Path> {
+        self.owner_maps.iter().position(Option::is_some).map(|index| &*self.workspaces[index].path)
     }
 
     /// The paths inside a workspace whose own content the session cannot see, relative to it.
@@ -131,29 +149,26 @@ pub struct Host {
 struct State {
     epoch: u64,
     mounts: Arc<MountTable>,
-    resolver_inode: Option<u64>,
+    etc: EtcVersion,
 }
 
 impl Host {
     /// Without `/proc` this knows no mounts. No sandbox starts there either, and the probe says so.
     pub fn new(private: Vec<PathBuf>) -> Self {
         let changes = File::open(MountTable::PATH).ok();
-        let state = State {
-            epoch: 0,
-            mounts: Arc::new(MountTable::read().unwrap_or_default()),
-            resolver_inode: resolver_inode(),
-        };
+        let state =
+            State { epoch: 0, mounts: Arc::new(MountTable::read().unwrap_or_default()), etc: etc_version() };
         Self { private, changes, state: Mutex::new(state) }
     }
 
     fn state(&self) -> State {
-        let resolver_inode = resolver_inode();
+        let etc = etc_version();
         let mut state = self.state.lock();
         let is_urgent =
             |file| poll(&mut [PollFd::new(file, PollFlags::PRI)], Some(&Timespec::default())) != Ok(0);
-        if self.changes.as_ref().is_some_and(is_urgent) || resolver_inode != state.resolver_inode {
+        if self.changes.as_ref().is_some_and(is_urgent) || etc != state.etc {
             let mounts = MountTable::read().map_or_else(|_| state.mounts.clone(), Arc::new);
-            *state = State { epoch: state.epoch + 1, mounts, resolver_inode };
+            *state = State { epoch: state.epoch + 1, mounts, etc };
         }
         state.clone()
     }
@@ -193,12 +208,14 @@ impl Host {
             binds: Vec::new(),
             nested: Vec::new(),
             ids: Vec::new(),
+            owner_maps: Vec::new(),
+            implied: Vec::new(),
             masks: masked.clone(),
             links: Vec::new(),
             fingerprint: Vec::new(),
             epoch,
         };
-        for Workspace { path: given, access } in workspaces {
+        for Workspace { path: given, access, map_owner } in workspaces {
             let path = resolve(
                 &Root::Host,
                 "workspace",
@@ -214,7 +231,7 @@ impl Host {
                 layout.links.push((given.clone(), path.clone()));
             }
             layout.nested.push(mounts.children(&path));
-            layout.workspaces.push(Workspace { path, access: *access });
+            layout.workspaces.push(Workspace { path, access: *access, map_owner: *map_owner });
         }
         for bind in binds {
             let bind = resolve_bind(bind, policy, config, &private, &layout)?;
@@ -231,7 +248,7 @@ impl Host {
             }
             check_target(HIDDEN, path, &layout)?;
         }
-        for Workspace { path, access } in &layout.workspaces {
+        for Workspace { path, access, map_owner } in &layout.workspaces {
             let open = || {
                 let directory = File::from(execd_layers::open_or_create(path)?);
                 io::Result::Ok((directory.metadata()?, DirectoryId::of(&directory)?))
@@ -244,6 +261,7 @@ impl Host {
                 _ => refuse("workspace", path, format!("cannot be created: {error}")),
             })?;
             layout.ids.push(id);
+            layout.owner_maps.push(OwnerMap::between(&meta, config.identity).filter(|_| *map_owner));
 
             // An overlay copies its root's attributes when it is mounted.
             let edits = [meta.ctime(), meta.ctime_nsec(), meta.mode().into()];
@@ -278,8 +296,12 @@ fn all_aliases(mounts: &MountTable, paths: &[PathBuf]) -> Vec<PathBuf> {
     names
 }
 
-fn resolver_inode() -> Option<u64> {
-    fs::metadata("/etc/resolv.conf").map(|meta| meta.ino()).ok()
+/// The inode and ctime of each file of which a sandbox may show a copy.
+type EtcVersion = [Option<(u64, i64, i64)>; 4];
+
+fn etc_version() -> EtcVersion {
+    let version = |path| fs::metadata(path).map(|meta| (meta.ino(), meta.ctime(), meta.ctime_nsec())).ok();
+    [RESOLVER, HOSTS, PASSWD, GROUP].map(version)
 }
 
 /// Finds the real path of `path` in `root`, and checks that a request may use it.

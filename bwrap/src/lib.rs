@@ -8,6 +8,7 @@ mod fork_server;
 mod init;
 mod layout;
 mod mount_table;
+mod owner_map;
 mod peers;
 mod protocol;
 mod root;
@@ -18,7 +19,7 @@ mod subcommand;
 pub use self::backend::{Bubblewrap, Isolator, Native};
 pub use self::cgroup::{Cgroups, Controller, Group, Limits, Usage};
 pub use self::config::{Access, Mount, SandboxConfig};
-pub use self::layout::{Bind, Host, Layout, PathError, Policy, Workspace};
+pub use self::layout::{Bind, Host, Layout, PathError, Policy, Workspace, git_directory_of, usable_cache};
 pub use self::peers::Peers;
 #[doc(hidden)]
 pub use self::protocol::{Reply, Request};

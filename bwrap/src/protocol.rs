@@ -9,6 +9,7 @@ use execd_sys::process::{Exit, ProcessSpec, Seccomp, StopScope};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Mount, MountPlan, SandboxConfig};
+use crate::init::etc::AccountNames;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
@@ -74,6 +75,7 @@ pub struct Setup {
     pub config: SandboxConfig,
     /// The host's mount points in the home directory.
     pub in_home: Vec<PathBuf>,
+    pub account_names: AccountNames,
     pub seccomp: Seccomp,
     pub fd_limit: Option<u64>,
     pub has_freezer: bool,

@@ -17,9 +17,10 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use crate::backend::Isolator;
-use crate::cgroup::{Cgroups, Group};
+use crate::cgroup::{Cgroups, Group, affinity};
 use crate::config::{Mount, MountPlan, SandboxConfig};
 use crate::fork_server::{Launch, explain};
+use crate::init::etc::AccountNames;
 use crate::layout::Host;
 use crate::protocol::{Reply, Request, Setup};
 use crate::rpc::{Answer, Rpc};
@@ -57,6 +58,7 @@ impl Sandbox {
         cgroups: Arc<Cgroups>,
         host: Arc<Host>,
     ) -> io::Result<Self> {
+        let millicpus = config.limits.millicpus;
         let launch = move || {
             let group = (!config.limits.is_empty()).then(|| cgroups.create(config.limits)).transpose()?;
             let mut procs_files = group.as_ref().map(Group::procs_files).transpose()?.unwrap_or_default();
@@ -66,7 +68,8 @@ impl Sandbox {
             let (epoch, in_home) = host.mounts_inside(config.home.as_deref());
             let launch = isolator.launch(config.share_net, epoch)?;
             let fd_limit = execd_sys::fd::raise_fd_limit();
-            let setup = Setup { config, in_home, seccomp, fd_limit, has_freezer };
+            let account_names = AccountNames::of(&config);
+            let setup = Setup { config, in_home, account_names, seccomp, fd_limit, has_freezer };
             io::Result::Ok((launch, setup, epoch, group.map(Arc::new), procs_files))
         };
         let (Launch { socket, errors, process }, setup, epoch, group, procs_files) =
@@ -87,6 +90,12 @@ impl Sandbox {
         else {
             return Err(unexpected());
         };
+        if let (Some(group), Some(millicpus)) = (&group, millicpus) {
+            // The limit holds without it.
+            if let Err(error) = pid_of(&init).and_then(|init| affinity::pin(group, init, millicpus)) {
+                tracing::warn!(%error, "a sandbox with a CPU limit sees every processor");
+            }
+        }
         let weak_group = group.as_ref().map_or_else(Weak::new, Arc::downgrade);
         let (alive, gone) = watch::channel(());
         tokio::spawn(async move {
@@ -262,9 +271,7 @@ impl Sandbox {
 
     /// Init's pid, as the daemon sees it.
     pub fn init_pid(&self) -> io::Result<u32> {
-        let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", self.init.as_raw_fd()))?;
-        let pid = info.lines().find_map(|line| line.strip_prefix("Pid:")?.trim().parse().ok());
-        pid.ok_or_else(|| io::Error::other("the sandbox has ended"))
+        pid_of(&self.init)
     }
 
     /// Kills init, and with it every process inside.
@@ -336,6 +343,12 @@ impl Drop for Sandbox {
         self.kill();
         self.set_view(None);
     }
+}
+
+fn pid_of(pidfd: &OwnedFd) -> io::Result<u32> {
+    let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd()))?;
+    let pid = info.lines().find_map(|line| line.strip_prefix("Pid:")?.trim().parse().ok());
+    pid.ok_or_else(|| io::Error::other("the sandbox has ended"))
 }
 
 pub fn unexpected() -> io::Error {

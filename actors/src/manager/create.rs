@@ -8,9 +8,11 @@ use execd_api::isolated::CreateRequest;
 use execd_budget::Reservation;
 use execd_bwrap::{Access, Policy, SandboxConfig, Workspace};
 use execd_conf::{Profile, WorkspaceMode};
+use execd_sys::Failure;
 use execd_sys::process::own_ids;
 use futures_util::future::OptionFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use rustix::io::Errno;
 use tokio::task::block_in_place;
 
 use super::Sessions;
@@ -21,7 +23,7 @@ use crate::pool::{
     self, Checkpoint, Claimed, Factory, ReadySandbox, SandboxKey, SessionPlan, Stage, sandbox_config,
 };
 use crate::session::{Cause, Session, Shared};
-use crate::spec::{self, RequestError, SessionSpec};
+use crate::spec::{self, RequestError, SessionSpec, caches};
 use crate::store::{DiskReserve, Manifest};
 
 /// How many forks of one request are built at a time.
@@ -209,7 +211,16 @@ impl Sessions {
                 Claimed::Nothing => {}
             }
         }
-        factory.build(plan, None, parent).await
+        factory.build(plan, None, parent).await.map_err(|error| match error {
+            // Only init can find out whether the kernel and the filesystems have idmapped mounts.
+            Error::Io(error)
+                if Failure::from(&error).errno == Some(Errno::OPNOTSUPP.raw_os_error())
+                    && plan.layout.first_mapped().is_some() =>
+            {
+                Error::NotSupported(error.to_string())
+            }
+            error => error,
+        })
     }
 }
 
@@ -238,7 +249,11 @@ fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
     let workspaces: Vec<_> = spec
         .mounts
         .iter()
-        .map(|mount| Workspace { path: mount.path.clone(), access: access(mount.mode) })
+        .map(|mount| Workspace {
+            path: mount.path.clone(),
+            access: access(mount.mode),
+            map_owner: mount.map_owner,
+        })
         .collect();
     let binds: Vec<_> = spec.host_binds().map(|(bind, _)| bind).collect();
     let hidden = [&settings.tenant_roots[..], &spec.hide].concat();
@@ -247,9 +262,17 @@ fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
         writable: &settings.allowed_writable,
         hidden: &hidden,
     };
+    let mut layout = shared.host.lay_out(&policy, &sandbox_config, &workspaces, &binds)?;
+    if let Some(path) = layout.first_mapped().filter(|_| !execd_sys::fs::may_mount()) {
+        return Err(Error::NotSupported(format!(
+            "map_owner is unavailable for {path:?}, which has another owner: the daemon is not root with CAP_SYS_ADMIN"
+        )));
+    }
+    shared.host.imply(&mut layout, &policy, &sandbox_config, &caches::to_overlay(&sandbox_config, &spec.env));
+    let moves_cache = caches::must_move_to_home(&sandbox_config, &spec.env, Some(&layout));
     Ok(SessionPlan {
-        layout: shared.host.lay_out(&policy, &sandbox_config, &workspaces, &binds)?,
-        key: SandboxKey { sandbox_config, env: spec.env.clone() },
+        layout,
+        key: SandboxKey { sandbox_config, env: spec.env.clone(), moves_cache },
         persist: spec.mounts.iter().map(|mount| mount.persist).collect(),
         layer_max_bytes: spec.layer_max_bytes,
     })

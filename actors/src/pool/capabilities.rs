@@ -234,8 +234,11 @@ pub async fn persist(
 
 async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Result<(), Error> {
     // The shell's own directory always exists, and neither mode can change it.
-    let workspace =
-        Workspace { path: factory.shell.parent().unwrap_or(Path::new("/bin")).into(), access: trial.access };
+    let workspace = Workspace {
+        path: factory.shell.parent().unwrap_or(Path::new("/bin")).into(),
+        access: trial.access,
+        map_owner: false,
+    };
     let host = factory.host.clone();
     let scratch_bytes = settings.scratch_max_bytes.0;
     let plan = spawn_blocking(move || {
@@ -244,6 +247,7 @@ async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Re
         let sandbox_config = SandboxConfig {
             root,
             share_net: trial.share_net,
+            name_server: None,
             share_tmp: false,
             container: false,
             identity,
@@ -258,7 +262,7 @@ async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Re
             &[workspace],
             &[],
         )?;
-        let key = SandboxKey { sandbox_config, env: EnvSpec::default() };
+        let key = SandboxKey { sandbox_config, env: EnvSpec::default(), moves_cache: false };
         Ok::<_, Error>(SessionPlan { key, layout, persist: vec![trial.persist], layer_max_bytes: 1 << 20 })
     });
     let mut ready = factory.build(&Arc::new(plan.await??), None, None).await?;

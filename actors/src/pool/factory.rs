@@ -14,7 +14,7 @@ use uuid::Uuid;
 use super::checkpoint::Checkpoint;
 use super::key::SandboxKey;
 use crate::error::Error;
-use crate::spec::identity;
+use crate::spec::{caches, identity};
 use crate::store::{SessionDirectory, StoreSlot};
 
 /// A layer in memory has this much room past its cap, so that going over can be told from filling it.
@@ -97,12 +97,15 @@ impl Factory {
             self.host.clone(),
         )
         .await?;
-        let env = identity::environment(
+        let mut env = identity::environment(
             std::env::vars_os(),
             &key.env,
             key.sandbox_config.identity.uid,
             sandbox.home(),
         );
+        if key.moves_cache {
+            caches::move_to_home(&mut env, sandbox.home());
+        }
         Ok(WarmSandbox { launcher: Arc::new(Launcher::new(sandbox, shell.into(), env)), shell: None })
     }
 

@@ -3,22 +3,23 @@
 use execd_bwrap::{Limits, Root, SandboxConfig};
 use execd_conf::{Settings, UidMode};
 
-use crate::spec::{EnvSpec, identity};
+use crate::spec::{EnvSpec, caches, identity};
 
 /// The settings that cannot change once the sandbox has started. The key of the pool's warm sandboxes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SandboxKey {
     pub sandbox_config: SandboxConfig,
     pub env: EnvSpec,
+    /// Whether `XDG_CACHE_HOME` is made to point into the home.
+    pub moves_cache: bool,
 }
 
 /// The key of a create with no options. This blocks.
 pub fn default_key(settings: &Settings) -> SandboxKey {
     let limits = crate::spec::limits(settings, None, None, None).unwrap_or_default();
-    SandboxKey {
-        sandbox_config: sandbox_config(settings, None, None, UidMode::Setpriv, limits),
-        env: EnvSpec::default(),
-    }
+    let sandbox_config = sandbox_config(settings, None, None, UidMode::Setpriv, limits);
+    let env = EnvSpec::default();
+    SandboxKey { moves_cache: caches::must_move_to_home(&sandbox_config, &env, None), sandbox_config, env }
 }
 
 /// The default configuration, for this identity and these limits. This blocks.
@@ -38,6 +39,7 @@ pub fn sandbox_config(
     SandboxConfig {
         root,
         share_net: true,
+        name_server: None,
         share_tmp: false,
         container: false,
         identity,

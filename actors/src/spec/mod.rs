@@ -1,6 +1,7 @@
 //! A create request with its defaults filled in. It is stored with the session's layers, so its
 //! fields are part of the state directory's format: add only fields that have a default.
 
+pub(crate) mod caches;
 mod defaults;
 mod fork;
 pub mod identity;
@@ -72,6 +73,9 @@ pub struct MountSpec {
     pub mode: WorkspaceMode,
     /// Whether it is an overlay whose layer is on disk.
     pub persist: bool,
+    /// Whether the files of its directory's owner show as the session's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub map_owner: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

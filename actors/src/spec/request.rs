@@ -83,9 +83,6 @@ fn check(request: &CreateRequest) -> Result<(), RequestError> {
     }
     check_ids(request.uid, request.gid)?;
     request.labels.iter().try_for_each(check_labels).map_err(RequestError::Invalid)?;
-    if request.workspace.iter().chain(overlays).any(|mount| mount.map_owner == Some(true)) {
-        return Err(RequestError::NotSupported("this version has no `map_owner`"));
-    }
     Ok(())
 }
 
@@ -179,6 +176,11 @@ fn add_mount(
     if spec.mounts.iter().any(|other| other.path == path) {
         return invalid("is given twice");
     }
+    let map_owner = mount.map_owner == Some(true);
+    if map_owner && mode == WorkspaceMode::Rw {
+        // The session could leave a setuid program of the owner's on the host.
+        return invalid("takes `map_owner` only in mode \"overlay\" or \"ro\"");
+    }
     let is_overlay = mode == WorkspaceMode::Overlay;
     let (persist, cap) = match mount.persist {
         None => (is_overlay && defaults.persist, None),
@@ -194,6 +196,6 @@ fn add_mount(
     if cap.is_some_and(|cap| cap > ceiling) {
         return invalid(&format!("asks for a max_size_bytes above upper_max_bytes ({ceiling})"));
     }
-    spec.mounts.push(MountSpec { path: path.into(), mode, persist });
+    spec.mounts.push(MountSpec { path: path.into(), mode, persist, map_owner });
     Ok(cap.filter(|cap| *cap > 0))
 }

@@ -4,6 +4,7 @@
 //! never killed for memory and can always start a shell. Everything here but `Group::usage` and
 //! `Group::memory_kills`, which read the kernel's counters, may block.
 
+pub mod affinity;
 mod discover;
 
 use std::collections::HashSet;
@@ -229,16 +230,22 @@ impl Group {
         text.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok())
     }
 
-    pub fn usage(&self) -> Usage {
+    fn cpu_microseconds(&self) -> Option<u64> {
         let cpu_v1 = || {
             self.counter(Controller::CpuAccounting, ("cpuacct.usage", ""), "")
                 .map(|nanoseconds| nanoseconds / 1000)
         };
+        if self.is_unified(Controller::Cpu) {
+            self.counter(Controller::Cpu, ("cpu.stat", "cpu.stat"), "usage_usec ")
+        } else {
+            cpu_v1()
+        }
+    }
+
+    pub fn usage(&self) -> Usage {
         Usage {
             memory_bytes: self.counter(Controller::Memory, ("memory.usage_in_bytes", "memory.current"), ""),
-            cpu_microseconds: self
-                .counter(Controller::Cpu, ("cpu.stat", "cpu.stat"), "usage_usec ")
-                .or_else(cpu_v1),
+            cpu_microseconds: self.cpu_microseconds(),
             pids: self.counter(Controller::Pids, ("pids.current", "pids.current"), ""),
         }
     }

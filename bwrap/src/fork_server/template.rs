@@ -1,4 +1,5 @@
-//! The mount namespace that every sandbox starts as a copy of: the host's files read-only, and a `/dev`.
+//! The mount namespace that every sandbox starts as a copy of: the host's files read-only, a `/dev`, and
+//! the files that give the host name.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -12,8 +13,8 @@ use rustix::fs::{FileType, Mode, OFlags, makedev, mkdirat, mknodat, open, symlin
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use rustix::process::umask;
 
-use crate::init::InitContext;
 use crate::init::mounting::{bind_flags, clone_tree, open_exact, place_on, tmpfs};
+use crate::init::{InitContext, etc};
 
 const DEVICES: [(&str, u32, u32); 6] =
     [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
@@ -49,6 +50,7 @@ pub fn enter(in_user_namespace: bool, is_container: bool) -> io::Result<InitCont
     }
     // Root needs no capability to chmod a device. Reading and writing one work on a read-only mount.
     set_mount_flags(&devices, libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID, 0, true)?;
+    etc::name_template().context("give the host name an address")?;
     Ok(InitContext { host_namespace, in_user_namespace, is_container })
 }
 

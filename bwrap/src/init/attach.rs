@@ -9,13 +9,16 @@ use std::path::{Path, PathBuf};
 use execd_layers::{Layers, Upper};
 use execd_sys::IoContext;
 use execd_sys::fd::fd_path;
+use execd_sys::fs::stat;
 use nix::sched::{CloneFlags, setns, unshare};
-use rustix::fs::{AtFlags, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
 
 use super::context::InitContext;
+use super::etc::{self, Account};
+use super::idmap::IdMap;
 use super::mounting::{self, clone_tree, open_exact, place, place_on};
 use super::scratch;
 use crate::config::{Mount, MountPlan, MountSource};
@@ -32,8 +35,12 @@ pub struct Mounts<'a> {
     own_namespace: File,
     /// In the order of the `MountPlan`.
     attached: Vec<Attached>,
-    /// The tmpfs of the home's overlay. It is kept because closing it would wait for an RCU grace period.
-    home_memory: Option<OwnedFd>,
+    implied: Vec<Attached>,
+    /// The home's overlay and its path. It is kept because closing its tmpfs would wait for an RCU grace period.
+    home: Option<(PathBuf, Attached)>,
+    /// The workload's user, and the mounts that give it an account.
+    account: Option<(Account, Vec<OwnedFd>)>,
+    id_maps: Vec<IdMap>,
     memory_limit: Option<u64>,
 }
 
@@ -52,7 +59,10 @@ impl<'a> Mounts<'a> {
             host,
             own_namespace: File::open("/proc/self/ns/mnt")?,
             attached: Vec::new(),
-            home_memory: None,
+            implied: Vec::new(),
+            home: None,
+            account: None,
+            id_maps: Vec::new(),
             memory_limit,
         })
     }
@@ -72,18 +82,56 @@ impl<'a> Mounts<'a> {
             layers: Layers { upper: Upper::Memory { max_bytes: 0 }, lower_layers: Vec::new() },
             nested,
         };
-        let mount = Mount { host_path: home.into(), target: home.into(), source };
+        let mount = Mount { host_path: home.into(), target: home.into(), source, owner_map: None };
         let (tree, nested) =
             self.on_host(|| Ok((self.build_on(&mount, |_| Ok(memory))?, nested_trees(&mount))))?;
-        self.home_memory = tree.memory;
-        install(&tree.mount, home, nested)
+        install(&tree.mount, home, nested)?;
+        self.home = Some((home.into(), tree));
+        Ok(())
+    }
+
+    /// Gives the workload's user an account in the present root, if it has none there.
+    pub fn supply_account(&mut self, account: Account) -> io::Result<()> {
+        let mounts = account.supply()?;
+        self.account = Some((account, mounts));
+        Ok(())
+    }
+
+    /// Removes what stands in for files that a new root has itself. Returns the account, to be supplied again.
+    fn clear_for_root(&mut self, root: &Mount) -> io::Result<Option<Account>> {
+        if matches!(root.source, MountSource::Overlay { .. }) {
+            let is_on_root =
+                |path: &Path| Ok::<_, io::Error>(stat(CWD, path)?.mount_id == stat(CWD, "/")?.mount_id);
+            // The overlay would not show a home on another filesystem, or in a private directory.
+            if let Some((path, home)) = &self.home
+                && is_on_root(path.parent().unwrap_or(path))?
+                && self.on_host(|| is_on_root(path))?
+            {
+                mounting::detach(&home.mount)?;
+            }
+            // All else in `/etc` will be writable.
+            etc::cover(etc::name_files(), true)?;
+        }
+        let Some((account, mounts)) = self.account.take() else { return Ok(None) };
+        mounts.iter().try_for_each(mounting::detach)?;
+        Ok(Some(account))
     }
 
     pub fn attach(&mut self, plan: MountPlan) -> io::Result<()> {
-        let MountPlan { mounts, mut masks, links } = plan;
+        let MountPlan { mounts, implied, mut masks, links } = plan;
+        for owners in mounts.iter().filter_map(|mount| mount.owner_map) {
+            if self.id_maps.iter().all(|known| known.owners != owners) {
+                self.id_maps.push(IdMap::new(owners)?);
+            }
+        }
+        let root = mounts.iter().find(|mount| is_root(&mount.target));
+        let account = root.map(|root| self.clear_for_root(root)).transpose()?.flatten();
         let build = |(index, mount)| Ok((index, mount, self.build(mount)?, nested_trees(mount)));
-        let mut built =
-            self.on_host(|| mounts.iter().enumerate().map(build).collect::<io::Result<Vec<_>>>())?;
+        let mut built = self.on_host(|| {
+            let mut built = mounts.iter().enumerate().map(build).collect::<io::Result<Vec<_>>>()?;
+            built.extend((mounts.len()..).zip(&implied).flat_map(build));
+            Ok(built)
+        })?;
         built.sort_by_key(|(_, mount, ..)| depth(&mount.target));
         masks.sort_by_key(|path| Reverse(depth(path)));
         let mut placed = Vec::new();
@@ -104,6 +152,8 @@ impl<'a> Mounts<'a> {
         mask_above(usize::MAX)?;
         placed.sort_by_key(|(index, _)| *index);
         self.attached = placed.into_iter().map(|(_, attached)| attached).collect();
+        self.implied = self.attached.split_off(mounts.len());
+        account.map_or(Ok(()), |account| self.supply_account(account))?;
 
         for (link, target) in links {
             restore_link(&link, &target).context(format_args!("recreate the symlink {link:?}"))?;
@@ -185,7 +235,7 @@ impl<'a> Mounts<'a> {
     }
 
     pub fn refresh(&self) -> io::Result<()> {
-        let mut overlays = self.attached.iter().filter(|attached| attached.is_overlay);
+        let mut overlays = self.attached.iter().chain(&self.implied).filter(|attached| attached.is_overlay);
         overlays
             .try_for_each(|overlay| mounting::reconfigure(&overlay.mount, None))
             .context("refresh an overlay")
@@ -212,27 +262,37 @@ impl<'a> Mounts<'a> {
     ) -> io::Result<Attached> {
         let path = &mount.host_path;
         let in_user_namespace = self.host.in_user_namespace;
+        let id_map = self.id_maps.iter().find(|known| Some(known.owners) == mount.owner_map);
         let (Layers { upper, lower_layers }, nested) = match &mount.source {
             MountSource::Bind { writable } => {
                 let flags = mounting::bind_flags(self.host.is_container);
                 let mount = mounting::bind_with(flags, path, *writable, !is_root(path))
                     .context(format_args!("bind {path:?}"))?;
+                id_map
+                    .map_or(Ok(()), |id_map| id_map.apply(&mount))
+                    .context(format_args!("bind {path:?}"))?;
                 return Ok(Attached { mount, is_overlay: false, memory: None, is_leaf: false });
             }
             MountSource::Overlay { layers, nested } => (layers, nested),
         };
-        if matches!(upper, Upper::Memory { .. }) && mounting::layers_must_be_attached() {
-            // Other inits share the copy of the host's namespace, so the tmpfs is attached in a temporary one.
+        if id_map.is_some() || matches!(upper, Upper::Memory { .. }) && mounting::layers_must_be_attached() {
+            // Other inits share the copy of the host's namespace, so the layers are attached in a temporary one.
             unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
         }
         let open = |path: &PathBuf| open_exact(path).context(format_args!("open {path:?}"));
         let lowers = lower_layers.iter().chain([path]).map(open).collect::<io::Result<Vec<_>>>()?;
-        let overlay = match upper {
-            Upper::Memory { max_bytes } => {
+        let overlay = match (upper, id_map) {
+            (Upper::Memory { max_bytes }, Some(id_map)) => id_map
+                .overlay_in_memory(&lowers, memory(*max_bytes)?)
+                .map(|(mount, memory)| (mount, Some(memory))),
+            (Upper::Disk(layer), Some(id_map)) => {
+                id_map.overlay(&lowers, &open(layer)?).map(|mount| (mount, None))
+            }
+            (Upper::Memory { max_bytes }, None) => {
                 mounting::overlay_in_memory(&lowers, memory(*max_bytes)?, in_user_namespace)
                     .map(|(mount, memory)| (mount, Some(memory)))
             }
-            Upper::Disk(layer) => {
+            (Upper::Disk(layer), None) => {
                 mounting::overlay(&lowers, &open(layer)?, in_user_namespace).map(|mount| (mount, None))
             }
         };
@@ -271,8 +331,9 @@ fn clone_children(directory: &Path) -> io::Result<Trees> {
     let mut trees = Vec::new();
     for path in MountTable::read()?.children(directory) {
         match open_exact(&path) {
-            // Listed, but covered by a later mount.
+            // Listed, but covered by a later mount, which may have a file of that name itself.
             Err(Errno::NOENT) => {}
+            Ok(found) if !stat(&found, "")?.is_mount_point => {}
             opened => trees.push((path, clone_tree(opened?, true)?)),
         }
     }

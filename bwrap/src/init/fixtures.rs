@@ -1,17 +1,21 @@
 //! The mounts that every sandbox has, beyond those of the template.
 
+use std::fs::Permissions;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use execd_sys::IoContext;
 use execd_sys::fd::fd_path;
 use execd_sys::fs::set_mount_flags;
+use execd_sys::process::Identity;
 
 use super::attach::Mounts;
-use super::container;
+use super::etc::Account;
 use super::mounting::{bind, clone_tree, new_filesystem, place, set_read_only, tmpfs};
 use super::scratch::Scratch;
+use super::{container, etc};
 use crate::config::RUNTIME_DIR;
 use crate::protocol::Setup;
 
@@ -53,6 +57,9 @@ pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Res
     };
     place(&tmp?, &fs::canonicalize("/tmp")?).context("mount /tmp")?;
     place(&scratch.directory(0o755)?, Path::new("/run")).context("mount /run")?;
+    // `/var/lock` leads here.
+    fs::create_dir("/run/lock")?;
+    fs::set_permissions("/run/lock", Permissions::from_mode(0o1777))?;
     if let Some((tree, at)) = resolver.transpose().context("keep /etc/resolv.conf")? {
         place(&tree, &at).context("keep /etc/resolv.conf")?;
     }
@@ -79,6 +86,9 @@ pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Res
         _ => empty_home(&scratch.directory(0o700)?, owner).context("make a home directory")?,
     };
     scratch.finish()?;
+    etc::supply(config)?;
+    let Identity { uid, gid, .. } = config.identity;
+    mounts.supply_account(Account { uid, gid, home: home.clone(), names: setup.account_names.clone() })?;
 
     let options = [("ptmxmode", "666"), ("mode", "620"), ("max", MAX_PTYS)];
     let terminals = new_filesystem("devpts", &options).context("mount /dev/pts")?;

@@ -11,10 +11,13 @@
 mod attach;
 mod container;
 mod context;
+pub mod etc;
 mod fixtures;
 mod freezer;
+mod idmap;
 pub mod mounting;
 mod pause;
+mod proc_covers;
 mod processes;
 mod scratch;
 mod start;
@@ -114,10 +117,11 @@ impl<'a> Init<'a> {
         let freezer = if setup.has_freezer { Freezer::take_from(&mut procs_files) } else { None };
         let proc = fixtures::mount_proc()?;
         let workload = Workload::new(&setup, context, &proc, procs_files)?;
-        // Root needs no capability to write to `/proc/sys`.
-        mounting::set_read_only(&proc, false)?;
         if setup.config.container {
+            mounting::set_read_only(&proc, false)?;
             container::mount_kernel_files(&proc)?;
+        } else {
+            proc_covers::install(&proc, workload.owner().0)?;
         }
         let mut mounts = Mounts::new(context, setup.config.limits.memory_bytes)?;
         let fixtures = fixtures::install(&mut mounts, &setup, workload.owner())?;

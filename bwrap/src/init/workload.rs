@@ -35,10 +35,12 @@ const STEP_OTHER: u8 = 0;
 const STEP_DIRECTORY: u8 = 1;
 
 /// Init keeps only what it needs to mount, switch ids and signal. An overlay copies files up with
-/// the capabilities of whoever mounted it, hence `MKNOD` and `SETFCAP`.
+/// the capabilities of whoever mounted it, hence `MKNOD` and `SETFCAP`. Without `DAC_READ_SEARCH`, a file
+/// gets another inode number when it is copied up, which `git clone` takes for an attack.
 pub fn drop_unused_capabilities(context: &InitContext) -> io::Result<()> {
     use CapabilitySet as Set;
-    let mounting = FILE_CAPABILITIES | Set::SYS_ADMIN | Set::SYS_CHROOT | Set::MKNOD | Set::SETFCAP;
+    let copying = FILE_CAPABILITIES | Set::DAC_READ_SEARCH | Set::MKNOD | Set::SETFCAP;
+    let mounting = copying | Set::SYS_ADMIN | Set::SYS_CHROOT;
     let wanted = mounting | Set::SETUID | Set::SETGID | Set::SETPCAP | Set::KILL | Set::SYS_PTRACE;
     let for_workload = if context.is_container { CONTAINER_CAPABILITIES } else { Set::empty() };
     Ok(keep_capabilities(wanted | for_workload, Ambient::Clear)?)

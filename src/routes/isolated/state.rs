@@ -75,7 +75,12 @@ fn artifacts(id: &str) -> api::Artifacts {
 
 fn describe_mount(mount: &MountSpec) -> api::Mount {
     let persist = (mount.mode == WorkspaceMode::Overlay).then_some(mount.persist);
-    api::Mount { path: mount.path.clone(), mode: mount.mode, persist }
+    api::Mount {
+        path: mount.path.clone(),
+        mode: mount.mode,
+        persist,
+        map_owner: mount.map_owner.then_some(true),
+    }
 }
 
 fn describe_bind(StoredBind { source, dest, readonly }: StoredBind) -> api::BindSpec {

@@ -349,7 +349,7 @@ fn ordinary_tools_work() {
         session.ok("python3 -c 'import multiprocessing, pty; multiprocessing.Lock(); pty.openpty()'; diff <(echo) <(echo)");
         assert_eq!(
             session.ok("cat /etc/resolv.conf; ls /run | xargs; echo $LANG; ulimit -n"),
-            "nameserver 127.0.0.1\nexecd resolve\nC.UTF-8\n1024\n"
+            "nameserver 127.0.0.1\nexecd lock resolve\nC.UTF-8\n1024\n"
         );
         assert_eq!(session.ok("grep -cE '^Sig(Ign|Blk):.0{16}' /proc/self/status"), "2\n");
         assert_eq!(

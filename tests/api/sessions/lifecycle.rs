@@ -88,11 +88,9 @@ fn a_bad_create_names_its_cause_and_does_nothing() {
         "RUNTIME_ERROR",
         "not a directory",
     );
-    daemon.try_create(json!({ "workspace": { "path": path, "map_owner": true } })).assert_error(
-        503,
-        "NOT_SUPPORTED",
-        "map_owner",
-    );
+    daemon
+        .try_create(json!({ "workspace": { "path": path, "mode": "rw", "map_owner": true } }))
+        .assert_error(400, "INVALID_REQUEST_BODY", "map_owner");
     assert!(!path.exists() && listed(&daemon, "").is_empty());
     eventually("the probes' layers are gone", || stored(&daemon) == 0);
 }

@@ -75,7 +75,7 @@ pub struct MountRequest {
     pub path: String,
     pub mode: Option<WorkspaceMode>,
     pub persist: Option<Persist>,
-    /// Whether the owner's files become the session's own.
+    /// Whether the files of the directory's owner show as the session's own. Not in mode `rw`.
     pub map_owner: Option<bool>,
 }
 

@@ -92,6 +92,9 @@ pub struct Mount {
     /// Whether an overlay's layer is stored.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub persist: Option<bool>,
+    /// Present only if true.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub map_owner: Option<bool>,
 }
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]

@@ -23,6 +23,18 @@ pub fn set_mount_flags(mount: impl AsFd, set: u64, clear: u64, recursive: bool) 
         propagation: libc::MS_PRIVATE.into(),
         userns_fd: 0,
     };
+    set_attributes(mount, attributes, recursive)
+}
+
+/// Makes a detached mount show its files' owners through the id maps of a user namespace.
+pub fn set_idmap(mount: impl AsFd, user_namespace: impl AsFd) -> io::Result<()> {
+    let userns_fd = user_namespace.as_fd().as_raw_fd().cast_unsigned().into();
+    let attributes =
+        libc::mount_attr { attr_set: libc::MOUNT_ATTR_IDMAP, attr_clr: 0, propagation: 0, userns_fd };
+    set_attributes(mount, attributes, false)
+}
+
+fn set_attributes(mount: impl AsFd, attributes: libc::mount_attr, recursive: bool) -> io::Result<()> {
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     // SAFETY: the kernel only reads the two pointers, which outlive the call: a NUL-terminated
     // path, and a `mount_attr` whose true size is passed with it.
