@@ -11,6 +11,7 @@ mod fields;
 pub mod files;
 pub mod images;
 pub mod isolated;
+pub mod lifecycle;
 pub mod paths;
 pub mod terminal;
 
