@@ -111,6 +111,11 @@ impl Sessions {
         self.probed.get()
     }
 
+    /// Whether a session with the container profile can have more users than one.
+    pub fn container_users(&self) -> Result<(), &'static str> {
+        container::users()
+    }
+
     /// Tells connections from inside sessions apart.
     pub fn peers(&self) -> &Arc<Peers> {
         &self.peers
@@ -178,6 +183,10 @@ fn find_isolator(settings: &Settings) -> io::Result<Arc<dyn Isolator>> {
 }
 
 fn find_parts(settings: &Settings) -> Parts {
+    // First, since the stored layers may hold files with subordinate ids.
+    if let Err(cause) = container::users() {
+        tracing::info!(cause, "sessions with the container profile will have one user");
+    }
     let store_slot = StoreSlot::default();
     let host = Arc::new(Host::new(private_paths(settings)));
     let cgroups = Arc::new(Cgroups::find(settings.cgroup_root.as_deref()));

@@ -92,7 +92,10 @@ impl Capabilities {
             feature("uid_mode setpriv", &self.setpriv, uses_setpriv),
             feature("uid_mode userns", &self.userns, |spec| !uses_setpriv(spec)),
             feature("a uid or gid other than the daemon's under setpriv", &self.identity_switch, |spec| {
-                uses_setpriv(spec) && has_other_ids(spec)
+                // Without root, a container's ids are those of its own user namespace.
+                let has_host_ids =
+                    spec.profile != execd_conf::Profile::Container || execd_sys::fs::may_mount();
+                uses_setpriv(spec) && has_other_ids(spec) && has_host_ids
             }),
             feature("share_net: false under setpriv", &self.setpriv_net, |spec| {
                 uses_setpriv(spec) && !spec.share_net

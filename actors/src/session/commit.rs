@@ -5,7 +5,9 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use execd_bwrap::Sandbox;
+use execd_conf::Profile;
 use execd_layers::{CommitOptions, CommitPart, CommitReport, Layer, MountContext, Strategy};
+use execd_sys::process::SubordinateIds;
 use tokio::task::spawn_blocking;
 
 use super::admission::{Admission, Work};
@@ -136,6 +138,7 @@ impl Session {
             has_writers: meter.has_writers().await,
         };
         let view = sandbox.and_then(|sandbox| sandbox.view());
+        let is_container = self.spec().profile == Profile::Container;
         spawn_blocking(move || {
             let protected: Vec<_> =
                 layers.iter().map(|(_, layer)| shared.host.protected(&layer.origin.workspace)).collect();
@@ -149,7 +152,8 @@ impl Session {
                         paths: paths.clone(),
                     }
                 });
-            Ok(execd_layers::commit(&parts.collect::<Vec<_>>(), &options, &store.journals)?)
+            let commit = || execd_layers::commit(&parts.collect::<Vec<_>>(), &options, &store.journals);
+            Ok(if is_container { SubordinateIds::with_access(commit) } else { commit() }?)
         })
         .await?
     }

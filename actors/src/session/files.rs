@@ -7,7 +7,7 @@ use execd_bwrap::Access;
 use execd_files::{Allowance, Area, FsTarget, LostArea, Quota, Sandboxed, TempLocation};
 use execd_layers::LostWorkspace;
 use execd_sys::fs::may_mount;
-use execd_sys::process::Identity;
+use execd_sys::process::{Identity, SubordinateIds};
 use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
@@ -48,15 +48,19 @@ impl Session {
         });
 
         let finished = CancellationToken::new();
+        let subordinate_ids =
+            SubordinateIds::get().filter(|_| sandbox_config.container && !sandbox_config.identity.mapped);
         let sandboxed = Sandboxed {
             areas: areas.collect(),
             view,
             private_tmp: !sandbox_config.share_tmp,
             workspace: plan.workspace().into(),
             identity: Identity {
-                mapped: sandbox_config.identity.mapped || !may_mount(),
+                mapped: sandbox_config.identity.mapped || !may_mount() && subordinate_ids.is_none(),
                 ..sandbox_config.identity
             },
+            groups: sandbox_config.groups.clone(),
+            subordinate_ids,
             find_lost: Box::new(self.lost_areas(admission.mounts.clone())),
             cancel: admission.cancel.token().clone(),
             finished: finished.clone().drop_guard(),

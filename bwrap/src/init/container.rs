@@ -10,7 +10,7 @@ use execd_sys::IoContext;
 use execd_sys::fd::fd_path;
 use execd_sys::fs::set_mount_flags;
 use rustix::io::Errno;
-use rustix::mount::{UnmountFlags, unmount};
+use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
 use super::attach::mask;
 use super::mounting::{clone_tree, new_filesystem, open_exact, place, place_on, set_read_only};
@@ -32,33 +32,14 @@ const MASKED: [&str; 12] = [
     "/sys/firmware",
 ];
 
-/// `proc` is the sandbox's own `/proc`, read-only so far. This comes before anything is mounted in `/dev`.
-pub fn mount_kernel_files(proc: &OwnedFd) -> io::Result<()> {
+/// This comes after `/proc` is mounted, and before anything is mounted in `/dev`.
+pub fn mount_kernel_files() -> io::Result<()> {
     mount_sys().context("mount /sys")?;
     for path in MASKED {
         let cover = mask(Path::new(path)).context(format_args!("hide {path}"))?;
         cover.iter().try_for_each(|cover| set_read_only(cover, false))?;
     }
-    open_process_directories(proc).context("make /proc writable for the workload's processes")?;
     mount_dev().context("mount /dev")
-}
-
-/// Makes `/proc` writable but for what it holds now: init's directory and the kernel's files. Docker
-/// protects only a few of those, though a `chmod` or `chown` of any would apply to the whole host.
-fn open_process_directories(proc: &OwnedFd) -> io::Result<()> {
-    for entry in fs::read_dir("/proc")? {
-        let entry = entry?;
-        let path = entry.path();
-        if !entry.file_type()?.is_symlink() && !MASKED.iter().any(|masked| path == Path::new(masked)) {
-            cover_with_itself(&path)?;
-        }
-    }
-    set_mount_flags(proc, 0, libc::MOUNT_ATTR_RDONLY, false)
-}
-
-fn cover_with_itself(path: &Path) -> io::Result<()> {
-    let point = open_exact(path)?;
-    place_on(clone_tree(&point, false)?, &point)
 }
 
 /// A new sysfs lists the sandbox's own network, and lacks what the host has mounted in it, such as debugfs.
@@ -92,7 +73,7 @@ fn mount_dev() -> io::Result<()> {
         place(&device, &Path::new("/dev").join(name))?;
     }
     // Init opens this for the processes that it starts. A mount point cannot be replaced by a symlink.
-    cover_with_itself(Path::new("/dev/null"))?;
+    mount_bind("/dev/null", "/dev/null")?;
     match new_filesystem("mqueue", &[]) {
         Err(error) if Errno::from_io_error(&error) == Some(Errno::NODEV) => Ok(()),
         queues => place(&queues?, Path::new("/dev/mqueue")),

@@ -23,14 +23,14 @@ mod scratch;
 mod start;
 mod workload;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io::{self, Stdin};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::process::raw::detach;
-use execd_sys::process::{Exit, ProcessSpec, SpawnError, Stop, signal_group, table};
+use execd_sys::process::{Exit, ProcessSpec, SpawnError, Spawned, Stop, signal_group, table};
 use execd_sys::{Failure, IoContext};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -118,8 +118,9 @@ impl<'a> Init<'a> {
         let proc = fixtures::mount_proc()?;
         let workload = Workload::new(&setup, context, &proc, procs_files)?;
         if setup.config.container {
-            mounting::set_read_only(&proc, false)?;
-            container::mount_kernel_files(&proc)?;
+            // Whatever uid it starts with, the workload may become root.
+            proc_covers::install(&proc, 0)?;
+            container::mount_kernel_files()?;
         } else {
             proc_covers::install(&proc, workload.owner().0)?;
         }
@@ -276,8 +277,8 @@ impl<'a> Init<'a> {
         self.mounts.describe(changed).unwrap_or_else(without_fds)
     }
 
-    fn spawned(&self) -> HashSet<i32> {
-        self.children.keys().copied().collect()
+    fn spawned(&self) -> Spawned {
+        Spawned { pids: self.children.keys().copied().collect(), is_container: self.workload.is_container }
     }
 
     fn pause(&mut self) -> io::Result<()> {

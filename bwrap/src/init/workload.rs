@@ -13,7 +13,7 @@ use execd_sys::process::privileges::{
 use execd_sys::process::terminal::chown_streams;
 use execd_sys::process::{
     Credentials, Exec, FILE_CAPABILITIES, FailurePipe, Identity, ProcessSpec, SHARE_MEMORY, Seccomp,
-    SpawnError, map_own_ids, own_ids, start_child,
+    SpawnError, Tag, map_own_ids, own_ids, start_child,
 };
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::SigSet;
@@ -56,7 +56,7 @@ fn is_childless() -> bool {
 pub struct Workload {
     /// Who a process is unless its spec names another user.
     user: Credentials,
-    is_container: bool,
+    pub is_container: bool,
     /// What root has, and the most that any process can gain.
     root_capabilities: CapabilitySet,
     /// A writable `/proc`, if each process needs a user namespace to get its ids from.
@@ -79,8 +79,8 @@ impl Workload {
         }
         let Identity { uid, gid, mapped } = config.identity;
         // The processes of a container share init's user namespace if they can, so that one can trace another.
-        let has_ids = !context.in_user_namespace || config.container && !are_other_ids(uid, gid);
-        let mapping_proc = if mapped || !has_ids { Some(clone_tree(proc, false)?) } else { None };
+        let shares_namespace = !context.in_user_namespace || config.container && has_ids(uid, gid)?;
+        let mapping_proc = if mapped || !shares_namespace { Some(clone_tree(proc, false)?) } else { None };
         let root_capabilities = match (config.container, config.share_net) {
             (false, _) => FILE_CAPABILITIES,
             // A raw socket would read the host's traffic.
@@ -214,6 +214,7 @@ impl Workload {
                 return Err(Errno::PERM.into());
             }
             trim_bounding_set(self.root_capabilities)?;
+            Tag::mark_outside_runs()?;
             // Likewise, the filter can be loaded only with `CAP_SYS_ADMIN`.
             self.seccomp.apply()?;
             switch_ids(uid, gid)?;
@@ -225,6 +226,11 @@ impl Workload {
         // Last, because it forbids calls that the steps above make.
         Ok(self.seccomp.apply()?)
     }
+}
+
+/// Whether init's user namespace has these ids. It has more than init's own only with subordinate ids.
+fn has_ids(uid: u32, gid: u32) -> io::Result<bool> {
+    Ok(!are_other_ids(uid, gid) || std::fs::read_to_string("/proc/self/uid_map")?.lines().count() > 1)
 }
 
 fn has_capability(capability: CapabilitySet) -> bool {

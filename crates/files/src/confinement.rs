@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use execd_sys::fs::{View, stat};
-use execd_sys::process::{FILE_CAPABILITIES, Identity};
+use execd_sys::process::{FILE_CAPABILITIES, Identity, SubordinateIds};
 use rustix::fs::{OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstatfs};
-use rustix::process::{getegid, geteuid, getgroups};
+use rustix::process::{Gid, getegid, geteuid, getgroups};
 use rustix::thread::CapabilitySet;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -24,6 +24,9 @@ pub struct Sandboxed {
     /// Where relative paths start.
     pub workspace: PathBuf,
     pub identity: Identity,
+    pub groups: Vec<u32>,
+    /// Set if the session's ids are those of this user namespace.
+    pub subordinate_ids: Option<&'static SubordinateIds>,
     /// Lists the workspaces that have been removed or replaced. It blocks, and needs the daemon's own rights.
     pub find_lost: Box<dyn Fn() -> Vec<LostArea> + Send>,
     /// A delete, a reset or a rollback of the session cancels it.
@@ -77,7 +80,7 @@ impl Sandboxed {
         Ok(Credentials {
             uid,
             gid,
-            groups: Vec::new(),
+            groups: self.groups.iter().filter(|_| !mapped).copied().map(Gid::from_raw_unchecked).collect(),
             tolerated_groups: if uid == geteuid().as_raw() { getgroups()? } else { Vec::new() },
             capabilities: if is_root { FILE_CAPABILITIES } else { CapabilitySet::empty() },
         })

@@ -31,7 +31,9 @@ impl Credentials {
 
     /// Changes the calling thread permanently. Any thread that it starts would inherit the change.
     pub fn assume(&self) -> Result<()> {
-        self.switch().map_err(|cause| Error::Identity { uid: self.uid, gid: self.gid, cause })
+        let switched = self.switch();
+        execd_sys::process::die_with_daemon();
+        switched.map_err(|cause| Error::Identity { uid: self.uid, gid: self.gid, cause })
     }
 
     fn switch(&self) -> io::Result<()> {

@@ -52,10 +52,22 @@ impl FsTarget {
     ///
     /// `work` must start no thread that outlives it, which rules out tokio's `spawn_blocking`.
     pub fn spawn(self, reserve: Reserve, work: impl FnOnce(Result<FileOps>) + Send + 'static) -> Result<()> {
-        std::thread::Builder::new().name("files".into()).stack_size(STACK_BYTES).spawn(move || {
-            work(self.enter(reserve));
-        })?;
+        std::thread::Builder::new()
+            .name("files".into())
+            .stack_size(STACK_BYTES)
+            .spawn(move || self.run(reserve, work))?;
         Ok(())
+    }
+
+    fn run(self, reserve: Reserve, work: impl FnOnce(Result<FileOps>)) {
+        let Self::Session(Sandboxed { subordinate_ids: Some(ids), .. }) = self else {
+            return work(self.enter(reserve));
+        };
+        let mut work = Some(work);
+        let entered = ids.as_container_root(|| work.take().map(|work| work(self.enter(reserve))));
+        if let (Err(error), Some(work)) = (entered, work) {
+            work(Err(error.into()));
+        }
     }
 
     fn enter(self, reserve: Reserve) -> Result<FileOps> {

@@ -8,6 +8,7 @@ use std::{fs, io};
 use execd_sys::IoContext;
 use execd_sys::fd::fd_path;
 use execd_sys::fs::{HasView, set_times};
+use execd_sys::process::{SubordinateIds, own_ids};
 
 use crate::attributes::{Attributes, is_privileged_xattr};
 use crate::directory::{Directory, Need};
@@ -48,7 +49,14 @@ fn make_directories(layer_dir: &Path, beneath: &Directory) -> io::Result<()> {
     for name in [UPPER, WORK] {
         fs::DirBuilder::new().mode(0o700).create(layer_dir.join(name))?;
     }
-    let mut attributes = beneath.attributes()?;
+    let attributes = beneath.attributes()?;
+    // A container's user may own it.
+    let is_foreign = (attributes.uid, attributes.gid) != own_ids();
+    let copy = || copy_root_attributes(layer_dir, beneath, attributes);
+    if is_foreign { SubordinateIds::with_access(copy) } else { copy() }
+}
+
+fn copy_root_attributes(layer_dir: &Path, beneath: &Directory, mut attributes: Attributes) -> io::Result<()> {
     let mut upper = Directory::open(&layer_dir.join(UPPER), Need::Write)?;
     attributes.xattrs.retain(|(name, _)| !is_privileged_xattr(name));
     if upper.set_attributes(&attributes).is_err() {

@@ -19,7 +19,7 @@ use execd_sys::IoContext;
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::fs::xattr;
 use execd_sys::process::host::Claim;
-use execd_sys::process::{map_own_ids, subcommand};
+use execd_sys::process::{SubordinateIds, map_own_ids, subcommand};
 use nix::sched::{CloneFlags, unshare};
 use parking_lot::Mutex;
 use rustix::fs::{self, Mode, OFlags, ResolveFlags};
@@ -91,6 +91,10 @@ pub(super) fn xattr(file: impl AsFd, name: &OsStr) -> io::Result<Option<Vec<u8>>
 }
 
 fn ask(request: &Request, start: BorrowedFd) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+    // The child's namespace would lack the ids of a container's users.
+    if SubordinateIds::get().is_some() {
+        return SubordinateIds::with_access(|| Ok(request.perform(start)?));
+    }
     let mut running = READER.lock();
     let mut attempt = || {
         let reader = running.take().map_or_else(Reader::start, Ok)?;

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use execd_sys::IoContext;
 use execd_sys::fs::{Time, set_times};
+use execd_sys::process::SubordinateIds;
 use rustix::fs::{AtFlags, FileType, Mode, linkat, mkdirat, mknodat};
 
 use crate::copy::copy;
@@ -23,7 +24,11 @@ use crate::walk::{Visit, Walk};
 const LINKS: &str = "links";
 
 /// Fills the empty `upper` in `layer_dir` with all that `walk` reports, which may take up `room` bytes.
-pub fn squash(mut walk: Walk, markers: Markers, layer_dir: &Path, room: u64) -> Result<(), LayerError> {
+pub fn squash(walk: Walk, markers: Markers, layer_dir: &Path, room: u64) -> Result<(), LayerError> {
+    SubordinateIds::with_access(|| copy_all(walk, markers, layer_dir, room))
+}
+
+fn copy_all(mut walk: Walk, markers: Markers, layer_dir: &Path, room: u64) -> Result<(), LayerError> {
     let layer_dir = Directory::open(layer_dir, Need::Write)?;
     mkdirat(&layer_dir, LINKS, Mode::RWXU).map_err(io::Error::from)?;
     let links = layer_dir.existing_child(LINKS.as_ref(), Need::Write)?;

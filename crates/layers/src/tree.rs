@@ -7,6 +7,7 @@ use std::path::Path;
 
 use execd_sys::IoContext;
 use execd_sys::fs::{Meta, Order, TreeAccess};
+use execd_sys::process::SubordinateIds;
 
 use crate::directory::{Directory, Need};
 
@@ -82,7 +83,15 @@ pub fn remove(parent: &Directory, name: &OsStr) -> io::Result<()> {
 
 /// Removes the tree at `path`, if there is one.
 pub fn remove_tree(path: &Path) -> io::Result<()> {
-    match open_parent(path, Need::Write).and_then(|(parent, name)| remove(&parent, name)) {
+    let attempt = || open_parent(path, Need::Write).and_then(|(parent, name)| remove(&parent, name));
+    let removed = match attempt() {
+        // It may hold files of a container's users.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied && SubordinateIds::find().is_ok() => {
+            SubordinateIds::with_access(attempt)
+        }
+        outcome => outcome,
+    };
+    match removed {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         outcome => outcome.context(format_args!("remove {path:?}")),
     }

@@ -18,6 +18,8 @@ const INSTALL_BWRAP: &str = "Install bubblewrap 0.8 or later (`apt install bubbl
     or point EXECD_BWRAP_PATH at it.";
 const ALLOW_NAMESPACES: &str = "Run execd as root with CAP_SYS_ADMIN (under Docker: `--cap-add SYS_ADMIN \
     --security-opt seccomp=unconfined --security-opt apparmor=unconfined`), or allow user namespaces.";
+const ADD_SUBORDINATE_IDS: &str = "Install the package uidmap, and give this user a range in /etc/subuid and \
+    /etc/subgid, as `usermod --add-subuids 100000-165535 --add-subgids 100000-165535 USER` does.";
 const DELEGATE_CGROUP: &str = "Give execd a cgroup of its own, as `systemd-run --user --scope -p Delegate=yes execd` \
     does, or set cgroup_root to a delegated one.";
 
@@ -161,6 +163,16 @@ fn examine(capabilities: &Capabilities, is_local: bool) -> Vec<Check> {
             essential: feature.is_essential,
             detail: cause(message, feature.known_as).filter(|_| !ok),
             fix: (!ok).then(|| fix.unwrap_or(feature.fix.into())),
+        });
+    }
+    if let Some(users) = &capabilities.container_users {
+        let ok = users.state == ProtectionStatus::Active;
+        checks.push(Check {
+            name: "Several users in a container",
+            ok,
+            essential: false,
+            detail: users.message.clone(),
+            fix: (!ok).then(|| ADD_SUBORDINATE_IDS.into()),
         });
     }
     let guard = &capabilities.session_guard;

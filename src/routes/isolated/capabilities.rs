@@ -37,6 +37,10 @@ pub fn get(app: Arc<App>) -> Response {
         diff_supported: found.persist.is_ok(),
         commit_supported: can_commit,
         commit_strategies: if can_commit { strategies.into() } else { Vec::new() },
+        container_users: Some(match app.sessions.container_users() {
+            Ok(()) => Protection { message: None, state: ProtectionStatus::Active },
+            Err(cause) => Protection { message: Some(cause.into()), state: ProtectionStatus::Unsupported },
+        }),
         changes_supported: found.overlay.is_ok(),
         patch_supported: found.persist.is_ok(),
         reset_supported: found.overlay.is_ok(),

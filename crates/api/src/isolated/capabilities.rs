@@ -20,6 +20,9 @@ pub struct Capabilities {
     pub checkpoint_supported: bool,
     pub commit_strategies: Vec<Strategy>,
     pub commit_supported: bool,
+    /// Whether a session with the container profile has more users than one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container_users: Option<Protection>,
     pub diff_supported: bool,
     pub fork_supported: bool,
     pub hardening: Hardening,

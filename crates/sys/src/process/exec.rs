@@ -134,33 +134,35 @@ impl FailurePipe {
 pub const SHARE_MEMORY: CloneFlags = CloneFlags::CLONE_VM;
 
 /// A child's stack. An overflow hits the guard below it, and so cannot write to the parent's memory.
-struct Stack(*mut c_void);
+pub(super) struct Stack {
+    base: *mut c_void,
+    bytes: usize,
+}
 
 impl Stack {
-    fn new() -> Result<Self, Errno> {
+    pub(super) fn new(bytes: usize) -> Result<Self, Errno> {
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_STACK;
         // SAFETY: the kernel picks the address, so the mapping replaces nothing.
-        let base =
-            unsafe { libc::mmap(null_mut(), GUARD_BYTES + STACK_BYTES, libc::PROT_NONE, flags, -1, 0) };
+        let base = unsafe { libc::mmap(null_mut(), GUARD_BYTES + bytes, libc::PROT_NONE, flags, -1, 0) };
         if base == libc::MAP_FAILED {
             return Err(last_errno());
         }
-        let stack = Self(base);
+        let stack = Self { base, bytes };
         let usable = base.wrapping_byte_add(GUARD_BYTES);
         // SAFETY: the range lies inside the mapping, which nothing uses yet.
-        let result = unsafe { libc::mprotect(usable, STACK_BYTES, libc::PROT_READ | libc::PROT_WRITE) };
+        let result = unsafe { libc::mprotect(usable, bytes, libc::PROT_READ | libc::PROT_WRITE) };
         if result == 0 { Ok(stack) } else { Err(last_errno()) }
     }
 
-    fn top(&self) -> *mut c_void {
-        self.0.wrapping_byte_add(GUARD_BYTES + STACK_BYTES)
+    pub(super) fn top(&self) -> *mut c_void {
+        self.base.wrapping_byte_add(GUARD_BYTES + self.bytes)
     }
 }
 
 impl Drop for Stack {
     fn drop(&mut self) {
         // SAFETY: this owns the mapping, and the child that ran on it has called exec or ended.
-        unsafe { libc::munmap(self.0, GUARD_BYTES + STACK_BYTES) };
+        unsafe { libc::munmap(self.base, GUARD_BYTES + self.bytes) };
     }
 }
 
@@ -190,7 +192,7 @@ pub unsafe fn start_child_noting_pid(
         unsafe { (*child.cast::<&mut dyn FnMut()>())() };
         127
     }
-    let stack = Stack::new()?;
+    let stack = Stack::new(STACK_BYTES)?;
     let flags = flags.bits() | libc::CLONE_VFORK | libc::CLONE_PARENT_SETTID | libc::SIGCHLD;
     // SAFETY: this thread sleeps until the child execs or exits, so the child alone uses `stack`
     // and `child`. The caller answers for what that does. The kernel writes one aligned word to `noted`.

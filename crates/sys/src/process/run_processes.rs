@@ -8,6 +8,7 @@ use std::collections::{HashMap, HashSet};
 use procfs::process::{Process, Stat};
 use rustix::process::{Resource, getrlimit};
 
+use super::stop::Spawned;
 use super::table::{all, tag_limit, thread_states};
 use super::tag::Tag;
 
@@ -26,7 +27,7 @@ impl RunProcesses {
 
     /// The members that have not exited, with the shell first. Init passes `spawned`, the processes
     /// that it has started. On the host it is `None`, since any program may have left an orphan there.
-    pub fn scan(&mut self, spawned: Option<&HashSet<i32>>) -> Vec<Stat> {
+    pub fn scan(&mut self, spawned: Option<&Spawned>) -> Vec<Stat> {
         let inspect = |process: Process| Some((process.stat().ok()?, tag_limit(&process)));
         let processes: Vec<_> = all().filter_map(inspect).collect();
         let sessions: HashMap<_, _> = processes.iter().map(|(stat, _)| (stat.pid, stat.session)).collect();
@@ -61,7 +62,7 @@ impl RunProcesses {
         stat: &Stat,
         limit: Option<u64>,
         has_parent_in_session: bool,
-        spawned: Option<&HashSet<i32>>,
+        spawned: Option<&Spawned>,
     ) -> bool {
         if Some(stat.pid) == self.shell
             || limit == Some(self.tag.limit())
@@ -82,8 +83,13 @@ impl RunProcesses {
         }
         // An orphan outside every shell's session has no known origin. It is taken for the run's if
         // its limit has been changed, which spares the daemons of a terminal.
-        let is_untraceable = |spawned: &HashSet<i32>| {
-            stat.ppid == 1 && !spawned.contains(&stat.session) && limit != getrlimit(Resource::Locks).current
+        let is_untraceable = |spawned: &Spawned| {
+            let unchanged = if spawned.is_container {
+                Some(Tag::outside_runs())
+            } else {
+                getrlimit(Resource::Locks).current
+            };
+            stat.ppid == 1 && !spawned.pids.contains(&stat.session) && limit != unchanged
         };
         Some(stat.session) == self.shell || spawned.is_some_and(is_untraceable)
     }

@@ -19,16 +19,22 @@ use super::tag::Tag;
 pub enum StopScope {
     /// All that the leader, a shell, started during the run with this tag.
     Run(Tag),
-    /// All that are in the leader's Unix session. With no `grace`, the first signal is SIGKILL.
+    /// All that are in the leader's Unix session and, in a container, in those of their children.
+    /// With no `grace`, the first signal is SIGKILL.
     Session { grace: Duration },
     /// The process group of a leader that has exited gets SIGHUP and nothing more, so `nohup` protects a job.
     HangUp,
 }
 
-/// In init, the processes that it has started. On the host it is `None`.
-type Spawned<'a> = Option<&'a HashSet<i32>>;
+/// The processes that a sandbox's init has started. The host has no such list.
+pub struct Spawned {
+    pub pids: HashSet<i32>,
+    /// Whether they may use `su` and `sudo`, which reset a child's limits and give it a new Unix session.
+    pub is_container: bool,
+}
+
 /// Lists the processes to stop that have not exited yet.
-type Scan = Box<dyn FnMut(Spawned) -> Vec<Stat>>;
+type Scan = Box<dyn FnMut(Option<&Spawned>) -> Vec<Stat>>;
 
 pub struct Stop(Method);
 
@@ -45,7 +51,7 @@ struct Termination {
 
 impl Stop {
     /// Sends the first signals. Once `leader` has been reaped, its pid may belong to another process.
-    pub fn begin(scope: StopScope, leader: i32, is_reaped: bool, spawned: Spawned) -> Self {
+    pub fn begin(scope: StopScope, leader: i32, is_reaped: bool, spawned: Option<&Spawned>) -> Self {
         match scope {
             StopScope::Run(tag) => {
                 // The scan lists the shell first, or it would go on to its next command when a child dies.
@@ -53,7 +59,10 @@ impl Stop {
                 Self::terminate(Box::new(move |spawned| run.scan(spawned)), GRACE, None, spawned)
             }
             StopScope::Session { grace } => {
-                let scan = scan_for(move |_, stat| stat.session == leader);
+                let scan = match spawned.is_some_and(|spawned| spawned.is_container) {
+                    true => scan_with_child_sessions(leader),
+                    false => scan_for(move |_, stat| stat.session == leader),
+                };
                 Self::terminate(scan, grace, Some(leader), spawned)
             }
             StopScope::HangUp => Self(Method::HangUp(HangUp::new(leader))),
@@ -66,7 +75,7 @@ impl Stop {
     }
 
     /// `group` is signalled as a whole, which also reaches a child that is just being forked.
-    fn terminate(mut scan: Scan, grace: Duration, group: Option<i32>, spawned: Spawned) -> Self {
+    fn terminate(mut scan: Scan, grace: Duration, group: Option<i32>, spawned: Option<&Spawned>) -> Self {
         let began = Instant::now();
         let mut members = scan(spawned);
         if let Some(group) = group {
@@ -87,7 +96,7 @@ impl Stop {
     }
 
     /// Sends the signals that are due. Returns true when there is nothing more to do.
-    pub fn advance(&mut self, spawned: Spawned) -> bool {
+    pub fn advance(&mut self, spawned: Option<&Spawned>) -> bool {
         match &mut self.0 {
             Method::Terminate(termination) => termination.advance(spawned),
             Method::HangUp(hang_up) => hang_up.advance(),
@@ -98,7 +107,7 @@ impl Stop {
 impl Termination {
     /// Kills the processes that have outlasted the grace period. Returns true when none is left, or
     /// when those that are left have outlasted SIGKILL too.
-    fn advance(&mut self, spawned: Spawned) -> bool {
+    fn advance(&mut self, spawned: Option<&Spawned>) -> bool {
         let members = (self.scan)(spawned);
         let overdue = self.began.elapsed().checked_sub(self.grace);
         if overdue.is_some() {
@@ -113,6 +122,26 @@ fn scan_for(is_member: impl Fn(&Process, &Stat) -> bool + 'static) -> Scan {
         let is_live_member =
             |process, stat: &Stat| is_member(&process, stat) && thread_states(&process).next().is_some();
         all().filter_map(|process| process.stat().ok().filter(|stat| is_live_member(process, stat))).collect()
+    })
+}
+
+/// Lists the Unix session of `leader`, and every session in which a member has a child.
+fn scan_with_child_sessions(leader: i32) -> Scan {
+    let mut sessions = HashSet::from([leader]);
+    let mut scan_all = scan_for(|_, _| true);
+    Box::new(move |spawned| {
+        let mut others = scan_all(spawned);
+        let mut members = Vec::new();
+        loop {
+            let joined: Vec<_> = others.extract_if(.., |stat| sessions.contains(&stat.session)).collect();
+            if joined.is_empty() {
+                return members;
+            }
+            let parents: HashSet<_> = joined.iter().map(|stat| stat.pid).collect();
+            sessions
+                .extend(others.iter().filter(|stat| parents.contains(&stat.ppid)).map(|stat| stat.session));
+            members.extend(joined);
+        }
     })
 }
 

@@ -1,5 +1,7 @@
 //! The mark by which the processes of one run are found.
 
+use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +40,20 @@ impl Tag {
     /// When the run began, in the unit of a process's start time.
     pub(crate) fn start_tick(self) -> u64 {
         self.start_tick
+    }
+
+    /// Marks the caller, and all that it starts outside a run. In a container, `su` and `sudo` reset a
+    /// process's limits to init's, so those do not show that it belongs to no run.
+    pub fn mark_outside_runs() -> Result<(), Errno> {
+        setrlimit(
+            Resource::Locks,
+            Rlimit { current: Some(Self::outside_runs()), ..getrlimit(Resource::Locks) },
+        )
+    }
+
+    /// The limit that `mark_outside_runs` sets.
+    pub(crate) fn outside_runs() -> u64 {
+        getrlimit(Resource::Locks).maximum.unwrap_or(u64::MAX).min(LOWEST_TAG - 1)
     }
 
     /// Whether this limit could be some run's tag.
