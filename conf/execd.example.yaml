@@ -50,6 +50,12 @@
 # Most open connections; past it, only /ping and DELETE are served
 #max_connections: 8192
 
+# Most connections that the relay holds for all sessions' networks together
+#max_relayed_connections: 16384
+
+# Most connections that the relay holds for one session's network
+#max_connections_per_session: 512
+
 # Most file descriptors that the daemon may have open, at least 128 [default: the hard RLIMIT_NOFILE]
 #max_descriptors: 65536
 

@@ -42,6 +42,10 @@ settings! {
     live logs_total_max_bytes: Size = Size(256 << 20), (env = "EXECD_LOGS_TOTAL_MAX_BYTES");
     /// Most open connections; past it, only /ping and DELETE are served [default: 8192]
     live max_connections: usize = 8192, (env = "EXECD_MAX_CONNECTIONS");
+    /// Most connections that the relay holds for all sessions' networks together [default: 16384]
+    live max_relayed_connections: usize = 16384, (env = "EXECD_MAX_RELAYED_CONNECTIONS");
+    /// Most connections that the relay holds for one session's network [default: 512]
+    live max_connections_per_session: usize = 512, (env = "EXECD_MAX_CONNECTIONS_PER_SESSION");
     /// Most file descriptors that the daemon may have open, at least 128 [default: the hard RLIMIT_NOFILE]
     live max_descriptors: usize, (env = "EXECD_MAX_DESCRIPTORS");
     /// How long a connection may be idle or take over a request's headers; 0 is unlimited [default: 2m]

@@ -25,7 +25,7 @@ impl ActivityGuard {
     }
 
     /// The sandbox that the session had when the guard was made.
-    pub(crate) fn executor(&self) -> Arc<dyn Executor> {
+    pub fn executor(&self) -> Arc<dyn Executor> {
         self.launcher.executor().clone()
     }
 
@@ -42,7 +42,7 @@ impl Drop for ActivityGuard {
 }
 
 impl Session {
-    pub(crate) async fn keep_active(&self) -> Result<ActivityGuard, Error> {
+    pub async fn keep_active(&self) -> Result<ActivityGuard, Error> {
         self.ask(Message::AddTerminal).await
     }
 

@@ -12,6 +12,7 @@ pub mod files;
 pub mod images;
 pub mod isolated;
 pub mod lifecycle;
+pub mod network;
 pub mod paths;
 pub mod terminal;
 

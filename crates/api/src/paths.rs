@@ -26,6 +26,9 @@ pub const CHECKPOINT: &str = "/v1/isolated/session/{session_id}/checkpoints/{che
 pub const ROLLBACK: &str = "/v1/isolated/session/{session_id}/rollback";
 pub const FORK: &str = "/v1/isolated/session/{session_id}/fork";
 pub const WATCH: &str = "/v1/isolated/session/{session_id}/watch";
+pub const NETWORK: &str = "/v1/isolated/session/{session_id}/network";
+pub const NETWORK_DENIED: &str = "/v1/isolated/session/{session_id}/network/denied";
+pub const SESSION_PROXY: &str = "/v1/isolated/session/{session_id}/proxy/{port}/{rest}";
 
 pub const IMAGES: &str = "/v1/images";
 pub const PULL_IMAGE: &str = "/v1/images/pull";

@@ -40,6 +40,8 @@ budgets! {
     /// Pulls, pushes, loads and saves in progress.
     IMAGE_TRANSFERS: max_image_transfers, count, "try again later";
     CONNECTIONS: max_connections, count, "close a connection or delete a session";
+    /// Connections that sessions with a `network` have made through the relay.
+    RELAYED_CONNECTIONS: max_relayed_connections, count, "close a connection in a session";
     /// Nothing reserves from it: it is the daemon's soft `RLIMIT_NOFILE`, which the kernel enforces.
     DESCRIPTORS: max_descriptors, fds,
         "close a connection, delete a session, or raise the limit on open files (RLIMIT_NOFILE)";

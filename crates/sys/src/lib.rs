@@ -9,6 +9,7 @@ pub mod frames;
 pub mod fs;
 pub mod netlink;
 pub mod process;
+pub mod socket;
 pub mod text;
 
 pub use self::error::{Failure, IoContext, before_any_change, is_out_of_fds, mounts_unchanged};

@@ -13,6 +13,7 @@ use execd_sys::process::terminal::JobControl;
 use execd_sys::process::{
     BoxFuture, Executor, HostExecutor, Process, ProcessSpec, SpawnError, StopScope, Tag, host, own_ids,
 };
+use execd_sys::socket::SocketKind;
 use parking_lot::Mutex;
 use rustix::process::{Pid, test_kill_process_group};
 use tempfile::TempDir;
@@ -124,5 +125,9 @@ impl Executor for HostShellExecutor {
 
     fn stop<'a>(&'a self, leader: &'a Process, scope: StopScope) -> BoxFuture<'a, ()> {
         HostExecutor.stop(leader, scope)
+    }
+
+    fn open_socket(&self, kind: SocketKind) -> BoxFuture<'_, io::Result<OwnedFd>> {
+        HostExecutor.open_socket(kind)
     }
 }

@@ -5,10 +5,13 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::pin::Pin;
 
+use tokio::net::TcpStream;
+
 use super::handle::Process;
 use super::spec::ProcessSpec;
 use super::stop::StopScope;
 use super::terminal::JobControl;
+use crate::socket::{SocketKind, connect_loopback};
 
 /// An `async fn` in a trait would rule out `dyn Executor`.
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
@@ -36,6 +39,16 @@ pub trait Executor: Send + Sync + 'static {
 
     /// Ends `leader` and the other processes in `scope`, and waits until they are gone.
     fn stop<'a>(&'a self, leader: &'a Process, scope: StopScope) -> BoxFuture<'a, ()>;
+
+    /// A new non-blocking socket in the network of this executor's processes.
+    fn open_socket(&self, _kind: SocketKind) -> BoxFuture<'_, io::Result<OwnedFd>> {
+        Box::pin(async { Err(io::Error::new(io::ErrorKind::Unsupported, "this executor has no network")) })
+    }
+
+    /// Connects to the server at `port` on the loopback of this executor's processes.
+    fn connect(&self, port: u16) -> BoxFuture<'_, io::Result<TcpStream>> {
+        Box::pin(connect_loopback(self, port))
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -36,6 +36,7 @@ pub use super::spec::Environment;
 use super::spec::ProcessSpec;
 use super::stop::StopScope;
 use super::terminal::{self, JobControl};
+use crate::socket::SocketKind;
 
 static WITHHELD: OnceLock<Vec<&str>> = OnceLock::new();
 
@@ -81,6 +82,10 @@ impl Executor for HostExecutor {
 
     fn stop<'a>(&'a self, leader: &'a Process, scope: StopScope) -> BoxFuture<'a, ()> {
         Box::pin(stop::stop(leader, scope))
+    }
+
+    fn open_socket(&self, kind: SocketKind) -> BoxFuture<'_, io::Result<OwnedFd>> {
+        Box::pin(async move { kind.open() })
     }
 }
 
