@@ -29,7 +29,7 @@ pub struct SandboxConfig {
     pub identity: Identity,
     /// The workload's supplementary groups. They apply only if `container` is set.
     pub groups: Vec<u32>,
-    /// The home directory, as a path in `root`. The session gets a discardable overlay on it.
+    /// The home directory, as a path in `root`. On the host's root it gets a discardable overlay.
     pub home: Option<PathBuf>,
     /// Size of each private scratch directory; 0 leaves it to the kernel. Under a memory limit it is
     /// at most half of that, and the directories share it if they could hold more together.
@@ -42,6 +42,14 @@ pub enum Access {
     ReadWrite,
     ReadOnly,
     CopyOnWrite,
+    /// Copy-on-write over stored layers. The host's directory at that path plays no part.
+    Stored,
+}
+
+impl Access {
+    pub fn is_overlay(self) -> bool {
+        matches!(self, Self::CopyOnWrite | Self::Stored)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +74,13 @@ pub struct Mount {
     pub owner_map: Option<OwnerMap>,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewDirectory {
+    pub path: PathBuf,
+    /// Whether it belongs to the workload's user, and not to root.
+    pub is_owned: bool,
+}
+
 /// The mounts that a running sandbox gets when a session claims it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MountPlan {
@@ -77,4 +92,6 @@ pub struct MountPlan {
     pub masks: Vec<PathBuf>,
     /// Symlinks, as link and target, to recreate where a private directory hides them.
     pub links: Vec<(PathBuf, PathBuf)>,
+    /// Directories to make in an image that lacks them.
+    pub directories: Vec<NewDirectory>,
 }

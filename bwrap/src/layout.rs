@@ -9,6 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use execd_layers::{DirectoryId, Layers, LostWorkspace};
+use execd_sys::Failure;
 use execd_sys::accounts::{GROUP, PASSWD};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -17,6 +18,7 @@ use rustix::io::Errno;
 pub use self::implied::{git_directory_of, usable_cache};
 use crate::config::{Access, Mount, MountPlan, MountSource, RUNTIME_DIR, SandboxConfig};
 use crate::init::etc::{HOSTS, RESOLVER};
+use crate::mount_points;
 use crate::mount_table::{MountTable, rebase};
 use crate::owner_map::OwnerMap;
 use crate::root::Root;
@@ -28,6 +30,11 @@ pub struct PathError {
     role: &'static str,
     path: PathBuf,
     cause: String,
+}
+
+/// Whether an attach failed because a path leads somewhere in the image that it may not, or cannot.
+pub fn is_path_conflict(error: &io::Error) -> bool {
+    matches!(Failure::from(error).errno, Some(libc::ELOOP | libc::ENOTDIR | libc::ENAMETOOLONG))
 }
 
 const HIDDEN: &str = "hidden path";
@@ -67,8 +74,8 @@ pub struct Layout {
     pub binds: Vec<Bind>,
     /// For each workspace, the host's mount points that its overlay would not show.
     nested: Vec<Vec<PathBuf>>,
-    /// For each workspace, the directory that was at its path.
-    ids: Vec<DirectoryId>,
+    /// For each workspace, the host's directory that was at its path.
+    ids: Vec<Option<DirectoryId>>,
     /// For each workspace, its map if `map_owner` changes anything.
     owner_maps: Vec<Option<OwnerMap>>,
     implied: Vec<Mount>,
@@ -95,13 +102,14 @@ impl Layout {
             implied: self.implied.clone(),
             masks: self.masks.clone(),
             links: self.links.clone(),
+            directories: Vec::new(),
         }
     }
 
     pub fn mount(&self, index: usize, layers: impl FnOnce() -> Layers) -> Mount {
         let Workspace { path, access, .. } = &self.workspaces[index];
         let source = match access {
-            Access::CopyOnWrite => {
+            Access::CopyOnWrite | Access::Stored => {
                 MountSource::Overlay { layers: layers(), nested: self.nested[index].clone() }
             }
             _ => MountSource::Bind { writable: *access == Access::ReadWrite },
@@ -118,12 +126,25 @@ impl Layout {
     pub fn covered(&self, index: usize) -> Vec<PathBuf> {
         let targets =
             self.workspaces.iter().map(|other| &other.path).chain(self.binds.iter().map(|bind| &bind.target));
-        relative_to(&self.workspaces[index].path, targets.chain(&self.masks).chain(&self.nested[index]))
+        let Workspace { path, access, .. } = &self.workspaces[index];
+        let mut covered = relative_to(path, targets.chain(&self.masks).chain(&self.nested[index]));
+        if *access == Access::Stored && path.parent().is_none() {
+            covered.extend(mount_points::covered().map(PathBuf::from));
+        }
+        covered
     }
 
     /// Why the workspace at `index` is lost, if it is. This blocks.
     pub fn lost_workspace(&self, index: usize) -> Option<LostWorkspace> {
-        self.ids[index].lost_at(&self.workspaces[index].path)
+        self.ids[index]?.lost_at(&self.workspaces[index].path)
+    }
+
+    /// Also masks these paths in the image. `Policy::hidden` has been through the checks, and covers
+    /// only what the mounts show of the host.
+    pub fn hide_in_image(&mut self, paths: &[PathBuf]) {
+        self.masks.extend(paths.iter().map(|path| path.components().collect::<PathBuf>()));
+        self.masks.sort();
+        self.masks.dedup();
     }
 
     pub fn replaces_root(&self) -> bool {
@@ -216,6 +237,12 @@ impl Host {
             epoch,
         };
         for Workspace { path: given, access, map_owner } in workspaces {
+            if *access == Access::Stored {
+                check_target("workspace", given, &layout)?;
+                layout.nested.push(Vec::new());
+                layout.workspaces.push(Workspace { path: given.clone(), access: *access, map_owner: false });
+                continue;
+            }
             let path = resolve(
                 &Root::Host,
                 "workspace",
@@ -233,9 +260,14 @@ impl Host {
             layout.nested.push(mounts.children(&path));
             layout.workspaces.push(Workspace { path, access: *access, map_owner: *map_owner });
         }
+        let is_image = config.root == Root::Image;
+        if is_image {
+            let from_host = layout.workspaces.iter().filter(|workspace| workspace.access != Access::Stored);
+            layout.masks.retain(|path| from_host.clone().any(|workspace| path.starts_with(&workspace.path)));
+        }
         for bind in binds {
             let bind = resolve_bind(bind, policy, config, &private, &layout)?;
-            if bind.source != bind.target {
+            if bind.source != bind.target || is_image {
                 layout
                     .masks
                     .extend(masked.iter().filter_map(|path| rebase(path, &bind.source, &bind.target)));
@@ -249,6 +281,11 @@ impl Host {
             check_target(HIDDEN, path, &layout)?;
         }
         for Workspace { path, access, map_owner } in &layout.workspaces {
+            if *access == Access::Stored {
+                layout.ids.push(None);
+                layout.owner_maps.push(None);
+                continue;
+            }
             let open = || {
                 let directory = File::from(execd_layers::open_or_create(path)?);
                 io::Result::Ok((directory.metadata()?, DirectoryId::of(&directory)?))
@@ -260,7 +297,7 @@ impl Host {
                 }
                 _ => refuse("workspace", path, format!("cannot be created: {error}")),
             })?;
-            layout.ids.push(id);
+            layout.ids.push(Some(id));
             layout.owner_maps.push(OwnerMap::between(&meta, config.identity).filter(|_| *map_owner));
 
             // An overlay copies its root's attributes when it is mounted.
@@ -353,9 +390,10 @@ fn resolve_bind(
         resolve(&Root::Host, SOURCE, &bind.source, private, Some(("allowed_writable", policy.writable)))?;
     let meta = fs::metadata(&source)
         .or_else(|error| refuse(SOURCE, &bind.source, format!("cannot be used: {error}")))?;
-    let target = resolve(&config.root, TARGET, &bind.target, private, None)?;
+    let is_image = config.root == Root::Image;
+    let target = resolve(&config.root, TARGET, &bind.target, if is_image { &[] } else { private }, None)?;
     check_target(TARGET, &target, layout)?;
-    if target != source && (target.starts_with("/run") || target.starts_with("/dev")) {
+    if target != source && (target.starts_with("/run") && !is_image || target.starts_with("/dev")) {
         return refuse(TARGET, &target, "must lie outside /run, /dev and /proc");
     }
     let covers_workspace = layout.workspaces.iter().any(|workspace| workspace.path.starts_with(&target));
@@ -372,6 +410,8 @@ fn resolve_bind(
         .iter()
         .any(|workspace| target.starts_with(&workspace.path) && workspace.path != Path::new("/"));
     match config.root.metadata(&target) {
+        // Init makes the mount point.
+        _ if is_image => {}
         _ if target.starts_with("/tmp") && !config.share_tmp && !in_workspace => {}
         Ok(existing) if existing.is_dir() == meta.is_dir() => {}
         Ok(_) => return refuse(TARGET, &target, "and its source must both be directories or both be files"),

@@ -7,6 +7,7 @@ mod config;
 mod fork_server;
 mod init;
 mod layout;
+mod mount_points;
 mod mount_table;
 mod owner_map;
 mod peers;
@@ -18,8 +19,11 @@ mod subcommand;
 
 pub use self::backend::{Bubblewrap, Isolator, Native};
 pub use self::cgroup::{Cgroups, Controller, Group, Limits, Usage};
-pub use self::config::{Access, Mount, SandboxConfig};
-pub use self::layout::{Bind, Host, Layout, PathError, Policy, Workspace, git_directory_of, usable_cache};
+pub use self::config::{Access, HOST_NAME, Mount, NewDirectory, SandboxConfig};
+pub use self::layout::{
+    Bind, Host, Layout, PathError, Policy, Workspace, git_directory_of, is_path_conflict, usable_cache,
+};
+pub use self::mount_points::MountPoints;
 pub use self::peers::Peers;
 #[doc(hidden)]
 pub use self::protocol::{Reply, Request};

@@ -15,6 +15,9 @@ use crate::mount_table::rebase;
 pub enum Root {
     /// The host's own filesystem. Processes outside any sandbox have this root too.
     Host,
+    /// An image, which comes with the mounts, as an overlay on `/`. So nothing can be looked up in it
+    /// here: init resolves paths once it is mounted, and the daemon reads the accounts from its layers.
+    Image,
 }
 
 impl Root {
@@ -26,6 +29,7 @@ impl Root {
                 let usual = ["/bin", "/usr/bin"].map(PathBuf::from);
                 find_on_path("bash", usual.into_iter().chain(std::env::split_paths(&path)))
             }
+            Self::Image => None,
         };
         chosen.map(Into::into).or_else(bash).unwrap_or_else(|| "/bin/sh".into())
     }
@@ -34,6 +38,7 @@ impl Root {
     pub fn account(&self, uid: u32) -> Option<User> {
         match self {
             Self::Host => User::from_uid(uid.into()).ok().flatten(),
+            Self::Image => None,
         }
     }
 
@@ -61,18 +66,21 @@ impl Root {
     pub(crate) fn metadata(&self, path: &Path) -> io::Result<Metadata> {
         match self {
             Self::Host => fs::metadata(path),
+            Self::Image => Err(io::ErrorKind::NotFound.into()),
         }
     }
 
     fn canonicalize(&self, path: &Path) -> io::Result<PathBuf> {
         match self {
             Self::Host => fs::canonicalize(path),
+            Self::Image => Ok(path.components().collect()),
         }
     }
 
     fn is_symlink(&self, path: &Path) -> bool {
         match self {
             Self::Host => path.is_symlink(),
+            Self::Image => false,
         }
     }
 }

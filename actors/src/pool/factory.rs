@@ -80,6 +80,7 @@ impl Factory {
     fn shell_in(&self, root: &Root) -> &Path {
         match root {
             Root::Host => &self.shell,
+            Root::Image => Path::new("/bin/sh"),
         }
     }
 

@@ -43,6 +43,7 @@ pub fn resolve(
 fn own_home(root: &Root) -> Option<PathBuf> {
     match root {
         Root::Host => OWN_HOST_HOME.clone(),
+        Root::Image => None,
     }
 }
 

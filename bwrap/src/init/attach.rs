@@ -1,5 +1,8 @@
 //! Puts workspaces, binds and masks into the sandbox, and swaps them later.
 
+mod image;
+mod image_paths;
+
 use std::cmp::Reverse;
 use std::fs::File;
 use std::io;
@@ -42,6 +45,8 @@ pub struct Mounts<'a> {
     account: Option<(Account, Vec<OwnedFd>)>,
     id_maps: Vec<IdMap>,
     memory_limit: Option<u64>,
+    /// Present if the root is an image.
+    in_image: Option<image::InImage>,
 }
 
 struct Attached {
@@ -64,6 +69,7 @@ impl<'a> Mounts<'a> {
             account: None,
             id_maps: Vec::new(),
             memory_limit,
+            in_image: None,
         })
     }
 
@@ -79,7 +85,7 @@ impl<'a> Mounts<'a> {
 
     pub fn overlay_home(&mut self, home: &Path, nested: Vec<PathBuf>, memory: OwnedFd) -> io::Result<()> {
         let source = MountSource::Overlay {
-            layers: Layers { upper: Upper::Memory { max_bytes: 0 }, lower_layers: Vec::new() },
+            layers: Layers { upper: Upper::Memory { max_bytes: 0 }, lower_layers: Vec::new(), stored: None },
             nested,
         };
         let mount = Mount { host_path: home.into(), target: home.into(), source, owner_map: None };
@@ -118,12 +124,15 @@ impl<'a> Mounts<'a> {
     }
 
     pub fn attach(&mut self, plan: MountPlan) -> io::Result<()> {
-        let MountPlan { mounts, implied, mut masks, links } = plan;
-        for owners in mounts.iter().filter_map(|mount| mount.owner_map) {
+        for owners in plan.mounts.iter().filter_map(|mount| mount.owner_map) {
             if self.id_maps.iter().all(|known| known.owners != owners) {
                 self.id_maps.push(IdMap::new(owners)?);
             }
         }
+        if self.in_image.is_some() {
+            return self.attach_to_image(plan);
+        }
+        let MountPlan { mounts, implied, mut masks, links, .. } = plan;
         let root = mounts.iter().find(|mount| is_root(&mount.target));
         let account = root.map(|root| self.clear_for_root(root)).transpose()?.flatten();
         let build = |(index, mount)| Ok((index, mount, self.build(mount)?, nested_trees(mount)));
@@ -168,7 +177,8 @@ impl<'a> Mounts<'a> {
             .on_host(|| mounts.iter().map(|(_, mount)| self.build(mount)).collect::<io::Result<Vec<_>>>())?;
         prepare();
         for ((index, _), new) in mounts.iter().zip(built) {
-            self.replace(*index, |_, _| new);
+            // Only a rollback swaps an image.
+            self.replace(*index, true, |_, _| new);
         }
         Ok(())
     }
@@ -186,7 +196,7 @@ impl<'a> Mounts<'a> {
             return swapped.map_err(reopen).is_ok();
         };
         let mut changed = true;
-        self.replace(index, |mounts, previous| {
+        self.replace(index, false, |mounts, previous| {
             // First, or the kernel would warn that two overlays use one layer.
             drop(previous);
             let put_back = |_| {
@@ -200,7 +210,15 @@ impl<'a> Mounts<'a> {
 
     /// Replaces one mount, and moves those inside it to its successor. They include masks, so any
     /// failure is a panic, which ends the sandbox.
-    fn replace(&mut self, index: usize, successor: impl FnOnce(&Self, Attached) -> Attached) {
+    fn replace(
+        &mut self,
+        index: usize,
+        is_rollback: bool,
+        successor: impl FnOnce(&Self, Attached) -> Attached,
+    ) {
+        if self.is_image(index) {
+            return self.replace_image(index, is_rollback, successor);
+        }
         // The workload may have renamed a parent, so ask where each mount is now.
         let locate = |attached: &Attached| std::fs::read_link(fd_path(&attached.mount)).expect(REMOUNT);
         let mut places: Vec<_> = self.attached.iter().map(locate).collect();
@@ -263,7 +281,7 @@ impl<'a> Mounts<'a> {
         let path = &mount.host_path;
         let in_user_namespace = self.host.in_user_namespace;
         let id_map = self.id_maps.iter().find(|known| Some(known.owners) == mount.owner_map);
-        let (Layers { upper, lower_layers }, nested) = match &mount.source {
+        let (Layers { upper, lower_layers, stored }, nested) = match &mount.source {
             MountSource::Bind { writable } => {
                 let flags = mounting::bind_flags(self.host.is_container);
                 let mount = mounting::bind_with(flags, path, *writable, !is_root(path))
@@ -275,12 +293,16 @@ impl<'a> Mounts<'a> {
             }
             MountSource::Overlay { layers, nested } => (layers, nested),
         };
-        if id_map.is_some() || matches!(upper, Upper::Memory { .. }) && mounting::layers_must_be_attached() {
+        let bottom = stored.as_deref().unwrap_or(std::slice::from_ref(path));
+        if id_map.is_some()
+            || matches!(upper, Upper::Memory { .. }) && mounting::layers_must_be_attached()
+            || lower_layers.len() + bottom.len() > mounting::MAX_SHORT_LOWERS
+        {
             // Other inits share the copy of the host's namespace, so the layers are attached in a temporary one.
             unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
         }
         let open = |path: &PathBuf| open_exact(path).context(format_args!("open {path:?}"));
-        let lowers = lower_layers.iter().chain([path]).map(open).collect::<io::Result<Vec<_>>>()?;
+        let lowers = lower_layers.iter().chain(bottom).map(open).collect::<io::Result<Vec<_>>>()?;
         let overlay = match (upper, id_map) {
             (Upper::Memory { max_bytes }, Some(id_map)) => id_map
                 .overlay_in_memory(&lowers, memory(*max_bytes)?)

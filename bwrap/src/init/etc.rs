@@ -65,7 +65,6 @@ pub fn supply(config: &SandboxConfig) -> io::Result<()> {
 
 /// `/etc/hosts`, `/etc/hostname` and `/etc/resolv.conf` for a root other than the host's. Call it while
 /// the template is still the root. The host's entries pass only with the host's network.
-#[allow(dead_code, reason = "only a root other than the host's needs it")]
 pub fn network_files(config: &SandboxConfig) -> Files {
     let of_host = |path| config.share_net.then(|| read_linked(path)).flatten();
     let resolver = config.name_server.map(resolver_text).or_else(|| of_host(RESOLVER));

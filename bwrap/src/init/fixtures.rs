@@ -16,8 +16,9 @@ use super::etc::Account;
 use super::mounting::{bind, clone_tree, new_filesystem, place, set_read_only, tmpfs};
 use super::scratch::Scratch;
 use super::{container, etc};
-use crate::config::RUNTIME_DIR;
+use crate::config::{RUNTIME_DIR, SandboxConfig};
 use crate::protocol::Setup;
+use crate::root::Root;
 
 /// Room for the shell-state snapshots that are being written.
 const OUTBOUND_BYTES: u64 = 64 << 20;
@@ -49,7 +50,58 @@ pub fn mount_proc() -> io::Result<OwnedFd> {
 /// after all of these. `owner` is the uid and gid that the workload's files have in init's view.
 pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Result<Fixtures> {
     let config = &setup.config;
+    let Identity { uid, gid, .. } = config.identity;
+    let account = |home: &Path| Account { uid, gid, home: home.into(), names: setup.account_names.clone() };
+    let image_home = (config.root == Root::Image).then(|| config.home.clone().unwrap_or_else(|| "/".into()));
+    if let Some(home) = &image_home {
+        let files = etc::mounts(etc::network_files(config), true).context("make the files of /etc")?;
+        mounts.leave_host(files, owner, account(home)).context("leave the host's files")?;
+    }
     let mut scratch = Scratch::new(config)?;
+    if image_home.is_none() {
+        cover_shared_directories(mounts, config, &mut scratch)?;
+    }
+    place(&scratch.directory(0o1777)?, Path::new("/dev/shm")).context("mount /dev/shm")?;
+
+    // The daemon keeps a writable handle on what the workload sees read-only.
+    let shown = tmpfs("755", 0)?;
+    place(&shown, &inbound_path())?;
+    let inbound = clone_tree(&shown, false)?;
+    set_read_only(&shown, false)?;
+    let outbound = tmpfs("777", OUTBOUND_BYTES)?;
+    place(&outbound, &outbound_path())?;
+    if config.container {
+        [&inbound, &outbound].into_iter().try_for_each(|spool| container::reserve_for(spool, owner.0))?;
+    }
+
+    let home = match (image_home, &config.home) {
+        (Some(home), _) => home,
+        (None, Some(home))
+            if mounts.overlay_home(home, setup.in_home.clone(), scratch.directory(0o700)?).is_ok() =>
+        {
+            home.clone()
+        }
+        _ => empty_home(&scratch.directory(0o700)?, owner).context("make a home directory")?,
+    };
+    scratch.finish()?;
+    if config.root == Root::Host {
+        etc::supply(config)?;
+        mounts.supply_account(account(&home))?;
+    }
+
+    let options = [("ptmxmode", "666"), ("mode", "620"), ("max", MAX_PTYS)];
+    let terminals = new_filesystem("devpts", &options).context("mount /dev/pts")?;
+    set_mount_flags(&terminals, libc::MOUNT_ATTR_NOEXEC, libc::MOUNT_ATTR_NODEV, false)?;
+    place(&terminals, Path::new("/dev/pts")).context("mount /dev/pts")?;
+    Ok(Fixtures { home, inbound, outbound })
+}
+
+/// Gives a sandbox on the host's root its `/tmp`, `/run` and `/var/tmp`. An image has its own.
+fn cover_shared_directories(
+    mounts: &Mounts,
+    config: &SandboxConfig,
+    scratch: &mut Scratch,
+) -> io::Result<()> {
     let resolver = hidden_resolver().map(|(file, at)| bind(&file, false, false).map(|tree| (tree, at)));
     let tmp = match config.share_tmp {
         true => mounts.on_host(|| bind(&fs::canonicalize("/tmp")?, true, true)),
@@ -63,38 +115,10 @@ pub fn install(mounts: &mut Mounts, setup: &Setup, owner: (u32, u32)) -> io::Res
     if let Some((tree, at)) = resolver.transpose().context("keep /etc/resolv.conf")? {
         place(&tree, &at).context("keep /etc/resolv.conf")?;
     }
-    place(&scratch.directory(0o1777)?, Path::new("/dev/shm")).context("mount /dev/shm")?;
     if fs::canonicalize("/var/tmp").is_ok_and(|real| real == Path::new("/var/tmp")) {
         place(&scratch.directory(0o1777)?, Path::new("/var/tmp")).context("mount /var/tmp")?;
     }
-
-    // The daemon keeps a writable handle on what the workload sees read-only.
-    let shown = tmpfs("755", 0)?;
-    place(&shown, &inbound_path())?;
-    let inbound = clone_tree(&shown, false)?;
-    set_read_only(&shown, false)?;
-    let outbound = tmpfs("777", OUTBOUND_BYTES)?;
-    place(&outbound, &outbound_path())?;
-    if config.container {
-        [&inbound, &outbound].into_iter().try_for_each(|spool| container::reserve_for(spool, owner.0))?;
-    }
-
-    let home = match &config.home {
-        Some(home) if mounts.overlay_home(home, setup.in_home.clone(), scratch.directory(0o700)?).is_ok() => {
-            home.clone()
-        }
-        _ => empty_home(&scratch.directory(0o700)?, owner).context("make a home directory")?,
-    };
-    scratch.finish()?;
-    etc::supply(config)?;
-    let Identity { uid, gid, .. } = config.identity;
-    mounts.supply_account(Account { uid, gid, home: home.clone(), names: setup.account_names.clone() })?;
-
-    let options = [("ptmxmode", "666"), ("mode", "620"), ("max", MAX_PTYS)];
-    let terminals = new_filesystem("devpts", &options).context("mount /dev/pts")?;
-    set_mount_flags(&terminals, libc::MOUNT_ATTR_NOEXEC, libc::MOUNT_ATTR_NODEV, false)?;
-    place(&terminals, Path::new("/dev/pts")).context("mount /dev/pts")?;
-    Ok(Fixtures { home, inbound, outbound })
+    Ok(())
 }
 
 /// The file behind `/etc/resolv.conf` and the place to show it, if the link leads into `/run`.

@@ -1,6 +1,7 @@
 //! Building blocks over the fd-based mount calls. A mount is made detached, then placed.
 //! See <https://docs.kernel.org/filesystems/overlayfs.html>.
 
+use std::ffi::CString;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
@@ -12,9 +13,9 @@ use execd_sys::fs::set_mount_flags;
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, fstat, fstatvfs, openat2};
 use rustix::io::Errno;
 use rustix::mount::{
-    FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
-    fsconfig_create, fsconfig_reconfigure, fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, fspick,
-    move_mount, open_tree, unmount,
+    FsMountFlags, FsOpenFlags, FsPickFlags, MountAttrFlags, MountFlags, MoveMountFlags, OpenTreeFlags,
+    UnmountFlags, fsconfig_create, fsconfig_reconfigure, fsconfig_set_flag, fsconfig_set_string, fsmount,
+    fsopen, fspick, move_mount, open_tree, unmount,
 };
 use rustix::process::chdir;
 
@@ -27,6 +28,11 @@ pub fn bind_flags(allows_setuid: bool) -> u64 {
 pub fn allow_setuid(mount: impl AsFd) -> io::Result<()> {
     set_mount_flags(mount, 0, libc::MOUNT_ATTR_NOSUID, false)
 }
+
+/// `fsconfig` takes 255 bytes for an option, which hold this many fd numbers below 1000.
+pub const MAX_SHORT_LOWERS: usize = 63;
+/// A mount point that can never be a workspace.
+const STAGING: &str = "/proc/sys";
 
 /// Opens a path that was resolved earlier. A symlink in it now means that someone swapped it.
 pub fn open_exact(path: &Path) -> Result<OwnedFd, Errno> {
@@ -84,9 +90,10 @@ pub fn tmpfs(mode: &str, max_bytes: u64) -> io::Result<OwnedFd> {
 
 /// An overlay on `lowers`, newest first, whose `upper` and `work` directories lie in `layer`. Paths
 /// go to the kernel as fds, so no character in them can be taken for an option. This may
-/// change the current directory.
+/// change the current directory. With more than `MAX_SHORT_LOWERS`, call it only in a namespace that
+/// nothing else uses.
 pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd, in_user_namespace: bool) -> io::Result<OwnedFd> {
-    // An option has room for 255 bytes, so the names are as short as can be.
+    // An option has little room, so the names are as short as can be.
     chdir("/proc/self/fd")?;
     let lower = lowers.iter().map(|lower| lower.as_raw_fd().to_string()).collect::<Vec<_>>().join(":");
     let layer = fd_path(layer);
@@ -104,12 +111,26 @@ pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd, in_user_namespace: bool) -> 
         // Redirects let a lower directory be renamed; the kernel allows them only to real root.
         if in_user_namespace { ("userxattr", "") } else { ("redirect_dir", "on") },
     ];
-    let mount = new_filesystem("overlay", &options)?;
+    let mount = match lowers.len() {
+        ..=MAX_SHORT_LOWERS => new_filesystem("overlay", &options)?,
+        _ => overlay_with_long_options(&options)?,
+    };
     // The kernel falls back to a read-only mount if it cannot make its work directory.
     if fstatvfs(&mount)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
         return Err(io::Error::other("its work directory cannot be made; the disk may be full"));
     }
     Ok(mount)
+}
+
+/// mount(2) takes a page of options on every kernel, but cannot make a detached mount.
+fn overlay_with_long_options(options: &[(&str, &str)]) -> io::Result<OwnedFd> {
+    let option =
+        |(key, value): &(&str, &str)| if value.is_empty() { (*key).into() } else { format!("{key}={value}") };
+    let options = CString::new(options.iter().map(option).collect::<Vec<String>>().join(","))?;
+    rustix::mount::mount("overlay", STAGING, "overlay", MountFlags::NOSUID | MountFlags::NODEV, &*options)?;
+    let detached = clone_tree(open_exact(Path::new(STAGING))?, false);
+    unmount(STAGING, UnmountFlags::DETACH)?;
+    detached
 }
 
 /// True before Linux 6.15, whose overlays take no detached mount as a layer.
@@ -131,8 +152,7 @@ pub fn overlay_in_memory(
     if !layers_must_be_attached() {
         return Ok((overlay(lowers, &memory, in_user_namespace)?, memory));
     }
-    // Any mount point will do that can never be a workspace.
-    place_on(&memory, open_exact(Path::new("/proc/sys"))?)?;
+    place_on(&memory, open_exact(Path::new(STAGING))?)?;
     let merged = overlay(lowers, &memory, in_user_namespace);
     detach(&memory)?;
     Ok((merged?, memory))

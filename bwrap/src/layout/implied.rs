@@ -79,7 +79,7 @@ impl Host {
             None => config.scratch_bytes,
         };
         MountSource::Overlay {
-            layers: Layers { upper: Upper::Memory { max_bytes }, lower_layers: Vec::new() },
+            layers: Layers { upper: Upper::Memory { max_bytes }, lower_layers: Vec::new(), stored: None },
             nested: self.mounts_inside(Some(directory)).1,
         }
     }

@@ -220,6 +220,7 @@ impl Layer {
         Layers {
             upper,
             lower_layers: self.lower_layers.iter().map(|layer| layer.directory().join(UPPER)).collect(),
+            stored: self.stored().map(|stored| stored.directories().into()),
         }
     }
 

@@ -24,4 +24,6 @@ pub struct Layers {
     pub upper: Upper,
     /// Newest first.
     pub lower_layers: Vec<PathBuf>,
+    /// The stored layers that lie under those in place of the workspace, top first.
+    pub stored: Option<Vec<PathBuf>>,
 }
