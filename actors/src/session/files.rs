@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use execd_bwrap::Access;
+use execd_bwrap::Root;
 use execd_files::{Allowance, Area, FsTarget, LostArea, Quota, Sandboxed, TempLocation};
 use execd_layers::LostWorkspace;
 use execd_sys::fs::may_mount;
@@ -34,10 +34,7 @@ impl Session {
         let sandbox_config = &plan.key.sandbox_config;
         let workspaces = layout.workspaces.iter().zip(&plan.persist).map(|(workspace, on_disk)| {
             let cap = Cap { meter: self.meter().clone(), on_disk: *on_disk, runtime: Handle::current() };
-            (
-                &workspace.path,
-                (workspace.access == Access::CopyOnWrite).then(|| Box::new(cap) as Box<dyn Quota>),
-            )
+            (&workspace.path, workspace.access.is_overlay().then(|| Box::new(cap) as Box<dyn Quota>))
         });
         let workspaces = workspaces.map(Some);
         let binds = (layout.binds.iter().zip(self.spec().host_binds()))
@@ -53,7 +50,8 @@ impl Session {
         let sandboxed = Sandboxed {
             areas: areas.collect(),
             view,
-            private_tmp: !sandbox_config.share_tmp,
+            private_tmp: !sandbox_config.share_tmp && sandbox_config.root == Root::Host,
+            has_own_accounts: sandbox_config.root == Root::Image,
             workspace: plan.workspace().into(),
             identity: Identity {
                 mapped: sandbox_config.identity.mapped || !may_mount() && subordinate_ids.is_none(),

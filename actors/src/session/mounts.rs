@@ -48,6 +48,11 @@ impl SessionMounts {
         self.layers.iter().enumerate().filter_map(|(index, layer)| Some((index, layer.as_ref()?)))
     }
 
+    /// The overlays that lie on a directory of the host, which can change under them.
+    pub fn host_overlays(&self) -> impl Iterator<Item = (usize, &Layer)> {
+        self.overlays().filter(|(_, layer)| !layer.is_stored())
+    }
+
     pub fn with(&self, swaps: &[(usize, LayerSwap)]) -> Self {
         let mut mounts = self.clone();
         for (index, swap) in swaps {

@@ -43,7 +43,7 @@ pub struct Refreshed {
 impl SessionMounts {
     /// Whether the daemon may have written to a workspace of its overlays since `generation`.
     pub(super) fn is_stale(&self, generation: u64) -> bool {
-        self.overlays().any(|(_, layer)| host_writes::has_changed(&layer.origin.workspace, generation))
+        self.host_overlays().any(|(_, layer)| host_writes::has_changed(&layer.origin.workspace, generation))
     }
 }
 
@@ -93,7 +93,7 @@ async fn refresh_around_shell(mounts: &SessionMounts, lease: &mut ShellLease) ->
         let is_unused = cwd != Cwd::Deleted
             && sandbox.process_count(pid).await? == 0
             && sandbox
-                .mount_users(mounts.overlays().map(|(index, _)| index).collect(), pid)
+                .mount_users(mounts.host_overlays().map(|(index, _)| index).collect(), pid)
                 .await?
                 .is_empty();
         sandbox.refresh().await.map(|()| is_unused)
@@ -127,7 +127,7 @@ fn locate_cwd(sandbox: &Sandbox, mounts: &SessionMounts, pid: i32) -> Cwd {
     if directory.ends_with(execd_shell::PLACEHOLDER) {
         return Cwd::Cached;
     }
-    let mut workspaces = mounts.overlays().map(|(_, layer)| &layer.origin.workspace);
+    let mut workspaces = mounts.host_overlays().map(|(_, layer)| &layer.origin.workspace);
     if !workspaces.any(|workspace| directory.starts_with(workspace) && directory != workspace) {
         return Cwd::Uncached;
     }
@@ -158,7 +158,7 @@ impl Session {
     /// sessions on those workspaces do so before their next work.
     pub async fn refresh(&self) -> Result<(), Error> {
         self.check_workspaces().await?;
-        for (_, layer) in self.mounts().overlays() {
+        for (_, layer) in self.mounts().host_overlays() {
             host_writes::record(&layer.origin.workspace);
         }
         match self.share().await?.sandbox {

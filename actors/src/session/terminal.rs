@@ -2,10 +2,13 @@
 //! working and holds no admission.
 
 use std::ffi::OsString;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use execd_bwrap::{Sandbox, SandboxConfig};
 use execd_shell::Launcher;
+use execd_sys::accounts::Accounts;
 use execd_sys::process::Executor;
 use ractor::ActorRef;
 
@@ -29,8 +32,19 @@ impl ActivityGuard {
         self.launcher.executor().clone()
     }
 
+    /// Hold `Session::share` while starting a process in it, so that no checkpoint swaps its mounts meanwhile.
+    pub fn sandbox(&self) -> &Arc<Sandbox> {
+        self.launcher.executor()
+    }
+
+    /// The users and groups in the sandbox's `/etc`, as they are now. This blocks.
+    pub fn accounts(&self) -> io::Result<Accounts> {
+        let view = self.sandbox().view().ok_or_else(|| io::Error::other("the sandbox has no filesystem"))?;
+        Accounts::read_in(&view.root)
+    }
+
     /// The program and the environment of the session's shells.
-    pub(crate) fn shell(&self) -> (PathBuf, Vec<(OsString, OsString)>) {
+    pub fn shell(&self) -> (PathBuf, Vec<(OsString, OsString)>) {
         (self.launcher.program.clone(), self.launcher.env.clone())
     }
 }
@@ -47,8 +61,13 @@ impl Session {
     }
 
     /// The directory in which the session's shells start.
-    pub(crate) fn start_directory(&self) -> PathBuf {
+    pub fn start_directory(&self) -> PathBuf {
         self.mounts().plan.as_ref().map_or(Path::new("/"), |plan| plan.workspace()).into()
+    }
+
+    /// Its user, home and limits. A session that was found on disk has none.
+    pub fn sandbox_config(&self) -> Option<SandboxConfig> {
+        self.mounts().plan.as_ref().map(|plan| plan.key.sandbox_config.clone())
     }
 
     /// Resolves once the session has no sandbox.

@@ -21,6 +21,8 @@ pub struct Sandboxed {
     pub view: Arc<View>,
     pub areas: Vec<Area>,
     pub private_tmp: bool,
+    /// Whether names of users and groups come from its own `/etc`, and not from the host.
+    pub has_own_accounts: bool,
     /// Where relative paths start.
     pub workspace: PathBuf,
     pub identity: Identity,

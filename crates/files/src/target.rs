@@ -28,8 +28,9 @@ pub enum FsTarget {
 
 /// The file operations of one [`FsTarget`], on the thread that has its identity.
 pub struct FileOps {
-    pub(crate) resolver: Resolver,
+    /// It may hold fds of a session, so it is dropped before `resolver` ends the request.
     pub(crate) accounts: Accounts,
+    pub(crate) resolver: Resolver,
     pub(crate) lost: Vec<LostArea>,
     pub(crate) reserve: Reserve,
 }
@@ -72,6 +73,7 @@ impl FsTarget {
 
     fn enter(self, reserve: Reserve) -> Result<FileOps> {
         let mut lost = Vec::new();
+        let mut own_root = None;
         let (resolver, mapping) = match self {
             Self::Host => (Resolver::Host, None),
             Self::Identity { uid, gid } => {
@@ -84,10 +86,11 @@ impl FsTarget {
                 lost = (sandboxed.find_lost)();
                 sandboxed.credentials()?.assume()?;
                 let mapping = sandboxed.mapping();
+                own_root = sandboxed.has_own_accounts.then(|| sandboxed.view.clone());
                 (Resolver::Session(Confinement::new(sandboxed)?), mapping)
             }
         };
-        Ok(FileOps { resolver, accounts: Accounts::new(mapping), lost, reserve })
+        Ok(FileOps { resolver, accounts: Accounts::new(mapping, own_root), lost, reserve })
     }
 }
 

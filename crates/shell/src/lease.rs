@@ -47,8 +47,9 @@ pub struct ReturnedShell<E: ShellExecutor = Sandbox> {
 }
 
 impl<E: ShellExecutor> MainShell<E> {
-    pub fn new(shell: Shell<E>, saved_state: Option<SavedState>) -> Self {
-        Self { state: ShellState::Idle(Some(Box::new(shell))), saved_state, lease_count: 0 }
+    /// Without a `shell`, the first run starts one.
+    pub fn new(shell: impl Into<Option<Shell<E>>>, saved_state: Option<SavedState>) -> Self {
+        Self { state: ShellState::Idle(shell.into().map(Box::new)), saved_state, lease_count: 0 }
     }
 
     /// Whether it is idle but not ready for a run, as a shell is that has only just been spawned.
