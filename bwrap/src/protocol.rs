@@ -75,6 +75,8 @@ pub struct Setup {
     pub config: SandboxConfig,
     /// The host's mount points in the home directory.
     pub in_home: Vec<PathBuf>,
+    /// The directories of the sandbox's cgroups.
+    pub cgroups: Vec<PathBuf>,
     pub account_names: AccountNames,
     pub seccomp: Seccomp,
     pub fd_limit: Option<u64>,

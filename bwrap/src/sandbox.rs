@@ -69,7 +69,8 @@ impl Sandbox {
             let launch = isolator.launch(config.share_net, epoch)?;
             let fd_limit = execd_sys::fd::raise_fd_limit();
             let account_names = AccountNames::of(&config);
-            let setup = Setup { config, in_home, account_names, seccomp, fd_limit, has_freezer };
+            let cgroups = group.as_ref().map(Group::directories).unwrap_or_default();
+            let setup = Setup { config, in_home, cgroups, account_names, seccomp, fd_limit, has_freezer };
             io::Result::Ok((launch, setup, epoch, group.map(Arc::new), procs_files))
         };
         let (Launch { socket, errors, process }, setup, epoch, group, procs_files) =

@@ -204,6 +204,10 @@ impl Group {
         limits.pids.map_or(Ok(()), |pids| self.set(Controller::Pids, ("pids.max", "pids.max"), pids))
     }
 
+    pub(crate) fn directories(&self) -> Vec<PathBuf> {
+        self.held.iter().map(|(dir, ..)| dir.path.clone()).collect()
+    }
+
     /// A process with one thread joins by writing "0" to each of these.
     pub(crate) fn procs_files(&self) -> io::Result<Vec<OwnedFd>> {
         // Moving only the calling thread spares v1 a lock that takes milliseconds.

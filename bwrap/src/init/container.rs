@@ -34,12 +34,23 @@ const MASKED: [&str; 12] = [
 
 /// This comes after `/proc` is mounted, and before anything is mounted in `/dev`.
 pub fn mount_kernel_files() -> io::Result<()> {
+    mount_masked_sys()?;
+    mask_under("/proc")?;
+    mount_dev().context("mount /dev")
+}
+
+/// A private network needs this in every profile. The masks make up for any that the host's `/sys` had.
+pub fn mount_masked_sys() -> io::Result<()> {
     mount_sys().context("mount /sys")?;
-    for path in MASKED {
+    mask_under("/sys")
+}
+
+fn mask_under(directory: &str) -> io::Result<()> {
+    for path in MASKED.into_iter().filter(|path| path.starts_with(directory)) {
         let cover = mask(Path::new(path)).context(format_args!("hide {path}"))?;
         cover.iter().try_for_each(|cover| set_read_only(cover, false))?;
     }
-    mount_dev().context("mount /dev")
+    Ok(())
 }
 
 /// A new sysfs lists the sandbox's own network, and lacks what the host has mounted in it, such as debugfs.

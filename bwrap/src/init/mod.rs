@@ -16,6 +16,7 @@ mod fixtures;
 mod freezer;
 mod idmap;
 pub mod mounting;
+mod own_cgroups;
 mod pause;
 mod proc_covers;
 mod processes;
@@ -116,13 +117,17 @@ impl<'a> Init<'a> {
     ) -> io::Result<Self> {
         let freezer = if setup.has_freezer { Freezer::take_from(&mut procs_files) } else { None };
         let proc = fixtures::mount_proc()?;
-        let workload = Workload::new(&setup, context, &proc, procs_files)?;
+        let shows_own_cgroups = own_cgroups::show(&setup.cgroups)?;
+        let workload = Workload::new(&setup, context, &proc, procs_files, shows_own_cgroups)?;
         if setup.config.container {
             // Whatever uid it starts with, the workload may become root.
             proc_covers::install(&proc, 0)?;
             container::mount_kernel_files()?;
         } else {
             proc_covers::install(&proc, workload.owner().0)?;
+            if !setup.config.share_net {
+                container::mount_masked_sys()?;
+            }
         }
         let mut mounts = Mounts::new(context, setup.config.limits.memory_bytes)?;
         let fixtures = fixtures::install(&mut mounts, &setup, workload.owner())?;

@@ -62,6 +62,8 @@ pub struct Workload {
     /// A writable `/proc`, if each process needs a user namespace to get its ids from.
     mapping_proc: Option<OwnedFd>,
     procs_files: Vec<OwnedFd>,
+    /// Whether `/sys/fs/cgroup` begins at the cgroups that those files join.
+    shows_own_cgroups: bool,
     seccomp: Seccomp,
     fd_limit: Option<u64>,
 }
@@ -72,6 +74,7 @@ impl Workload {
         context: &InitContext,
         proc: &OwnedFd,
         procs_files: Vec<OwnedFd>,
+        shows_own_cgroups: bool,
     ) -> io::Result<Self> {
         let config = &setup.config;
         if config.container != context.is_container {
@@ -94,6 +97,7 @@ impl Workload {
             root_capabilities,
             mapping_proc,
             procs_files,
+            shows_own_cgroups,
             seccomp: setup.seccomp.clone(),
             fd_limit: setup.fd_limit,
         })
@@ -191,6 +195,9 @@ impl Workload {
         let Credentials { uid, gid, .. } = *user;
         for procs_file in &self.procs_files {
             rustix::io::write(procs_file, b"0")?;
+        }
+        if self.shows_own_cgroups {
+            unshare(CloneFlags::CLONE_NEWCGROUP)?;
         }
         // Its own session: no controlling terminal, and `kill 0` reaches only its own.
         setsid()?;
