@@ -31,6 +31,7 @@ if [ "$1" = test ]; then
     need npm command -v npm
     # Unlike mariadb-server, this package has no service to start.
     need mariadb-server-core test -x /usr/sbin/mariadbd
+    need openssh-client command -v ssh
     need procps command -v pgrep
     need shellcheck command -v shellcheck
     need skopeo command -v skopeo

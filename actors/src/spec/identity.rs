@@ -66,6 +66,10 @@ pub fn environment(
         }
     };
     let mut variables: Vec<_> = own.filter(|(name, _)| passes(&name.to_string_lossy())).collect();
+    // A container engine sets it for the daemon.
+    for (_, value) in variables.iter_mut().filter(|(name, _)| name == "HOSTNAME") {
+        *value = execd_bwrap::HOST_NAME.into();
+    }
     if !variables.iter().any(|(name, _)| name == "LANG") {
         variables.push(("LANG".into(), "C.UTF-8".into()));
     }
