@@ -125,6 +125,7 @@ async fn serve(
         .await
         .with_context(|| format!("cannot listen on {}:{}", address.0, address.1))?;
     let address = listener.local_addr()?;
+    execd_network::protect_port(address.port());
     let acceptor = Acceptor::new(listener, live.clone());
     tracing::info!(%address, version = env!("CARGO_PKG_VERSION"), "listening");
     let app = Arc::new(App {
@@ -136,7 +137,7 @@ async fn serve(
         interpreter: interpreter.clone(),
         hardening,
     });
-    let server = Server::new(live.clone(), sessions.peers().clone(), routes::table(&app));
+    let server = Server::new(live.clone(), sessions.clone(), routes::table(&app));
     let exporter = Exporter::start(&live.get(), sessions.clone(), app.host_metrics.clone());
     tokio::task::spawn_blocking(execd_sys::process::raw::release_startup_pages);
     if settings.init {

@@ -6,6 +6,7 @@ use execd_budget::Exceeded;
 use execd_bwrap::PathError;
 use execd_interpreters::Fault;
 use execd_layers::LayerError;
+use execd_network::UpdateError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -52,6 +53,16 @@ impl From<Fault> for Error {
         match fault {
             Fault::TooMany(_) => Self::TooMany(fault.to_string()),
             _ => Self::Io(io::Error::other(fault)),
+        }
+    }
+}
+
+impl From<UpdateError> for Error {
+    fn from(error: UpdateError) -> Self {
+        match error {
+            UpdateError::Invalid(_) => Self::Invalid(error.to_string()),
+            UpdateError::PortInUse(_) => Self::Busy(error.to_string()),
+            UpdateError::Io(error) => Self::Io(error),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use execd_sys::Failure;
 use execd_sys::process::terminal::JobControl;
 use execd_sys::process::{Exit, ProcessSpec, Seccomp, StopScope};
+use execd_sys::socket::SocketKind;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Mount, MountPlan, SandboxConfig};
@@ -51,6 +52,8 @@ pub enum Request {
     KillGroup(i32),
     /// Acts on the jobs under this process, which `Spawn` started.
     ControlJobs(i32, JobControl),
+    /// Makes a socket in the sandbox's network namespace. The reply is `Done`, with the socket.
+    OpenSocket(SocketKind),
     Pause,
     Resume,
     /// The reply is `Count`, of every process but init.

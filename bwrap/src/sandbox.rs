@@ -9,6 +9,7 @@ use std::time::Duration;
 use execd_sys::fs::View;
 use execd_sys::process::terminal::{self, JobControl};
 use execd_sys::process::{BoxFuture, Executor, Process, ProcessSpec, Seccomp, SpawnError, StopScope};
+use execd_sys::socket::SocketKind;
 use execd_sys::{IoContext, before_any_change, is_out_of_fds};
 use parking_lot::{Mutex, MutexGuard};
 use rustix::process::{Signal, pidfd_send_signal};
@@ -336,6 +337,10 @@ impl Executor for Sandbox {
         Box::pin(async move {
             let _ = self.call(Request::Stop { leader: leader.pid, scope }).await;
         })
+    }
+
+    fn open_socket(&self, kind: SocketKind) -> BoxFuture<'_, io::Result<OwnedFd>> {
+        Box::pin(async move { self.call(Request::OpenSocket(kind)).await?.1?.pop().ok_or_else(unexpected) })
     }
 }
 

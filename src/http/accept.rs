@@ -36,7 +36,7 @@ impl Shortage {
         let method = request.method();
         let path = request.uri().path();
         // Every stop and every delete is a DELETE.
-        if path == "/ping" || method == Method::DELETE && !path.starts_with("/proxy/") {
+        if path == "/ping" || method == Method::DELETE && !super::proxy::is_proxied(path) {
             return None;
         }
         let budget = match self {

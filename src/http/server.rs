@@ -1,6 +1,7 @@
 //! Accepts connections and hands their requests to `auth`, then to the proxy or a route.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -8,8 +9,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use execd_actors::Sessions;
 use execd_budget::BodyCharge;
-use execd_bwrap::Peers;
 use execd_conf::LiveSettings;
 use execd_sys::failpoint;
 use futures_util::FutureExt;
@@ -29,7 +30,7 @@ use super::accept::{Acceptor, OverLimit};
 use super::auth;
 use super::connection::{Connection, MIN_READ_BYTES};
 use super::error::ApiError;
-use super::proxy::{self, Proxy};
+use super::proxy::{self, Destination, Loopback, Proxy, ProxyBody};
 use super::reply_body::{self, ReplyBody};
 use super::routing::Table;
 use crate::telemetry::RequestTimer;
@@ -46,15 +47,37 @@ pub struct Server {
 /// What the requests of all connections use.
 struct RequestContext {
     settings: LiveSettings,
-    peers: Arc<Peers>,
+    sessions: Arc<Sessions>,
     table: Table,
-    proxy: Arc<Proxy>,
+    proxy: Proxy,
+}
+
+impl RequestContext {
+    #[allow(clippy::result_large_err, reason = "either is the reply")]
+    async fn forward(
+        &self,
+        request: Request<Incoming>,
+        Destination { session, port }: Destination,
+        peer: IpAddr,
+    ) -> Result<hyper::Response<ProxyBody>, Response> {
+        let refuse = |error| ApiError::from(error).into_response();
+        let loopback = match session {
+            None => Loopback::Host,
+            Some(id) => {
+                let session = self.sessions.get(&id).map_err(refuse)?;
+                let activity = session.keep_active().await.map_err(refuse)?;
+                Loopback::Of { executor: activity.executor(), _guard: Arc::new(activity) }
+            }
+        };
+        let settings = self.settings.get();
+        self.proxy.forward(request, loopback, port, peer, &settings).await.map_err(Reply::into_response)
+    }
 }
 
 impl Server {
-    pub fn new(settings: LiveSettings, peers: Arc<Peers>, table: Table) -> Self {
+    pub fn new(settings: LiveSettings, sessions: Arc<Sessions>, table: Table) -> Self {
         Self {
-            context: Arc::new(RequestContext { settings, peers, table, proxy: Arc::new(Proxy::new()) }),
+            context: Arc::new(RequestContext { settings, sessions, table, proxy: Proxy::new() }),
             connections: TaskTracker::new(),
             closing: CancellationToken::new(),
         }
@@ -93,10 +116,10 @@ impl Server {
             let body_bytes = request.body().size_hint().exact().unwrap_or(u64::MAX);
             let is_safe = request.method().is_safe();
             async move {
-                let RequestContext { settings, peers, table, proxy } = &*context;
+                let RequestContext { settings, sessions, table, .. } = &*context;
                 let refusal = match overload {
                     Some(overload) => Some(overload.into_response()),
-                    None => auth::refusal(&settings.get(), peers, &caller, &request).await,
+                    None => auth::refusal(&settings.get(), sessions.peers(), &caller, &request).await,
                 };
                 let destination = proxy::destination(&mut request, own.port());
                 let route = table.find(request.method(), request.uri().path());
@@ -121,10 +144,10 @@ impl Server {
                         let reply = if is_safe { reply_body::admit(reply) } else { reply };
                         reply.map(Either::Left)
                     }
-                    (None, Ok(Some(port))) => {
-                        match proxy.forward(request, port, peer.ip(), &settings.get()).await {
+                    (None, Ok(Some(destination))) => {
+                        match context.forward(request, destination, peer.ip()).await {
                             Ok(reply) => reply.map(Either::Right),
-                            Err(failure) => failure.into_response().map(Either::Left),
+                            Err(failure) => failure.map(Either::Left),
                         }
                     }
                     (None, Err(failure)) => failure.into_response().map(Either::Left),

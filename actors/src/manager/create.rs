@@ -238,6 +238,7 @@ fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
     let usual = sandbox_config(settings, spec.uid, spec.gid, spec.uid_mode, spec.limits);
     let mut sandbox_config =
         SandboxConfig { share_net: spec.share_net, share_tmp: spec.profile == Profile::Balanced, ..usual };
+    sandbox_config.name_server = spec.network.as_ref().map(|_| execd_network::NAME_SERVER);
     if spec.profile == Profile::Container {
         super::container::configure(&mut sandbox_config, spec, settings)?;
     }

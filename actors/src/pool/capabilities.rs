@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use execd_bwrap::{Access, Controller, Limits, Policy, Root, SandboxConfig, Workspace};
 use execd_conf::{Settings, UidMode};
+use execd_network::RelaySockets;
 use execd_shell::{Ending, Script};
 use execd_sys::process::own_ids;
 use rustix::fs::statfs;
 use tokio::task::spawn_blocking;
 
-use super::factory::{Factory, SessionPlan};
+use super::factory::{Factory, ReadySandbox, SessionPlan};
 use super::key::SandboxKey;
 use crate::error::Error;
 use crate::spec::{EnvSpec, SessionSpec, identity};
@@ -34,6 +35,8 @@ pub struct Capabilities {
     /// Whether each uid mode works with a private network.
     pub setpriv_net: Support,
     pub userns_net: Support,
+    /// Whether a private network can have a way out.
+    pub network: Support,
     pub overlay: Support,
     pub persist: Support,
     /// Whether `persist` failed because the disk is full, and so may work later.
@@ -54,6 +57,7 @@ impl Capabilities {
             identity_switch: no(),
             setpriv_net: no(),
             userns_net: no(),
+            network: no(),
             overlay: no(),
             persist: no(),
             persist_lacks_space: false,
@@ -85,7 +89,7 @@ impl Capabilities {
         self.features().iter().filter_map(Feature::shortcoming).collect()
     }
 
-    fn features(&self) -> [Feature<'_>; 10] {
+    fn features(&self) -> [Feature<'_>; 11] {
         let feature =
             |name, support, is_needed: fn(&SessionSpec) -> bool| Feature { name, support, is_needed };
         [
@@ -103,6 +107,7 @@ impl Capabilities {
             feature("share_net: false under userns", &self.userns_net, |spec| {
                 !uses_setpriv(spec) && !spec.share_net
             }),
+            feature("network", &self.network, |spec| spec.network.is_some()),
             feature("workspace mode overlay", &self.overlay, |spec| {
                 spec.mounts.iter().any(|mount| mount.mode == execd_conf::WorkspaceMode::Overlay)
             }),
@@ -165,8 +170,9 @@ struct Trial {
 
 /// `store` says whether there is a state directory.
 pub async fn probe(factory: &Factory, settings: &Settings, store: io::Result<()>) -> Capabilities {
-    let attempt =
-        async |trial| try_session(factory, settings, trial).await.map_err(|error| error.to_string());
+    let attempt = async |trial| {
+        try_session(factory, settings, trial).await.map(drop).map_err(|error| error.to_string())
+    };
     // If a mode works with a private network, it works without one too.
     let attempt_mode = async |mode| {
         let plain = Trial { mode, uid: None, share_net: true, access: Access::ReadOnly, persist: false };
@@ -178,7 +184,8 @@ pub async fn probe(factory: &Factory, settings: &Settings, store: io::Result<()>
 
     let mode = working_mode(&setpriv);
     let overlaid = Trial { mode, uid: None, share_net: true, access: Access::CopyOnWrite, persist: false };
-    let (identity_switch, overlay, persist) = tokio::join!(
+    let (network, identity_switch, overlay, persist) = tokio::join!(
+        try_network(factory, settings, Trial { share_net: false, access: Access::ReadOnly, ..overlaid }),
         async {
             if !execd_sys::fs::may_mount() {
                 return Err("the daemon is not root with CAP_SYS_ADMIN; use uid_mode userns".into());
@@ -197,6 +204,7 @@ pub async fn probe(factory: &Factory, settings: &Settings, store: io::Result<()>
         identity_switch,
         setpriv_net,
         userns_net,
+        network,
         overlay,
         persist: Ok(()),
         persist_lacks_space: false,
@@ -226,7 +234,7 @@ pub async fn persist(
     let was_full = is_disk_full();
     let trial = Trial { mode, uid: None, share_net: true, access: Access::CopyOnWrite, persist: true };
     match try_session(factory, settings, trial).await {
-        Ok(()) => Ok(()),
+        Ok(_) => Ok(()),
         Err(Error::Io(error)) if is_lack_of_space(&error) => Err(error),
         Err(error) if was_full || is_disk_full() => {
             Err(io::Error::new(io::ErrorKind::StorageFull, format!("the disk is full: {error}")))
@@ -235,7 +243,13 @@ pub async fn persist(
     }
 }
 
-async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Result<(), Error> {
+/// The kernel checks the redirect's rules as they are added, so this needs no traffic.
+async fn try_network(factory: &Factory, settings: &Settings, trial: Trial) -> Support {
+    let ready = try_session(factory, settings, trial).await.map_err(|error| error.to_string())?;
+    RelaySockets::open(&**ready.launcher.executor()).await.map(drop).map_err(|error| error.to_string())
+}
+
+async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Result<ReadySandbox, Error> {
     // The shell's own directory always exists, and neither mode can change it.
     let workspace = Workspace {
         path: factory.shell.parent().unwrap_or(Path::new("/bin")).into(),
@@ -276,7 +290,7 @@ async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Re
     }
     let _output = ready.shell.begin(&mut Script { code: code.into(), ..Script::default() }).await?;
     match ready.shell.finished().await {
-        Ending::Exit(0) => Ok(()),
+        Ending::Exit(0) => Ok(ready),
         ending => Err(io::Error::other(format!("a test run ended with {ending:?}")).into()),
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use execd_bwrap::{Access, Cgroups, Host, Isolator, Layout, Mount, Root, Sandbox};
 use execd_layers::{Layer, UpperLocation};
+use execd_network::RelaySockets;
 use execd_shell::{Launcher, SavedState, Shell};
 use execd_sys::process::Seccomp;
 use tokio::task::block_in_place;
@@ -47,6 +48,7 @@ impl SessionPlan {
 pub struct WarmSandbox {
     pub launcher: Arc<Launcher>,
     shell: Option<Shell>,
+    relay: Option<RelaySockets>,
 }
 
 /// A sandbox that lacks only its session.
@@ -61,6 +63,8 @@ pub struct ReadySandbox {
     pub directory: Option<SessionDirectory>,
     /// For each workspace, its layer if it is an overlay.
     pub layers: Vec<Option<Layer>>,
+    /// For a session with a `network`. They serve any policy, so that is no part of the pool's keys.
+    pub relay: Option<RelaySockets>,
 }
 
 pub struct Factory {
@@ -107,7 +111,11 @@ impl Factory {
         if key.moves_cache {
             caches::move_to_home(&mut env, sandbox.home());
         }
-        Ok(WarmSandbox { launcher: Arc::new(Launcher::new(sandbox, shell.into(), env)), shell: None })
+        let relay = match key.sandbox_config.name_server {
+            Some(_) => Some(RelaySockets::open(&sandbox).await?),
+            None => None,
+        };
+        Ok(WarmSandbox { launcher: Arc::new(Launcher::new(sandbox, shell.into(), env)), shell: None, relay })
     }
 
     pub async fn warm(&self, key: &SandboxKey) -> io::Result<WarmSandbox> {
@@ -131,7 +139,7 @@ impl Factory {
             }
         };
         let layers = async { block_in_place(|| self.layers(id, plan, parent)) };
-        let (WarmSandbox { launcher, shell, .. }, (directory, mut layers)) =
+        let (WarmSandbox { launcher, shell, relay }, (directory, mut layers)) =
             tokio::try_join!(biased; warm, layers)?;
         for layer in layers.iter_mut().flatten() {
             if let UpperLocation::Memory { owner, .. } = &mut layer.upper {
@@ -154,7 +162,7 @@ impl Factory {
                 tokio::try_join!(biased; attach, launcher.start(workspace, saved_state.as_ref(), false))?.1
             }
         };
-        Ok(ReadySandbox { id, generation, launcher, shell, saved_state, directory, layers })
+        Ok(ReadySandbox { id, generation, launcher, shell, saved_state, directory, layers, relay })
     }
 
     fn layers(

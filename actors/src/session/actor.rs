@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use execd_budget::Reservation;
+use execd_network::Network;
 use execd_shell::{Ending, Launcher, LeaseId, MainShell, ShellLease, StopReason};
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio::sync::watch;
@@ -64,6 +65,7 @@ pub async fn start(
     manifest: Manifest,
     plan: Arc<SessionPlan>,
     built: ReadySandbox,
+    network: Option<Arc<Network>>,
     slot: Reservation,
 ) -> io::Result<Session> {
     let mounts = SessionMounts::new(built.layers, Some((built.launcher.executor(), &plan)));
@@ -74,7 +76,7 @@ pub async fn start(
     }
     let main_shell = MainShell::new(built.shell, built.saved_state);
     state.live = Some(Live::new(built.launcher, plan.workspace(), main_shell, slot));
-    spawn(state).await
+    spawn(state, network).await
 }
 
 /// Starts an actor that serves the layers of a session whose sandbox is gone.
@@ -85,10 +87,10 @@ pub async fn start_retained(shared: Arc<Shared>, stored: Stored, reason: &str) -
         State::new(id, shared, manifest, Some(directory), SessionMounts::new(layers, None), u64::MAX);
     state.damage = damage;
     state.mark_ended(Status::Destroyed, reason, left.unwrap_or_default());
-    spawn(state).await
+    spawn(state, None).await
 }
 
-async fn spawn(state: State) -> io::Result<Session> {
+async fn spawn(state: State, network: Option<Arc<Network>>) -> io::Result<Session> {
     let id = state.id;
     let shared = state.shared.clone();
     let manifest = state.manifest.clone();
@@ -99,7 +101,7 @@ async fn spawn(state: State) -> io::Result<Session> {
         .supervisor
         .spawn(SessionActor, state, move || Session::recover_layers(after_panic, id))
         .await?;
-    let session = Session(Arc::new(Inner { id, manifest, shared, actor, summary, meter }));
+    let session = Session(Arc::new(Inner { id, manifest, shared, actor, summary, meter, network }));
     session.0.shared.registry.insert(id, session.clone());
     Ok(session)
 }

@@ -225,8 +225,11 @@ impl Session {
         &self,
         mut admission: Admission,
         plan: Arc<SessionPlan>,
-        built: ReadySandbox,
+        mut built: ReadySandbox,
     ) -> Result<(), Error> {
+        if let Some(network) = &self.0.network {
+            super::network::attach(network, &mut built).await?;
+        }
         let ReadySandbox { launcher, shell, saved_state, directory, mut layers, .. } = built;
         let swap_one = move |index: usize, layer: &Layer| {
             Ok(layer.replace_with(layers[index].take().expect("each overlay has a layer"))?)

@@ -23,6 +23,7 @@ mod lost;
 mod message;
 mod meter;
 mod mounts;
+mod network;
 mod refresh;
 mod registry;
 mod run;
@@ -39,6 +40,7 @@ use std::time::{Duration, Instant, SystemTime};
 use execd_budget::Reservation;
 use execd_bwrap::{Group, Usage};
 use execd_conf::WorkspaceMode;
+use execd_network::Network;
 use ractor::{ActorRef, RpcReplyPort};
 use tokio::sync::{oneshot, watch};
 use tokio::task::{block_in_place, spawn_blocking};
@@ -108,6 +110,7 @@ struct Inner {
     actor: ActorRef<Message>,
     summary: watch::Receiver<Summary>,
     meter: Arc<Meter>,
+    network: Option<Arc<Network>>,
 }
 
 impl Session {
@@ -115,13 +118,14 @@ impl Session {
         shared: Arc<Shared>,
         manifest: Manifest,
         plan: Arc<SessionPlan>,
-        built: ReadySandbox,
+        mut built: ReadySandbox,
         slot: Reservation,
-    ) -> io::Result<Self> {
+    ) -> Result<Self, Error> {
+        let network = network::start(&shared, &manifest.spec, &mut built).await?;
         let sandbox = built.launcher.executor();
         execd_audit::label(built.id, || Ok((sandbox.init_pid()?, sandbox.gone())));
         tracing::debug!(id = %built.id, workspace = ?plan.workspace(), "session created");
-        actor::start(shared, manifest, plan, built, slot).await
+        Ok(actor::start(shared, manifest, plan, built, network, slot).await?)
     }
 
     /// Serves the layers of a session whose sandbox is gone.

@@ -25,7 +25,7 @@ pub fn for_fork(
         spec.profile = profile_named(name)?;
         spec.env.filter_secrets |= spec.profile != Profile::Balanced;
     }
-    spec.share_net = request.share_net.unwrap_or(parent.share_net);
+    spec.choose_network(request.share_net, request.network.as_ref())?;
     if let Some(given) = request.limits {
         spec.limits = override_limits(parent.limits, given, settings).map_err(RequestError::Invalid)?;
     }

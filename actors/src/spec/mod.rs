@@ -6,12 +6,14 @@ mod defaults;
 mod fork;
 pub mod identity;
 mod limits;
+mod network;
 mod request;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use execd_api::isolated::Labels;
+use execd_api::network::NetworkPolicy;
 use execd_bwrap::{Bind, Limits};
 use execd_conf::{EnvMode, Profile, UidMode, WorkspaceMode};
 use serde::{Deserialize, Serialize};
@@ -29,6 +31,9 @@ pub struct SessionSpec {
     pub extra_writable: Option<Vec<PathBuf>>,
     pub binds: Option<Vec<StoredBind>>,
     pub share_net: bool,
+    /// The policy with which its private network began. `Session::network_policy` has the present one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkPolicy>,
     pub env: EnvSpec,
     pub uid: Option<u32>,
     pub gid: Option<u32>,

@@ -44,6 +44,7 @@ fn flatten(mut request: CreateRequest) -> (RequestForm, CreateRequest) {
         extra_writable,
         binds,
         share_net,
+        network,
         env_passthrough,
         uid,
         gid,
@@ -123,7 +124,8 @@ pub fn from_request(
         mounts: Vec::new(),
         extra_writable: fields.extra_writable,
         binds: fields.binds.map(|binds| binds.into_iter().map(stored_bind).collect()),
-        share_net: fields.share_net.unwrap_or(true),
+        share_net: true,
+        network: None,
         env: env_spec(fields.env_passthrough, profile, &defaults),
         uid: fields.uid,
         gid: fields.gid,
@@ -136,6 +138,7 @@ pub fn from_request(
         run_timeout: defaults.run_timeout,
         labels: fields.labels.unwrap_or_default(),
     };
+    spec.choose_network(fields.share_net, fields.network.as_ref())?;
     let mut caps = Vec::new();
     for mount in fields.workspace.into_iter().chain(fields.overlays.into_iter().flatten()) {
         caps.extend(add_mount(&mut spec, mount, &defaults, settings)?);

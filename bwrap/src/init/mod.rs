@@ -259,6 +259,7 @@ impl<'a> Init<'a> {
                 }
                 Reply::Done
             }
+            Request::OpenSocket(kind) => return Ok(Some((Reply::Done, vec![kind.open()?]))),
             Request::Pause => self.pause().map(|()| Reply::Done)?,
             Request::Resume => {
                 self.pause = None;

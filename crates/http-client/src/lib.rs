@@ -2,11 +2,15 @@
 //!
 //! It follows no redirect and uses no proxy from the environment, since either could leak a token.
 
+mod connector;
+
 use std::error::Error as StdError;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use execd_sys::process::Executor;
 use http_body_util::Full;
 use hyper::body::{Body, Incoming};
 use hyper::{Request, Response};
@@ -15,33 +19,44 @@ use hyper_util::client::legacy::{self, Builder};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::net::TcpStream;
 
+use self::connector::Connector;
+pub use self::connector::connect;
+
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_IDLE_CONNECTIONS_PER_SERVER: usize = 64;
 
 /// `B` is the type of the requests' bodies.
-pub struct Client<B = Full<Bytes>>(legacy::Client<HttpConnector, B>);
+pub struct Client<B = Full<Bytes>>(legacy::Client<Connector, B>);
 
 impl<B> Client<B>
 where
     B: Body<Data: Send, Error: Into<Box<dyn StdError + Send + Sync>>> + Send + Unpin + 'static,
 {
-    /// Keeps idle connections for later requests.
-    pub fn pooled(connect_timeout: Duration) -> Self {
+    /// As `on_loopback`, but keeps idle connections for later requests.
+    pub fn pooled_on_loopback(executor: Arc<dyn Executor>) -> Self {
         let mut builder = Builder::new(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
-        Self::build(builder.pool_max_idle_per_host(MAX_IDLE_CONNECTIONS_PER_SERVER), Some(connect_timeout))
+        Self(
+            builder
+                .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS_PER_SERVER)
+                .build(Connector::Loopback(executor)),
+        )
     }
 
     /// Opens a connection for each request, and so holds no fd between them. The caller sets the timeout.
     pub fn unpooled() -> Self {
-        Self::build(Builder::new(TokioExecutor::new()).pool_max_idle_per_host(0), None)
-    }
-
-    fn build(builder: &Builder, connect_timeout: Option<Duration>) -> Self {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
-        connector.set_connect_timeout(connect_timeout);
-        Self(builder.build(connector))
+        Self::without_pool(Connector::Any(connector))
+    }
+
+    /// As `unpooled`, but connects to the URL's port on the loopback of `executor`, whatever the URL's host.
+    pub fn on_loopback(executor: Arc<dyn Executor>) -> Self {
+        Self::without_pool(Connector::Loopback(executor))
+    }
+
+    fn without_pool(connector: Connector) -> Self {
+        Self(Builder::new(TokioExecutor::new()).pool_max_idle_per_host(0).build(connector))
     }
 
     /// Sends a request with an absolute `http://` URL. Returns when the head of the response has arrived.

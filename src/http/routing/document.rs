@@ -26,10 +26,11 @@ A body past `bodies_total_max_bytes` gets 429, as does a stream or a large reply
 Headers that take longer than `header_timeout` get 408.
 ";
 
-const TAGS: [(&str, &str); 7] = [
+const TAGS: [(&str, &str); 8] = [
     ("daemon", "The daemon and its host"),
     ("sessions", "Isolated sessions and their runs"),
     ("layers", "A session's changes: diff, commit, checkpoints and forks"),
+    ("networks", "A session's private network: its egress policy, and its servers"),
     ("files", "Files of the host, of a chosen identity or of a session"),
     ("commands", "Commands and shells on the host, with no isolation"),
     ("code", "Jupyter kernels and SQL"),
@@ -38,7 +39,10 @@ const TAGS: [(&str, &str); 7] = [
 
 pub fn document(groups: &[Group]) -> Value {
     let mut schemas = schema_generator();
-    let mut items = json!({ paths::PROXY: proxy_item() });
+    let mut items = json!({
+        paths::PROXY: proxy_item(paths::PROXY, "proxy", "daemon"),
+        paths::SESSION_PROXY: proxy_item(paths::SESSION_PROXY, "proxyToSession", "networks"),
+    });
     for group in groups {
         for route in &group.routes {
             let described = (route.describe)((group.describe)(Operation::new(group.tag, schemas)));
@@ -108,7 +112,7 @@ fn shared_responses(schemas: &mut SchemaGenerator) -> Value {
 }
 
 /// The proxy has no row in the table, because it takes any method and any path below its port.
-fn proxy_item() -> Value {
+fn proxy_item(path: &str, id: &str, tag: &str) -> Value {
     let anything = |text| json!({ "description": text, "content": { "*/*": {} } });
     let responses = json!({
         "400": anything("The server's reply, or plain text if the port is no port"),
@@ -119,12 +123,12 @@ fn proxy_item() -> Value {
         "508": anything("The server's reply, or plain text after 8 hops"),
         "default": anything("The server's reply"),
     });
-    let mut item = json!({ "parameters": parameters::describe(paths::PROXY) });
+    let mut item = json!({ "parameters": parameters::describe(path) });
     for method in ["Get", "Head", "Post", "Put", "Patch", "Delete", "Options", "Trace"] {
         item[method.to_lowercase()] = json!({
-            "operationId": format!("proxy{method}"),
+            "operationId": format!("{id}{method}"),
             "summary": "Pass a request to a server on loopback",
-            "tags": ["daemon"],
+            "tags": [tag],
             "responses": responses,
         });
     }

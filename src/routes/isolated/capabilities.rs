@@ -47,6 +47,7 @@ pub fn get(app: Arc<App>) -> Response {
         checkpoint_supported: found.persist.is_ok(),
         fork_supported: found.persist.is_ok(),
         watch_supported: found.overlay.is_ok(),
+        network_supported: found.network.is_ok(),
         one_shot_supported: found.available().is_ok(),
         max_checkpoints: settings.max_checkpoints,
         allowed_workspaces: settings

@@ -5,6 +5,7 @@ mod capabilities;
 mod changes;
 mod create;
 mod layers;
+mod network;
 mod one_shot;
 mod runs;
 mod state;
@@ -43,6 +44,7 @@ pub fn routes(app: &Arc<App>) -> Vec<Group> {
                 .status(500, IO_FAILED)
                 .status(503, "This host lacks what that needs")
         }),
+        network::routes(app),
         Group::new("daemon", vec![capabilities]),
     ]
 }

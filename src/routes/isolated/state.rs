@@ -55,6 +55,7 @@ pub fn describe(session: &Session) -> api::Session {
         extra_writable: spec.extra_writable.clone(),
         binds: spec.binds.as_ref().map(|binds| binds.iter().cloned().map(describe_bind).collect()),
         share_net: spec.share_net,
+        network: spec.network.as_ref().and_then(|_| session.network_policy().ok()),
         env_passthrough: api::EnvPassthrough { mode: spec.env.mode, keys: spec.env.keys.clone() },
         uid: spec.uid,
         gid: spec.gid,

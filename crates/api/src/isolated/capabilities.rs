@@ -35,6 +35,9 @@ pub struct Capabilities {
     /// The cause of whatever does not work.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+    /// Whether a session can have a `network`, which one on an image has by default.
+    #[serde(default)]
+    pub network_supported: bool,
     /// Whether `POST /v1/isolated/run` works.
     pub one_shot_supported: bool,
     pub overlay_available: bool,

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{Labels, LimitsRequest, MAX_LABELS, Session};
+use crate::network::NetworkPolicy;
 use crate::{MAX_UNIX_ID, Time};
 
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
@@ -50,6 +51,9 @@ pub struct ForkRequest {
     pub profile: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub share_net: Option<bool>,
+    /// With neither this nor `share_net`, a fork has its parent's present policy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkPolicy>,
     /// A limit that is left out stays the parent's, and 0 removes one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits: Option<LimitsRequest>,

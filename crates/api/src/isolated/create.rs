@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Labels, MAX_LABELS};
 use crate::MAX_UNIX_ID;
+use crate::network::NetworkPolicy;
 
 /// Counts `workspace` and `overlays` together.
 pub const MAX_OVERLAYS: usize = 16;
@@ -39,6 +40,9 @@ pub struct CreateRequest {
     pub binds: Option<Vec<BindSpec>>,
     /// `false` leaves only a private loopback.
     pub share_net: Option<bool>,
+    /// Gives the session a private network, with a way out as far as this policy allows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkPolicy>,
     pub env_passthrough: Option<EnvRequest>,
     #[schemars(range(max = MAX_UNIX_ID))]
     pub uid: Option<u32>,

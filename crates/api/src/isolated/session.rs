@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{BindSpec, Labels};
+use crate::network::NetworkPolicy;
 use crate::{Time, never_null};
 
 /// A `dead` session has lost its sandbox. A `destroyed` one has ended, and is retained.
@@ -67,6 +68,9 @@ pub struct Session {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub binds: Option<Vec<BindSpec>>,
     pub share_net: bool,
+    /// The present policy of its private network.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<NetworkPolicy>,
     pub env_passthrough: EnvPassthrough,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uid: Option<u32>,

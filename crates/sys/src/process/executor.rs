@@ -41,9 +41,7 @@ pub trait Executor: Send + Sync + 'static {
     fn stop<'a>(&'a self, leader: &'a Process, scope: StopScope) -> BoxFuture<'a, ()>;
 
     /// A new non-blocking socket in the network of this executor's processes.
-    fn open_socket(&self, _kind: SocketKind) -> BoxFuture<'_, io::Result<OwnedFd>> {
-        Box::pin(async { Err(io::Error::new(io::ErrorKind::Unsupported, "this executor has no network")) })
-    }
+    fn open_socket(&self, kind: SocketKind) -> BoxFuture<'_, io::Result<OwnedFd>>;
 
     /// Connects to the server at `port` on the loopback of this executor's processes.
     fn connect(&self, port: u16) -> BoxFuture<'_, io::Result<TcpStream>> {
