@@ -9,6 +9,7 @@ mod files;
 mod http;
 mod layers;
 mod live_workspace;
+mod machine;
 mod reliability;
 mod sandbox;
 mod sessions;

@@ -269,11 +269,16 @@ fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
             "map_owner is unavailable for {path:?}, which has another owner: the daemon is not root with CAP_SYS_ADMIN"
         )));
     }
-    shared.host.imply(&mut layout, &policy, &sandbox_config, &caches::to_overlay(&sandbox_config, &spec.env));
+    let in_repository = shared.host.imply(
+        &mut layout,
+        &policy,
+        &sandbox_config,
+        &caches::to_overlay(&sandbox_config, &spec.env),
+    );
     let moves_cache = caches::must_move_to_home(&sandbox_config, &spec.env, Some(&layout));
     Ok(SessionPlan {
         layout,
-        key: SandboxKey { sandbox_config, env: spec.env.clone(), moves_cache },
+        key: SandboxKey { sandbox_config, env: spec.env.clone(), moves_cache, in_repository },
         persist: spec.mounts.iter().map(|mount| mount.persist).collect(),
         layer_max_bytes: spec.layer_max_bytes,
     })

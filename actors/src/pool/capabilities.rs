@@ -279,7 +279,8 @@ async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Re
             &[workspace],
             &[],
         )?;
-        let key = SandboxKey { sandbox_config, env: EnvSpec::default(), moves_cache: false };
+        let key =
+            SandboxKey { sandbox_config, env: EnvSpec::default(), moves_cache: false, in_repository: false };
         Ok::<_, Error>(SessionPlan { key, layout, persist: vec![trial.persist], layer_max_bytes: 1 << 20 })
     });
     let mut ready = factory.build(&Arc::new(plan.await??), None, None).await?;

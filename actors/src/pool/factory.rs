@@ -108,6 +108,10 @@ impl Factory {
             key.sandbox_config.identity.uid,
             sandbox.home(),
         );
+        if key.in_repository {
+            // The workspace is a mount, and git would look no further than its top.
+            env.push(("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into()));
+        }
         if key.moves_cache {
             caches::move_to_home(&mut env, sandbox.home());
         }

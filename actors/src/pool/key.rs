@@ -12,6 +12,8 @@ pub struct SandboxKey {
     pub env: EnvSpec,
     /// Whether `XDG_CACHE_HOME` is made to point into the home.
     pub moves_cache: bool,
+    /// Whether a workspace is a subdirectory of a git repository.
+    pub in_repository: bool,
 }
 
 /// The key of a create with no options. This blocks.
@@ -19,7 +21,12 @@ pub fn default_key(settings: &Settings) -> SandboxKey {
     let limits = crate::spec::limits(settings, None, None, None).unwrap_or_default();
     let sandbox_config = sandbox_config(settings, None, None, UidMode::Setpriv, limits);
     let env = EnvSpec::default();
-    SandboxKey { moves_cache: caches::must_move_to_home(&sandbox_config, &env, None), sandbox_config, env }
+    SandboxKey {
+        moves_cache: caches::must_move_to_home(&sandbox_config, &env, None),
+        in_repository: false,
+        sandbox_config,
+        env,
+    }
 }
 
 /// The default configuration, for this identity and these limits. This blocks.

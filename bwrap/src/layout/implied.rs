@@ -20,11 +20,19 @@ const PRIVATE: [&str; 4] = ["/tmp", "/var/tmp", "/run", "/dev/shm"];
 const MAX_POINTER_BYTES: u64 = 8192;
 
 impl Host {
-    /// Adds the implied mounts to `layout`. `caches` are results of [`usable_cache`].
-    pub fn imply(&self, layout: &mut Layout, policy: &Policy, config: &SandboxConfig, caches: &[PathBuf]) {
+    /// Adds the implied mounts to `layout`. `caches` are results of [`usable_cache`]. Returns whether
+    /// a workspace lies below the top of a repository, which git must then leave its mount to find.
+    pub fn imply(
+        &self,
+        layout: &mut Layout,
+        policy: &Policy,
+        config: &SandboxConfig,
+        caches: &[PathBuf],
+    ) -> bool {
         if config.root != Root::Host {
-            return;
+            return false;
         }
+        let mut is_below_top = false;
         let is_hidden = |path: &Path| {
             let is_shared = config.share_tmp && path.starts_with("/tmp");
             !is_shared && PRIVATE.iter().any(|private| path.starts_with(private))
@@ -42,6 +50,7 @@ impl Host {
             if !may_show(&git_directory) || layout.masks.iter().any(|mask| git_directory.starts_with(mask)) {
                 continue;
             }
+            is_below_top |= top != workspace.path;
             // Without the rest of the work tree, git would take it for deleted.
             let needs_writes = |path: &PathBuf| path.starts_with(&top);
             let mut written = config.home.iter().chain(layout.binds.iter().map(|bind| &bind.target));
@@ -70,6 +79,7 @@ impl Host {
                 layout.add_implied(cache, source, None);
             }
         }
+        is_below_top
     }
 
     fn discardable(&self, directory: &Path, config: &SandboxConfig) -> MountSource {
@@ -144,6 +154,11 @@ impl Repository {
     fn around(directory: &Path) -> Option<Self> {
         let has_git = |top: &&Path| top.join(".git").symlink_metadata().is_ok();
         let top = directory.ancestors().find(has_git).filter(|top| !holds_private(top))?;
+        // On the host, git stops looking at the edge of a filesystem.
+        let device = |path: &Path| fs::metadata(path).ok().map(|meta| meta.dev());
+        if top != directory && device(top) != device(directory) {
+            return None;
+        }
         let dot_git = top.join(".git");
         let git_directory =
             if is_real_directory(&dot_git) { dot_git } else { follow_git_file(top, &dot_git)? };
