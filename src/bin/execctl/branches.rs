@@ -7,6 +7,7 @@ use execd_api::paths;
 use serde_json::json;
 
 use crate::client::{Client, Session, Verbatim, complete};
+use crate::sessions::SessionOptions;
 use crate::show::{self, ago, short_id};
 
 #[derive(Args)]
@@ -20,6 +21,22 @@ pub struct CheckpointOptions {
     delete: Option<String>,
 }
 
+#[derive(Args)]
+#[command(after_help = "A copy inherits all that these options do not change.")]
+pub struct ForkOptions {
+    session: String,
+    /// [default: the present state]
+    checkpoint: Option<String>,
+    /// How many copies
+    #[arg(short = 'n', long, default_value_t = 1)]
+    count: u32,
+    /// Give it the host's network
+    #[arg(long, conflicts_with = "no_net")]
+    share_net: bool,
+    #[command(flatten)]
+    overrides: SessionOptions,
+}
+
 /// Oldest first.
 fn checkpoints(session: &Session) -> Result<Vec<Checkpoint>> {
     let CheckpointList { mut checkpoints } = session.get(paths::CHECKPOINTS)?;
@@ -27,7 +44,7 @@ fn checkpoints(session: &Session) -> Result<Vec<Checkpoint>> {
     Ok(checkpoints)
 }
 
-fn find(session: &Session, name: &str) -> Result<String> {
+pub fn find(session: &Session, name: &str) -> Result<String> {
     complete("checkpoint", name, checkpoints(session)?.iter().map(|checkpoint| checkpoint.checkpoint_id))
 }
 
@@ -64,9 +81,21 @@ pub fn reset(session: &Session, json: bool) -> Result<()> {
     show::outcome(json, &json!({ "session_id": session.id }), format!("Reset {}.", short_id(&session.id)))
 }
 
-pub fn fork(session: &Session, checkpoint: Option<&str>, count: u32, json: bool) -> Result<()> {
-    let checkpoint_id = checkpoint.map(|name| find(session, name)).transpose()?;
-    let request = ForkRequest { checkpoint_id, count: Some(count as usize), ..ForkRequest::default() };
+pub fn fork(client: &Client, options: ForkOptions, json: bool) -> Result<()> {
+    let session = client.session(&options.session)?;
+    let overrides = options.overrides;
+    let request = ForkRequest {
+        checkpoint_id: options.checkpoint.map(|name| find(&session, &name)).transpose()?,
+        count: Some(options.count as usize),
+        labels: overrides.labels(),
+        limits: overrides.limits(),
+        uid: overrides.uid,
+        gid: overrides.gid,
+        profile: overrides.profile,
+        share_net: (options.share_net || overrides.no_net).then_some(options.share_net),
+        idle_timeout_seconds: overrides.idle_timeout,
+        ..ForkRequest::default()
+    };
     let reply: Verbatim<Forks> = session.post(paths::FORK, &request)?;
     if json {
         return show::json(&reply);

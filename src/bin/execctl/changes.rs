@@ -6,14 +6,26 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use console::Style;
-use execd_api::isolated::{self, Change, ChangeKind, ChangeList, CommitReport, CommitRequest, FileType};
+use execd_api::isolated::{self, ChangeList, CommitReport, CommitRequest, Filters};
 use execd_api::paths;
 use indicatif::HumanBytes;
 use serde_json::json;
 
 use crate::client::{Client, Refusal, Session, Verbatim};
 use crate::copy::save;
-use crate::show::{self, counted, name_of, plain};
+use crate::filters::{self, Comparison, Selection};
+use crate::listing::{self, Detail, totals};
+use crate::show::{self, counted, plain};
+
+#[derive(Args)]
+pub struct ListOptions {
+    session: String,
+    /// List what a new or deleted directory holds, even on a terminal
+    #[arg(short, long)]
+    all: bool,
+    #[command(flatten)]
+    comparison: Comparison,
+}
 
 #[derive(Args)]
 pub struct DiffOptions {
@@ -24,12 +36,14 @@ pub struct DiffOptions {
     /// Write to this file
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    #[command(flatten)]
+    comparison: Comparison,
 }
 
 #[derive(Args)]
 pub struct CommitOptions {
     session: String,
-    /// Commit only these, relative to the workspace
+    /// Commit only these, relative to the workspace or to --path
     #[arg(value_name = "PATH")]
     paths: Vec<String>,
     /// What to do about files that are in the workspace already
@@ -38,6 +52,8 @@ pub struct CommitOptions {
     /// Then empty the session's layer
     #[arg(long)]
     reset: bool,
+    #[command(flatten)]
+    selection: Selection,
 }
 
 // The API's enum, with help texts and a safer default.
@@ -62,50 +78,15 @@ impl From<Strategy> for isolated::Strategy {
     }
 }
 
-/// Writes a line for each change, up to `limit`, then the totals. `base` says which stream `output` is.
-pub fn write_list(changes: &[Change], output: impl Write, base: &Style, limit: usize) -> io::Result<()> {
-    let mut output = BufWriter::new(output);
-    for Change { path, change, r#type, size } in changes.iter().take(limit) {
-        let label = colour(*change, base).apply_to(format!("{:<8}", name_of(change)));
-        let (slash, detail) = match r#type {
-            FileType::Directory => ("/", String::new()),
-            FileType::File if *change == ChangeKind::Deleted => ("", String::new()),
-            FileType::File => ("", format!("  {}", HumanBytes(*size))),
-            other => ("", format!("  {}", name_of(other))),
-        };
-        writeln!(output, "  {label}  {}{slash}{}", plain(path), base.clone().dim().apply_to(detail))?;
-    }
-    if changes.len() > limit {
-        writeln!(output, "  and {} more", changes.len() - limit)?;
-    }
-    let count = |kind| changes.iter().filter(|change| change.change == kind).count() as u64;
-    let totals = totals(count(ChangeKind::Added), count(ChangeKind::Modified), count(ChangeKind::Deleted), 0);
-    writeln!(output, "{}.", totals.unwrap_or("No changes".into()))?;
-    output.flush()
-}
-
-fn colour(change: ChangeKind, base: &Style) -> Style {
-    match change {
-        ChangeKind::Added => base.clone().green(),
-        ChangeKind::Deleted => base.clone().red(),
-        ChangeKind::Modified => base.clone().yellow(),
-    }
-}
-
-fn totals(added: u64, modified: u64, deleted: u64, skipped: u64) -> Option<String> {
-    let counts = [(added, "added"), (modified, "modified"), (deleted, "deleted"), (skipped, "skipped")];
-    let parts =
-        counts.into_iter().filter(|(count, _)| *count > 0).map(|(count, kind)| format!("{count} {kind}"));
-    parts.reduce(|all, next| format!("{all}, {next}"))
-}
-
-pub fn list(session: &Session, json: bool) -> Result<()> {
-    let list: ChangeList = session.get(paths::CHANGES)?;
+pub fn list(client: &Client, options: ListOptions, json: bool) -> Result<()> {
+    let session = client.session(&options.session)?;
+    let filters = options.comparison.filters(&session)?;
+    let list: ChangeList = client.get(&filters::url(&session, paths::CHANGES, &filters, &[]))?;
     if json {
-        show::json(&list)
-    } else {
-        Ok(write_list(&list.changes, io::stdout(), &Style::new(), usize::MAX)?)
+        return show::json(&list);
     }
+    let detail = if options.all || !io::stdout().is_terminal() { Detail::All } else { Detail::Brief };
+    Ok(listing::write(&list.changes, detail, io::stdout(), &Style::new())?)
 }
 
 pub fn diff(client: &Client, options: DiffOptions, json: bool) -> Result<()> {
@@ -114,7 +95,8 @@ pub fn diff(client: &Client, options: DiffOptions, json: bool) -> Result<()> {
     let to_terminal = options.output.is_none() && stdout.is_terminal();
     ensure!(!(options.tar && to_terminal), "an archive is not for a terminal; give --output");
     ensure!(!json || options.output.is_some(), "a diff is not JSON; give --output, or use `execctl changes`");
-    let mut body = download(&client.session(&options.session)?, format)?;
+    let session = client.session(&options.session)?;
+    let mut body = download(&session, &options.comparison.filters(&session)?, format)?;
     if let Some(path) = options.output {
         let bytes = save(show::progress("diff", None).wrap_read(body), &path, None)?;
         let summary = format!("Wrote {} to {}.", HumanBytes(bytes), plain(&path.to_string_lossy()));
@@ -128,12 +110,9 @@ pub fn diff(client: &Client, options: DiffOptions, json: bool) -> Result<()> {
     }
 }
 
-pub fn download(session: &Session, format: &str) -> Result<impl Read + use<>> {
-    Ok(session
-        .client
-        .open(&format!("{}?format={format}", session.url(paths::DIFF)))?
-        .into_body()
-        .into_reader())
+pub fn download(session: &Session, filters: &Filters, format: &str) -> Result<impl Read + use<>> {
+    let url = filters::url(session, paths::DIFF, filters, &[("format", format)]);
+    Ok(session.client.open(&url)?.into_body().into_reader())
 }
 
 /// Writes a patch for reading: in colour, with control characters escaped, and no hashes or binary data.
@@ -170,7 +149,8 @@ pub fn commit(client: &Client, options: CommitOptions, json: bool) -> Result<()>
         paths: (!options.paths.is_empty()).then(|| options.paths.into_iter().map(Into::into).collect()),
         reset_upper_after: Some(options.reset),
     };
-    match apply(&client.session(&options.session)?, &request) {
+    let session = client.session(&options.session)?;
+    match apply(&session, &options.selection.filters(&session)?, &request) {
         Ok(report) => show::outcome(json, &report, summary(&report.parsed)),
         Err(error) if conflicts(&error).is_empty() => Err(error),
         Err(error) => {
@@ -186,8 +166,13 @@ pub fn commit(client: &Client, options: CommitOptions, json: bool) -> Result<()>
     }
 }
 
-pub fn apply(session: &Session, request: &CommitRequest) -> Result<Verbatim<CommitReport>> {
-    show::while_waiting("Committing", || session.post(paths::COMMIT, request))
+pub fn apply(
+    session: &Session,
+    filters: &Filters,
+    request: &CommitRequest,
+) -> Result<Verbatim<CommitReport>> {
+    let url = filters::url(session, paths::COMMIT, filters, &[]);
+    show::while_waiting("Committing", || session.client.post(&url, request))
 }
 
 pub fn conflicts(error: &anyhow::Error) -> &[String] {

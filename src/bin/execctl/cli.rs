@@ -67,14 +67,7 @@ pub enum Command {
 #[derive(Subcommand)]
 pub enum Remote {
     /// List sessions
-    Ls {
-        /// Include ended sessions whose changes are retained
-        #[arg(short, long)]
-        all: bool,
-        /// Print only the ids
-        #[arg(short, long)]
-        quiet: bool,
-    },
+    Ls(sessions::ListOptions),
     /// Create a session, and print its id
     Create(sessions::CreateOptions),
     /// Run a command in a session's shell
@@ -82,7 +75,7 @@ pub enum Remote {
     /// Open a terminal in a session
     Shell(shell::Options),
     /// List the files that a session has changed
-    Changes { session: String },
+    Changes(changes::ListOptions),
     /// Print a session's changes as a patch
     Diff(changes::DiffOptions),
     /// Write a session's changes to its workspace
@@ -98,14 +91,7 @@ pub enum Remote {
     /// Take a session back to its start
     Reset { session: String },
     /// Copy a session, and print the new ids
-    Fork {
-        session: String,
-        /// [default: the present state]
-        checkpoint: Option<String>,
-        /// How many copies
-        #[arg(short = 'n', long, default_value_t = 1)]
-        count: u32,
-    },
+    Fork(branches::ForkOptions),
     /// Copy a file or directory into or out of a session
     Cp {
         /// A local path, or SESSION:PATH

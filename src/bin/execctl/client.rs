@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use execd_api::isolated::{self, CreateRequest, SessionBrief, SessionList};
-use execd_api::{ErrorBody, ErrorCode, TOKEN_HEADER, paths};
+use execd_api::{ErrorBody, ErrorCode, IGNORED_FIELDS_HEADER, TOKEN_HEADER, paths};
 use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
@@ -18,6 +18,8 @@ use tungstenite::client::IntoClientRequest;
 use ureq::http::{HeaderValue, Request, Uri, request};
 use ureq::{Agent, AsSendBody};
 use uuid::Uuid;
+
+use crate::show;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ERROR_BYTES: u64 = 64 << 20;
@@ -103,14 +105,32 @@ impl Client {
         self.token.iter().fold(request, |request, token| request.header(TOKEN_HEADER, token))
     }
 
-    /// Returns a successful reply, with its body unread.
-    pub fn send(&self, request: request::Builder, body: impl AsSendBody) -> Result<Response> {
-        let response = self.agent.run(request.body(body)?).map_err(|error| match error {
+    fn exchange(&self, request: request::Builder, body: impl AsSendBody) -> Result<Response> {
+        self.agent.run(request.body(body)?).map_err(|error| match error {
             ureq::Error::Io(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
                 NoDaemon(self.url.clone()).into()
             }
             error => anyhow!("the request to {} failed: {error}", self.url),
-        })?;
+        })
+    }
+
+    /// Whether the daemon says so when it ignores a field, as it does from version 0.2 on.
+    pub fn names_ignored_fields(&self) -> Result<bool> {
+        let response = self.exchange(self.request("GET", &format!("{}?probe", paths::PING)), ())?;
+        Ok(self.check(response)?.headers().contains_key(IGNORED_FIELDS_HEADER))
+    }
+
+    /// Returns a successful reply, with its body unread.
+    pub fn send(&self, request: request::Builder, body: impl AsSendBody) -> Result<Response> {
+        let response = self.exchange(request, body)?;
+        if let Some(names) = response.headers().get(IGNORED_FIELDS_HEADER) {
+            show::warn(&format!("the daemon ignored {}", String::from_utf8_lossy(names.as_bytes())));
+        }
+        self.check(response)
+    }
+
+    /// Turns an error reply into an error.
+    fn check(&self, response: Response) -> Result<Response> {
         let status = response.status();
         if status.is_success() {
             return Ok(response);

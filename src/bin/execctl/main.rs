@@ -6,6 +6,8 @@ mod cli;
 mod client;
 mod copy;
 mod doctor;
+mod filters;
+mod listing;
 mod private_daemon;
 mod relay;
 mod run;
@@ -13,6 +15,7 @@ mod sessions;
 mod shell;
 mod show;
 mod try_command;
+mod try_session;
 mod watchdog;
 
 use std::io::{self, Write};
@@ -65,10 +68,10 @@ fn call(client: &Client, command: Remote, json: bool) -> Result<u8> {
     match command {
         Remote::Run(options) => return run::run(client, options, json),
         Remote::Shell(options) => return shell::run(client, options),
-        Remote::Ls { all, quiet } => sessions::list(client, all, quiet, json),
+        Remote::Ls(options) => sessions::list(client, options, json),
         Remote::Create(options) => sessions::create(client, options, json),
         Remote::Rm { sessions, purge } => sessions::remove(client, &sessions, purge, json),
-        Remote::Changes { session } => changes::list(&client.session(&session)?, json),
+        Remote::Changes(options) => changes::list(client, options, json),
         Remote::Diff(options) => changes::diff(client, options, json),
         Remote::Commit(options) => changes::commit(client, options, json),
         Remote::Checkpoint(options) => branches::checkpoint(client, options, json),
@@ -76,9 +79,7 @@ fn call(client: &Client, command: Remote, json: bool) -> Result<u8> {
             branches::rollback(&client.session(&session)?, checkpoint.as_deref(), json)
         }
         Remote::Reset { session } => branches::reset(&client.session(&session)?, json),
-        Remote::Fork { session, checkpoint, count } => {
-            branches::fork(&client.session(&session)?, checkpoint.as_deref(), count, json)
-        }
+        Remote::Fork(options) => branches::fork(client, options, json),
         Remote::Cp { source, destination } => copy::run(client, &source, &destination, json),
     }
     .map(|()| 0)

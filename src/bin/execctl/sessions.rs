@@ -2,17 +2,19 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use console::style;
-use execd_api::isolated::{self, CreateRequest, LimitsRequest, MountRequest, Persist, SessionStatus};
+use execd_api::isolated::{
+    self, CreateRequest, LabelSelector, Labels, LimitsRequest, MountRequest, Persist, SessionStatus,
+};
 use execd_api::{ErrorCode, paths};
 use execd_conf::Size;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::cli::parse_seconds;
-use crate::client::{Client, Verbatim, error_code};
+use crate::client::{Client, Verbatim, encoded, error_code};
 use crate::show::{self, ago, name_of, plain, short_id, span};
 
 #[derive(Args)]
@@ -23,24 +25,43 @@ pub struct CreateOptions {
     /// Whether writes go to a layer, to the directory itself, or nowhere
     #[arg(long, value_parser = ["overlay", "rw", "ro"])]
     mode: Option<String>,
-    /// Whether /tmp is private or the host's
-    #[arg(long, value_parser = ["strict", "balanced"])]
-    profile: Option<String>,
-    /// Leave it only a private loopback
+    /// Make the directory if it is missing
     #[arg(long)]
-    no_net: bool,
-    /// Run as this user
+    mkdir: bool,
+    /// Let it edit the directory owner's files as its own
     #[arg(long)]
-    uid: Option<u32>,
-    /// Run as this group
-    #[arg(long)]
-    gid: Option<u32>,
-    /// Whether those ids are real, or stand for the daemon's
+    map_owner: bool,
+    #[command(flatten)]
+    common: SessionOptions,
+    /// Whether --uid and --gid are real, or stand for the daemon's
     #[arg(long, value_parser = ["setpriv", "userns"])]
     uid_mode: Option<String>,
     /// Hide a path from it
     #[arg(long, value_name = "PATH")]
     hide: Vec<PathBuf>,
+    /// Keep its changes this long after it ends
+    #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
+    retain: Option<u64>,
+}
+
+/// The options of both `create` and `fork`.
+#[derive(Args)]
+pub struct SessionOptions {
+    /// Give it a label, by which `ls` can find it
+    #[arg(short, long = "label", value_name = "KEY[=VALUE]")]
+    labels: Vec<String>,
+    /// strict has a private /tmp, balanced the host's, and container lets root do a container's work
+    #[arg(long, value_parser = ["strict", "balanced", "container"])]
+    pub profile: Option<String>,
+    /// Leave it only a private loopback
+    #[arg(long)]
+    pub no_net: bool,
+    /// Run as this user
+    #[arg(long)]
+    pub uid: Option<u32>,
+    /// Run as this group
+    #[arg(long)]
+    pub gid: Option<u32>,
     /// Limit its memory, as in 2GiB
     #[arg(long, value_name = "SIZE")]
     memory: Option<Size>,
@@ -52,10 +73,33 @@ pub struct CreateOptions {
     pids: Option<u32>,
     /// End it after this long without work, as in 30m
     #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
-    idle_timeout: Option<u64>,
-    /// Keep its changes this long after it ends
-    #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
-    retain: Option<u64>,
+    pub idle_timeout: Option<u64>,
+}
+
+impl SessionOptions {
+    pub fn labels(&self) -> Option<Labels> {
+        let pairs = self.labels.iter().map(|label| label.split_once('=').unwrap_or((label, "")));
+        (!self.labels.is_empty()).then(|| pairs.map(|(key, value)| (key.into(), value.into())).collect())
+    }
+
+    pub fn limits(&self) -> Option<LimitsRequest> {
+        let Self { memory, cpus, pids, .. } = *self;
+        let limits = LimitsRequest { memory_bytes: memory.map(|size| size.0), cpus, pids };
+        (memory.is_some() || cpus.is_some() || pids.is_some()).then_some(limits)
+    }
+}
+
+#[derive(Args)]
+pub struct ListOptions {
+    /// Include ended sessions whose changes are retained
+    #[arg(short, long)]
+    all: bool,
+    /// Print only the ids
+    #[arg(short, long)]
+    quiet: bool,
+    /// Only those with this label. If repeated, all must match
+    #[arg(short, long = "label", value_name = "KEY[=VALUE]")]
+    labels: Vec<String>,
 }
 
 /// The daemon may be on another host, so only a relative path is looked up here.
@@ -70,36 +114,55 @@ fn variant<T: DeserializeOwned>(name: Option<String>) -> Result<Option<T>> {
     Ok(serde_json::from_value(name.into())?)
 }
 
+/// The API makes a workspace that is missing, but on a command line that is more likely a typo.
+fn check_exists(client: &Client, path: &str) -> Result<()> {
+    match client.open(&format!("{}?path={}", paths::FILES_INFO, encoded(path))) {
+        Err(error) if error_code(&error) == Some(ErrorCode::FileNotFound) => {
+            bail!("the daemon's host has no directory {path:?}; --mkdir makes it")
+        }
+        // The create reports any other failure.
+        _ => Ok(()),
+    }
+}
+
 pub fn create(client: &Client, options: CreateOptions, json: bool) -> Result<()> {
     let retained =
         |seconds| Persist::Retained { enabled: None, retain_seconds: Some(seconds), max_size_bytes: None };
+    let directory = if options.mkdir { std::path::absolute(&options.directory)? } else { options.directory };
+    let path = absolute(&directory)?;
+    if !options.mkdir {
+        check_exists(client, &path)?;
+    }
+    let common = options.common;
     let (session, reply) = client.create(&CreateRequest {
         workspace: Some(MountRequest {
-            path: absolute(&options.directory)?,
+            path,
             mode: variant(options.mode)?,
             persist: options.retain.map(retained),
-            map_owner: None,
+            map_owner: options.map_owner.then_some(true),
         }),
-        profile: options.profile,
-        share_net: Some(!options.no_net),
-        uid: options.uid,
-        gid: options.gid,
+        labels: common.labels(),
+        limits: common.limits(),
+        profile: common.profile,
+        share_net: Some(!common.no_net),
+        uid: common.uid,
+        gid: common.gid,
         uid_mode: variant(options.uid_mode)?,
         hide: Some(options.hide.iter().map(|path| absolute(path).map(Into::into)).collect::<Result<_>>()?),
-        limits: Some(LimitsRequest {
-            memory_bytes: options.memory.map(|size| size.0),
-            cpus: options.cpus,
-            pids: options.pids,
-        }),
-        idle_timeout_seconds: options.idle_timeout,
+        idle_timeout_seconds: common.idle_timeout,
         ..CreateRequest::default()
     })?;
     show::outcome(json, &reply, session.id)
 }
 
-pub fn list(client: &Client, with_retained: bool, only_ids: bool, json: bool) -> Result<()> {
-    let briefs = client.sessions(with_retained)?;
-    if only_ids && !json {
+pub fn list(client: &Client, options: ListOptions, json: bool) -> Result<()> {
+    let selectors =
+        options.labels.iter().map(|label| LabelSelector::parse(label).map_err(|cause| anyhow!(cause)));
+    let selectors = selectors.collect::<Result<Vec<_>>>()?;
+    let mut briefs = client.sessions(options.all)?;
+    // Not by the query: a daemon without labels would ignore it, and `rm $(ls -q -l …)` would remove all.
+    briefs.retain(|brief| selectors.iter().all(|selector| selector.matches(&brief.labels)));
+    if options.quiet && !json {
         return briefs.iter().try_for_each(|brief| show::line(brief.session_id));
     }
     let mut sessions: Vec<Verbatim<isolated::Session>> = Vec::new();
@@ -113,11 +176,13 @@ pub fn list(client: &Client, with_retained: bool, only_ids: bool, json: bool) ->
     if json {
         return show::json(&json!({ "sessions": sessions }));
     }
-    let headings = ["SESSION", "STATUS", "CREATED", "LAST RUN", "EXPIRES", "MODE", "WORKSPACE"];
+    let has_labels = briefs.iter().any(|brief| !brief.labels.is_empty());
+    let labels = if has_labels { "LABELS" } else { "" };
+    let headings = ["SESSION", "STATUS", "CREATED", "LAST RUN", "EXPIRES", "MODE", "WORKSPACE", labels];
     show::table(headings, sessions.iter().map(|session| row(&session.parsed)).collect())
 }
 
-fn row(session: &isolated::Session) -> [String; 7] {
+fn row(session: &isolated::Session) -> [String; 8] {
     let brief = &session.brief;
     let status = style(name_of(brief.status));
     let status = match brief.status {
@@ -135,6 +200,7 @@ fn row(session: &isolated::Session) -> [String; 7] {
         remaining.map_or("never".into(), |seconds| format!("in {}", span(seconds))),
         workspace.map(|mount| name_of(mount.mode)).unwrap_or_default(),
         workspace.map(|mount| plain(&mount.path.to_string_lossy())).unwrap_or_default(),
+        plain(&Vec::from_iter(brief.labels.iter().map(|(key, value)| format!("{key}={value}"))).join(",")),
     ]
 }
 

@@ -23,6 +23,10 @@ pub fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
+pub fn warn(text: &str) {
+    note(format_args!("{} {}", style("execctl: warning:").yellow().bold().for_stderr(), plain(text)));
+}
+
 /// A line on standard output. `println!` would panic when the reader leaves.
 pub fn line(line: impl Display) -> Result<()> {
     Ok(writeln!(io::stdout(), "{line}")?)

@@ -3,26 +3,26 @@
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use console::Style;
-use execd_api::isolated::{
-    BindSpec, Change, ChangeList, CommitReport, CommitRequest, CreateRequest, MountRequest, Persist,
-};
-use execd_api::{ErrorCode, paths};
+use execd_api::isolated::{BindSpec, Change, CommitReport, CommitRequest, CreateRequest, Filters};
+use execd_api::paths;
 use rustix::fs::{CWD, Mode, mkfifoat};
 use rustix::termios::{QueueSelector, tcflush};
 use serde_json::{Value, json};
 
 use crate::changes::{self, Strategy};
 use crate::cli::Program;
-use crate::client::{Session, Verbatim, error_code};
+use crate::client::{Session, Verbatim};
+use crate::filters::Patterns;
+use crate::listing::{self, Detail};
 use crate::private_daemon::{PrivateDaemon, kept_directory, new_directory};
 use crate::relay::StdioMode;
-use crate::shell;
 use crate::show::{self, note, plain, quoted};
+use crate::{shell, try_session};
 
-/// How many changes are listed before the question. More would push the command's output off the screen.
+/// How many lines are listed before the question. More would push the command's output off the screen.
 const LISTED_AT_FIRST: usize = 30;
 
 #[derive(Args)]
@@ -40,6 +40,11 @@ pub struct Options {
     /// Show the changes as a patch too
     #[arg(long)]
     diff: bool,
+    /// List what a new or deleted directory holds
+    #[arg(short, long)]
+    all: bool,
+    #[command(flatten)]
+    patterns: Patterns,
     /// Leave the command only a private loopback
     #[arg(long)]
     no_net: bool,
@@ -71,13 +76,28 @@ enum Decision {
     Kept,
 }
 
+/// How the command ended.
+#[derive(Default)]
+struct Ending {
+    code: u8,
+    /// The paths that it wrote to outside the workspace.
+    discarded: Vec<String>,
+}
+
+/// The changes that are up for a decision.
+struct Review<'a> {
+    session: &'a Session<'a>,
+    filters: Filters,
+    changes: Vec<Change>,
+}
+
 pub fn run(mut options: Options, json: bool) -> Result<u8> {
     let daemon;
-    let (session, code) = if let Some(path) = &options.resume {
+    let (session, ending) = if let Some(path) = &options.resume {
         daemon = PrivateDaemon::start(kept_directory(path)?, false)?;
         let kept =
             daemon.client.sessions(true)?.pop().with_context(|| format!("{path:?} holds no session"))?;
-        (Session { client: &daemon.client, id: kept.session_id.to_string() }, 0)
+        (Session { client: &daemon.client, id: kept.session_id.to_string() }, Ending::default())
     } else {
         let workspace = std::env::current_dir().context("cannot find the current directory")?;
         let has_command = options.program.code.is_some() || !options.program.words.is_empty();
@@ -85,15 +105,16 @@ pub fn run(mut options: Options, json: bool) -> Result<u8> {
         daemon = PrivateDaemon::start(new_directory(Some(&workspace))?, false)?;
         execute(&daemon, &workspace, &mut options, json)?
     };
-    let mut report = json!({ "exit_code": code, "committed": null, "kept": null });
-    let decision = decide(&daemon, &session, &options, code, json.then_some(&mut report));
+    let mut report =
+        json!({ "exit_code": ending.code, "committed": null, "kept": null, "discarded": ending.discarded });
+    let decision = decide(&daemon, &session, &options, &ending, json.then_some(&mut report));
     if let Ok(Decision::Committed(counts)) = &decision {
         report["committed"] = json!(counts);
     }
     if matches!(decision, Ok(Decision::Kept) | Err(_)) {
         daemon.keep()?;
         report["kept"] = daemon.directory.to_string_lossy().into();
-        note_how_to_resume(&daemon.directory);
+        note_how_to_resume(&daemon.directory, &options.patterns);
     } else {
         daemon.discard()?;
         // A daemon that stops with a layer still stored syncs the whole disk.
@@ -102,27 +123,17 @@ pub fn run(mut options: Options, json: bool) -> Result<u8> {
     if json {
         show::json(&report)?;
     }
-    decision.map(|_| code)
+    decision.map(|_| ending.code)
 }
 
-/// Returns the session, which has ended, and the command's exit code.
+/// The session that it returns has ended.
 fn execute<'a>(
     daemon: &'a PrivateDaemon,
     workspace: &Path,
     options: &mut Options,
     json: bool,
-) -> Result<(Session<'a>, u8)> {
-    let path = workspace.to_str().with_context(|| format!("{workspace:?} is not UTF-8"))?;
-    let persist = Persist::Retained { enabled: Some(true), retain_seconds: None, max_size_bytes: None };
-    let mut request = CreateRequest {
-        workspace: Some(MountRequest {
-            path: path.into(),
-            persist: Some(persist),
-            ..MountRequest::default()
-        }),
-        share_net: Some(!options.no_net),
-        ..CreateRequest::default()
-    };
+) -> Result<(Session<'a>, Ending)> {
+    let mut request = CreateRequest { share_net: Some(!options.no_net), ..CreateRequest::default() };
     let mode = if !json && can_ask() && io::stdout().is_terminal() {
         StdioMode::Terminal
     } else {
@@ -131,16 +142,16 @@ fn execute<'a>(
         request.binds = Some(vec![BindSpec { source: input.clone(), dest: None, readonly: Some(true) }]);
         StdioMode::Pipes { input, all_to_stderr: json }
     };
-    let (session, _) = daemon.client.create(&request).map_err(|error| match error_code(&error) {
-        Some(ErrorCode::ServiceUnavailable | ErrorCode::NotSupported) => {
-            anyhow!("{error}; `execctl doctor --local` says how to fix that")
-        }
-        _ => error,
-    })?;
+    let (session, discards) = try_session::create(&daemon.client, workspace, request)?;
+    // A filter that is refused must not cost the command's work.
+    if options.patterns.filters() != Filters::default() {
+        try_session::changes(&session, &options.patterns.filters())?;
+    }
     let code = shell::start(&session, std::mem::take(&mut options.program), "try", mode)?;
+    let discarded = discards.find(&session);
     // This ends the command's stray jobs, so what is shown is exactly what would be committed.
     daemon.client.delete(&session.url(paths::SESSION))?;
-    Ok((session, code))
+    Ok((session, Ending { code, discarded }))
 }
 
 fn can_ask() -> bool {
@@ -152,10 +163,13 @@ fn decide(
     daemon: &PrivateDaemon,
     session: &Session,
     options: &Options,
-    code: u8,
+    ending: &Ending,
     mut report: Option<&mut Value>,
 ) -> Result<Decision> {
-    let ChangeList { changes } = show::while_waiting("Comparing", || session.get(paths::CHANGES))?;
+    let code = ending.code;
+    let filters = options.patterns.filters();
+    let changes = show::while_waiting("Comparing", || try_session::changes(session, &filters))?;
+    let review = Review { session, filters, changes };
     let is_quiet = report.is_some();
     let say = |line: &str| {
         if !is_quiet {
@@ -171,18 +185,23 @@ fn decide(
             .to_string());
     }
     match &mut report {
-        Some(report) => report["changes"] = json!(changes),
+        Some(report) => report["changes"] = json!(review.changes),
         // No one may be reading, and that must not change the outcome.
         None => {
-            let _ = review(session, &changes, options.diff, if asks { LISTED_AT_FIRST } else { usize::MAX });
+            if options.diff {
+                review.show_patch();
+            }
+            let brief = if asks { Detail::Lines(LISTED_AT_FIRST) } else { Detail::Brief };
+            let _ = review.list(if options.all { Detail::All } else { brief });
         }
     }
-    if changes.is_empty() {
+    try_session::describe_discards(&ending.discarded).iter().for_each(|line| say(line));
+    if review.changes.is_empty() {
         return Ok(Decision::Discarded);
     }
     let strategy = if options.overwrite { Strategy::Overwrite } else { Strategy::FailOnConflict };
     let mut choice = match options.commit {
-        _ if asks => ask(session, &changes, "Commit these changes?", strategy)?,
+        _ if asks => ask(&review, "Commit these changes?", strategy)?,
         Some(When::Success) if code != 0 => {
             say("Nothing was written, because the command failed. --commit=always overrides that.");
             return Ok(Decision::Discarded);
@@ -199,7 +218,7 @@ fn decide(
         // From here on the user wants these changes, so they must survive even our being killed.
         daemon.keep()?;
         let request = CommitRequest { strategy: Some(strategy.into()), ..CommitRequest::default() };
-        let error = match changes::apply(session, &request) {
+        let error = match changes::apply(session, &review.filters, &request) {
             Ok(counts) => {
                 say(&changes::summary(&counts.parsed));
                 return Ok(Decision::Committed(counts));
@@ -215,12 +234,11 @@ fn decide(
         }
         ensure!(asks, "nothing was written, because files were changed meanwhile; --overwrite replaces them");
         note("These were changed outside while the command ran, so nothing was written.");
-        choice =
-            ask(session, &changes, "Overwrite them?", Strategy::Overwrite).map(|choice| match choice {
-                // Declining to overwrite does not mean that the changes should be lost.
-                Choice::Discard => Choice::Keep,
-                choice => choice,
-            })?;
+        choice = ask(&review, "Overwrite them?", Strategy::Overwrite).map(|choice| match choice {
+            // Declining to overwrite does not mean that the changes should be lost.
+            Choice::Discard => Choice::Keep,
+            choice => choice,
+        })?;
     }
     if matches!(choice, Choice::Keep) {
         return Ok(Decision::Kept);
@@ -229,22 +247,21 @@ fn decide(
     Ok(Decision::Discarded)
 }
 
-fn review(session: &Session, changes: &[Change], with_patch: bool, limit: usize) -> Result<()> {
-    if with_patch {
-        show_patch(session);
+impl Review<'_> {
+    fn list(&self, detail: Detail) -> io::Result<()> {
+        listing::write(&self.changes, detail, io::stderr(), &Style::new().for_stderr())
     }
-    Ok(changes::write_list(changes, io::stderr(), &Style::new().for_stderr(), limit)?)
+
+    fn show_patch(&self) {
+        let shown = changes::download(self.session, &self.filters, "patch")
+            .and_then(|patch| changes::write_patch(patch, io::stderr(), &Style::new().for_stderr()));
+        if let Err(error) = shown {
+            note(format_args!("There is no patch to show: {}", show::cause(&error)));
+        }
+    }
 }
 
-fn show_patch(session: &Session) {
-    let shown = changes::download(session, "patch")
-        .and_then(|patch| changes::write_patch(patch, io::stderr(), &Style::new().for_stderr()));
-    if let Err(error) = shown {
-        note(format_args!("There is no patch to show: {}", show::cause(&error)));
-    }
-}
-
-fn ask(session: &Session, changes: &[Change], question: &str, strategy: Strategy) -> Result<Choice> {
+fn ask(review: &Review, question: &str, strategy: Strategy) -> Result<Choice> {
     // Keys that were meant for the command must not answer.
     tcflush(io::stdin(), QueueSelector::IFlush)?;
     loop {
@@ -259,14 +276,17 @@ fn ask(session: &Session, changes: &[Change], question: &str, strategy: Strategy
             "y" | "yes" => return Ok(Choice::Commit(strategy)),
             "n" | "no" => return Ok(Choice::Discard),
             "k" | "keep" => return Ok(Choice::Keep),
-            "d" | "diff" => show_patch(session),
-            "l" | "list" => review(session, changes, false, usize::MAX)?,
+            "d" | "diff" => review.show_patch(),
+            "l" | "list" => review.list(Detail::All)?,
             _ => {}
         }
     }
 }
 
-fn note_how_to_resume(directory: &Path) {
+fn note_how_to_resume(directory: &Path, patterns: &Patterns) {
     let path = plain(&quoted(&directory.to_string_lossy()));
-    note(format_args!("The changes are kept. To commit or discard them: execctl try --resume {path}"));
+    let filters = plain(&patterns.as_arguments());
+    note(format_args!(
+        "The changes are kept. To commit or discard them: execctl try --resume {path}{filters}"
+    ));
 }

@@ -187,7 +187,11 @@ impl<'de> Visitor<'de> for Walk<'_> {
             let place = Place::Field(self.place, &name);
             let known = shape.names.binary_search(&name);
             if known.is_err() && shape.ignores_others {
-                self.ignored.note_field(&name, &shape.names, || place.to_string());
+                // `null` means omitted, so nothing is lost by ignoring it.
+                if entries.next_value::<Option<IgnoredAny>>()?.is_some() {
+                    self.ignored.note_field(&name, &shape.names, || place.to_string());
+                }
+                continue;
             }
             let inner = known.map_or(shape.values, |index| shape.fields[index]);
             entries.next_value_seed(self.descend(inner, &place))?;
