@@ -188,6 +188,17 @@
 # How long a transfer may make no progress before it is cut off
 #stall_timeout: 60s
 
+# ---- Images ----
+
+# Size of the image store above which unused pulled images are evicted; 0 is unlimited
+#images_max_bytes: 128GiB
+
+# Most bytes that one pull or load may unpack; 0 is unlimited
+#max_image_bytes: 128GiB
+
+# Most files, directories and links that one pull or load may unpack
+#max_image_entries: 10000000
+
 # ---- Registries ----
 
 # Images that may be used, pulled and pushed, as whole references in which * is any text [default: any]

@@ -136,6 +136,13 @@ settings! {
     /// How long a transfer may make no progress before it is cut off [default: 60s]
     live stall_timeout: Span = Span::seconds(60), (env = "EXECD_STALL_TIMEOUT");
 
+    /// Size of the image store above which unused pulled images are evicted; 0 is unlimited [default: 128GiB]
+    live images_max_bytes: Size = Size(128 << 30), (env = "EXECD_IMAGES_MAX_BYTES");
+    /// Most bytes that one pull or load may unpack; 0 is unlimited [default: 128GiB]
+    live max_image_bytes: Size = Size(128 << 30), (env = "EXECD_MAX_IMAGE_BYTES");
+    /// Most files, directories and links that one pull or load may unpack [default: 10000000]
+    live max_image_entries: usize = 10_000_000, (env = "EXECD_MAX_IMAGE_ENTRIES");
+
     /// Images that may be used, pulled and pushed, as whole references in which * is any text [default: any]
     live allowed_images: List<String>, (env = "EXECD_ALLOWED_IMAGES");
     /// Registries that the daemon may contact, besides mirrors, each as host or host:port [default: any]

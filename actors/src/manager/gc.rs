@@ -1,4 +1,4 @@
-//! Ends idle sessions, and removes ended ones whose retention is over.
+//! Ends idle sessions, removes ended ones whose retention is over, and starts the image store's upkeep.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,6 +23,9 @@ impl PeriodicJob for Gc {
         for session in registry.monitored().into_iter().chain(registry.expired(now)).filter(is_due) {
             // The session checks again: a run may be ahead of this message.
             session.end(Cause::Expired);
+        }
+        if let Some(store) = self.0.store().filter(|store| store.images.is_upkeep_due()) {
+            tokio::task::spawn_blocking(move || store.images.upkeep());
         }
     }
 }

@@ -145,7 +145,7 @@ impl Sessions {
     /// Ends every session, lets commits finish, and leaves the persisted layers for the next start.
     pub async fn shut_down(&self) {
         self.closing.store(true, Ordering::Relaxed);
-        self.shared.store().iter().for_each(|store| store.layer_store.close());
+        self.shared.store().iter().for_each(|store| store.images.close());
         let pool = self.pool.borrow().clone();
         if let Some(pool) = pool {
             let _ = pool.stop_and_wait(None, None).await;
@@ -155,9 +155,12 @@ impl Sessions {
             let _ = ending.await;
         }
         let _no_commit_in_progress = self.shared.commits.lock(vec!["/".into()]).await;
-        if let Some(store) = self.shared.store()
-            && let Ok(Err(error)) = spawn_blocking(move || store.flush()).await
-        {
+        let Some(store) = self.shared.store() else { return };
+        let flush = move || {
+            store.images.flush();
+            store.flush()
+        };
+        if let Ok(Err(error)) = spawn_blocking(flush).await {
             tracing::warn!(%error, "the stored layers may not survive a reboot");
         }
     }

@@ -20,8 +20,9 @@ pub async fn open_store(shared: &Arc<Shared>) -> Result<(), StoreError> {
         return Ok(());
     }
     let settings = shared.settings.get();
+    let live = shared.settings.clone();
     let open = move || {
-        let store = Store::open(&settings.upper_root)?;
+        let store = Store::open(&settings.upper_root, live)?;
         let sessions = store.recover(settings.retain.0).map_err(StoreError::recovery)?;
         Ok::<_, StoreError>((store, sessions))
     };

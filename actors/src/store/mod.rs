@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
+use execd_conf::LiveSettings;
 use execd_layers::{Journals, Layer, LayerStore, remove_tree};
 use execd_sys::IoContext;
 use uuid::Uuid;
@@ -60,6 +61,7 @@ pub type StoreSlot = Arc<OnceLock<Arc<Store>>>;
 pub struct Store {
     sessions: PathBuf,
     pub layer_store: Arc<LayerStore>,
+    pub images: Arc<execd_images::Store>,
     pub journals: Journals,
     pub reserve: Arc<DiskReserve>,
     /// Its file is locked for as long as the daemon runs.
@@ -67,7 +69,7 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn open(root: &Path) -> Result<Self, StoreError> {
+    pub fn open(root: &Path, settings: LiveSettings) -> Result<Self, StoreError> {
         let step = format_args!("use upper_root {root:?}");
         fs::DirBuilder::new().recursive(true).mode(0o700).create(root).context(step)?;
         let lock = File::options().create(true).append(true).open(root.join("lock")).context(step)?;
@@ -92,12 +94,14 @@ impl Store {
         }
         let root = fs::canonicalize(root).context(step)?;
         let layer_store = LayerStore::open(root.join("frozen"), spawn_removal).context(step)?;
+        let images =
+            execd_images::Store::open(root.join("images"), layer_store.clone(), settings).context(step)?;
         let journals = Journals::open(root.join("journals")).context(step)?;
         let sessions = root.join("sessions");
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&sessions).context(step)?;
         let disk = Disk::open_state_disk(lock).context(step)?;
         let reserve = DiskReserve::open(root.join("reserve"), disk.clone());
-        Ok(Self { sessions, layer_store, journals, reserve, disk })
+        Ok(Self { sessions, layer_store, images, journals, reserve, disk })
     }
 
     pub fn path(&self) -> &Path {
@@ -139,7 +143,11 @@ impl Store {
             }
         }
         // A session that cannot be read now may need any of the lower layers at the next start.
-        if all_read && let Err(error) = self.layer_store.sweep() {
+        self.images.sweep(all_read);
+        if all_read
+            && self.images.is_intact()
+            && let Err(error) = self.layer_store.sweep()
+        {
             tracing::warn!(%error, "an unused frozen layer stays");
         }
         self.flush()?;
