@@ -32,7 +32,9 @@ if [ "$1" = test ]; then
     # Unlike mariadb-server, this package has no service to start.
     need mariadb-server-core test -x /usr/sbin/mariadbd
     need openssh-client command -v ssh
+    need openssl command -v openssl
     need procps command -v pgrep
+    need python3-pip-whl ls /usr/share/python-wheels/pip-*.whl
     need shellcheck command -v shellcheck
     need skopeo command -v skopeo
     need systemd command -v systemd-analyze
@@ -41,6 +43,7 @@ if [ "$1" = test ]; then
     need umoci command -v umoci
     need vim command -v vim
 elif [ "$1" = bench ]; then
+    need iproute2 command -v ip
     need rsync command -v rsync
     need runc test -x /usr/sbin/runc
 elif [ "$1" = dist ]; then

@@ -12,6 +12,7 @@ mod daemon;
 mod files;
 mod flood;
 mod load;
+mod relay;
 mod report;
 mod sessions;
 mod terminals;
@@ -36,6 +37,7 @@ const SECTIONS: &[(&str, fn(), bool)] = &[
     ("flood", flood::neighbour, OURS),
     ("keystroke", terminals::keystroke, OURS),
     ("proxy", terminals::proxy, OURS),
+    ("relay", relay::relay, OURS),
     ("transfer", files::transfer, OURS),
     ("search", files::search, SHARED),
     ("code", code::cells, OURS),

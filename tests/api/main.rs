@@ -10,6 +10,7 @@ mod http;
 mod layers;
 mod live_workspace;
 mod machine;
+mod network;
 mod reliability;
 mod sandbox;
 mod sessions;

@@ -31,7 +31,7 @@ pub struct ForkOptions {
     #[arg(short = 'n', long, default_value_t = 1)]
     count: u32,
     /// Give it the host's network
-    #[arg(long, conflicts_with = "no_net")]
+    #[arg(long, conflicts_with = "NetworkOptions")]
     share_net: bool,
     #[command(flatten)]
     overrides: SessionOptions,
@@ -92,9 +92,9 @@ pub fn fork(client: &Client, options: ForkOptions, json: bool) -> Result<()> {
         uid: overrides.uid,
         gid: overrides.gid,
         profile: overrides.profile,
-        share_net: (options.share_net || overrides.no_net).then_some(options.share_net),
+        share_net: options.share_net.then_some(true).or(overrides.network.share_net()),
+        network: overrides.network.policy(client)?,
         idle_timeout_seconds: overrides.idle_timeout,
-        ..ForkRequest::default()
     };
     let reply: Verbatim<Forks> = session.post(paths::FORK, &request)?;
     if json {

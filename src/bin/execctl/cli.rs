@@ -2,7 +2,7 @@
 
 use clap::{Args, ColorChoice, Parser, Subcommand};
 
-use crate::{branches, changes, run, sessions, shell, try_command};
+use crate::{branches, changes, network, run, sessions, shell, try_command};
 
 const DEFAULT_PORT: &str = "44772";
 
@@ -99,6 +99,8 @@ pub enum Remote {
         /// The other kind. A directory that exists gets the copy inside it
         destination: String,
     },
+    /// Pass a local port on to a port in a session
+    Forward(network::ForwardOptions),
     /// Delete sessions, with their uncommitted changes
     Rm {
         #[arg(required = true, value_name = "SESSION")]

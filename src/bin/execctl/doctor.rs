@@ -58,7 +58,7 @@ const fn essential(
     Feature { is_essential: true, ..optional(name, works, known_as, fix) }
 }
 
-const FEATURES: [Feature; 9] = [
+const FEATURES: [Feature; 10] = [
     essential(
         "Copy-on-write workspaces",
         |found| found.overlay_available,
@@ -82,6 +82,12 @@ const FEATURES: [Feature; 9] = [
         |found| found.share_net_overridable,
         "share_net: false under setpriv",
         "Give execd CAP_NET_ADMIN (under Docker: `--cap-add NET_ADMIN`).",
+    ),
+    optional(
+        "Egress policies",
+        |found| found.network_supported,
+        "network",
+        "Have private networks work, and load nftables with `modprobe -a nf_tables nft_chain_nat nft_redir`.",
     ),
     optional(
         USER_NAMESPACES,

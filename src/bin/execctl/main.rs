@@ -8,6 +8,7 @@ mod copy;
 mod doctor;
 mod filters;
 mod listing;
+mod network;
 mod private_daemon;
 mod relay;
 mod run;
@@ -80,6 +81,7 @@ fn call(client: &Client, command: Remote, json: bool) -> Result<u8> {
         }
         Remote::Reset { session } => branches::reset(&client.session(&session)?, json),
         Remote::Fork(options) => branches::fork(client, options, json),
+        Remote::Forward(options) => network::forward(client, options, json),
         Remote::Cp { source, destination } => copy::run(client, &source, &destination, json),
     }
     .map(|()| 0)

@@ -15,6 +15,7 @@ use serde_json::json;
 
 use crate::cli::parse_seconds;
 use crate::client::{Client, Verbatim, encoded, error_code};
+use crate::network::NetworkOptions;
 use crate::show::{self, ago, name_of, plain, short_id, span};
 
 #[derive(Args)]
@@ -53,9 +54,8 @@ pub struct SessionOptions {
     /// strict has a private /tmp, balanced the host's, and container lets root do a container's work
     #[arg(long, value_parser = ["strict", "balanced", "container"])]
     pub profile: Option<String>,
-    /// Leave it only a private loopback
-    #[arg(long)]
-    pub no_net: bool,
+    #[command(flatten)]
+    pub network: NetworkOptions,
     /// Run as this user
     #[arg(long)]
     pub uid: Option<u32>,
@@ -144,7 +144,8 @@ pub fn create(client: &Client, options: CreateOptions, json: bool) -> Result<()>
         labels: common.labels(),
         limits: common.limits(),
         profile: common.profile,
-        share_net: Some(!common.no_net),
+        share_net: common.network.share_net(),
+        network: common.network.policy(client)?,
         uid: common.uid,
         gid: common.gid,
         uid_mode: variant(options.uid_mode)?,

@@ -17,6 +17,7 @@ use crate::cli::Program;
 use crate::client::{Session, Verbatim};
 use crate::filters::Patterns;
 use crate::listing::{self, Detail};
+use crate::network::{NetworkOptions, note_denials};
 use crate::private_daemon::{PrivateDaemon, kept_directory, new_directory};
 use crate::relay::StdioMode;
 use crate::show::{self, note, plain, quoted};
@@ -45,11 +46,10 @@ pub struct Options {
     all: bool,
     #[command(flatten)]
     patterns: Patterns,
-    /// Leave the command only a private loopback
-    #[arg(long)]
-    no_net: bool,
+    #[command(flatten)]
+    network: NetworkOptions,
     /// Run nothing, and decide about changes that were kept
-    #[arg(long, value_name = "DIRECTORY", conflicts_with_all = ["code", "words", "envs", "no_net"])]
+    #[arg(long, value_name = "DIRECTORY", conflicts_with_all = ["code", "words", "envs", "NetworkOptions"])]
     resume: Option<PathBuf>,
     #[command(flatten)]
     program: Program,
@@ -133,7 +133,11 @@ fn execute<'a>(
     options: &mut Options,
     json: bool,
 ) -> Result<(Session<'a>, Ending)> {
-    let mut request = CreateRequest { share_net: Some(!options.no_net), ..CreateRequest::default() };
+    let mut request = CreateRequest {
+        share_net: options.network.share_net(),
+        network: options.network.policy(&daemon.client)?,
+        ..CreateRequest::default()
+    };
     let mode = if !json && can_ask() && io::stdout().is_terminal() {
         StdioMode::Terminal
     } else {
@@ -148,6 +152,7 @@ fn execute<'a>(
         try_session::changes(&session, &options.patterns.filters())?;
     }
     let code = shell::start(&session, std::mem::take(&mut options.program), "try", mode)?;
+    note_denials(&session);
     let discarded = discards.find(&session);
     // This ends the command's stray jobs, so what is shown is exactly what would be committed.
     daemon.client.delete(&session.url(paths::SESSION))?;
