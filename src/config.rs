@@ -25,6 +25,7 @@ pub fn checked(sources: &Sources) -> Result<Settings, ConfigError> {
     if settings.max_descriptors.is_some_and(|count| count < MIN_FDS) {
         return Err(sources.blame("max_descriptors", format!("it must be at least {MIN_FDS}")));
     }
+    execd_images::registry::check_settings(&settings).map_err(|(key, cause)| sources.blame(key, cause))?;
     match Collector::find(&settings) {
         // The OTEL_ variables may be meant for the workload, so they never stop the daemon.
         Err((key, cause)) if !sources.is_overridden(key) => Err(sources.blame(key, cause)),

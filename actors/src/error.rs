@@ -4,6 +4,8 @@ use std::io;
 
 use execd_budget::Exceeded;
 use execd_bwrap::PathError;
+use execd_images::ImageError;
+use execd_images::registry::RegistryError;
 use execd_interpreters::Fault;
 use execd_layers::LayerError;
 use execd_network::UpdateError;
@@ -32,6 +34,10 @@ pub enum Error {
     NotSupported(String),
     #[error(transparent)]
     Layer(#[from] LayerError),
+    #[error(transparent)]
+    Image(#[from] ImageError),
+    #[error(transparent)]
+    Registry(#[from] RegistryError),
     #[error(transparent)]
     Io(#[from] io::Error),
 }

@@ -19,6 +19,7 @@ mod code;
 mod command;
 mod error;
 pub mod host_writes;
+mod images;
 mod manager;
 pub mod metrics;
 mod periodic;
@@ -36,6 +37,7 @@ pub use self::command::{
     Command, CommandRequest, Commands, FollowError, Invocation, Offsets, OutputReader, ShellRun,
 };
 pub use self::error::Error;
+pub use self::images::{Archive, Images, Transfer};
 pub use self::manager::{OneShot, Sessions};
 pub use self::pool::Checkpoint;
 pub use self::session::{CommitRequest, DiffFormat, Run, RunRequest, Session, Status, WatchEvent};

@@ -23,6 +23,10 @@ static OPERATIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
 static EXECUTIONS: LazyLock<HistogramVec> = LazyLock::new(|| {
     histogram(EXECUTION_DURATION, "Time that code on the host runs for.", &["operation", "result"])
 });
+static IMAGE_TRANSFERS: LazyLock<HistogramVec> = LazyLock::new(|| {
+    let help = "Time that pulls, pushes, loads and saves take.";
+    histogram("execd_image_transfer_duration_seconds", help, &["operation", "result"])
+});
 static MAILBOX_WAIT: LazyLock<HistogramVec> = LazyLock::new(|| {
     histogram("execd_mailbox_wait_seconds", "Time that work waits for its turn in a session.", &["work"])
 });
@@ -53,8 +57,15 @@ pub fn counter(name: &str, help: &str, label: &str, known: &[&str]) -> IntCounte
 }
 
 pub fn collect() -> Vec<MetricFamily> {
-    let all: [&dyn Collector; 6] =
-        [&*OPERATIONS, &*EXECUTIONS, &*MAILBOX_WAIT, &*SESSION_KILLS, &*RUN_KILLS, &*POOL_CLAIMS];
+    let all: [&dyn Collector; 7] = [
+        &*OPERATIONS,
+        &*EXECUTIONS,
+        &*IMAGE_TRANSFERS,
+        &*MAILBOX_WAIT,
+        &*SESSION_KILLS,
+        &*RUN_KILLS,
+        &*POOL_CLAIMS,
+    ];
     all.into_iter().flat_map(Collector::collect).collect()
 }
 
@@ -75,6 +86,11 @@ impl Timer {
     /// For code that runs on the host, such as `"run_command"`.
     pub fn start_on_host(operation: &'static str) -> Self {
         Self { histogram: &EXECUTIONS, operation, began: Instant::now(), succeeded: false }
+    }
+
+    /// For a pull, a push, a load or a save.
+    pub(crate) fn start_transfer(operation: &'static str) -> Self {
+        Self { histogram: &IMAGE_TRANSFERS, operation, began: Instant::now(), succeeded: false }
     }
 
     pub fn finish(mut self, succeeded: bool) {

@@ -4,6 +4,8 @@
 use execd_actors::Error;
 use execd_actors::terminal::Refusal;
 use execd_api::{ErrorBody, ErrorCode};
+use execd_images::ImageError;
+use execd_images::registry::ErrorKind;
 use execd_layers::LayerError;
 use hyper::StatusCode;
 use warp::Reply;
@@ -73,6 +75,11 @@ impl ApiError {
         Self::with_status(StatusCode::NOT_FOUND, ErrorCode::InvalidRequestBody, message.into())
     }
 
+    /// The code as a reply spells it.
+    pub fn code_name(&self) -> String {
+        serde_json::json!(self.body.code).as_str().unwrap_or_default().into()
+    }
+
     pub fn message(&self) -> &str {
         &self.body.message
     }
@@ -100,6 +107,20 @@ impl From<Error> for ApiError {
             Error::Layer(
                 LayerError::TooLarge { .. } | LayerError::TooMany { .. } | LayerError::OverQuota,
             ) => return Self::too_large(message),
+            Error::Image(ImageError::Invalid(_) | ImageError::Source(_)) => ErrorCode::InvalidImage,
+            Error::Image(ImageError::NotFound(_)) => ErrorCode::ImageNotFound,
+            Error::Image(ImageError::TooLarge(_)) => return Self::too_large(message),
+            Error::Image(ImageError::Io(_)) => ErrorCode::RuntimeError,
+            Error::Registry(error) => match error.kind {
+                ErrorKind::Forbidden => ErrorCode::Forbidden,
+                ErrorKind::Denied => ErrorCode::RegistryDenied,
+                ErrorKind::NotFound => ErrorCode::ImageNotFound,
+                ErrorKind::Invalid => ErrorCode::InvalidImage,
+                ErrorKind::TooLarge => return Self::too_large(message),
+                ErrorKind::Busy => ErrorCode::LimitExceeded,
+                ErrorKind::Registry => ErrorCode::RegistryError,
+                ErrorKind::Local => ErrorCode::RuntimeError,
+            },
             Error::Layer(LayerError::Io(_)) | Error::Io(_) => ErrorCode::RuntimeError,
         };
         Self::of(code, message)

@@ -4,6 +4,7 @@ mod code;
 mod command;
 mod daemon;
 mod files;
+mod images;
 mod isolated;
 mod metrics;
 mod outcome;
@@ -31,6 +32,7 @@ fn groups(app: &Arc<App>) -> Vec<Group> {
         command::shell_routes(app),
         code::routes(app),
         pty::routes(app),
+        images::routes(app),
         metrics::routes(app),
     ]);
     groups.extend(files::routes(app));

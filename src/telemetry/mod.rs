@@ -79,6 +79,7 @@ pub fn exposition(sessions: &Sessions) -> String {
         gauge("execd_build_info", "The daemon's version.", "version", &[(env!("CARGO_PKG_VERSION"), 1)]),
         gauge("execd_sessions", "Isolated sessions, retained ones included.", "state", &states),
         gauge("execd_layer_bytes", "Size of all sessions' layers.", "medium", &layers),
+        sessions.images().metrics(),
         budgets(),
         recorded(),
     ];

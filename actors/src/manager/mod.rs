@@ -26,6 +26,7 @@ pub use self::one_shot::OneShot;
 use self::persist::Probed;
 use self::quota::Quota;
 use crate::error::Error;
+use crate::images::Images;
 use crate::periodic::Periodic;
 use crate::pool::{self, Capabilities, Factory, Pool};
 use crate::session::{Cause, Session, Shared, WorkspaceLocks};
@@ -36,6 +37,7 @@ pub struct Sessions {
     pub(crate) shared: Arc<Shared>,
     pub(crate) probed: Arc<Probed>,
     peers: Arc<Peers>,
+    images: Images,
     /// Absent where there is no isolator.
     pub(crate) factory: Option<Arc<Factory>>,
     pub(crate) pool: watch::Receiver<Option<ActorRef<pool::Message>>>,
@@ -51,7 +53,7 @@ pub struct LayerBytes {
 
 /// The daemon's own files, which sandboxes must not see.
 fn private_paths(settings: &Settings) -> Vec<PathBuf> {
-    let sources = settings.sources.iter().cloned();
+    let sources = settings.sources.iter().cloned().chain(settings.registry_auth_file.clone());
     let audit = execd_audit::files(&settings.audit_file).into_iter().filter(|_| settings.audit);
     sources.chain([settings.upper_root.clone()]).chain(settings.log_file.clone()).chain(audit).collect()
 }
@@ -100,7 +102,8 @@ impl Sessions {
             supervisor.keep_running(Arc::new(move || (Pool, config.clone())), announce).await;
         }
         let probed = Probed::start(capabilities, shared.clone(), factory.clone());
-        Ok(Self { shared, probed, peers, factory, pool, closing: false.into() })
+        let images = Images::new(shared.clone());
+        Ok(Self { shared, probed, peers, images, factory, pool, closing: false.into() })
     }
 
     pub fn spill_directory(&self) -> PathBuf {
@@ -114,6 +117,10 @@ impl Sessions {
     /// Whether a session with the container profile can have more users than one.
     pub fn container_users(&self) -> Result<(), &'static str> {
         container::users()
+    }
+
+    pub fn images(&self) -> &Images {
+        &self.images
     }
 
     /// Tells connections from inside sessions apart.

@@ -5,6 +5,7 @@
 //! | a layer becomes files | `store/pipeline`, `tar_reader`, `unpack/` |
 //! | layers become an image, and get a name | `store/ingest`, `store/names` |
 //! | an archive is read and written | `load`, `store/export` |
+//! | an image is pulled and pushed | `registry/` |
 //! | a restart finds the images again | `store/recover` |
 
 mod allowance;
@@ -13,6 +14,8 @@ mod digest;
 mod error;
 mod load;
 pub mod oci;
+mod reference;
+pub mod registry;
 mod store;
 mod tar_reader;
 mod unpack;
@@ -21,5 +24,6 @@ pub use self::allowance::Allowance;
 pub use self::digest::Digest;
 pub use self::error::ImageError;
 pub use self::oci::{Config, Descriptor, Index, Manifest};
+pub use self::reference::Reference;
 pub use self::store::{Blob, Export, Image, Ingest, Layer, Listed, NewImage, Stats, Store};
 pub use self::unpack::{Unpacked, unpack};

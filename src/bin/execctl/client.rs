@@ -3,7 +3,7 @@
 //! This uses ureq and not the daemon's client, which is asynchronous: execctl has no runtime, and
 //! streams files and diffs through `Read`.
 
-use std::io::{BufReader, Read};
+use std::io::{BufRead, BufReader, Read};
 use std::net::TcpStream;
 use std::time::Duration;
 
@@ -167,7 +167,7 @@ impl Client {
         self.send(self.request("DELETE", path), ()).map(drop)
     }
 
-    fn parse<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
+    pub fn parse<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
         serde_json::from_reader(BufReader::new(response.into_body().into_reader()))
             .with_context(|| format!("cannot read the reply from {}", self.url))
     }
@@ -241,6 +241,15 @@ pub fn complete(kind: &str, start: &str, candidates: impl Iterator<Item = Uuid>)
         [id] => Ok(id.clone()),
         ids => bail!("{} {kind}s start with {start}; give more of the id", ids.len()),
     }
+}
+
+/// Each event of a stream, with its line as the daemon sent it.
+pub fn events<T: DeserializeOwned>(response: Response) -> impl Iterator<Item = Result<(T, String)>> {
+    let lines = BufReader::new(response.into_body().into_reader()).lines();
+    lines.filter(|line| !line.as_ref().is_ok_and(String::is_empty)).map(|line| {
+        let line = line.context("the connection to the daemon broke")?;
+        Ok((serde_json::from_str(&line).context("cannot read an event")?, line))
+    })
 }
 
 /// `text` as a value in a query.

@@ -1,6 +1,6 @@
 //! `run`: code in a session's own shell, with its exact output and exit code.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -10,7 +10,7 @@ use execd_api::{Encoding, Event, Failure, Output, StopReason, paths};
 use rustix::fs::fstat;
 
 use crate::cli::{Program, parse_seconds};
-use crate::client::Client;
+use crate::client::{Client, events};
 use crate::show;
 
 /// The exit code that timeout(1) uses.
@@ -50,13 +50,8 @@ pub fn run(client: &Client, options: Options, json: bool) -> Result<u8> {
         encoding: Some(if json { Encoding::Text } else { Encoding::Base64 }),
     };
     let response = client.submit(&session.url(paths::START_RUN), &request)?;
-    let events = BufReader::new(response.into_body().into_reader());
-    for line in events.lines() {
-        let line = line.context("the connection to the daemon broke")?;
-        if line.is_empty() {
-            continue;
-        }
-        let event: Event = serde_json::from_str(&line).context("cannot read an event")?;
+    for event in events(response) {
+        let (event, line) = event?;
         if json && !matches!(event, Event::Ping { .. }) {
             show::line(&line)?;
         }

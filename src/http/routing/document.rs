@@ -26,10 +26,11 @@ A body past `bodies_total_max_bytes` gets 429, as does a stream or a large reply
 Headers that take longer than `header_timeout` get 408.
 ";
 
-const TAGS: [(&str, &str); 8] = [
+const TAGS: [(&str, &str); 9] = [
     ("daemon", "The daemon and its host"),
     ("sessions", "Isolated sessions and their runs"),
     ("layers", "A session's changes: diff, commit, checkpoints and forks"),
+    ("images", "Stored images, and their way to and from archives and registries"),
     ("networks", "A session's private network: its egress policy, and its servers"),
     ("files", "Files of the host, of a chosen identity or of a session"),
     ("commands", "Commands and shells on the host, with no isolation"),

@@ -130,6 +130,10 @@ impl Operation {
         self.request_body(true, json!({ "multipart/form-data": form }))
     }
 
+    pub fn binary_body(self) -> Self {
+        self.request_body(true, json!({ "application/octet-stream": {} }))
+    }
+
     fn request_body(self, required: bool, content: Value) -> Self {
         self.set("requestBody", json!({ "required": required, "content": content }))
             .shared_responses(FOR_BODIES)

@@ -3,35 +3,26 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, Write};
-use std::pin::pin;
-use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use execd_api::ErrorCode;
 use execd_api::files::UploadMetadata;
-use execd_budget::{BODIES, Reservation};
 use execd_files::{Draft, Error, FileOps, Permissions};
 use futures_util::Stream;
 use hyper::HeaderMap;
 use hyper::header::CONTENT_TYPE;
-use tokio::sync::mpsc;
 
 use super::edits::wanted_permissions;
 use super::target::Target;
-use crate::http::request::{Body, BodyReader, IgnoredFields, reserve};
-use crate::http::transfer::{self, Buffers, CHUNK_BYTES, Multipart, malformed};
-use crate::http::{Answer, ApiError, MIN_READ_BYTES, done};
+use crate::http::request::{Body, IgnoredFields};
+use crate::http::transfer::{self, CHUNK_BYTES, Multipart, malformed, receive_chunks};
+use crate::http::{Answer, ApiError, done};
 
-const CHUNKS_IN_FLIGHT: usize = 4;
-/// Those in flight, and one at each end.
-const CHUNKS_HELD: usize = CHUNKS_IN_FLIGHT + 2;
 const MAX_METADATA_BYTES: usize = 32 << 10;
 /// How many parts of one kind may wait for their partners.
 const MAX_UNPAIRED: usize = 1024;
 /// Content that comes before its metadata waits in the temporary directory, outside any quota.
 const MAX_EARLY_BYTES: usize = 1 << 30;
-
-type Chunk = Result<Bytes, ApiError>;
 
 pub async fn upload(
     target: Target,
@@ -39,10 +30,7 @@ pub async fn upload(
     ignored: IgnoredFields,
     body: impl Stream<Item = Result<impl Buf + Send + 'static, warp::Error>> + Send + 'static,
 ) -> Answer {
-    let mut charge = BODIES.charge(0);
-    reserve(&mut charge, (CHUNKS_HELD * MIN_READ_BYTES) as u64).await?;
-    let (sender, mut chunks) = mpsc::channel(CHUNKS_IN_FLIGHT);
-    tokio::spawn(pump(body, sender, charge, target.app.settings.get().stall_timeout.0));
+    let mut chunks = receive_chunks(body, target.app.settings.get().stall_timeout.0).await?;
     let boundary = headers.get(CONTENT_TYPE).and_then(|value| transfer::boundary(value.to_str().ok()?));
     let boundary = boundary
         .ok_or_else(|| malformed("the body must be multipart/form-data, with a boundary"))?
@@ -54,36 +42,6 @@ pub async fn upload(
         done()
     });
     answer.await
-}
-
-async fn pump(
-    body: impl Stream<Item = Result<impl Buf, warp::Error>>,
-    chunks: mpsc::Sender<Chunk>,
-    mut charge: Reservation,
-    stall_timeout: Duration,
-) {
-    let body = pin!(body);
-    let mut body = BodyReader::new(body, stall_timeout);
-    let mut buffers = Buffers::default();
-    while let Some(chunk) = body.next().await.transpose() {
-        // The connection reads larger chunks only while the budget has plenty of room.
-        let held = CHUNKS_HELD * chunk.as_ref().map_or(0, Bytes::len);
-        charge.resize(charge.amount().max(held as u64));
-        // Letting go of the chunk at once lets hyper read into the same memory again.
-        let chunk = chunk.map(|chunk| buffers.copy_of(chunk));
-        let has_failed = chunk.is_err();
-        let is_refused = chunks.send(chunk).await.is_err();
-        if has_failed {
-            return;
-        }
-        if is_refused {
-            drop((buffers, charge));
-            // Reading what follows the last part keeps the connection usable.
-            let rest = async { while let Ok(Some(_)) = body.next().await {} };
-            let _ = tokio::time::timeout(stall_timeout, rest).await;
-            return;
-        }
-    }
 }
 
 fn bad_metadata(message: impl Into<String>) -> ApiError {
