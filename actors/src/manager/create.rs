@@ -1,6 +1,7 @@
 //! Gives sessions their sandboxes: on create, fork and reset.
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -14,16 +15,18 @@ use futures_util::future::OptionFuture;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use rustix::io::Errno;
 use tokio::task::block_in_place;
+use uuid::Uuid;
 
 use super::Sessions;
 use crate::ask::ask;
 use crate::error::Error;
 use crate::metrics;
 use crate::pool::{
-    self, Checkpoint, Claimed, Factory, ReadySandbox, SandboxKey, SessionPlan, Stage, sandbox_config,
+    self, Checkpoint, Claimed, Factory, ImagePlan, ReadySandbox, SandboxKey, SessionPlan, Stage,
+    image_config, sandbox_config,
 };
 use crate::session::{Cause, Session, Shared};
-use crate::spec::{self, RequestError, SessionSpec, caches};
+use crate::spec::{self, EnvSpec, RequestError, SessionImage, SessionSpec, caches};
 use crate::store::{DiskReserve, Manifest};
 
 /// How many forks of one request are built at a time.
@@ -56,16 +59,32 @@ impl Sessions {
 
     /// Dropping the future leaves no session, here and in `fork`.
     pub async fn create(self: &Arc<Self>, spec: SessionSpec) -> Result<Session, Error> {
+        self.create_as(None, spec).await
+    }
+
+    /// The same, under an `id` that no other session has.
+    pub async fn create_as(
+        self: &Arc<Self>,
+        id: Option<Uuid>,
+        mut spec: SessionSpec,
+    ) -> Result<Session, Error> {
         if spec.persists() {
             self.probed.retry_persist().await;
         }
         self.capabilities().check(&spec)?;
+        if let Some(image) = spec.image.as_mut().filter(|image| image.stored().is_none()) {
+            let stored = self.images().ensure(&image.uri, image.auth()).await?;
+            *image = SessionImage::resolved(image.uri.clone(), stored);
+        }
         let sessions = self.clone();
         let create = async move {
             let slot = sessions.take_slot()?;
             sessions.check_totals(&spec)?;
-            let plan = sessions.plan(&spec)?;
-            let ready = sessions.obtain(&plan, None).await?;
+            let plan = sessions.plan(&spec, &[])?;
+            let mut ready = sessions.obtain(&plan, None).await?;
+            if let Some(id) = id {
+                block_in_place(|| ready.set_id(id))?;
+            }
             sessions.start_session(Manifest::new(Arc::new(spec)), plan, ready, slot).await
         };
         metrics::spawn_timed("create", create).await.map(Unclaimed::claim)
@@ -93,11 +112,18 @@ impl Sessions {
             };
             let slots = (0..count).map(|_| sessions.take_slot()).collect::<Result<Vec<_>, _>>()?;
             sessions.check_totals(&spec)?;
-            let plan = sessions.plan(&spec).map_err(refuse_override)?;
+            let mut plan = sessions.plan(&spec, &[]).map_err(refuse_override)?;
             let checkpoint = match known {
                 Some(checkpoint) => checkpoint,
                 None => parent.capture(false).await?,
             };
+            // The parent may have made the account that the fork is to have.
+            if let Some(root) = spec.root_index().filter(|_| spec.uid.is_some()) {
+                let lowers = checkpoint.layer_snapshots[root].iter().flat_map(|root| &root.lower_layers);
+                let own_layers: Vec<_> =
+                    lowers.map(|lower| lower.directory().join(execd_layers::UPPER)).collect();
+                plan = sessions.plan(&spec, &own_layers)?;
+            }
             let builds = stream::iter(0..count).map(|_| sessions.obtain(&plan, Some(&checkpoint)));
             let ready: Vec<ReadySandbox> = builds.buffered(PARALLEL_FORKS).try_collect().await?;
             // A fork starts with changes that a crash could lose, so its manifest is written before the
@@ -133,7 +159,7 @@ impl Sessions {
         let sessions = self.clone();
         let target = session.clone();
         let reset = async move {
-            let plan = sessions.plan(session.spec())?;
+            let plan = sessions.plan(session.spec(), &[])?;
             if !session.is_disk_full() {
                 let ready = sessions.obtain(&plan, None).await?;
                 return session.renew(session.preempt().await?, plan, ready).await;
@@ -178,8 +204,24 @@ impl Sessions {
         Ok(execd_budget::SESSIONS.try_reserve(1)?)
     }
 
-    fn plan(&self, spec: &SessionSpec) -> Result<Arc<SessionPlan>, Error> {
-        let plan = block_in_place(|| plan(&self.shared, spec))?;
+    /// Drops an image's name. Its sessions go on.
+    pub async fn remove_image(&self, uri: &str) -> Result<(), Error> {
+        self.images().remove(uri).await?;
+        self.release_pooled_images().await;
+        Ok(())
+    }
+
+    /// Ends the sandboxes that wait on images, so that only sessions keep an image in the store.
+    pub async fn release_pooled_images(&self) {
+        let pool = self.pool.borrow().clone();
+        if let Some(pool) = pool {
+            let _ = ask(&pool, pool::Message::ReleaseImages).await;
+        }
+    }
+
+    /// `own_layers` is as for `ImagePlan::new`.
+    fn plan(&self, spec: &SessionSpec, own_layers: &[PathBuf]) -> Result<Arc<SessionPlan>, Error> {
+        let plan = block_in_place(|| plan(&self.shared, spec, own_layers))?;
         if spec.share_net && plan.key.sandbox_config.container {
             self.peers().watch_every_uid();
         } else if spec.share_net {
@@ -233,9 +275,17 @@ fn refuse_override(error: Error) -> Error {
 }
 
 /// Checks a request against the host and the allowlists. This blocks.
-fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
+fn plan(shared: &Shared, spec: &SessionSpec, own_layers: &[PathBuf]) -> Result<SessionPlan, Error> {
     let settings = &shared.settings.get();
-    let usual = sandbox_config(settings, spec.uid, spec.gid, spec.uid_mode, spec.limits);
+    let (image, usual) = match &spec.image {
+        Some(image) => {
+            let store = shared.store().ok_or_else(|| io::Error::other("there is no state directory"))?;
+            let image = image.stored().ok_or_else(|| io::Error::other("the session's image is missing"))?;
+            let (plan, user) = ImagePlan::new(&store, spec, image, own_layers)?;
+            (Some(plan), image_config(settings, user, spec.uid_mode, spec.limits))
+        }
+        None => (None, sandbox_config(settings, spec.uid, spec.gid, spec.uid_mode, spec.limits)),
+    };
     let mut sandbox_config =
         SandboxConfig { share_net: spec.share_net, share_tmp: spec.profile == Profile::Balanced, ..usual };
     sandbox_config.name_server = spec.network.as_ref().map(|_| execd_network::NAME_SERVER);
@@ -250,9 +300,10 @@ fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
     let workspaces: Vec<_> = spec
         .mounts
         .iter()
-        .map(|mount| Workspace {
+        .enumerate()
+        .map(|(index, mount)| Workspace {
             path: mount.path.clone(),
-            access: access(mount.mode),
+            access: if spec.root_index() == Some(index) { Access::Stored } else { access(mount.mode) },
             map_owner: mount.map_owner,
         })
         .collect();
@@ -269,16 +320,21 @@ fn plan(shared: &Shared, spec: &SessionSpec) -> Result<SessionPlan, Error> {
             "map_owner is unavailable for {path:?}, which has another owner: the daemon is not root with CAP_SYS_ADMIN"
         )));
     }
-    let in_repository = shared.host.imply(
-        &mut layout,
-        &policy,
-        &sandbox_config,
-        &caches::to_overlay(&sandbox_config, &spec.env),
-    );
-    let moves_cache = caches::must_move_to_home(&sandbox_config, &spec.env, Some(&layout));
+    let key = if image.is_some() {
+        layout.hide_in_image(&spec.hide);
+        // The variables are in the image's plan, so that one warm sandbox serves every image.
+        SandboxKey { sandbox_config, env: EnvSpec::default(), moves_cache: false, in_repository: false }
+    } else {
+        let caches = caches::to_overlay(&sandbox_config, &spec.env);
+        let in_repository = shared.host.imply(&mut layout, &policy, &sandbox_config, &caches);
+        let moves_cache = caches::must_move_to_home(&sandbox_config, &spec.env, Some(&layout));
+        SandboxKey { sandbox_config, env: spec.env.clone(), moves_cache, in_repository }
+    };
     Ok(SessionPlan {
         layout,
-        key: SandboxKey { sandbox_config, env: spec.env.clone(), moves_cache, in_repository },
+        key,
+        lazy_shell: spec.lazy_shell || image.as_ref().is_some_and(|image| image.shell.is_none()),
+        image,
         persist: spec.mounts.iter().map(|mount| mount.persist).collect(),
         layer_max_bytes: spec.layer_max_bytes,
     })

@@ -281,16 +281,24 @@ async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Re
         )?;
         let key =
             SandboxKey { sandbox_config, env: EnvSpec::default(), moves_cache: false, in_repository: false };
-        Ok::<_, Error>(SessionPlan { key, layout, persist: vec![trial.persist], layer_max_bytes: 1 << 20 })
+        Ok::<_, Error>(SessionPlan {
+            key,
+            layout,
+            persist: vec![trial.persist],
+            layer_max_bytes: 1 << 20,
+            image: None,
+            lazy_shell: false,
+        })
     });
     let mut ready = factory.build(&Arc::new(plan.await??), None, None).await?;
     let code = if trial.access == Access::CopyOnWrite { ": >execd-probe" } else { ":" };
-    ready.shell.settle().await;
-    if !ready.shell.is_ready() {
+    let shell = ready.shell.as_mut().expect("the trial's shell is not lazy");
+    shell.settle().await;
+    if !shell.is_ready() {
         return Err(io::Error::other(format!("the shell {:?} does not start", factory.shell)).into());
     }
-    let _output = ready.shell.begin(&mut Script { code: code.into(), ..Script::default() }).await?;
-    match ready.shell.finished().await {
+    let _output = shell.begin(&mut Script { code: code.into(), ..Script::default() }).await?;
+    match shell.finished().await {
         Ending::Exit(0) => Ok(ready),
         ending => Err(io::Error::other(format!("a test run ended with {ending:?}")).into()),
     }

@@ -4,15 +4,19 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use execd_bwrap::{Access, Cgroups, Host, Isolator, Layout, Mount, Root, Sandbox};
+use execd_bwrap::{
+    Access, Cgroups, Host, Isolator, Layout, Mount, MountPlan, Root, Sandbox, SandboxConfig, is_path_conflict,
+};
 use execd_layers::{Layer, UpperLocation};
 use execd_network::RelaySockets;
 use execd_shell::{Launcher, SavedState, Shell};
 use execd_sys::process::Seccomp;
+use rustix::io::Errno;
 use tokio::task::block_in_place;
 use uuid::Uuid;
 
 use super::checkpoint::Checkpoint;
+use super::image::ImagePlan;
 use super::key::SandboxKey;
 use crate::error::Error;
 use crate::spec::{caches, identity};
@@ -29,13 +33,17 @@ pub struct SessionPlan {
     /// For each workspace, whether its layer is on disk.
     pub persist: Vec<bool>,
     pub layer_max_bytes: u64,
+    pub image: Option<ImagePlan>,
+    /// Whether the main shell starts only when a run needs it.
+    pub lazy_shell: bool,
 }
 
 impl SessionPlan {
     /// Where shells start, and relative paths too.
     pub fn workspace(&self) -> &Path {
         let mut paths = self.layout.workspaces.iter().map(|workspace| workspace.path.as_path());
-        paths.find(|path| path.parent().is_some()).unwrap_or(Path::new("/"))
+        let of_image = self.image.as_ref().map(|image| image.directory.as_path());
+        paths.find(|path| path.parent().is_some()).or(of_image).unwrap_or(Path::new("/"))
     }
 
     /// The mount at `index`, with this layer.
@@ -44,11 +52,26 @@ impl SessionPlan {
     }
 }
 
-/// A sandbox and its shell, with no workspace yet.
+/// A sandbox with no workspace yet.
 pub struct WarmSandbox {
-    pub launcher: Arc<Launcher>,
-    shell: Option<Shell>,
+    started: Started,
     relay: Option<RelaySockets>,
+}
+
+#[allow(clippy::large_enum_variant, reason = "the pool boxes the whole sandbox")]
+enum Started {
+    WithShell(Arc<Launcher>, Shell),
+    /// Its shell and variables may depend on an image that it has yet to mount.
+    Bare(Sandbox),
+}
+
+impl WarmSandbox {
+    pub fn sandbox(&self) -> &Sandbox {
+        match &self.started {
+            Started::WithShell(launcher, _) => launcher.executor(),
+            Started::Bare(sandbox) => sandbox,
+        }
+    }
 }
 
 /// A sandbox that lacks only its session.
@@ -57,14 +80,34 @@ pub struct ReadySandbox {
     /// The generation of `host_writes` before its overlays were mounted.
     pub generation: u64,
     pub launcher: Arc<Launcher>,
-    /// It may still be starting, or on its way into the workspace.
-    pub shell: Shell,
+    /// It may still be starting, or on its way into the workspace. A lazy one is absent.
+    pub shell: Option<Shell>,
     pub saved_state: Option<SavedState>,
     pub directory: Option<SessionDirectory>,
     /// For each workspace, its layer if it is an overlay.
     pub layers: Vec<Option<Layer>>,
     /// For a session with a `network`. They serve any policy, so that is no part of the pool's keys.
     pub relay: Option<RelaySockets>,
+}
+
+impl ReadySandbox {
+    pub fn is_usable(&self) -> bool {
+        self.shell.as_ref().map_or_else(|| self.launcher.executor().is_alive(), Shell::is_ready)
+    }
+
+    /// Its directory is named after the id, and mounted overlays follow a rename. This blocks.
+    pub fn set_id(&mut self, id: Uuid) -> io::Result<()> {
+        if let Some(directory) = &mut self.directory {
+            directory.rename(id)?;
+            for (index, layer) in self.layers.iter_mut().enumerate() {
+                if let Some(Layer { upper: UpperLocation::Disk(path), .. }) = layer {
+                    *path = directory.layer(index);
+                }
+            }
+        }
+        self.id = id;
+        Ok(())
+    }
 }
 
 pub struct Factory {
@@ -81,33 +124,34 @@ pub struct Factory {
 }
 
 impl Factory {
-    fn shell_in(&self, root: &Root) -> &Path {
-        match root {
-            Root::Host => &self.shell,
-            Root::Image => Path::new("/bin/sh"),
-        }
-    }
-
-    async fn sandbox(&self, key: &SandboxKey) -> io::Result<WarmSandbox> {
-        let shell = self.shell_in(&key.sandbox_config.root);
-        let (isolator, seccomp) = match key.sandbox_config.container {
+    async fn sandbox(&self, config: &SandboxConfig) -> io::Result<(Sandbox, Option<RelaySockets>)> {
+        let (isolator, seccomp) = match config.container {
             true => (&self.container_isolator, &self.container_seccomp),
             false => (&self.isolator, &self.seccomp),
         };
         let sandbox = Sandbox::start(
             isolator.clone(),
-            key.sandbox_config.clone(),
+            config.clone(),
             seccomp.clone(),
             self.cgroups.clone(),
             self.host.clone(),
         )
         .await?;
-        let mut env = identity::environment(
-            std::env::vars_os(),
-            &key.env,
-            key.sandbox_config.identity.uid,
-            sandbox.home(),
-        );
+        let relay = match config.name_server {
+            Some(_) => Some(RelaySockets::open(&sandbox).await?),
+            None => None,
+        };
+        Ok((sandbox, relay))
+    }
+
+    fn launcher(&self, sandbox: Sandbox, key: &SandboxKey, image: Option<&ImagePlan>) -> Arc<Launcher> {
+        if let Some(ImagePlan { shell, env, .. }) = image {
+            // A session on an image with no shell can still be given one.
+            let shell = shell.clone().unwrap_or_else(|| "/bin/sh".into());
+            return Arc::new(Launcher::new(sandbox, shell, env.clone()));
+        }
+        let uid = key.sandbox_config.identity.uid;
+        let mut env = identity::environment(std::env::vars_os(), &key.env, uid, sandbox.home());
         if key.in_repository {
             // The workspace is a mount, and git would look no further than its top.
             env.push(("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into()));
@@ -115,16 +159,17 @@ impl Factory {
         if key.moves_cache {
             caches::move_to_home(&mut env, sandbox.home());
         }
-        let relay = match key.sandbox_config.name_server {
-            Some(_) => Some(RelaySockets::open(&sandbox).await?),
-            None => None,
-        };
-        Ok(WarmSandbox { launcher: Arc::new(Launcher::new(sandbox, shell.into(), env)), shell: None, relay })
+        Arc::new(Launcher::new(sandbox, self.shell.clone(), env))
     }
 
     pub async fn warm(&self, key: &SandboxKey) -> io::Result<WarmSandbox> {
-        let warm = self.sandbox(key).await?;
-        Ok(WarmSandbox { shell: Some(warm.launcher.resume(Path::new("/"), None, false).await?), ..warm })
+        let (sandbox, relay) = self.sandbox(&key.sandbox_config).await?;
+        if key.sandbox_config.root == Root::Image {
+            return Ok(WarmSandbox { started: Started::Bare(sandbox), relay });
+        }
+        let launcher = self.launcher(sandbox, key, None);
+        let shell = launcher.resume(Path::new("/"), None, false).await?;
+        Ok(WarmSandbox { started: Started::WithShell(launcher, shell), relay })
     }
 
     /// Finishes `warm`, or else starts from nothing. A fork has a `parent`.
@@ -139,19 +184,35 @@ impl Factory {
         let warm = async {
             match warm {
                 Some(warm) => Ok(warm),
-                None => Ok(self.sandbox(&plan.key).await?),
+                None => {
+                    let (sandbox, relay) = self.sandbox(&plan.key.sandbox_config).await?;
+                    Ok(WarmSandbox { started: Started::Bare(sandbox), relay })
+                }
             }
         };
         let layers = async { block_in_place(|| self.layers(id, plan, parent)) };
-        let (WarmSandbox { launcher, shell, relay }, (directory, mut layers)) =
+        let (WarmSandbox { started, relay }, (directory, mut layers)) =
             tokio::try_join!(biased; warm, layers)?;
+        let (launcher, shell) = match started {
+            Started::WithShell(launcher, shell) => (launcher, Some(shell)),
+            Started::Bare(sandbox) => (self.launcher(sandbox, &plan.key, plan.image.as_ref()), None),
+        };
         for layer in layers.iter_mut().flatten() {
             if let UpperLocation::Memory { owner, .. } = &mut layer.upper {
                 *owner = Arc::<Sandbox>::downgrade(launcher.executor());
             }
         }
         let layers_of = |index: usize| layers[index].as_ref().expect("each overlay has a layer").layers();
-        let attach = launcher.executor().attach(plan.layout.mount_plan(layers_of));
+        // A fork has its parent's directories, unless that has removed them. Only its user may be new.
+        let directories = plan.image.iter().flat_map(|image| &image.new_directories);
+        let directories = directories.filter(|new| parent.is_none() || new.is_owned).cloned().collect();
+        let mount_plan = MountPlan { directories, ..plan.layout.mount_plan(layers_of) };
+        let attach = async {
+            launcher.executor().attach(mount_plan).await.map_err(|error| match plan.image {
+                Some(_) if is_path_conflict(&error) => Error::Invalid(error.to_string()),
+                _ => error.into(),
+            })
+        };
 
         let workspace = plan.workspace();
         let saved_state =
@@ -159,11 +220,16 @@ impl Factory {
         let shell = match shell {
             Some(mut shell) => {
                 attach.await?;
-                shell.enter_workspace(workspace, saved_state.as_ref()).await.map(|()| shell)?
+                shell.enter_workspace(workspace, saved_state.as_ref()).await?;
+                Some(shell)
             }
+            None if plan.lazy_shell => attach.await.map(|()| None)?,
             // Init handles requests in order, and starts nothing after a failed attach.
             None => {
-                tokio::try_join!(biased; attach, launcher.start(workspace, saved_state.as_ref(), false))?.1
+                let start = launcher.start(workspace, saved_state.as_ref(), false);
+                let (attached, started) = tokio::join!(biased; attach, start);
+                attached?;
+                Some(started.map_err(|error| refuse_shell(plan, error))?)
             }
         };
         Ok(ReadySandbox { id, generation, launcher, shell, saved_state, directory, layers, relay })
@@ -187,12 +253,32 @@ impl Factory {
                 None => UpperLocation::Memory { max_bytes, owner: Weak::<Sandbox>::new(), index },
             };
             layers.push(match parent.and_then(|parent| parent.layer_snapshots[index].as_ref()) {
-                _ if workspace.access != Access::CopyOnWrite => None,
+                _ if !workspace.access.is_overlay() => None,
                 Some(layers) => Some(layers.fork(upper, &workspace.path, &store()?.layer_store)?),
+                None if workspace.access == Access::Stored => {
+                    let image = plan.image.as_ref().expect("only an image has stored layers");
+                    Some(Layer::create_on(
+                        upper,
+                        &workspace.path,
+                        image.layers(store()?)?,
+                        layout.covered(index),
+                    )?)
+                }
                 None => Some(Layer::create(upper, &workspace.path, layout.covered(index))?),
             });
         }
         directory.iter().try_for_each(SessionDirectory::prepare)?;
         Ok((directory, layers))
+    }
+}
+
+/// An image's shell may be built for another machine, or lack its loader.
+fn refuse_shell(plan: &SessionPlan, error: io::Error) -> Error {
+    let errno = execd_sys::Failure::from(&error).errno.map(Errno::from_raw_os_error);
+    match errno {
+        Some(Errno::NOENT | Errno::NOEXEC | Errno::ACCESS | Errno::LOOP) if plan.image.is_some() => {
+            Error::Invalid(format!("the image's shell does not run: {error}"))
+        }
+        _ => error.into(),
     }
 }

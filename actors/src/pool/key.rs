@@ -1,8 +1,12 @@
 //! The key under which the pool keeps warm sandboxes, and the one that a create gets by default.
 
+use std::path::PathBuf;
+
 use execd_bwrap::{Limits, Root, SandboxConfig};
 use execd_conf::{Settings, UidMode};
+use execd_sys::process::Identity;
 
+use super::image::ImageUser;
 use crate::spec::{EnvSpec, caches, identity};
 
 /// The settings that cannot change once the sandbox has started. The key of the pool's warm sandboxes.
@@ -37,8 +41,24 @@ pub fn sandbox_config(
     mode: UidMode,
     limits: Limits,
 ) -> SandboxConfig {
-    let root = Root::Host;
-    let (identity, home) = identity::resolve(&root, uid, gid, mode);
+    let (identity, home) = identity::resolve(&Root::Host, uid, gid, mode);
+    config_on(Root::Host, identity, home, settings, limits)
+}
+
+/// The same, for a sandbox on an image.
+pub fn image_config(settings: &Settings, user: ImageUser, mode: UidMode, limits: Limits) -> SandboxConfig {
+    let ImageUser { uid, gid, groups, home } = user;
+    let identity = Identity { uid, gid, mapped: mode == UidMode::Userns };
+    SandboxConfig { groups, ..config_on(Root::Image, identity, Some(home), settings, limits) }
+}
+
+fn config_on(
+    root: Root,
+    identity: Identity,
+    home: Option<PathBuf>,
+    settings: &Settings,
+    limits: Limits,
+) -> SandboxConfig {
     // Scratch files count as memory and outlive their writer. They must leave room for a shell.
     let scratch_bytes = limits
         .memory_bytes

@@ -5,12 +5,16 @@
 //! mounted but unread: they have cached nothing, so they show the workspace as it is when they are
 //! claimed.
 //!
+//! A warm sandbox for images has no root yet, so it serves any of them. Ready sandboxes on images have
+//! buckets of their own, which share one total.
+//!
 //! A bucket that runs empty grows, and shrinks again when it is left alone.
 //! A reload of the settings empties every bucket.
 
 mod capabilities;
 mod checkpoint;
 mod factory;
+mod image;
 mod key;
 
 use std::collections::VecDeque;
@@ -30,13 +34,17 @@ pub use self::capabilities::{Capabilities, persist, probe};
 pub use self::checkpoint::Checkpoint;
 use self::factory::WarmSandbox;
 pub use self::factory::{Factory, ReadySandbox, SessionPlan};
+pub use self::image::ImagePlan;
 pub use self::key::SandboxKey;
 use self::key::default_key;
-pub use self::key::sandbox_config;
+pub use self::key::{image_config, sandbox_config};
 use crate::metrics;
 
 const MAX_KEYS: usize = 4;
 const MAX_PLANS: usize = 8;
+const MAX_IMAGE_PLANS: usize = 64;
+/// The ready sandboxes on all images together are at most this many times `pool_size`.
+const IMAGE_TOTAL: usize = 8;
 /// A ready sandbox keeps its workspace's filesystem busy, so an unused bucket is cleared.
 const BUCKET_IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 /// A bucket that runs empty may grow to this many times `pool_size`.
@@ -64,6 +72,8 @@ pub enum Message {
     Claim(Arc<SessionPlan>, Stage, RpcReplyPort<Claimed>),
     MadeWarm(SandboxKey, io::Result<Box<WarmSandbox>>),
     MadeReady(Arc<SessionPlan>, io::Result<Box<ReadySandbox>>),
+    /// Ends the ready sandboxes on images, which keep those in the store.
+    ReleaseImages(RpcReplyPort<()>),
     Expire,
     Reloaded,
 }
@@ -129,6 +139,15 @@ impl<K: PartialEq + Clone, T> Buckets<K, T> {
         }
     }
 
+    /// Shares `total` out, to the most recently used buckets first.
+    fn limit_total(&mut self, mut total: usize) {
+        for bucket in &mut self.0 {
+            bucket.wanted = bucket.wanted.min(total);
+            bucket.stock.truncate(total);
+            total -= bucket.wanted.max(bucket.stock.len());
+        }
+    }
+
     /// The key of the first bucket that holds less than it should.
     fn first_understocked(&self) -> Option<K> {
         self.0.iter().find(|bucket| bucket.stock.len() < bucket.wanted).map(|bucket| bucket.key.clone())
@@ -164,6 +183,7 @@ pub struct State {
     default_key: SandboxKey,
     warm: Buckets<SandboxKey, Box<WarmSandbox>>,
     ready: Buckets<Arc<SessionPlan>, Box<ReadySandbox>>,
+    ready_on_images: Buckets<Arc<SessionPlan>, Box<ReadySandbox>>,
     refill: Refill,
     _reloads: AbortOnDropHandle<()>,
 }
@@ -174,6 +194,11 @@ impl State {
         self.ready.0.clear();
         self.warm.0.clear();
         self.warm.touch(&self.default_key, size, size, MAX_KEYS);
+        self.release_images();
+    }
+
+    fn release_images(&mut self) {
+        self.ready_on_images.0.clear();
         if self.refill == Refill::Busy {
             self.refill = Refill::Stale;
         }
@@ -187,25 +212,31 @@ impl State {
     fn claim(&mut self, plan: &Arc<SessionPlan>, stage: Stage) -> Claimed {
         let size = self.settings.pool_size;
         let layout = &plan.layout;
+        let is_image = plan.image.is_some();
+        let (plans, max_plans) = if is_image {
+            (&mut self.ready_on_images, MAX_IMAGE_PLANS)
+        } else {
+            (&mut self.ready, MAX_PLANS)
+        };
         // These can never match again: the host has changed under them.
-        self.ready.0.retain(|bucket| {
+        plans.0.retain(|bucket| {
             let old = &bucket.key.layout;
             old.epoch >= layout.epoch
-                && (old == layout || (&old.workspaces, &old.binds) != (&layout.workspaces, &layout.binds))
+                && (old == layout
+                    || bucket.key.image != plan.image
+                    || (&old.workspaces, &old.binds) != (&layout.workspaces, &layout.binds))
         });
         for bucket in &mut self.warm.0 {
-            bucket.stock.retain(|warm| {
-                warm.launcher.executor().epoch() >= layout.epoch && warm.launcher.executor().is_alive()
-            });
+            bucket.stock.retain(|warm| warm.sandbox().epoch() >= layout.epoch && warm.sandbox().is_alive());
         }
         let warm = self.warm.touch(&plan.key, 1, size, MAX_KEYS);
-        let ready = (stage == Stage::ReadySandbox).then(|| self.ready.touch(plan, 0, size, MAX_PLANS));
+        let ready = (stage == Stage::ReadySandbox).then(|| plans.touch(plan, 0, size, max_plans));
         let mut ready = ready.filter(|bucket| bucket.wanted > 0);
-        ready.iter_mut().for_each(|bucket| bucket.stock.retain(|ready| ready.shell.is_ready()));
+        ready.iter_mut().for_each(|bucket| bucket.stock.retain(|ready| ready.is_usable()));
         let warm = match ready.map(|bucket| bucket.take(size)) {
             Some(Some(sandbox)) => return Claimed::ReadySandbox(sandbox),
-            // A shell must start inside the root that it will use.
-            _ if layout.replaces_root() => None,
+            // A warm sandbox on the host's root has a shell, which must start inside the root that it will use.
+            _ if !is_image && (layout.replaces_root() || plan.lazy_shell) => None,
             // The ready bucket has just grown, so the warm one does not.
             Some(None) => warm.stock.pop_front(),
             None => warm.take(size),
@@ -214,7 +245,8 @@ impl State {
     }
 
     fn refill(&mut self, pool: ActorRef<Message>, delay: Duration) {
-        let plan = self.ready.first_understocked();
+        self.ready_on_images.limit_total(self.settings.pool_size.saturating_mul(IMAGE_TOTAL));
+        let plan = self.ready.first_understocked().or_else(|| self.ready_on_images.first_understocked());
         let key = self.warm.first_understocked();
         let factory = self.config.factory.clone();
         if self.refill != Refill::Idle || plan.is_none() && key.is_none() {
@@ -228,7 +260,9 @@ impl State {
             if let Some(plan) = plan {
                 let build = async {
                     let mut ready = factory.build(&plan, None, None).await.map_err(io::Error::other)?;
-                    ready.shell.settle().await;
+                    if let Some(shell) = &mut ready.shell {
+                        shell.settle().await;
+                    }
                     Ok(ready)
                 };
                 let made = catch_panic(build).await;
@@ -277,6 +311,7 @@ impl Actor for Pool {
             default_key: spawn_blocking(move || default_key(&settings)).await?,
             warm: Buckets(Vec::new()),
             ready: Buckets(Vec::new()),
+            ready_on_images: Buckets(Vec::new()),
             refill: Refill::Idle,
             _reloads: AbortOnDropHandle::new(reloads),
         };
@@ -313,12 +348,19 @@ impl Actor for Pool {
             }
             Message::MadeReady(plan, made) => {
                 if state.end_refill() {
-                    state.ready.deliver(&plan, made);
+                    let plans =
+                        if plan.image.is_some() { &mut state.ready_on_images } else { &mut state.ready };
+                    plans.deliver(&plan, made);
                 }
+            }
+            Message::ReleaseImages(reply) => {
+                state.release_images();
+                let _ = reply.send(());
             }
             Message::Reloaded => {}
             Message::Expire => {
                 state.ready.expire(state.settings.pool_size, None);
+                state.ready_on_images.expire(state.settings.pool_size, None);
                 state.warm.expire(state.settings.pool_size, Some(&state.default_key));
             }
         }

@@ -360,7 +360,7 @@ impl State {
         let mounts = &self.summary.mounts;
         let is_stale = mounts.is_stale(unseen_after);
         let stale = mounts.sandbox.upgrade().filter(|_| is_stale);
-        self.host_write_follower = (self.live.is_some() && mounts.overlays().next().is_some())
+        self.host_write_follower = (self.live.is_some() && mounts.host_overlays().next().is_some())
             .then(|| refresh::follow_host_writes(myself.clone(), stale, generation));
     }
 

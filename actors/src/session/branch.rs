@@ -187,10 +187,13 @@ impl Session {
             tokio::spawn(async move {
                 // Lets the reply go out first.
                 yield_now().await;
+                let is_lazy = admission.mounts.plan.as_ref().is_some_and(|plan| plan.lazy_shell);
                 let lease = admission.lease.as_mut().expect("preemptive work has the shell");
                 lease.replace(None, saved_state);
-                // If it does not start now, the next run tries again and says why.
-                let _ = lease.ready_shell().await;
+                if !is_lazy {
+                    // If it does not start now, the next run tries again and says why.
+                    let _ = lease.ready_shell().await;
+                }
             });
             OptionFuture::from(reserve.map(DiskReserve::refill)).await;
             Ok(())
@@ -247,7 +250,7 @@ impl Session {
 
         let old = admission.sandbox.replace(sandbox).expect("preemptive work has a sandbox");
         let mut lease = admission.lease.take().expect("preemptive work has the shell");
-        lease.replace(Some(shell), saved_state);
+        lease.replace(shell, saved_state);
         let _ = tokio::join!(timeout(RESET_TIMEOUT, old.gone()), lease.save_and_give_back());
         // The swap has put the old layers in this directory, which is removed when it is dropped.
         drop(directory);

@@ -48,7 +48,13 @@ impl Session {
     }
 
     fn select(&self, request: &CommitRequest) -> Result<Vec<SelectedLayer>, Error> {
-        let indices = self.persisted(request.path.as_deref())?;
+        let mut indices = self.persisted(request.path.as_deref())?;
+        indices.retain(|index| Some(*index) != self.spec().root_index());
+        if indices.is_empty() {
+            let cause =
+                "a commit writes only to host workspaces; to keep changes to an image, take a snapshot";
+            return Err(Error::Invalid(cause.into()));
+        }
         let mut selected: Vec<_> = indices
             .into_iter()
             .map(|index| SelectedLayer { index, paths: request.paths.as_ref().map(|_| Vec::new()) })

@@ -215,7 +215,15 @@ impl IsolatedRun {
 impl RunHooks for IsolatedRun {
     fn failed_to_start(&mut self, error: execd_shell::Error) {
         self.announce_end();
-        self.answer(Err(error.into()));
+        let plan = self.session.mounts().plan.clone();
+        let has_no_shell =
+            plan.as_ref().and_then(|plan| plan.image.as_ref()).is_some_and(|image| image.shell.is_none());
+        self.answer(Err(match error {
+            execd_shell::Error::Io(error) if has_no_shell => {
+                Error::Invalid(format!("a run needs a shell, and the image has neither bash nor sh: {error}"))
+            }
+            error => error.into(),
+        }));
     }
 
     fn started(&mut self, output: Output) {

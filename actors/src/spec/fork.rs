@@ -4,7 +4,7 @@ use execd_api::isolated::{ForkRequest, LimitsRequest, check_labels};
 use execd_bwrap::Limits;
 use execd_conf::{Profile, Settings};
 
-use super::request::{check_ids, profile_named};
+use super::request::{check_ids, check_image_profile, profile_named};
 use super::{RequestError, SessionSpec, limits, seconds};
 
 /// The spec of a fork of `parent`. What `request` leaves out is inherited.
@@ -25,6 +25,7 @@ pub fn for_fork(
         spec.profile = profile_named(name)?;
         spec.env.filter_secrets |= spec.profile != Profile::Balanced;
     }
+    check_image_profile(&spec)?;
     spec.choose_network(request.share_net, request.network.as_ref())?;
     if let Some(given) = request.limits {
         spec.limits = override_limits(parent.limits, given, settings).map_err(RequestError::Invalid)?;

@@ -47,6 +47,13 @@ fn own_home(root: &Root) -> Option<PathBuf> {
     }
 }
 
+/// The daemon's variables that `spec` lists by name.
+pub fn allowed_variables(spec: &EnvSpec) -> impl Iterator<Item = (OsString, OsString)> {
+    let is_listed =
+        |name: &str| name != "HOME" && !is_daemon_variable(name) && spec.keys.iter().any(|key| key == name);
+    std::env::vars_os().filter(move |(name, _)| is_listed(&name.to_string_lossy()))
+}
+
 /// The variables that a session starts with, out of the daemon's `own`.
 pub fn environment(
     own: impl Iterator<Item = (OsString, OsString)>,
@@ -74,5 +81,7 @@ pub fn environment(
         variables.push(("LANG".into(), "C.UTF-8".into()));
     }
     variables.push(("HOME".into(), home.into()));
+    variables.retain(|(name, _)| name.to_str().is_none_or(|name| !spec.variables.contains_key(name)));
+    variables.extend(spec.variables.iter().map(|(name, value)| (name.into(), value.into())));
     variables
 }

@@ -5,11 +5,13 @@ pub(crate) mod caches;
 mod defaults;
 mod fork;
 pub mod identity;
+mod image;
 mod limits;
 mod network;
 mod request;
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use execd_api::isolated::Labels;
@@ -20,13 +22,16 @@ use serde::{Deserialize, Serialize};
 
 pub use self::defaults::{Defaults, RequestForm};
 pub use self::fork::for_fork;
+pub use self::image::SessionImage;
 pub use self::limits::limits;
 pub use self::request::{RequestError, from_request, seconds};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SessionSpec {
     pub profile: Profile,
-    /// The first is the workspace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image: Option<SessionImage>,
+    /// The first is the workspace. With an image, the one at `/` is the overlay on it.
     pub mounts: Vec<MountSpec>,
     pub extra_writable: Option<Vec<PathBuf>>,
     pub binds: Option<Vec<StoredBind>>,
@@ -49,6 +54,9 @@ pub struct SessionSpec {
     /// Zero means none, here and in `run_timeout`.
     pub idle_timeout: Duration,
     pub run_timeout: Duration,
+    /// Whether the main shell starts only when a run needs it.
+    #[serde(skip)]
+    pub lazy_shell: bool,
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     pub labels: Labels,
 }
@@ -56,6 +64,11 @@ pub struct SessionSpec {
 impl SessionSpec {
     pub fn persists(&self) -> bool {
         self.mounts.iter().any(|mount| mount.persist)
+    }
+
+    /// The index in `mounts` of the overlay on its image.
+    pub fn root_index(&self) -> Option<usize> {
+        self.image.as_ref().and_then(|_| self.mounts.iter().position(|mount| mount.path == Path::new("/")))
     }
 
     /// Every bind, in the layout's order, and whether the file routes serve it. `extra_writable` is for
@@ -99,10 +112,13 @@ pub struct EnvSpec {
     pub keys: Vec<String>,
     /// Whether `deny` also covers every name that suggests a credential.
     pub filter_secrets: bool,
+    /// These come over all others. They may be secrets, so they are not stored.
+    #[serde(skip)]
+    pub variables: BTreeMap<String, String>,
 }
 
 impl Default for EnvSpec {
     fn default() -> Self {
-        Self { mode: EnvMode::Deny, keys: Vec::new(), filter_secrets: true }
+        Self { mode: EnvMode::Deny, keys: Vec::new(), filter_secrets: true, variables: BTreeMap::new() }
     }
 }

@@ -8,9 +8,10 @@ use execd_api::isolated::{
     BindSpec, CreateRequest, EnvRequest, LimitsRequest, MAX_BINDS, MAX_ENV_KEYS, MAX_HIDDEN, MAX_OVERLAYS,
     MountRequest, Persist, check_labels,
 };
+use execd_api::network::NetworkPolicy;
 use execd_conf::{Profile, Settings, Span, WorkspaceMode};
 
-use super::{Defaults, EnvSpec, MountSpec, RequestForm, SessionSpec, StoredBind, limits};
+use super::{Defaults, EnvSpec, MountSpec, RequestForm, SessionImage, SessionSpec, StoredBind, limits};
 
 /// Why a create request is refused before any work starts.
 #[derive(Debug, thiserror::Error)]
@@ -39,6 +40,7 @@ fn flatten(mut request: CreateRequest) -> (RequestForm, CreateRequest) {
     }
     let fields = merged!(
         profile,
+        image,
         workspace,
         overlays,
         extra_writable,
@@ -60,7 +62,7 @@ fn flatten(mut request: CreateRequest) -> (RequestForm, CreateRequest) {
 fn check(request: &CreateRequest) -> Result<(), RequestError> {
     let overlays = request.overlays.as_deref().unwrap_or_default();
     let mounts = overlays.len() + usize::from(request.workspace.is_some());
-    if mounts == 0 {
+    if mounts == 0 && request.image.is_none() {
         return Err(RequestError::Invalid("`workspace` or `overlays` is required".into()));
     }
     let binds = request.binds.iter().flatten().count() + request.extra_writable.iter().flatten().count();
@@ -112,6 +114,7 @@ pub fn from_request(
     let (form, fields) = flatten(request);
     check(&fields)?;
     let profile = match fields.profile.as_deref() {
+        None | Some("") if fields.image.is_some() => Profile::Container,
         None | Some("") => Profile::Strict,
         Some(name) => profile_named(name)?,
     };
@@ -121,6 +124,8 @@ pub fn from_request(
     let LimitsRequest { memory_bytes, cpus, pids } = fields.limits.unwrap_or_default();
     let mut spec = SessionSpec {
         profile,
+        image: fields.image.as_ref().map(SessionImage::requested),
+        lazy_shell: false,
         mounts: Vec::new(),
         extra_writable: fields.extra_writable,
         binds: fields.binds.map(|binds| binds.into_iter().map(stored_bind).collect()),
@@ -138,13 +143,34 @@ pub fn from_request(
         run_timeout: defaults.run_timeout,
         labels: fields.labels.unwrap_or_default(),
     };
+    if spec.image.is_some() {
+        spec.choose_network(None, Some(&NetworkPolicy::default()))?;
+    }
     spec.choose_network(fields.share_net, fields.network.as_ref())?;
     let mut caps = Vec::new();
     for mount in fields.workspace.into_iter().chain(fields.overlays.into_iter().flatten()) {
         caps.extend(add_mount(&mut spec, mount, &defaults, settings)?);
     }
+    if spec.image.is_some() && spec.root_index().is_none() {
+        add_mount(
+            &mut spec,
+            MountRequest { path: "/".into(), ..MountRequest::default() },
+            &defaults,
+            settings,
+        )?;
+    }
+    check_image_profile(&spec)?;
     spec.layer_max_bytes = caps.into_iter().min().unwrap_or(defaults.layer_max_bytes);
     Ok(spec)
+}
+
+pub(super) fn check_image_profile(spec: &SessionSpec) -> Result<(), RequestError> {
+    if spec.image.is_some() && spec.profile == Profile::Balanced {
+        let cause =
+            "profile \"balanced\" shares the host's /tmp, so an image takes \"container\" or \"strict\"";
+        return Err(RequestError::Invalid(cause.into()));
+    }
+    Ok(())
 }
 
 fn stored_bind(BindSpec { source, dest, readonly }: BindSpec) -> StoredBind {
@@ -160,6 +186,7 @@ fn env_spec(given: Option<EnvRequest>, profile: Profile, defaults: &Defaults) ->
         filter_secrets: profile != Profile::Balanced || mode.is_none() || keys.is_empty(),
         mode: mode.unwrap_or_default(),
         keys,
+        ..EnvSpec::default()
     }
 }
 
@@ -171,7 +198,8 @@ fn add_mount(
     settings: &Settings,
 ) -> Result<Option<u64>, RequestError> {
     let path = Path::new(&mount.path);
-    let mode = mount.mode.unwrap_or(defaults.workspace_mode);
+    let is_image = spec.image.is_some() && path == Path::new("/");
+    let mode = mount.mode.unwrap_or(if is_image { WorkspaceMode::Overlay } else { defaults.workspace_mode });
     let invalid = |cause: &str| Err(RequestError::Invalid(format!("workspace path {path:?} {cause}")));
     if path.is_relative() {
         return invalid("must be absolute");
@@ -186,7 +214,7 @@ fn add_mount(
     }
     let is_overlay = mode == WorkspaceMode::Overlay;
     let (persist, cap) = match mount.persist {
-        None => (is_overlay && defaults.persist, None),
+        None => (is_image || is_overlay && defaults.persist, None),
         Some(Persist::Retained { enabled: Some(false), max_size_bytes, .. }) => (false, max_size_bytes),
         Some(_) if !is_overlay => return invalid("takes `persist` only in mode \"overlay\""),
         Some(Persist::Switch(enabled)) => (enabled, None),
@@ -195,6 +223,9 @@ fn add_mount(
             (true, max_size_bytes)
         }
     };
+    if is_image && (!is_overlay || !persist || map_owner) {
+        return invalid("is the image, which is always an overlay with `persist`, and has no `map_owner`");
+    }
     let ceiling = settings.upper_max_bytes.ceiling();
     if cap.is_some_and(|cap| cap > ceiling) {
         return invalid(&format!("asks for a max_size_bytes above upper_max_bytes ({ceiling})"));

@@ -13,6 +13,7 @@ use execd_sys::fs::removals;
 use execd_sys::{IoContext, failpoint};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
+use uuid::Uuid;
 
 use super::manifest::{MANIFEST, Manifest};
 
@@ -40,6 +41,14 @@ impl SessionDirectory {
 
     pub fn layer(&self, index: usize) -> PathBuf {
         self.path.join(index.to_string())
+    }
+
+    /// Gives it to the session with this id.
+    pub fn rename(&mut self, id: Uuid) -> io::Result<()> {
+        let path = self.path.with_file_name(id.to_string());
+        fs::rename(&self.path, &path).context("name the session's directory")?;
+        self.path = path;
+        Ok(())
     }
 
     /// Makes the manifest's file ahead of time, which is most of the cost of writing it.

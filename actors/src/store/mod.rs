@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
+use execd_bwrap::MountPoints;
 use execd_conf::LiveSettings;
 use execd_layers::{Journals, Layer, LayerStore, remove_tree};
 use execd_sys::IoContext;
@@ -62,6 +63,7 @@ pub struct Store {
     sessions: PathBuf,
     pub layer_store: Arc<LayerStore>,
     pub images: Arc<execd_images::Store>,
+    pub mount_points: MountPoints,
     pub journals: Journals,
     pub reserve: Arc<DiskReserve>,
     /// Its file is locked for as long as the daemon runs.
@@ -96,12 +98,13 @@ impl Store {
         let layer_store = LayerStore::open(root.join("frozen"), spawn_removal).context(step)?;
         let images =
             execd_images::Store::open(root.join("images"), layer_store.clone(), settings).context(step)?;
+        let mount_points = MountPoints::new(root.join("mount-points"));
         let journals = Journals::open(root.join("journals")).context(step)?;
         let sessions = root.join("sessions");
         fs::DirBuilder::new().recursive(true).mode(0o700).create(&sessions).context(step)?;
         let disk = Disk::open_state_disk(lock).context(step)?;
         let reserve = DiskReserve::open(root.join("reserve"), disk.clone());
-        Ok(Self { sessions, layer_store, images, journals, reserve, disk })
+        Ok(Self { sessions, layer_store, images, mount_points, journals, reserve, disk })
     }
 
     pub fn path(&self) -> &Path {
@@ -167,6 +170,8 @@ impl Store {
                 tracing::warn!(%id, %error, "the retention will start again at the next restart");
             }
         }
+        let has_image =
+            Arc::make_mut(&mut manifest.spec).image.as_mut().is_none_or(|image| image.pin(&self.images));
         let mounts = manifest.spec.mounts.iter().enumerate();
         let layers = mounts.map(|(index, mount)| {
             mount.persist.then(|| Layer::open(directory.layer(index), &self.layer_store)).transpose()
@@ -175,6 +180,7 @@ impl Store {
             _ if !manifest.is_of_this_boot() && !path.join(FLUSHED).exists() => {
                 (Vec::new(), Some("the host went down before they were flushed to disk".into()))
             }
+            _ if !has_image => (Vec::new(), Some("the image under them is missing from the store".into())),
             Ok(layers) => (layers, None),
             Err(error) => (Vec::new(), Some(error.to_string())),
         };

@@ -95,6 +95,6 @@ async fn list(app: Arc<App>) -> Answer {
 }
 
 async fn remove(query: Query, app: Arc<App>) -> Answer {
-    app.sessions.images().remove(query.required("uri")?).await?;
+    app.sessions.remove_image(query.required("uri")?).await?;
     done()
 }

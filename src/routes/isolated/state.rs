@@ -50,6 +50,7 @@ pub fn describe(session: &Session) -> api::Session {
         isolation: api::Isolation { profile: spec.profile, workspace: workspace() },
         artifacts: spec.persists().then(|| artifacts(&session.id().to_string())),
         profile: spec.profile,
+        image: spec.image.as_ref().map(|image| image.uri.clone()),
         workspace: (spec.mounts.len() == 1).then(workspace),
         overlays: spec.mounts.iter().map(describe_mount).collect(),
         extra_writable: spec.extra_writable.clone(),

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Labels, MAX_LABELS};
 use crate::MAX_UNIX_ID;
+use crate::images::ImageRequest;
 use crate::network::NetworkPolicy;
 
 /// Counts `workspace` and `overlays` together.
@@ -17,7 +18,7 @@ pub const MAX_BINDS: usize = 64;
 pub const MAX_HIDDEN: usize = 256;
 pub const MAX_ENV_KEYS: usize = 4096;
 
-/// `workspace` or `overlays` is required, at the top or under `isolation`. The nested form defaults to no
+/// `image`, `workspace` or `overlays` is required, at the top or under `isolation`. The nested form defaults to no
 /// stored layer, an idle timeout of 1800 s and a run timeout of 300 s; the flat form to a stored layer and
 /// no timeouts.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -29,6 +30,8 @@ pub struct CreateRequest {
     /// `strict` has a private /tmp; `balanced` shares the host's.
     #[schemars(extend("enum" = ["strict", "balanced", "", null]))]
     pub profile: Option<String>,
+    /// The session's root, in place of the host's. It is pulled if it is missing.
+    pub image: Option<ImageRequest>,
     pub workspace: Option<MountRequest>,
     /// More workspaces.
     #[schemars(length(max = MAX_OVERLAYS))]

@@ -58,6 +58,9 @@ pub struct Session {
     #[schemars(schema_with = "artifacts_or_null")]
     pub artifacts: Option<Artifacts>,
     pub profile: Profile,
+    /// The reference of the image that is its root.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<String>,
     /// Present if there is only one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workspace: Option<Mount>,
