@@ -220,7 +220,7 @@
 # (restart)
 #registry_ca_file: /etc/execd/registry-ca.pem
 
-# Most layers on their way to or from registries at once; the others wait (restart)
+# Most layers on their way to or from registries at once, and most loads; the others wait (restart)
 #max_layer_transfers: 8
 
 # Most pulls, pushes, loads and saves in progress

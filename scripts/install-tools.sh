@@ -24,6 +24,7 @@ if [ "$1" = test ]; then
     need curl command -v curl
     need dash command -v dash
     need debootstrap test -x /usr/sbin/debootstrap
+    need docker-registry command -v docker-registry
     need git test -x /usr/bin/git
     need iproute2 command -v ss
     need libnss3-tools command -v certutil
@@ -32,6 +33,7 @@ if [ "$1" = test ]; then
     # Unlike mariadb-server, this package has no service to start.
     need mariadb-server-core test -x /usr/sbin/mariadbd
     need openssh-client command -v ssh
+    need openssl command -v openssl
     need openssl command -v openssl
     need procps command -v pgrep
     need python3-pip-whl ls /usr/share/python-wheels/pip-*.whl
@@ -44,6 +46,7 @@ if [ "$1" = test ]; then
     need vim command -v vim
 elif [ "$1" = bench ]; then
     need iproute2 command -v ip
+    need docker-registry command -v docker-registry
     need rsync command -v rsync
     need runc test -x /usr/sbin/runc
 elif [ "$1" = dist ]; then

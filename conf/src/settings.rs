@@ -155,7 +155,7 @@ settings! {
     fixed registry_auth_file: PathBuf, (env = "EXECD_REGISTRY_AUTH_FILE");
     /// PEM file of certificate authorities that are trusted for registries, besides the system's [default: none]
     fixed registry_ca_file: PathBuf, (env = "EXECD_REGISTRY_CA_FILE");
-    /// Most layers on their way to or from registries at once; the others wait [default: 8]
+    /// Most layers on their way to or from registries at once, and most loads; the others wait [default: 8]
     fixed max_layer_transfers: usize = 8, (env = "EXECD_MAX_LAYER_TRANSFERS");
     /// Most pulls, pushes, loads and saves in progress [default: 1024]
     live max_image_transfers: usize = 1024, (env = "EXECD_MAX_IMAGE_TRANSFERS");

@@ -11,6 +11,7 @@ mod layers;
 mod live_workspace;
 mod machine;
 mod network;
+mod registries;
 mod reliability;
 mod sandbox;
 mod sessions;

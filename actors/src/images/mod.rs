@@ -14,6 +14,7 @@ use execd_images::registry::{self, Credentials, ErrorKind, Registries, RegistryE
 use execd_images::{Export, Image, ImageError, Listed, Reference, Store};
 use parking_lot::Mutex;
 use prometheus::proto::MetricFamily;
+use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
 pub use self::transfer::Transfer;
@@ -30,6 +31,8 @@ pub struct Images {
     shared: Arc<Shared>,
     registries: Arc<Registries>,
     pulls: Pulls,
+    /// Each load unpacks a layer, with the memory and the threads that a pulled one takes.
+    loads: Arc<Semaphore>,
 }
 
 /// An image that is ready to be written as an OCI archive.
@@ -75,9 +78,11 @@ fn check_allowed(reference: &Reference, settings: &Settings) -> Result<(), Regis
 impl Images {
     pub(crate) fn new(shared: Arc<Shared>) -> Self {
         Self {
-            registries: Arc::new(Registries::new(shared.settings.clone())),
-            shared,
+            registries: Registries::new(shared.settings.clone()).into(),
             pulls: Pulls::default(),
+            loads: Semaphore::new(shared.settings.get().max_layer_transfers.min(Semaphore::MAX_PERMITS))
+                .into(),
+            shared,
         }
     }
 
@@ -167,9 +172,10 @@ impl Images {
         let uri = uri.map(|uri| self.allowed(uri)).transpose()?.map(|reference| reference.to_string());
         let store = self.store()?;
         let slot = IMAGE_TRANSFERS.try_reserve(1)?;
+        let turn = self.loads.clone().acquire_owned().await.expect("nothing closes the semaphore");
         let settings = self.shared.settings.get();
         let load = move || {
-            let _slot = slot;
+            let _held = (slot, turn);
             let timer = Timer::start_transfer("load");
             let normalize = |name: &str| -> Result<String, ImageError> {
                 let reference = name.parse()?;

@@ -2,7 +2,7 @@
 
 use clap::{Args, ColorChoice, Parser, Subcommand};
 
-use crate::{branches, changes, network, run, sessions, shell, try_command};
+use crate::{branches, changes, images, network, run, sessions, shell, try_command};
 
 const DEFAULT_PORT: &str = "44772";
 
@@ -109,6 +109,8 @@ pub enum Remote {
         #[arg(long)]
         purge: bool,
     },
+    #[command(flatten)]
+    Image(images::Command),
 }
 
 /// What to run: words, which stay as they are, or shell code.

@@ -7,6 +7,7 @@ mod client;
 mod copy;
 mod doctor;
 mod filters;
+mod images;
 mod listing;
 mod network;
 mod private_daemon;
@@ -72,6 +73,7 @@ fn call(client: &Client, command: Remote, json: bool) -> Result<u8> {
         Remote::Ls(options) => sessions::list(client, options, json),
         Remote::Create(options) => sessions::create(client, options, json),
         Remote::Rm { sessions, purge } => sessions::remove(client, &sessions, purge, json),
+        Remote::Image(command) => images::run(client, command, json),
         Remote::Changes(options) => changes::list(client, options, json),
         Remote::Diff(options) => changes::diff(client, options, json),
         Remote::Commit(options) => changes::commit(client, options, json),

@@ -3,6 +3,7 @@
 mod daemon;
 mod fault;
 mod http;
+mod registry;
 mod runner;
 mod session;
 mod terminal;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 pub use self::daemon::{Builder, Daemon, UNPRIVILEGED};
 pub use self::fault::Fault;
 pub use self::http::{Events, Reply, Transcript};
+pub use self::registry::{PASSWORD, Registry, USERNAME};
 pub use self::runner::{HostDaemon, Route, Runner, Shell};
 pub use self::session::Session;
 pub use self::terminal::{Client, Terminal};
@@ -50,4 +52,11 @@ pub fn host(directory: &Path, code: &str) -> String {
     let output = Command::new("bash").args(["-ec", code]).current_dir(directory).output().unwrap();
     assert!(output.status.success(), "`{code}` failed: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// A file that scripts/test-images.sh has built, such as `busybox.tar`.
+pub fn test_image(name: &str) -> std::path::PathBuf {
+    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("test-images").join(name);
+    assert!(path.exists(), "THESE TESTS NEED {path:?}: run them with `make test`");
+    path
 }

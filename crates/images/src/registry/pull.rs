@@ -79,7 +79,10 @@ impl Registries {
             progress.begin(manifest.layers.iter().map(|layer| (layer.digest.clone(), layer.size)));
         let uri = reference.to_string();
         let digest = Digest::of(&document.bytes);
-        if let Some(image) = store.find(&uri).filter(|image| image.digest() == Some(&digest)) {
+        // A digest also finds an image by its tag. It needs a name of its own, since the tag may move.
+        if reference.digest().is_none()
+            && let Some(image) = store.find(&uri).filter(|image| image.digest() == Some(&digest))
+        {
             reporters.iter().for_each(|reporter| reporter.set(LayerState::Present));
             return Ok(image);
         }
