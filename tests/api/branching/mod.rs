@@ -8,6 +8,7 @@ mod faults;
 mod forks;
 mod model;
 mod one_shot;
+mod overrides;
 mod recovery;
 mod strategies;
 mod watch;

@@ -1,5 +1,6 @@
 //! What all routes share, and the proxy.
 
+mod ignored_fields;
 mod openapi;
 mod proxy;
 mod session_guard;

@@ -223,6 +223,29 @@ fn bad_and_unreachable_ports_are_answered_in_plain_text() {
 }
 
 #[test]
+fn a_server_is_reached_at_any_loopback_address() {
+    let daemon = Daemon::start();
+    // The port is held on 127.0.0.1 too, so that no other test's server answers there.
+    let hold_port = |address: &str| {
+        let deaf = socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap();
+        bind(&deaf, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let port = SocketAddrV4::try_from(getsockname(&deaf).unwrap()).unwrap().port();
+        (deaf, TcpListener::bind(format!("{address}:{port}")).expect("THIS TEST NEEDS IPv6"), port)
+    };
+    for address in ["[::1]", "127.0.1.1"] {
+        let (_deaf, server, port) = hold_port(address);
+        rustix::net::sockopt::set_socket_timeout(&server, rustix::net::sockopt::Timeout::Recv, Some(TIMEOUT))
+            .unwrap();
+        let mut client = Wire::to(&daemon);
+        client.send(&format!("GET /proxy/{port}/page HTTP/1.1\nHost: localhost\n\n"));
+        let mut upstream = Wire::accept(&server);
+        assert_eq!(upstream.head().0, "GET /page HTTP/1.1");
+        upstream.send("HTTP/1.1 204 No Content\n\n");
+        assert_eq!(client.head().0, "HTTP/1.1 204 No Content");
+    }
+}
+
+#[test]
 fn the_daemon_proxies_to_itself_with_streams_and_terminals() {
     let daemon = Daemon::builder().env("EXECD_ACCESS_TOKEN", "sesame").start();
     let prefix = prefix_of_itself(&daemon);

@@ -2,6 +2,7 @@
 
 mod background;
 mod faults;
+mod labels;
 mod lifecycle;
 mod output;
 mod pool;
