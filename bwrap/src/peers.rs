@@ -12,6 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::{fs, io};
 
+use execd_sys::fs::may_mount;
+use execd_sys::process::{SubordinateIds, own_ids};
 use execd_sys::{IoContext, netlink};
 use parking_lot::RwLock;
 use rustix::io::Errno;
@@ -23,7 +25,7 @@ pub struct Peers {
     cgroups: Arc<Cgroups>,
     /// The host uids of all sessions that have shared the daemon's network.
     uids: RwLock<HashSet<u32>>,
-    /// Set once one of them could take any uid.
+    /// Set once one of them could take every uid that a container has.
     watches_every_uid: AtomicBool,
     /// The daemon's cgroups at its start, which its sandboxes inherit.
     membership: Option<String>,
@@ -79,8 +81,10 @@ impl Peers {
             // A peer can close while its request is still waiting to be read.
             Ok(None) | Err(_) => return is_local(peer.ip().to_canonical()),
         };
-        let has_session_uid =
-            || self.watches_every_uid.load(Ordering::SeqCst) || self.uids.read().contains(&socket.uid);
+        let has_session_uid = || {
+            self.watches_every_uid.load(Ordering::SeqCst) && container_may_take(socket.uid)
+                || self.uids.read().contains(&socket.uid)
+        };
         let is_in_foreign_cgroup = || {
             let ours = look_up(own, peer).ok().flatten().and_then(|ours| ours.cgroup);
             let differ = ours
@@ -113,6 +117,13 @@ impl Peers {
         let holder = Some(self.last_client.load(Ordering::Relaxed)).filter(holds).or_else(newest_first);
         holder.inspect(|pid| self.last_client.store(*pid, Ordering::Relaxed)).is_some()
     }
+}
+
+/// Whether a process of a container can have this uid on the host. A daemon without root cannot inspect
+/// other users' processes, so only their uid can clear them.
+fn container_may_take(uid: u32) -> bool {
+    let is_subordinate = |ids: &SubordinateIds| ids.in_container(uid, 0).0.is_some();
+    may_mount() || uid == own_ids().0 || SubordinateIds::get().is_some_and(is_subordinate)
 }
 
 /// Connecting a UDP socket sends nothing. It only picks a source, which for a local address is itself.

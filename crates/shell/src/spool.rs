@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use execd_sys::process::SubordinateIds;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, chmodat, fchmod, mkdirat, mknodat, openat, unlinkat};
 use tokio::net::unix::pipe;
 
@@ -142,8 +143,15 @@ impl<E: ShellExecutor> ShellFiles<E> {
     pub async fn take_saved_state(&self, previous: Option<SavedState>) -> Option<SavedState> {
         let outbound = &self.executor.outbound().handle;
         let name = self.serial.to_string();
-        let opened =
-            openat(outbound, &name, OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
+        let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let open = || openat(outbound, &name, flags, Mode::empty()).map_err(io::Error::from);
+        let opened = match open() {
+            // The umask of a container's user can shut out a daemon without root.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                SubordinateIds::with_access(open)
+            }
+            opened => opened,
+        };
         let _ = unlinkat(outbound, &name, AtFlags::empty());
         let file = File::from(opened.ok()?);
         let size =
