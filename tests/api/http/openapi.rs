@@ -91,6 +91,13 @@ fn check_operations(prober: &Prober) {
             continue;
         }
         let path = sample(template);
+        if is_proxy(template) {
+            for method in METHODS {
+                let (status, code) = prober.ask(method, &path);
+                assert!(status == 503 || code.ends_with("_NOT_FOUND"), "{method} {template} gives {code}");
+            }
+            continue;
+        }
         assert_eq!(prober.served(&path), prober.described(&path), "served and described at {template}");
         for method in prober.described(&path) {
             let status = prober.ask(method, &path).0.to_string();
@@ -104,9 +111,7 @@ fn check_operations(prober: &Prober) {
 fn every_described_operation_has_a_label_in_the_metrics() {
     let prober = Prober::of(Daemon::start());
     let mut described = BTreeSet::new();
-    for path in
-        prober.paths.keys().filter(|template| !template.starts_with("/proxy/")).map(|path| sample(path))
-    {
+    for path in prober.paths.keys().filter(|template| !is_proxy(template)).map(|path| sample(path)) {
         for method in prober.described(&path) {
             prober.ask(method, &path);
             described.insert((method.to_owned(), path.clone()));
@@ -132,9 +137,7 @@ fn every_described_operation_has_a_label_in_the_metrics() {
 #[test]
 fn allow_names_the_described_methods() {
     let prober = Prober::of(Daemon::start());
-    for path in
-        prober.paths.keys().filter(|template| !template.starts_with("/proxy/")).map(|path| sample(path))
-    {
+    for path in prober.paths.keys().filter(|template| !is_proxy(template)).map(|path| sample(path)) {
         for path_as_sent in [path.clone(), format!("{path}/")] {
             let reply = prober.send("OPTIONS", &path_as_sent);
             assert_eq!(reply.status(), 405, "{path_as_sent}");
@@ -165,6 +168,11 @@ fn a_path_that_nearly_fits_a_route_is_unknown() {
             assert_eq!(prober.ask(method, path), (404, "NOT_FOUND".into()), "{method} {path}");
         }
     }
+}
+
+/// A proxy takes any method and any path, ahead of the router.
+fn is_proxy(template: &str) -> bool {
+    template.ends_with("/proxy/{port}/{rest}")
 }
 
 fn sample(template: &str) -> String {
