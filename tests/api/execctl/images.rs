@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::User;
 use super::screen::Screen;
+use crate::registries::mock::{Image, Mock};
 use crate::support::{Daemon, PASSWORD, Registry, USERNAME, test_image};
 
 fn user_with_archive(daemon: &Daemon) -> User {
@@ -71,4 +72,17 @@ fn a_terminal_gets_a_bar_and_no_archive() {
     assert!(screen.expect("docker.io/library/busybox:latest").contains(" MiB"));
     screen.expect("an archive is not for a terminal");
     assert_eq!(screen.finish(), 1);
+}
+
+#[test]
+fn a_pull_shows_a_bar_for_a_layer_on_its_way() {
+    let image = Image::of(&[1]);
+    let registry = Mock::with(&image);
+    registry.set_rule_for("/blobs/", |_, reply| reply.stall_after(100 << 10));
+    let daemon = Daemon::start();
+    let user = User::of(&daemon, "");
+    let mut screen = Screen::open(&user, &format!("trap : INT; execctl pull {}; exit", registry.uri("a:1")));
+    screen.expect(&image.layer_digest(0)[7..19]);
+    screen.press("\x03");
+    assert_eq!(screen.finish(), 130);
 }

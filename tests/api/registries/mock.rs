@@ -34,11 +34,16 @@ impl Image {
         Self::build(seeds, Self::LAYER_BYTES, architecture())
     }
 
+    pub fn content(seed: u64, bytes: usize) -> Vec<u8> {
+        let mut content = vec![0; bytes];
+        fastrand::Rng::with_seed(seed).fill(&mut content);
+        content
+    }
+
     pub fn build(seeds: &[u64], layer_bytes: usize, architecture: &str) -> Self {
         let (mut layers, mut diff_ids) = (Vec::new(), Vec::new());
         for seed in seeds {
-            let mut content = vec![0; layer_bytes];
-            fastrand::Rng::with_seed(*seed).fill(&mut content);
+            let content = Self::content(*seed, layer_bytes);
             let mut header = tar::Header::new_gnu();
             header.set_size(content.len() as u64);
             header.set_mode(0o644);

@@ -1,8 +1,9 @@
 //! Pulls and pushes: with Debian's `docker-registry`, and with a mock for what that cannot be made to do.
 
+mod creates;
 mod credentials;
 mod faults;
-mod mock;
+pub mod mock;
 mod real;
 mod settings;
 mod sharing;
