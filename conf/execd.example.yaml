@@ -71,7 +71,7 @@
 # Most commands running at once on the host
 #max_commands: 1024
 
-# Most shell sessions on the host
+# Most shell sessions, on the host and in sandboxes together
 #max_shell_sessions: 1024
 
 # How long a finished command's status and log are kept (restart)
@@ -97,10 +97,10 @@
 # Most ended sessions that are kept
 #max_retained_sessions: 16384
 
-# Most runs in progress in one session
+# Most runs in progress in one session, and most commands or shell sessions in one sandbox
 #max_runs_per_session: 64
 
-# Most runs in progress in all isolated and shell sessions together
+# Most runs in progress in all sessions together, with sandboxes' commands
 #max_runs: 8192
 
 # Most file requests in progress, on the host and in sessions together
@@ -138,6 +138,12 @@
 
 # Limit on the processes and threads of a session that names none [default: none]
 #session_pids: 512
+
+# What becomes of a sandbox whose resourceLimits this host cannot enforce
+#unenforced_limits: refuse
+
+# How long the create of a sandbox waits for its image and its start, before it answers Pending
+#create_wait: 25s
 
 # A delegated cgroup v2 directory for the sessions' groups [default: the daemon's own cgroup]
 # (restart)

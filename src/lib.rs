@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use execd_actors::terminal::Terminals;
-use execd_actors::{Commands, Interpreter, Sessions, Supervisor};
+use execd_actors::{Commands, Interpreter, Sandboxes, Sessions, Supervisor};
 use execd_conf::{Cli, LiveSettings};
 use execd_sys::process::host;
 use futures_util::future::OptionFuture;
@@ -44,11 +44,12 @@ const MAX_BLOCKING_THREADS: usize = 1 << 15;
 struct App {
     pub settings: LiveSettings,
     pub sessions: Arc<Sessions>,
+    pub sandboxes: Arc<Sandboxes>,
     pub commands: Arc<Commands>,
     pub terminals: Arc<Terminals>,
     pub host_metrics: HostSampler,
     pub hardening: Protections,
-    pub interpreter: Arc<Interpreter>,
+    pub host_interpreter: Arc<Interpreter>,
 }
 
 pub fn main() -> ExitCode {
@@ -110,6 +111,9 @@ async fn serve(
         Arc::new(Commands::start(live.clone(), supervisor.clone(), sessions.spill_directory()).await?);
     let terminals = Arc::new(Terminals::start(live.clone(), supervisor.clone()).await?);
     let interpreter = Arc::new(Interpreter::new(live.clone(), supervisor.clone()));
+    let sandboxes = Arc::new(
+        Sandboxes::start(live.clone(), supervisor.clone(), sessions.clone(), commands.clone()).await?,
+    );
     for shortcoming in sessions.capabilities().shortcomings().into_iter().chain(hardening.shortcomings()) {
         tracing::warn!("{shortcoming}");
     }
@@ -131,13 +135,14 @@ async fn serve(
     let app = Arc::new(App {
         settings: live.clone(),
         sessions: sessions.clone(),
+        sandboxes: sandboxes.clone(),
         commands: commands.clone(),
         terminals: terminals.clone(),
         host_metrics: HostSampler::start(),
-        interpreter: interpreter.clone(),
+        host_interpreter: interpreter.clone(),
         hardening,
     });
-    let server = Server::new(live.clone(), sessions.clone(), routes::table(&app));
+    let server = Server::new(live.clone(), sessions.clone(), sandboxes, routes::table(&app));
     let exporter = Exporter::start(&live.get(), sessions.clone(), app.host_metrics.clone());
     tokio::task::spawn_blocking(execd_sys::process::raw::release_startup_pages);
     if settings.init {

@@ -5,8 +5,8 @@
 //!       ├─ gc        ends idle sessions and expires retained ones
 //!       ├─ quota     ends sessions whose layers outgrow their cap
 //!       ├─ expiry    forgets finished commands
-//!       ├─ command   one for each command running on the host
-//!       ├─ shell     one for each shell session on the host
+//!       ├─ command   one for each running command
+//!       ├─ shell     one for each shell session
 //!       ├─ terminal  one for each `/pty` terminal; admits its holder and viewers
 //!       ├─ context   one for each Jupyter kernel; admits one cell at a time
 //!       └─ session   one for each sandbox; admits runs, diffs, commits and checkpoints
@@ -18,13 +18,16 @@ mod ask;
 mod code;
 mod command;
 mod error;
+mod hooks;
 pub mod host_writes;
 mod images;
+mod lifecycle;
 mod manager;
 pub mod metrics;
 mod periodic;
 mod pool;
 mod registry;
+mod scope;
 mod session;
 pub mod spec;
 mod store;
@@ -38,8 +41,10 @@ pub use self::command::{
 };
 pub use self::error::Error;
 pub use self::images::{Archive, Images, Transfer};
+pub use self::lifecycle::{Load, ManagedSandbox, Sandboxes};
 pub use self::manager::{OneShot, Sessions};
 pub use self::pool::Checkpoint;
+pub use self::scope::Scope;
 pub use self::session::{CommitRequest, DiffFormat, Run, RunRequest, Session, Status, WatchEvent};
 pub use self::spec::limits;
 pub use self::supervisor::Supervisor;

@@ -31,7 +31,7 @@ static MAILBOX_WAIT: LazyLock<HistogramVec> = LazyLock::new(|| {
     histogram("execd_mailbox_wait_seconds", "Time that work waits for its turn in a session.", &["work"])
 });
 static SESSION_KILLS: LazyLock<IntCounterVec> = LazyLock::new(|| {
-    let reasons = ["deleted", "idle", "quota", "crashed"];
+    let reasons = ["deleted", "idle", "quota", "crashed", "exited"];
     counter("execd_session_kills_total", "Live isolated sessions that ended.", "reason", &reasons)
 });
 static RUN_KILLS: LazyLock<IntCounterVec> = LazyLock::new(|| {

@@ -62,6 +62,8 @@ pub struct Bind {
 pub struct Policy<'a> {
     pub workspaces: Option<&'a [PathBuf]>,
     pub writable: &'a [PathBuf],
+    /// Where the daemon keeps named volumes, which may be bound although they lie in its own files.
+    pub volumes: Option<&'a Path>,
     /// Paths to mask, apart from the session's own mounts inside them.
     pub hidden: &'a [PathBuf],
 }
@@ -386,8 +388,18 @@ fn resolve_bind(
 ) -> Result<Bind, PathError> {
     const SOURCE: &str = "bind source";
     const TARGET: &str = "bind destination";
-    let source =
-        resolve(&Root::Host, SOURCE, &bind.source, private, Some(("allowed_writable", policy.writable)))?;
+    let is_volume =
+        bind.source.parent().zip(policy.volumes).is_some_and(|(parent, all)| parent.starts_with(all));
+    let source = match is_volume {
+        true => resolve(&Root::Host, SOURCE, &bind.source, &[], None)?,
+        false => {
+            resolve(&Root::Host, SOURCE, &bind.source, private, Some(("allowed_writable", policy.writable)))?
+        }
+    };
+    if is_volume && source != bind.source {
+        // A sandbox that shares the volume may have made the link.
+        return refuse(SOURCE, &bind.source, "leads through a symlink in its volume");
+    }
     let meta = fs::metadata(&source)
         .or_else(|error| refuse(SOURCE, &bind.source, format!("cannot be used: {error}")))?;
     let is_image = config.root == Root::Image;

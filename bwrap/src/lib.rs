@@ -16,6 +16,7 @@ mod root;
 mod rpc;
 mod sandbox;
 mod subcommand;
+mod usage;
 
 pub use self::backend::{Bubblewrap, Isolator, Native};
 pub use self::cgroup::{Cgroups, Controller, Group, Limits, Usage};

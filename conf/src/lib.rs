@@ -21,4 +21,4 @@ pub use self::live::LiveSettings;
 pub use self::profile::{EnvMode, Profile, UidMode, WorkspaceMode, is_daemon_variable, is_secret_variable};
 pub use self::settings::Settings;
 pub use self::sources::Sources;
-pub use self::values::{IsolatorChoice, LineEndings, LogFormat, LogLevel, Size, Span};
+pub use self::values::{IsolatorChoice, LineEndings, LogFormat, LogLevel, Size, Span, UnenforcedLimits};

@@ -7,7 +7,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 
 use crate::table::settings;
-use crate::values::{IsolatorChoice, LineEndings, List, LogFormat, LogLevel, Secret, Size, Span};
+use crate::values::{
+    IsolatorChoice, LineEndings, List, LogFormat, LogLevel, Secret, Size, Span, UnenforcedLimits,
+};
 
 pub(crate) const DEFAULT_SQL_URL: &str = "mysql://root@127.0.0.1:3306/sandbox";
 
@@ -55,7 +57,7 @@ settings! {
     fixed envs_file: PathBuf, (env = "EXECD_ENVS");
     /// Most commands running at once on the host [default: 1024]
     live max_commands: usize = 1024, (env = "EXECD_MAX_COMMANDS");
-    /// Most shell sessions on the host [default: 1024]
+    /// Most shell sessions, on the host and in sandboxes together [default: 1024]
     live max_shell_sessions: usize = 1024, (env = "EXECD_MAX_SHELL_SESSIONS");
     /// How long a finished command's status and log are kept [default: 24h]
     fixed command_retention: Span = Span::seconds(24 * 3600), (env = "EXECD_COMMAND_RETENTION");
@@ -72,9 +74,9 @@ settings! {
     live max_sessions: usize = 1024, (env = "EXECD_MAX_SESSIONS");
     /// Most ended sessions that are kept [default: 16384]
     live max_retained_sessions: usize = 16384, (env = "EXECD_MAX_RETAINED_SESSIONS");
-    /// Most runs in progress in one session [default: 64]
+    /// Most runs in progress in one session, and most commands or shell sessions in one sandbox [default: 64]
     live max_runs_per_session: usize = 64, (env = "EXECD_MAX_RUNS_PER_SESSION");
-    /// Most runs in progress in all isolated and shell sessions together [default: 8192]
+    /// Most runs in progress in all sessions together, with sandboxes' commands [default: 8192]
     live max_runs: usize = 8192, (env = "EXECD_MAX_RUNS");
     /// Most file requests in progress, on the host and in sessions together [default: 1024]
     live max_file_requests: usize = 1024, (env = "EXECD_MAX_FILE_REQUESTS");
@@ -101,6 +103,10 @@ settings! {
     live session_cpus: f64, (env = "EXECD_SESSION_CPUS");
     /// Limit on the processes and threads of a session that names none [default: none]
     live session_pids: u32, (env = "EXECD_SESSION_PIDS");
+    /// What becomes of a sandbox whose resourceLimits this host cannot enforce [default: refuse]
+    live unenforced_limits: UnenforcedLimits = UnenforcedLimits::Refuse, (env = "EXECD_UNENFORCED_LIMITS");
+    /// How long the create of a sandbox waits for its image and its start, before it answers Pending [default: 25s]
+    live create_wait: Span = Span::seconds(25), (env = "EXECD_CREATE_WAIT");
     /// A delegated cgroup v2 directory for the sessions' groups [default: the daemon's own cgroup]
     fixed cgroup_root: PathBuf, (env = "EXECD_CGROUP_ROOT");
     /// System calls that sessions and hardened processes may not make; replaces the built-in list

@@ -34,7 +34,7 @@ pub enum Shortage {
 impl Shortage {
     pub fn refusal<B>(self, request: &Request<B>) -> Option<ApiError> {
         let method = request.method();
-        let path = request.uri().path();
+        let path = super::endpoints::within_sandbox(request.uri().path());
         // Every stop and every delete is a DELETE.
         if path == "/ping" || method == Method::DELETE && !super::proxy::is_proxied(path) {
             return None;

@@ -63,9 +63,8 @@ pub async fn refusal(
     if let Some(token) = settings.access_token.expose() {
         let matches =
             |name| headers.get(name).is_some_and(|given| given.as_bytes().ct_eq(token.as_bytes()).into());
-        let error = || Unauthorized { error: format!("the {TOKEN_HEADER} header is missing or wrong") };
         return (!matches(TOKEN_HEADER) && !matches(API_KEY_HEADER) && !is_scrape(settings, request))
-            .then(|| json_reply(StatusCode::UNAUTHORIZED, &error()));
+            .then(|| unauthorized(request.uri().path()));
     }
     let may_be_session = match caller.may_be_session(peers).await {
         Ok(verdict) => verdict,
@@ -82,6 +81,16 @@ pub async fn refusal(
         .find(|name| settings.host.is_loopback() && !headers.get_all(name).iter().all(is_local))?;
     let message = format!("the {foreign} header names another site; set an access token to allow that");
     Some(ApiError::of(ErrorCode::Forbidden, message).into_response())
+}
+
+/// The SDKs read an error of the lifecycle API from `code` and `message`.
+fn unauthorized(path: &str) -> Response {
+    let error = format!("the {TOKEN_HEADER} header is missing or wrong");
+    let is_lifecycle = paths::is_lifecycle(path);
+    let message =
+        is_lifecycle.then(|| format!("the {API_KEY_HEADER} or {TOKEN_HEADER} header is missing or wrong"));
+    let code = is_lifecycle.then(|| "INVALID_API_KEY".into());
+    json_reply(StatusCode::UNAUTHORIZED, &Unauthorized { error, code, message })
 }
 
 /// Prometheus can send a token only as `Authorization: Bearer`. That opens the metrics alone.

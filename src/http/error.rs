@@ -71,6 +71,19 @@ impl ApiError {
         Self::with_status(StatusCode::REQUEST_TIMEOUT, ErrorCode::InvalidRequestBody, message.into())
     }
 
+    /// A feature of OpenSandbox's that no daemon has. The SDKs would retry a 503.
+    pub fn not_implemented(feature: &str) -> Self {
+        Self::with_status(
+            StatusCode::NOT_IMPLEMENTED,
+            ErrorCode::NotSupported,
+            format!("execd does not support {feature}"),
+        )
+    }
+
+    pub fn no_sandbox(id: &str) -> Self {
+        Self::of(ErrorCode::SandboxNotFound, format!("there is no sandbox {id}"))
+    }
+
     pub fn unknown_command(message: impl Into<String>) -> Self {
         Self::with_status(StatusCode::NOT_FOUND, ErrorCode::InvalidRequestBody, message.into())
     }

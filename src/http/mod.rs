@@ -3,6 +3,7 @@
 mod accept;
 mod auth;
 mod connection;
+mod endpoints;
 mod error;
 pub mod events;
 mod fds;
@@ -11,6 +12,7 @@ mod proxy;
 mod reply;
 mod reply_body;
 pub mod request;
+mod request_id;
 mod routing;
 mod server;
 pub mod transfer;
@@ -18,6 +20,7 @@ pub mod websocket;
 
 pub use self::accept::Acceptor;
 pub use self::connection::MIN_READ_BYTES;
+pub use self::endpoints::InSandbox;
 pub use self::error::{ApiError, terminal_error_code};
 pub use self::log_reply::log_reply;
 pub use self::reply::{Answer, done, json_reply};

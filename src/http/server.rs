@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use execd_actors::Sessions;
+use execd_actors::{Sandboxes, Sessions};
 use execd_budget::BodyCharge;
 use execd_conf::LiveSettings;
 use execd_sys::failpoint;
@@ -29,9 +29,11 @@ use warp::reply::Response;
 use super::accept::{Acceptor, OverLimit};
 use super::auth;
 use super::connection::{Connection, MIN_READ_BYTES};
+use super::endpoints::{self, InSandbox};
 use super::error::ApiError;
 use super::proxy::{self, Destination, Loopback, Proxy, ProxyBody};
 use super::reply_body::{self, ReplyBody};
+use super::request_id::RequestId;
 use super::routing::Table;
 use crate::telemetry::RequestTimer;
 
@@ -48,6 +50,7 @@ pub struct Server {
 struct RequestContext {
     settings: LiveSettings,
     sessions: Arc<Sessions>,
+    sandboxes: Arc<Sandboxes>,
     table: Table,
     proxy: Proxy,
 }
@@ -75,9 +78,14 @@ impl RequestContext {
 }
 
 impl Server {
-    pub fn new(settings: LiveSettings, sessions: Arc<Sessions>, table: Table) -> Self {
+    pub fn new(
+        settings: LiveSettings,
+        sessions: Arc<Sessions>,
+        sandboxes: Arc<Sandboxes>,
+        table: Table,
+    ) -> Self {
         Self {
-            context: Arc::new(RequestContext { settings, sessions, table, proxy: Proxy::new() }),
+            context: Arc::new(RequestContext { settings, sessions, sandboxes, table, proxy: Proxy::new() }),
             connections: TaskTracker::new(),
             closing: CancellationToken::new(),
         }
@@ -116,13 +124,19 @@ impl Server {
             let body_bytes = request.body().size_hint().exact().unwrap_or(u64::MAX);
             let is_safe = request.method().is_safe();
             async move {
-                let RequestContext { settings, sessions, table, .. } = &*context;
+                let RequestContext { settings, sessions, sandboxes, table, .. } = &*context;
+                let request_id = RequestId::of(&request);
                 let refusal = match overload {
                     Some(overload) => Some(overload.into_response()),
+                    None if endpoints::has_own_token(&request, sandboxes) => None,
                     None => auth::refusal(&settings.get(), sessions.peers(), &caller, &request).await,
                 };
-                let destination = proxy::destination(&mut request, own.port());
-                let route = table.find(request.method(), request.uri().path());
+                let destination = match proxy::destination(&mut request, own.port()) {
+                    Ok(None) => endpoints::destination(&mut request, sandboxes),
+                    elsewhere => elsewhere.map_err(Reply::into_response),
+                };
+                let is_in_sandbox = request.extensions().get::<InSandbox>().is_some();
+                let route = table.find(request.method(), request.uri().path(), is_in_sandbox);
                 let timer = match (&destination, route) {
                     (Ok(None), Some(route)) => {
                         RequestTimer::start(request.method(), route.label, route.file_operation)
@@ -137,7 +151,7 @@ impl Server {
                             failpoint::hit("route");
                             match route {
                                 Some(route) => BodyCharge::scope(route.answer(request)).await,
-                                None => table.unmatched(request.uri().path()),
+                                None => table.unmatched(request.uri().path(), is_in_sandbox),
                             }
                         });
                         let reply = routing.catch_unwind().await.unwrap_or_else(|_| panicked());
@@ -150,8 +164,9 @@ impl Server {
                             Err(failure) => failure.map(Either::Left),
                         }
                     }
-                    (None, Err(failure)) => failure.into_response().map(Either::Left),
+                    (None, Err(failure)) => failure.map(Either::Left),
                 };
+                request_id.write_to(reply.headers_mut());
                 // An error may come before the body is read. hyper skips only what it has of it already.
                 let may_be_unread = body_bytes > 0 && reply.status().as_u16() >= 400;
                 state.must_drain.store(may_be_unread, Relaxed);

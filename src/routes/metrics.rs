@@ -14,17 +14,17 @@ use warp::header::headers_cloned;
 use warp::reply::with_header;
 use warp::{Filter, Reply};
 
-use super::with;
+use super::{Scoped, scoped, with};
 use crate::App;
 use crate::http::events::{Frames, event_stream};
 use crate::http::request::{Query, query};
-use crate::http::{Answer, Group, Route, json_reply};
+use crate::http::{Answer, ApiError, Group, Route, json_reply};
 use crate::telemetry::{self, PERIOD};
 
-pub fn routes(app: &Arc<App>) -> Group {
+pub fn routes(app: &Arc<App>) -> [Group; 2] {
     const UNREADABLE: &str = "/proc cannot be read";
     let routes = vec![
-        Route::get(paths::METRICS, headers_cloned().and(with(app)).map(negotiated), |mut doc| {
+        Route::get(paths::METRICS, headers_cloned().and(scoped(app)).then(negotiated), |mut doc| {
             let text = "The latest sample, or the Prometheus metrics if `Accept` prefers text";
             let content = json!({
                 "application/json": { "schema": doc.schema::<HostMetrics>() },
@@ -36,14 +36,7 @@ pub fn routes(app: &Arc<App>) -> Group {
                 .response(200, json!({ "description": text, "content": content }))
                 .status(500, UNREADABLE)
         }),
-        Route::get(paths::METRICS_PROMETHEUS, with(app).map(exposition), |doc| {
-            let content = json!({ "text/plain": { "schema": { "type": "string" } } });
-            doc.id("scrapeMetrics")
-                .summary("Get the daemon's own metrics")
-                .accepts_metrics_token()
-                .response(200, json!({ "description": "Prometheus's text format", "content": content }))
-        }),
-        Route::get(paths::METRICS_WATCH, query().and(with(app)).map(watch), |doc| {
+        Route::get(paths::METRICS_WATCH, query().and(scoped(app)).then(watch), |doc| {
             doc.id("watchHostMetrics")
                 .summary("Follow the host's CPU and memory use")
                 .sse()
@@ -52,13 +45,26 @@ pub fn routes(app: &Arc<App>) -> Group {
                 .status(500, UNREADABLE)
         }),
     ];
-    Group::new("daemon", routes)
+    let prometheus =
+        Route::get(paths::METRICS_PROMETHEUS, with(app).map(|app: Arc<App>| exposition(&app)), |doc| {
+            let content = json!({ "text/plain": { "schema": { "type": "string" } } });
+            doc.id("scrapeMetrics")
+                .summary("Get the daemon's own metrics")
+                .accepts_metrics_token()
+                .response(200, json!({ "description": "Prometheus's text format", "content": content }))
+        });
+    [Group::new("daemon", routes).also_in_sandboxes(), Group::new("daemon", vec![prometheus])]
 }
 
-fn negotiated(headers: HeaderMap, app: Arc<App>) -> impl Reply {
+async fn negotiated(headers: HeaderMap, app: Scoped) -> impl Reply {
     let wants_text = quality(&headers, &["text/plain", "application/openmetrics-text"])
         > quality(&headers, &["application/json"]);
-    with_header(if wants_text { exposition(app) } else { snapshot(app) }, VARY, "Accept")
+    // The daemon's own metrics are not a sandbox's to see.
+    let answer = match wants_text && app.sandbox.is_none() {
+        true => exposition(&app),
+        false => sample(&app).await.map(|sample| json_reply(StatusCode::OK, &sample)),
+    };
+    with_header(answer, VARY, "Accept")
 }
 
 /// How much `Accept` wants the best of `types`, from 0 to 1. A wildcard names none of them.
@@ -73,24 +79,28 @@ fn quality(headers: &HeaderMap, types: &[&str]) -> f32 {
     ranges.filter_map(weight).fold(0.0, f32::max)
 }
 
-fn exposition(app: Arc<App>) -> Answer {
+fn exposition(app: &App) -> Answer {
     let text = telemetry::exposition(&app.sessions);
     Ok(with_header(text, CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8").into_response())
 }
 
-fn snapshot(app: Arc<App>) -> Answer {
-    Ok(json_reply(StatusCode::OK, &app.host_metrics.snapshot().map_err(Error::from)?))
+async fn sample(app: &Scoped) -> Result<HostMetrics, ApiError> {
+    let host = app.host_metrics.snapshot().map_err(Error::from)?;
+    match &app.sandbox {
+        Some(sandbox) => Ok(telemetry::of_sandbox(&sandbox.load().await?, &host)),
+        None => Ok(host),
+    }
 }
 
 /// Each record is taken when the client is ready for it, so none pile up for one that is slow.
-fn watch(query: Query, app: Arc<App>) -> Answer {
+async fn watch(query: Query, app: Scoped) -> Answer {
     let frames = Frames::for_query(&query)?;
-    app.host_metrics.snapshot().map_err(Error::from)?;
+    sample(&app).await?;
     let mut ticks = interval(PERIOD);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     Ok(event_stream(stream::unfold((frames, ticks, app), |(mut frames, mut ticks, app)| async move {
         ticks.tick().await;
-        frames.record(&app.host_metrics.snapshot().ok()?);
+        frames.record(&sample(&app).await.ok()?);
         Some((frames.take(), (frames, ticks, app)))
     })))
 }

@@ -9,12 +9,15 @@ mod isolated;
 mod metrics;
 mod outcome;
 mod pty;
+mod sandboxes;
+mod scoped;
 
 use std::convert::Infallible;
 use std::sync::Arc;
 
 use warp::{Filter, Rejection};
 
+use self::scoped::{Scoped, scoped};
 use crate::App;
 use crate::http::request::{self, Body};
 use crate::http::{Group, Table};
@@ -26,14 +29,13 @@ pub fn table(app: &Arc<App>) -> Table {
 /// The table is searched in this order, so the routes of sessions come first.
 fn groups(app: &Arc<App>) -> Vec<Group> {
     let mut groups = isolated::routes(app);
+    groups.extend([daemon::routes(app), sandboxes::routes(app), metrics::routes(app)].into_iter().flatten());
     groups.extend([
-        daemon::routes(app),
         command::routes(app),
         command::shell_routes(app),
         code::routes(app),
         pty::routes(app),
         images::routes(app),
-        metrics::routes(app),
     ]);
     groups.extend(files::routes(app));
     groups

@@ -4,6 +4,7 @@
 use std::io;
 use std::time::Duration;
 
+use execd_actors::Load;
 use execd_api::daemon::HostMetrics;
 use execd_sys::IoContext;
 use procfs::{Current, CurrentSI, KernelStats, Meminfo};
@@ -71,6 +72,20 @@ impl HostSampler {
             mem_used_mib: total.saturating_sub(available) as f64 / MIB,
             timestamp: execd_api::unix_milliseconds(),
         })
+    }
+}
+
+/// A sandbox's use, against its limits or else against all that the `host` has.
+pub fn of_sandbox(load: &Load, host: &HostMetrics) -> HostMetrics {
+    let millicpus = load.limits.millicpus;
+    let cpus = millicpus.map_or(host.cpu_count as f64, |count| f64::from(count) / 1000.0);
+    HostMetrics {
+        cpu_count: millicpus
+            .map_or(host.cpu_count, |count| host.cpu_count.min(count.div_ceil(1000) as usize)),
+        cpu_used_pct: ((load.busy_cpus / cpus).min(1.0) * 1e4).round() / 100.0,
+        mem_total_mib: load.limits.memory_bytes.map_or(host.mem_total_mib, |bytes| bytes as f64 / MIB),
+        mem_used_mib: load.memory_bytes as f64 / MIB,
+        timestamp: host.timestamp,
     }
 }
 

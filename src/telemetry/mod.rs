@@ -12,7 +12,7 @@ use prometheus::core::Collector as _;
 use prometheus::proto::MetricFamily;
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, TextEncoder};
 
-pub use self::host_metrics::{HostSampler, PERIOD};
+pub use self::host_metrics::{HostSampler, PERIOD, of_sandbox};
 pub use self::http::RequestTimer;
 pub use self::otlp::{Collector, Exporter};
 

@@ -8,6 +8,7 @@ mod execctl;
 mod files;
 mod http;
 mod layers;
+mod lifecycle;
 mod live_workspace;
 mod machine;
 mod network;

@@ -17,6 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::Services;
 use crate::ask::ask;
 use crate::error::Error;
+use crate::scope::Scope;
 
 /// How long after a cell begins the kernel may still miss an interrupt. No message says when that ends.
 const CELL_START_DELAY: Duration = Duration::from_millis(100);
@@ -32,6 +33,7 @@ pub struct Context {
     jupyter: Arc<Jupyter>,
     kernel: watch::Receiver<Kernel>,
     stall_timeout: Duration,
+    scope: Scope,
 }
 
 impl Context {
@@ -54,7 +56,8 @@ impl Context {
         let actor = (services.supervisor.spawn(Admitter, connection, recover).await)
             .map_err(|error| Fault::Jupyter(format!("the context does not start: {error}")))?;
         let stall_timeout = services.settings.get().stall_timeout.0;
-        let context = Arc::new(Self { id, spec, is_default, actor, jupyter, kernel, stall_timeout });
+        let scope = services.scope.clone();
+        let context = Arc::new(Self { id, spec, is_default, actor, jupyter, kernel, stall_timeout, scope });
         services.contexts.insert(context.id.clone(), context.clone(), Some(reservation));
         tracing::info!(context = context.id, language = ?context.spec.language, "context created");
         Ok(context)
@@ -63,8 +66,9 @@ impl Context {
     /// Every failure, a busy context included, arrives as an event.
     pub fn run(&self, code: String) -> Execution {
         let timer = crate::metrics::Timer::start_on_host("run_code");
-        let on_finish = Box::new(|succeeded| {
-            crate::host_writes::record_anywhere();
+        let scope = self.scope.clone();
+        let on_finish = Box::new(move |succeeded| {
+            scope.record_writes();
             timer.finish(succeeded);
         });
         let (execution, reporter) = Execution::new(self.id.clone(), self.stall_timeout, on_finish);
@@ -109,6 +113,10 @@ impl Context {
 
     fn kernel(&self) -> Kernel {
         self.kernel.borrow().clone()
+    }
+
+    pub(super) fn disconnect(&self) {
+        self.actor.stop(None);
     }
 
     pub(super) async fn end(&self) {

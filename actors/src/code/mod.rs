@@ -14,6 +14,8 @@ use futures_util::future::{self, BoxFuture, join_all};
 pub use self::context::Context;
 use crate::error::Error;
 use crate::registry::Registry;
+use crate::scope::Scope;
+use crate::session::ActivityGuard;
 use crate::supervisor::Supervisor;
 
 type Starting = future::Shared<BoxFuture<'static, Result<Arc<Context>, Fault>>>;
@@ -21,6 +23,7 @@ type Starting = future::Shared<BoxFuture<'static, Result<Arc<Context>, Fault>>>;
 pub struct Services {
     settings: LiveSettings,
     supervisor: Supervisor,
+    scope: Scope,
     /// An error if the settings name no usable server.
     jupyter: Result<Arc<Jupyter>, Fault>,
     contexts: Registry<Arc<Context>, String>,
@@ -40,25 +43,58 @@ impl Services {
 /// Nothing connects to Jupyter or the database before it is first needed.
 pub struct Interpreter {
     services: Arc<Services>,
-    database: Arc<Database>,
+    /// The daemon's database is not a sandbox's to use.
+    database: Option<Arc<Database>>,
 }
 
 impl Interpreter {
     pub fn new(settings: LiveSettings, supervisor: Supervisor) -> Self {
+        let database = Some(Arc::new(Database::new(settings.clone())));
+        Self {
+            database,
+            ..Self::with(Jupyter::new(settings.clone()), settings, supervisor, Scope::default())
+        }
+    }
+
+    pub(crate) fn in_sandbox(
+        settings: LiveSettings,
+        supervisor: Supervisor,
+        scope: Scope,
+        activity: &ActivityGuard,
+    ) -> Self {
+        let (_, env) = activity.shell();
+        let variable = |wanted: &str| {
+            env.iter().find(|(name, _)| name == wanted).map(|(_, value)| value.to_string_lossy().into())
+        };
+        Self::with(
+            Jupyter::in_sandbox(settings.clone(), activity.executor(), variable),
+            settings,
+            supervisor,
+            scope,
+        )
+    }
+
+    fn with(
+        jupyter: Result<Jupyter, Fault>,
+        settings: LiveSettings,
+        supervisor: Supervisor,
+        scope: Scope,
+    ) -> Self {
         let services = Services {
-            jupyter: Jupyter::new(settings.clone()).map(Arc::new),
+            jupyter: jupyter.map(Arc::new),
             contexts: Registry::default(),
             starting: DashMap::new(),
-            settings: settings.clone(),
+            settings,
             supervisor,
+            scope,
         };
-        Self { services: Arc::new(services), database: Arc::new(Database::new(settings)) }
+        Self { services: Arc::new(services), database: None }
     }
 
     pub async fn create(&self, language: String, cwd: Option<&str>) -> Result<Arc<Context>, Error> {
         self.services.jupyter.clone()?;
         let cwd = match cwd {
-            Some(cwd) => Some(directory::prepare(cwd).await?),
+            Some(cwd) => Some(directory::prepare(&self.services.scope, cwd).await?),
             None => None,
         };
         // In a task, so that the kernel is accounted for even if the client hangs up.
@@ -109,16 +145,26 @@ impl Interpreter {
         join_all(self.list(language).iter().map(|context| self.delete(&context.id))).await;
     }
 
+    /// For contexts whose kernels have gone with their sandbox's processes.
+    pub(crate) fn forget_all(&self) {
+        for context in self.list(None) {
+            self.services.contexts.remove(&context.id);
+            context.disconnect();
+        }
+    }
+
     pub fn run_sql(&self, statements: String) -> Result<Execution, Error> {
+        let refusal = || Error::Invalid("the language \"sql\" is not supported in a sandbox".into());
+        let database = self.database.clone().ok_or_else(refusal)?;
         let timer = crate::metrics::Timer::start_on_host("run_code");
-        Ok(self.database.clone().run(statements, Box::new(|succeeded| timer.finish(succeeded)))?)
+        Ok(database.run(statements, Box::new(|succeeded| timer.finish(succeeded)))?)
     }
 
     /// `None` if the id is neither a context's nor that of SQL in progress.
     pub async fn interrupt(&self, id: &str) -> Option<Result<(), Error>> {
         match self.get(id) {
             Some(context) => Some(context.interrupt().await),
-            None => self.database.interrupt(id).map(Ok),
+            None => self.database.as_ref()?.interrupt(id).map(Ok),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One command on the host: its record, and the actor that waits for it or stops it.
+//! One command: its record, and the actor that waits for it or stops it.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use execd_budget::Reservation;
 use execd_shell::log::{FollowError, Log};
 use execd_shell::{Ending, Outcome, Output, StopReason};
-use execd_sys::process::{Executor, Exit, Process, StopScope};
+use execd_sys::process::{Exit, Process, StopScope};
 use parking_lot::Mutex;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
 use tokio::sync::oneshot;
@@ -18,6 +18,7 @@ use super::output::{CommandRecording, Offsets, OutputReader, record};
 use super::records::Records;
 use super::request::Started;
 use crate::metrics::Timer;
+use crate::session::Entered;
 
 /// Between an interrupt's SIGTERM and its SIGKILL.
 const INTERRUPT_GRACE: Duration = Duration::from_secs(3);
@@ -25,6 +26,8 @@ const SHUTDOWN_GRACE: Duration = Duration::from_millis(250);
 
 pub struct Command {
     pub id: Uuid,
+    /// The sandbox that it runs in.
+    pub(super) owner: Option<Uuid>,
     pub content: String,
     pub background: bool,
     pub started_at: SystemTime,
@@ -68,13 +71,14 @@ impl Command {
 pub struct Running {
     command: Arc<Command>,
     records: Arc<Records>,
-    executor: Arc<dyn Executor>,
+    place: Entered,
     process: Process,
     timeout: Duration,
     finish: Option<oneshot::Sender<Outcome>>,
     ended: CancellationToken,
     recorder: JoinHandle<Outcome>,
-    slot: Option<Reservation>,
+    /// Empty once it has ended.
+    slots: Vec<Reservation>,
     timer: Option<Timer>,
 }
 
@@ -82,10 +86,10 @@ impl Running {
     pub fn new(
         command: Arc<Command>,
         records: Arc<Records>,
-        executor: Arc<dyn Executor>,
+        place: Entered,
         Started { process, stdout, stderr }: Started,
         timeout: Duration,
-        slot: Reservation,
+        slots: Vec<Reservation>,
     ) -> Self {
         let (output, finish) = Output::new(stdout, stderr);
         let ended = CancellationToken::new();
@@ -93,24 +97,24 @@ impl Running {
         Self {
             command,
             records,
-            executor,
+            place,
             process,
             timeout,
             finish: Some(finish),
             ended,
             recorder,
-            slot: Some(slot),
+            slots,
             timer: Some(Timer::start_on_host("run_command")),
         }
     }
 
     async fn stop(&self, grace: Duration) {
-        self.executor.stop(&self.process, StopScope::Session { grace }).await;
+        self.place.executor().stop(&self.process, StopScope::Session { grace }).await;
     }
 
     fn conclude(&mut self, outcome: Outcome) {
-        // The slot is free before the client hears of the end.
-        self.slot = None;
+        // The slots are free before the client hears of the end.
+        self.slots.clear();
         if let Some(timer) = self.timer.take() {
             timer.finish(outcome.ending == Ending::Exit(0));
         }
@@ -122,8 +126,8 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if self.slot.is_some() {
-            self.executor.kill_group(&self.process);
+        if !self.slots.is_empty() {
+            self.place.executor().kill_group(&self.process);
             self.recorder.abort();
             self.conclude(Ending::Terminated.into());
         }
@@ -175,11 +179,11 @@ impl Actor for CommandActor {
             Ending::Stopped(_) => running.stop(Duration::ZERO).await,
             Ending::Terminated => running.stop(SHUTDOWN_GRACE).await,
             _ if running.command.background => {
-                running.executor.stop(&running.process, StopScope::HangUp).await
+                running.place.executor().stop(&running.process, StopScope::HangUp).await
             }
             _ => {}
         }
-        crate::host_writes::record_anywhere();
+        running.place.record_writes();
         let _ = finish.send(ending.into());
         running.ended.cancel();
         let outcome = (&mut running.recorder).await?;

@@ -1,6 +1,8 @@
-//! Commands and shell sessions that run on the host, with no isolation.
+//! Commands and shell sessions that run in a `Scope`: on the host, or in a sandbox.
 
 mod actor;
+mod defaults;
+mod failure;
 mod output;
 mod records;
 mod request;
@@ -8,21 +10,21 @@ mod shell_run;
 mod shell_session;
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use execd_bwrap::Root;
 use execd_conf::LiveSettings;
 pub use execd_shell::log::FollowError;
-use execd_shell::{Ending, HostShellExecutor, env};
-use execd_sys::process::{Executor, HostExecutor};
+use execd_shell::{Ending, HostSpool};
 use parking_lot::Mutex;
 use tokio::task::{JoinSet, spawn_blocking};
 use uuid::Uuid;
 
 pub use self::actor::Command;
 use self::actor::{CommandActor, Running};
+use self::defaults::{Defaults, HostDefaults};
 pub use self::output::{Offsets, OutputReader};
 use self::records::{Expiry, Records};
 pub use self::request::{CommandRequest, Invocation};
@@ -31,15 +33,14 @@ use self::shell_session::ShellSession;
 use crate::error::Error;
 use crate::periodic::Periodic;
 use crate::registry::Registry;
+use crate::scope::Scope;
 use crate::supervisor::Supervisor;
 
 /// What all commands and shell sessions use.
 struct CommandServices {
     settings: LiveSettings,
     supervisor: Supervisor,
-    executor: Arc<dyn Executor>,
-    shell: PathBuf,
-    envs_file: PathBuf,
+    host: HostDefaults,
     spill_directory: PathBuf,
     records: Arc<Records>,
     sessions: Registry<ShellSession>,
@@ -61,7 +62,7 @@ impl Commands {
         let chosen = settings.shell.clone();
         let fallback = spill_directory.clone();
         let shell = spawn_blocking(move || {
-            HostShellExecutor::remove_abandoned(&fallback);
+            HostSpool::remove_abandoned(&fallback);
             Root::Host.find_shell(chosen.as_deref())
         });
         let envs_file = settings.envs_file.clone().unwrap_or_else(|| settings.upper_root.join("envs"));
@@ -70,9 +71,7 @@ impl Commands {
         let shared = CommandServices {
             settings: live,
             supervisor,
-            executor: Arc::new(HostExecutor),
-            shell: shell.await?,
-            envs_file: std::path::absolute(envs_file)?,
+            host: HostDefaults { shell: shell.await?, envs_file: std::path::absolute(envs_file)? },
             spill_directory,
             records,
             sessions: Registry::default(),
@@ -81,8 +80,14 @@ impl Commands {
     }
 
     /// Starts a command. The reader has all of its output, and sets its pace until it is dropped.
-    pub async fn run(&self, request: CommandRequest) -> Result<(Arc<Command>, OutputReader), Error> {
-        let slot = execd_budget::COMMANDS.try_reserve(1)?;
+    pub async fn run(
+        &self,
+        scope: &Scope,
+        request: CommandRequest,
+    ) -> Result<(Arc<Command>, OutputReader), Error> {
+        let slots = scope.reserve_command(&self.shared.settings.get())?;
+        let (place, admission) = scope.enter().await?;
+        let owner = scope.id();
         let content = request.content();
         let CommandRequest { background, timeout, .. } = request;
         let started_at = SystemTime::now();
@@ -90,14 +95,15 @@ impl Commands {
         let for_start = self.shared.clone();
         let body_charge = execd_budget::BodyCharge::current();
         let starting = spawn_blocking(move || {
-            let _body_charge = body_charge;
-            request.spawn(&*for_start.executor, &for_start.shell, &for_start.envs_file)
+            let _held = (body_charge, admission);
+            request.spawn(&place, &for_start.host).map(|started| (started, place))
         });
         // In a task, so that a client who leaves cannot leave a process without its actor.
         let adopt = async move {
-            let started = starting.await??;
+            let (started, place) = starting.await??;
             let command = Arc::new(Command {
                 id: Uuid::new_v4(),
+                owner,
                 content,
                 background,
                 started_at,
@@ -108,14 +114,8 @@ impl Commands {
             let reader = command.follow([0; 2]).expect("a new recording has lost nothing");
             match started {
                 Ok(started) => {
-                    let running = Running::new(
-                        command.clone(),
-                        shared.records.clone(),
-                        shared.executor.clone(),
-                        started,
-                        timeout,
-                        slot,
-                    );
+                    let running =
+                        Running::new(command.clone(), shared.records.clone(), place, started, timeout, slots);
                     shared.supervisor.spawn(CommandActor, running, async || {}).await?;
                 }
                 Err(_) => {
@@ -128,54 +128,66 @@ impl Commands {
         tokio::spawn(adopt).await?
     }
 
-    pub fn command(&self, id: &str) -> Option<Arc<Command>> {
-        self.shared.records.by_id.find(id)
+    pub fn command(&self, scope: &Scope, id: &str) -> Option<Arc<Command>> {
+        self.shared.records.by_id.find(id).filter(|command| command.owner == scope.id())
     }
 
     /// Newest first.
-    pub fn list(&self) -> Vec<Arc<Command>> {
+    pub fn list(&self, scope: &Scope) -> Vec<Arc<Command>> {
         let mut commands = self.shared.records.by_id.list();
+        commands.retain(|command| command.owner == scope.id());
         commands.sort_unstable_by_key(|command| std::cmp::Reverse(command.started_at));
         commands
     }
 
-    /// Makes `cwd` if it is missing.
-    pub async fn create_session(&self, cwd: Option<String>) -> Result<ShellSession, Error> {
-        let slot = execd_budget::SHELL_SESSIONS.try_reserve(1)?;
-        let shared = self.shared.clone();
-        let prepare = move || {
-            let env = env::load(&shared.envs_file);
-            let directory = match cwd {
-                Some(cwd) => make_directory(&env::expand_directory(&cwd, &env)?)?,
-                None => std::env::current_dir().unwrap_or_else(|_| "/".into()),
-            };
-            Ok::<_, Error>(ShellSession::start(shared, directory, env, slot))
-        };
-        tokio::spawn(spawn_blocking(prepare).await??).await?
+    /// For a sandbox that is gone.
+    pub(crate) fn forget(&self, owner: Uuid) {
+        self.shared.records.forget(owner);
     }
 
-    pub fn session(&self, id: &str) -> Option<ShellSession> {
-        self.shared.sessions.find(id)
+    /// Makes `cwd` if it is missing.
+    pub async fn create_session(&self, scope: &Scope, cwd: Option<String>) -> Result<ShellSession, Error> {
+        let slots = scope.reserve_shell_session(&self.shared.settings.get())?;
+        let (place, admission) = scope.enter().await?;
+        let shared = self.shared.clone();
+        let is_chosen = cwd.is_some();
+        let prepare = move || {
+            let defaults = Defaults::find(&place, &shared.host, None)?;
+            let directory = match (cwd, &defaults.directory) {
+                (Some(cwd), _) => defaults.resolve(&cwd)?,
+                (None, Some(directory)) => directory.clone(),
+                (None, None) => std::env::current_dir().unwrap_or_else(|_| "/".into()),
+            };
+            Ok::<_, Error>((place, directory, defaults.env))
+        };
+        let (place, directory, env) = spawn_blocking(prepare).await??;
+        if is_chosen {
+            place.make_directory(&directory).await?;
+        }
+        let (shared, scope) = (self.shared.clone(), scope.clone());
+        // In a task, so that a client who leaves cannot leave a shell without its actor.
+        tokio::spawn(async move {
+            let _admission = admission;
+            ShellSession::start(shared, scope, &place, directory, env, slots).await
+        })
+        .await?
+    }
+
+    pub fn session(&self, scope: &Scope, id: &str) -> Option<ShellSession> {
+        self.shared.sessions.find(id).filter(|session| session.owner() == scope.id())
     }
 
     /// Ends every running command and every session.
     pub async fn shut_down(&self) {
         let mut endings = JoinSet::new();
-        for command in self.list().into_iter().filter(|command| command.outcome().is_none()) {
+        for command in
+            self.shared.records.by_id.list().into_iter().filter(|command| command.outcome().is_none())
+        {
             endings.spawn(async move { command.end(Ending::Terminated).await });
         }
         for session in self.shared.sessions.list() {
             endings.spawn(async move { session.delete().await });
         }
         endings.join_all().await;
-    }
-}
-
-fn make_directory(path: &Path) -> Result<PathBuf, Error> {
-    let path = std::path::absolute(Path::new(".").join(path))?;
-    let can_enter = || Ok(rustix::fs::access(&path, rustix::fs::Access::EXEC_OK)?);
-    match std::fs::create_dir_all(&path).and_then(|()| can_enter()) {
-        Ok(()) => Ok(path),
-        Err(error) => Err(Error::Invalid(format!("cannot make or enter cwd {path:?}: {error}"))),
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use execd_shell::Outcome;
 use parking_lot::Mutex;
+use uuid::Uuid;
 
 use super::actor::Command;
 use crate::periodic::PeriodicJob;
@@ -91,6 +92,16 @@ impl Records {
                 _ => queues.foreground_output.push(command, output),
             }
         });
+    }
+
+    /// Forgets the commands of a sandbox that is gone, and frees their output.
+    pub fn forget(&self, owner: Uuid) {
+        for command in self.by_id.list().iter().filter(|command| command.owner == Some(owner)) {
+            self.by_id.remove(&command.id);
+            if command.outcome().is_some() {
+                command.recording.discard();
+            }
+        }
     }
 
     fn trim(&self, add: impl FnOnce(&mut Queues)) {

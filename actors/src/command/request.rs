@@ -1,22 +1,21 @@
 //! Turns a request for a command into a running process.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, OsString};
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::Path;
 use std::time::Duration;
 
-use execd_bwrap::Root;
 use execd_shell::env::{self, MAX_STRING_BYTES};
-use execd_sys::process::host::inherited_environment;
-use execd_sys::process::{Credentials, Executor, Process, ProcessSpec, SpawnError, own_ids};
-use nix::unistd::{Gid, User, getgrouplist};
+use execd_sys::process::{Credentials, Process, ProcessSpec, SpawnError};
 use rustix::fs::{MemfdFlags, OFlags, fcntl_setfl, memfd_create};
 use tokio::net::unix::pipe;
 
+use super::defaults::{Defaults, HostDefaults, Ids};
 use crate::error::Error;
+use crate::session::Entered;
 
 /// Where a shell finds code that is too long for an argument.
 const LONG_CODE_FD: RawFd = 9;
@@ -32,8 +31,7 @@ pub struct CommandRequest {
     pub invocation: Invocation,
     pub cwd: Option<String>,
     pub envs: BTreeMap<String, String>,
-    /// A uid, and perhaps a gid.
-    pub user: Option<(u32, Option<u32>)>,
+    pub user: Option<Ids>,
     /// Zero means none.
     pub timeout: Duration,
     pub background: bool,
@@ -47,6 +45,18 @@ pub struct Started {
 }
 
 impl CommandRequest {
+    /// A program in the foreground, with no timeout.
+    pub(crate) fn argv(words: Vec<String>) -> Self {
+        Self {
+            invocation: Invocation::Argv(words),
+            cwd: None,
+            envs: BTreeMap::new(),
+            user: None,
+            timeout: Duration::ZERO,
+            background: false,
+        }
+    }
+
     /// The command as its status shows it.
     pub(super) fn content(&self) -> String {
         let cut = |text: &str| text[..text.floor_char_boundary(MAX_CONTENT_BYTES)].to_owned();
@@ -74,46 +84,39 @@ impl CommandRequest {
     }
 
     /// The outer error refuses the request. The inner one is the command's outcome. This blocks.
-    pub(super) fn spawn(
-        self,
-        executor: &dyn Executor,
-        shell: &Path,
-        envs_file: &Path,
-    ) -> Result<io::Result<Started>, Error> {
+    pub(super) fn spawn(self, place: &Entered, host: &HostDefaults) -> Result<io::Result<Started>, Error> {
         self.check().map_err(|flaw| Error::Invalid(flaw.into()))?;
-        let account = self.user.and_then(|(uid, _)| Root::Host.account(uid));
-        let mut inherited = inherited_environment();
-        if self.user.is_some_and(|(uid, _)| uid != own_ids().0) {
-            env::set_account(&mut inherited, account.as_ref());
-        }
-        let mut spec = ProcessSpec { env: env::load_over(inherited, envs_file), ..ProcessSpec::default() };
-        env::overlay(&mut spec.env, &self.envs)?;
-        if let Some(cwd) = &self.cwd {
-            let cwd = std::path::absolute(Path::new(".").join(env::expand_directory(cwd, &spec.env)?))?;
+        let is_on_host = place.session().is_none();
+        let mut defaults = Defaults::find(place, host, self.user)?;
+        env::overlay(&mut defaults.env, &self.envs)?;
+        let cwd = self.cwd.as_deref().map(|cwd| defaults.resolve(cwd)).transpose()?;
+        let Defaults { shell, mut env, directory, user } = defaults;
+        if let Some(cwd) = &cwd {
             // Checked here too, so that a bad `cwd` is refused even if the program is missing.
-            if !cwd.is_dir() {
+            if is_on_host && !cwd.is_dir() {
                 return Err(Error::Invalid(format!("cwd {cwd:?} is not a directory")));
             }
-            spec.env.insert("PWD".into(), cwd.clone().into());
-            spec.cwd = Some(cwd);
+            env.insert("PWD".into(), cwd.into());
         }
-        spec.user = self.user.and_then(|(uid, gid)| credentials(uid, gid, account));
+        let mut spec = ProcessSpec { env, cwd: cwd.or(directory), user, ..ProcessSpec::default() };
         match self.invocation {
-            Invocation::Shell(code) => run_in_shell(&mut spec, shell, code)?,
+            Invocation::Shell(code) => run_in_shell(&mut spec, &shell, code)?,
             Invocation::Argv(words) => {
                 spec.program = words[0].clone().into();
                 spec.argv = words.into_iter().map(Into::into).collect();
             }
         }
 
-        let (stdout, writer) = output_pipe(spec.user.as_ref())?;
+        // In a sandbox, init gives the pipes to their user.
+        let owner = spec.user.as_ref().filter(|_| is_on_host);
+        let (stdout, writer) = output_pipe(owner)?;
         let (stderr, error_writer) = if self.background {
             (None, writer.try_clone()?)
         } else {
-            output_pipe(spec.user.as_ref()).map(|(reader, writer)| (Some(reader), writer))?
+            output_pipe(owner).map(|(reader, writer)| (Some(reader), writer))?
         };
         spec.fds.extend([(1, writer), (2, error_writer)]);
-        match executor.spawn_blocking(spec) {
+        match place.executor().spawn_blocking(spec) {
             Ok(process) => Ok(Ok(Started { process, stdout, stderr })),
             Err(SpawnError::Io(error)) => Ok(Err(error)),
             Err(refusal @ SpawnError::Directory(..)) => Err(Error::Invalid(refusal.to_string())),
@@ -135,19 +138,6 @@ fn run_in_shell(spec: &mut ProcessSpec, shell: &Path, mut code: String) -> io::R
     spec.program = shell.into();
     spec.argv = vec![name, "-c".into(), code.into()];
     Ok(())
-}
-
-/// The ids and groups to switch to. `None` if an unprivileged daemon is asked for its own ids.
-fn credentials(uid: u32, gid: Option<u32>, account: Option<User>) -> Option<Credentials> {
-    let (own_uid, own_gid) = own_ids();
-    if own_uid != 0 && uid == own_uid && gid.is_none_or(|gid| gid == own_gid) {
-        return None;
-    }
-    // Never the daemon's group, which is often root's.
-    let gid = gid.or(account.as_ref().map(|account| account.gid.as_raw())).unwrap_or(uid);
-    let groups =
-        account.and_then(|account| getgrouplist(&CString::new(account.name).ok()?, account.gid).ok());
-    Some(Credentials { uid, gid, groups: groups.into_iter().flatten().map(Gid::as_raw).collect() })
 }
 
 fn output_pipe(owner: Option<&Credentials>) -> io::Result<(pipe::Receiver, OwnedFd)> {

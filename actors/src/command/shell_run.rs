@@ -1,21 +1,28 @@
-//! What a shell session on the host does at each stage of a run. The run itself, with its timeout, is
+//! What a shell session does at each stage of a run. The run itself, with its timeout, is
 //! `ShellLease::run` in `execd_shell`.
 
 use execd_budget::Reservation;
-use execd_shell::{Ending, HostShellExecutor, LeaseId, Outcome, Output, RunHooks, ShellLease, StopSignal};
+use execd_shell::{Ending, LeaseId, Outcome, Output, RunHooks, ShellGroup, ShellLease, StopSignal};
 use execd_sys::failpoint;
 use ractor::ActorRef;
 
 use super::shell_session::{Message, RunReply, ShellRun};
 use crate::error::Error;
-use crate::host_writes;
 use crate::metrics::Timer;
+use crate::session::{Admission, Entered};
 
-/// `slots` count the run among its session's runs, and among all.
+/// What a run needs to start.
+pub(super) struct Lent {
+    pub lease: ShellLease<ShellGroup>,
+    /// They count the run among its session's runs, and among all.
+    pub slots: [Reservation; 2],
+    pub place: Entered,
+    pub admission: Option<Admission>,
+}
+
 pub(super) async fn run_to_end(
     actor: ActorRef<Message>,
-    mut lease: ShellLease<HostShellExecutor>,
-    slots: [Reservation; 2],
+    Lent { mut lease, slots, place, admission }: Lent,
     run: ShellRun,
     started: RunReply,
     stop: &StopSignal,
@@ -25,11 +32,13 @@ pub(super) async fn run_to_end(
         drop(slots);
         return lease.give_back();
     }
-    let mut hooks = HostRun {
+    let mut hooks = SessionRun {
         actor,
         lease: lease.id(),
         started: Some(started),
         slots: Some(slots),
+        place,
+        admission,
         timer: Some(Timer::start_on_host("run_in_session")),
     };
     lease.run(run.script, run.timeout, stop, &mut hooks).await;
@@ -41,16 +50,20 @@ pub(super) async fn run_to_end(
     }
 }
 
-struct HostRun {
+struct SessionRun {
     actor: ActorRef<Message>,
     lease: LeaseId,
     started: Option<RunReply>,
     slots: Option<[Reservation; 2]>,
+    place: Entered,
+    /// Held until the run has started.
+    admission: Option<Admission>,
     timer: Option<Timer>,
 }
 
-impl HostRun {
+impl SessionRun {
     fn answer(&mut self, result: Result<Output, Error>) {
+        self.admission = None;
         if let Some(started) = self.started.take() {
             let _ = started.send(result);
         }
@@ -60,13 +73,13 @@ impl HostRun {
         if let Some(timer) = self.timer.take() {
             timer.finish(succeeded);
         }
-        host_writes::record_anywhere();
+        self.place.record_writes();
         self.slots = None;
         let _ = self.actor.cast(Message::RunEnding(self.lease));
     }
 }
 
-impl RunHooks for HostRun {
+impl RunHooks for SessionRun {
     fn failed_to_start(&mut self, error: execd_shell::Error) {
         self.announce_end(false);
         self.answer(Err(error.into()));

@@ -1,4 +1,4 @@
-//! A shell session on the host. Its actor lends out the shell; the runs work in tasks.
+//! A shell session. Its actor lends out the shell; the runs work in tasks.
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use execd_budget::{Counter, Reservation, check_queue};
 use execd_shell::{
-    Ending, HostShellExecutor, Launcher, LeaseEnd, LeaseId, MainShell, Output, ReturnedShell, Script,
-    ShellLease, StopReason, StopSignal, env,
+    Ending, HostSpool, Launcher, LeaseEnd, LeaseId, MainShell, Output, ReturnedShell, Script, ShellGroup,
+    StopReason, StopSignal, env,
 };
 use execd_sys::process::host::Environment;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
@@ -18,9 +18,11 @@ use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
 use super::CommandServices;
-use super::shell_run::run_to_end;
+use super::shell_run::{Lent, run_to_end};
 use crate::ask::ask;
 use crate::error::Error;
+use crate::scope::Scope;
+use crate::session::Entered;
 
 pub struct ShellRun {
     pub script: Script,
@@ -36,7 +38,7 @@ pub(super) enum Message {
     Run(Box<ShellRun>, RunReply),
     /// The run with this lease has ended, or is being stopped.
     RunEnding(LeaseId),
-    ShellReturned(ReturnedShell<HostShellExecutor>),
+    ShellReturned(ReturnedShell<ShellGroup>),
     Delete,
 }
 
@@ -44,6 +46,7 @@ pub(super) enum Message {
 struct SessionInfo {
     id: Uuid,
     shared: Arc<CommandServices>,
+    scope: Scope,
     directory: Arc<Path>,
     env: Environment,
     /// Stops every run when the session is deleted.
@@ -53,15 +56,14 @@ struct SessionInfo {
 }
 
 impl SessionInfo {
-    async fn new_launcher(self: &Arc<Self>) -> Result<Arc<Launcher<HostShellExecutor>>, Error> {
+    async fn new_launcher(self: &Arc<Self>, place: &Entered) -> Result<Arc<Launcher<ShellGroup>>, Error> {
+        let env = self.env.clone().into_iter().collect();
+        if let Some((_, activity)) = place.session() {
+            return Ok(Arc::new(activity.launcher().for_group(env)));
+        }
         let info = self.clone();
-        let executor =
-            spawn_blocking(move || HostShellExecutor::create(&info.shared.spill_directory)).await??;
-        Ok(Arc::new(Launcher::new(
-            executor,
-            self.shared.shell.clone(),
-            self.env.clone().into_iter().collect(),
-        )))
+        let spool = spawn_blocking(move || HostSpool::create(&info.shared.spill_directory)).await??;
+        Ok(Arc::new(Launcher::new(ShellGroup::on_host(spool), self.shared.host.shell.clone(), env)))
     }
 }
 
@@ -74,20 +76,23 @@ pub struct ShellSession {
 impl ShellSession {
     pub(super) async fn start(
         shared: Arc<CommandServices>,
+        scope: Scope,
+        place: &Entered,
         directory: PathBuf,
         env: Environment,
-        slot: Reservation,
+        slots: Vec<Reservation>,
     ) -> Result<Self, Error> {
         let id = Uuid::new_v4();
         let info = Arc::new(SessionInfo {
             id,
             shared: shared.clone(),
+            scope,
             directory: directory.into(),
             env,
             stop: StopSignal::default(),
             deleted: CancellationToken::new(),
         });
-        let launcher = info.new_launcher().await?;
+        let launcher = info.new_launcher(place).await?;
         let mut shell = launcher.resume(&info.directory, None, false).await?;
         let saved_state = shell.settle().await;
         let state = State {
@@ -97,10 +102,22 @@ impl ShellSession {
             waiting: VecDeque::new(),
             run_slots: Counter::default(),
             runs: TaskTracker::new(),
+            slots,
         };
         let session = Self { info, actor: shared.supervisor.spawn(ShellActor, state, async || {}).await? };
-        shared.sessions.insert(id, session.clone(), Some(slot));
+        shared.sessions.insert(id, session.clone(), None);
+        if let Some(isolated) = session.info.scope.session().cloned() {
+            let session = session.clone();
+            tokio::spawn(async move {
+                session.info.deleted.run_until_cancelled(isolated.ended()).await;
+                session.delete().await;
+            });
+        }
         Ok(session)
+    }
+
+    pub(super) fn owner(&self) -> Option<Uuid> {
+        self.info.scope.id()
     }
 
     pub fn id(&self) -> Uuid {
@@ -128,32 +145,38 @@ impl ShellSession {
 
 struct State {
     info: Arc<SessionInfo>,
-    /// The last is in use. There are more if a directory was removed from under the session.
-    launchers: Vec<Arc<Launcher<HostShellExecutor>>>,
-    main_shell: MainShell<HostShellExecutor>,
+    /// The last is in use. There are more if its spool was removed, or its sandbox replaced.
+    launchers: Vec<Arc<Launcher<ShellGroup>>>,
+    main_shell: MainShell<ShellGroup>,
     waiting: VecDeque<(Box<ShellRun>, RunReply)>,
     run_slots: Counter,
     runs: TaskTracker,
+    /// They count it among the shell sessions.
+    slots: Vec<Reservation>,
 }
 
 impl State {
-    /// A shell for a run, and the run's slots.
-    async fn lend(
-        &mut self,
-        myself: ActorRef<Message>,
-    ) -> Result<(ShellLease<HostShellExecutor>, [Reservation; 2]), Error> {
+    async fn lend(&mut self, myself: ActorRef<Message>) -> Result<Lent, Error> {
         let settings = self.info.shared.settings.get();
         let limit = settings.max_runs_per_session;
         let among_all = execd_budget::RUNS.try_reserve(1)?;
         let slot = self.run_slots.take(limit).ok_or_else(|| {
             Error::TooMany(format!("max_runs_per_session ({limit}) is reached; wait for a run to end"))
         })?;
-        let intact = self.launchers.last().filter(|launcher| launcher.executor().is_intact()).cloned();
+        let (place, admission) = self.info.scope.enter().await?;
+        let sandbox = place.session().map(|(_, activity)| activity.sandbox());
+        let intact = self.launchers.last().filter(|launcher| launcher.executor().serves(sandbox)).cloned();
+        if intact.is_none() && sandbox.is_some() {
+            // Their shells went with the old sandbox.
+            self.launchers.clear();
+        }
         let launcher = match intact.clone() {
             Some(launcher) => launcher,
-            None => {
-                self.info.new_launcher().await.inspect(|launcher| self.launchers.push(launcher.clone()))?
-            }
+            None => self
+                .info
+                .new_launcher(&place)
+                .await
+                .inspect(|launcher| self.launchers.push(launcher.clone()))?,
         };
         let mut lease = self.main_shell.lend(launcher, self.info.directory.clone(), move |end| {
             let _ = myself.cast(match end {
@@ -165,14 +188,15 @@ impl State {
             // Its job files and FIFOs were in the directory that is gone.
             lease.discard_shell();
         }
-        Ok((lease, [slot, among_all]))
+        Ok(Lent { lease, slots: [slot, among_all], place, admission })
     }
 }
 
 /// The clean-up is here so that it also follows a panic.
 impl Drop for State {
     fn drop(&mut self) {
-        let entry = self.info.shared.sessions.remove(&self.info.id);
+        self.info.shared.sessions.remove(&self.info.id);
+        let slots = std::mem::take(&mut self.slots);
         self.info.stop.request(Ending::Stopped(StopReason::Interrupted));
         self.runs.close();
         let deleted = self.info.deleted.clone().drop_guard();
@@ -184,8 +208,8 @@ impl Drop for State {
                 for launcher in launchers {
                     launcher.executor().clear().await;
                 }
-                // The entry's reservation must be released before the delete is answered.
-                drop(entry);
+                // They must be free before the delete is answered.
+                drop(slots);
                 drop(deleted);
             });
         }
@@ -227,12 +251,10 @@ impl Actor for ShellActor {
         }
         while let Some((run, started)) = state.waiting.pop_front_if(|_| !state.main_shell.is_saving()) {
             match state.lend(myself.clone()).await {
-                Ok((lease, slots)) => {
+                Ok(lent) => {
                     let actor = myself.clone();
                     let info = state.info.clone();
-                    state.runs.spawn(async move {
-                        run_to_end(actor, lease, slots, *run, started, &info.stop).await
-                    });
+                    state.runs.spawn(async move { run_to_end(actor, lent, *run, started, &info.stop).await });
                 }
                 Err(error) => {
                     let _ = started.send(Err(error));

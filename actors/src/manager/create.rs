@@ -309,7 +309,9 @@ fn plan(shared: &Shared, spec: &SessionSpec, own_layers: &[PathBuf]) -> Result<S
         .collect();
     let binds: Vec<_> = spec.host_binds().map(|(bind, _)| bind).collect();
     let hidden = [&settings.tenant_roots[..], &spec.hide].concat();
+    let volumes = shared.store().map(|store| store.volumes());
     let policy = Policy {
+        volumes: volumes.as_deref(),
         workspaces: settings.allowed_workspaces.as_deref(),
         writable: &settings.allowed_writable,
         hidden: &hidden,

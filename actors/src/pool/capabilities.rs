@@ -274,7 +274,7 @@ async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Re
             limits: Limits::default(),
         };
         let layout = host.lay_out(
-            &Policy { workspaces: None, writable: &[], hidden: &[] },
+            &Policy { workspaces: None, writable: &[], volumes: None, hidden: &[] },
             &sandbox_config,
             &[workspace],
             &[],

@@ -101,7 +101,16 @@ async fn spawn(state: State, network: Option<Arc<Network>>) -> io::Result<Sessio
         .supervisor
         .spawn(SessionActor, state, move || Session::recover_layers(after_panic, id))
         .await?;
-    let session = Session(Arc::new(Inner { id, manifest, shared, actor, summary, meter, network }));
+    let session = Session(Arc::new(Inner {
+        id,
+        manifest,
+        shared,
+        actor,
+        summary,
+        meter,
+        network,
+        paused: false.into(),
+    }));
     session.0.shared.registry.insert(id, session.clone());
     Ok(session)
 }
@@ -234,6 +243,7 @@ impl State {
             expires: None,
             working: false,
             activity: 0,
+            restarts: 0,
             fresh_generation: host_writes::generation(),
             lower_bytes: Checkpoints::default().bytes_with(&mounts),
             mounts: Arc::new(mounts),
@@ -394,6 +404,7 @@ impl State {
                 let lease = live.lend(myself);
                 // Background runs hold no admission, so they may still be running.
                 self.interrupt_all();
+                self.summary.restarts += 1;
                 Ok(Some(lease))
             }
             (Work::Run(_), _) if self.running.len() >= limit => Err(Error::TooMany(format!(

@@ -33,6 +33,8 @@ pub enum Cause {
     Panicked,
     /// A remount failed part of the way, so it is not known which layers the sandbox writes to.
     RemountFailed,
+    /// It is a sandbox whose entrypoint has ended, or did not start.
+    Exited,
     Shutdown,
 }
 
@@ -83,7 +85,10 @@ impl Cause {
             (Self::RemountFailed, Status::Active) => {
                 ("its workspace could not be mounted again".into(), dead)
             }
-            (Self::Quota | Self::Crashed | Self::Panicked | Self::RemountFailed, _) => return None,
+            (Self::Exited, Status::Active) => ("its entrypoint has ended, or did not start".into(), dead),
+            (Self::Quota | Self::Exited | Self::Crashed | Self::Panicked | Self::RemountFailed, _) => {
+                return None;
+            }
             (Self::Deleted, _) => ("it was deleted".into(), destroyed),
             (Self::Expired, Status::Active) => ("it was idle".into(), destroyed),
             (Self::Expired, _) => ("its retention is over".into(), None),
@@ -118,6 +123,7 @@ impl Cause {
             Self::Deleted | Self::Purged => "deleted",
             Self::Expired => "idle",
             Self::Quota => "quota",
+            Self::Exited => "exited",
             Self::Crashed | Self::Panicked | Self::RemountFailed => "crashed",
             Self::Shutdown => "shutdown",
         }

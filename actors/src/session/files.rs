@@ -59,6 +59,7 @@ impl Session {
             },
             groups: sandbox_config.groups.clone(),
             subordinate_ids,
+            variables: None,
             find_lost: Box::new(self.lost_areas(admission.mounts.clone())),
             cancel: admission.cancel.token().clone(),
             finished: finished.clone().drop_guard(),

@@ -14,6 +14,7 @@ mod checkpoints;
 mod commit;
 mod diff;
 mod ending;
+mod entered;
 mod file_watch;
 mod file_watcher;
 mod files;
@@ -24,6 +25,7 @@ mod message;
 mod meter;
 mod mounts;
 mod network;
+mod pause;
 mod refresh;
 mod registry;
 mod run;
@@ -35,6 +37,7 @@ use std::io;
 use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant, SystemTime};
 
 use execd_budget::Reservation;
@@ -46,10 +49,12 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::{block_in_place, spawn_blocking};
 use uuid::Uuid;
 
-use self::admission::{Admission, Work};
+pub use self::admission::Admission;
+use self::admission::Work;
 pub use self::commit::CommitRequest;
 pub use self::diff::DiffFormat;
 pub use self::ending::Cause;
+pub use self::entered::{Entered, record_writes};
 pub use self::file_watch::WatchEvent;
 use self::message::Message;
 use self::meter::Meter;
@@ -87,6 +92,8 @@ pub struct Summary {
     pub working: bool,
     /// Grows whenever the layers may have changed.
     pub(crate) activity: u64,
+    /// How many rollbacks and resets have begun. Each kills its processes.
+    pub(crate) restarts: u64,
     /// Its overlays show all host writes up to this generation.
     pub(crate) fresh_generation: u64,
     pub(crate) mounts: Arc<SessionMounts>,
@@ -111,6 +118,7 @@ struct Inner {
     summary: watch::Receiver<Summary>,
     meter: Arc<Meter>,
     network: Option<Arc<Network>>,
+    paused: AtomicBool,
 }
 
 impl Session {
@@ -201,6 +209,7 @@ impl Session {
             Work::Run(_) => "run",
             Work::Exclusive | Work::Preemptive => "exclusive",
         });
+        self.check_not_paused()?;
         self.ask(|reply| Message::Admit(work, reply)).await
     }
 
@@ -215,12 +224,14 @@ impl Session {
         let least = Duration::from_millis(if matches!(work, Work::Preemptive) { 10_000 } else { 100 });
         let timeout = self.0.shared.settings.get().commit_wait.0.max(least);
         let admitted = self.admit(work);
-        tokio::time::timeout(timeout, admitted).await.unwrap_or_else(|_| {
+        let admission = tokio::time::timeout(timeout, admitted).await.unwrap_or_else(|_| {
             let _ = self.0.actor.cast(Message::WaiterLeft);
             Err(Error::Busy(format!(
                 "a run or transfer was still in progress after {timeout:?}; wait for it or stop it"
             )))
-        })
+        })?;
+        // A pause may have been ahead of it.
+        self.check_not_paused().map(|()| admission)
     }
 
     /// The indices of the mounts that pass `predicate`: the one at `path`, or else all.

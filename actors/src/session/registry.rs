@@ -68,6 +68,10 @@ impl SessionRegistry {
         Some(session)
     }
 
+    pub fn contains(&self, id: &Uuid) -> bool {
+        self.sessions.contains(id)
+    }
+
     pub fn find(&self, id: &str) -> Option<Session> {
         self.sessions.find(id)
     }

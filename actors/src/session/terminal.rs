@@ -1,5 +1,5 @@
-//! What a session offers to a terminal. Like a background run, a terminal's shell keeps the session
-//! working and holds no admission.
+//! What a session offers to a terminal or a command. Like a background run, their processes keep the
+//! session working and hold no admission.
 
 use std::ffi::OsString;
 use std::io;
@@ -43,6 +43,10 @@ impl ActivityGuard {
         Accounts::read_in(&view.root)
     }
 
+    pub(crate) fn launcher(&self) -> &Launcher {
+        &self.launcher
+    }
+
     /// The program and the environment of the session's shells.
     pub fn shell(&self) -> (PathBuf, Vec<(OsString, OsString)>) {
         (self.launcher.program.clone(), self.launcher.env.clone())
@@ -68,6 +72,27 @@ impl Session {
     /// Its user, home and limits. A session that was found on disk has none.
     pub fn sandbox_config(&self) -> Option<SandboxConfig> {
         self.mounts().plan.as_ref().map(|plan| plan.key.sandbox_config.clone())
+    }
+
+    pub(crate) fn restarts(&self) -> u64 {
+        self.0.summary.borrow().restarts
+    }
+
+    /// Resolves once `restarts` has grown past `count`.
+    pub(crate) async fn restarted_since(&self, count: u64) {
+        if self.0.summary.clone().wait_for(|summary| summary.restarts > count).await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// Whether it can still be looked up.
+    pub(crate) fn is_registered(&self) -> bool {
+        self.0.shared.registry.contains(&self.id())
+    }
+
+    /// Resolves once nothing is retained of the session.
+    pub(crate) async fn removed(&self) {
+        let _ = self.0.summary.clone().wait_for(|_| false).await;
     }
 
     /// Resolves once the session has no sandbox.

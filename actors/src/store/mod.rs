@@ -111,6 +111,11 @@ impl Store {
         &self.sessions
     }
 
+    /// The directory of the named volumes. It is created along with the first of them.
+    pub fn volumes(&self) -> PathBuf {
+        self.sessions.with_file_name("volumes")
+    }
+
     /// The directory for a new session's layers. It is created along with the first of them.
     pub fn directory(&self, id: Uuid) -> SessionDirectory {
         SessionDirectory::new(self.sessions.join(id.to_string()))

@@ -3,18 +3,17 @@
 use std::sync::Arc;
 
 use execd_sys::process::terminal::JobControl;
-use execd_sys::process::{self, Executor, Exit, HostExecutor, ProcessSpec};
+use execd_sys::process::{self, Exit};
 
 use super::spec::TerminalSpec;
 use super::streams::{Mode, Streams};
 use crate::error::Error;
-use crate::session::{ActivityGuard, Session};
+use crate::session::{Entered, Session};
 
 /// Dropping it while it runs, as a panic would, kills its process group.
 pub struct Process {
     process: process::Process,
-    executor: Arc<dyn Executor>,
-    session: Option<(Session, ActivityGuard)>,
+    place: Entered,
 }
 
 impl Process {
@@ -23,48 +22,30 @@ impl Process {
         session: Option<Session>,
         mode: Mode,
     ) -> Result<(Streams, Self), Error> {
-        Self::spawn(&spec.process, session, mode).await
-    }
-
-    pub(super) async fn spawn(
-        spec: &ProcessSpec,
-        session: Option<Session>,
-        mode: Mode,
-    ) -> Result<(Streams, Self), Error> {
-        // Held only during the start, so that no process appears in the middle of a commit.
-        let _admission;
-        let (executor, session): (Arc<dyn Executor>, _) = match session {
-            Some(session) => {
-                _admission = session.share().await?;
-                let activity = session.keep_active().await?;
-                (activity.executor(), Some((session, activity)))
-            }
-            None => (Arc::new(HostExecutor), None),
-        };
+        let (place, _admission) = Entered::new(session).await?;
+        let executor = place.executor();
         let (streams, theirs) = Streams::open(mode, &*executor)?;
-        let process = executor.spawn(spec.with_streams(theirs)).await.map_err(std::io::Error::from)?;
-        Ok((streams, Self { process, executor, session }))
+        let process =
+            executor.spawn(spec.process.with_streams(theirs)).await.map_err(std::io::Error::from)?;
+        Ok((streams, Self { process, place }))
     }
 
     /// The exit code, or -1 if it was killed. This is cancel safe.
     pub async fn wait(&mut self) -> i32 {
         let exit = self.process.wait().await;
-        match &self.session {
-            Some((session, _)) => session.record_host_writes(),
-            None => crate::host_writes::record_anywhere(),
-        }
+        self.place.record_writes();
         if let Some(Exit::Code(code)) = exit { code } else { -1 }
     }
 
     pub async fn control(&mut self, control: JobControl) {
-        self.executor.control_jobs(&self.process, control).await;
+        self.place.executor().control_jobs(&self.process, control).await;
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
         if self.process.is_running() {
-            self.executor.kill_group(&self.process);
+            self.place.executor().kill_group(&self.process);
         }
     }
 }

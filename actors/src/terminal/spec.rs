@@ -2,26 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fmt::Display;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use execd_shell::Script;
 use execd_shell::env::expand_directory;
-use execd_sys::process::terminal::JobControl;
 use execd_sys::process::{Environment, ProcessSpec};
 use tokio::task::spawn_blocking;
-use tokio::time::timeout;
 
-use super::process::Process;
-use super::streams::Mode;
 use crate::error::Error;
-use crate::session::Session;
+use crate::session::{Entered, Session};
 
 /// The kernel's limit on one argument or variable, less its terminator.
 const MAX_STRING_BYTES: usize = (128 << 10) - 1;
-const MAKE_DIRECTORY: &str = r#"{ [ -d "$1" ] || command -p mkdir -p "$1"; } && cd "$1""#;
-const MAKE_DIRECTORY_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct TerminalRequest {
     /// `~` and `$NAME` are expanded. It is made if it is missing.
@@ -78,14 +70,11 @@ impl TerminalSpec {
 
     /// Fills in `request` from the daemon's own environment and directory, and makes its directory.
     pub async fn for_host(request: TerminalRequest, shell: PathBuf) -> Result<Self, Error> {
-        spawn_blocking(move || {
+        let fill_in = move || {
             let env = execd_sys::process::host::inherited_environment();
-            let base = std::env::current_dir().unwrap_or_else(|_| "/".into());
-            let spec = Self::new(request, &shell, env, &base)?;
-            std::fs::create_dir_all(spec.cwd()).map_err(|error| spec.unusable_directory(error))?;
-            Ok(spec)
-        })
-        .await?
+            Self::new(request, &shell, env, &std::env::current_dir().unwrap_or_else(|_| "/".into()))
+        };
+        spawn_blocking(fill_in).await??.make_directory(None).await
     }
 
     /// Fills in `request` from the session's shell, environment and workspace, and makes its directory.
@@ -93,29 +82,16 @@ impl TerminalSpec {
         let (shell, env) = session.keep_active().await?.shell();
         let workspace = session.start_directory();
         let spec = Self::new(request, &shell, env, &workspace)?;
-        if spec.cwd() == workspace {
-            return Ok(spec);
-        }
-        // Only a process in the sandbox has the session's ids and sees its mounts.
-        let argv = vec![shell.into(), "-c".into(), MAKE_DIRECTORY.into(), "sh".into(), spec.cwd().into()];
-        let mkdir = ProcessSpec { env: spec.process.env.clone(), ..ProcessSpec::new(argv) };
-        let (streams, mut mkdir) = Process::spawn(&mkdir, Some(session.clone()), Mode::Pipe).await?;
-        let cause = match timeout(MAKE_DIRECTORY_TIMEOUT, mkdir.wait()).await {
-            Ok(0) => return Ok(spec),
-            Ok(_) => streams.leftovers().into_iter().flat_map(|(_, bytes)| bytes).collect(),
-            Err(_) => {
-                mkdir.control(JobControl::HangUp).await;
-                b"its filesystem does not answer".to_vec()
-            }
-        };
-        Err(spec.unusable_directory(String::from_utf8_lossy(&cause).trim()))
+        if spec.cwd() == workspace { Ok(spec) } else { spec.make_directory(Some(session.clone())).await }
+    }
+
+    async fn make_directory(self, session: Option<Session>) -> Result<Self, Error> {
+        let (place, _admission) = Entered::new(session).await?;
+        place.make_directory(self.cwd()).await?;
+        Ok(self)
     }
 
     fn cwd(&self) -> &Path {
         self.process.cwd.as_deref().expect("`new` sets the directory")
-    }
-
-    fn unusable_directory(&self, cause: impl Display) -> Error {
-        Error::Invalid(format!("cwd {:?} cannot be used as a directory: {cause}", self.cwd()))
     }
 }

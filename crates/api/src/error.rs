@@ -13,10 +13,15 @@ pub struct ErrorBody {
     pub conflicts: Vec<String>,
 }
 
-// The body of a 401, which has no code.
+// The body of a 401, which has a code and a message only on the lifecycle API.
 #[derive(Debug, Deserialize, Serialize, JsonSchema)]
+#[schemars(transform = crate::never_null)]
 pub struct Unauthorized {
     pub error: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]

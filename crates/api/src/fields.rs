@@ -12,7 +12,7 @@ use serde_json::Value;
 /// Environment variables by name.
 pub type Variables = BTreeMap<String, String>;
 
-/// Written in RFC 3339, in UTC, with microseconds.
+/// Written in RFC 3339, in UTC, with microseconds. It is read with any offset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Time(pub SystemTime);
 
@@ -30,7 +30,8 @@ impl Serialize for Time {
 
 impl<'de> Deserialize<'de> for Time {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        humantime::parse_rfc3339(&String::deserialize(deserializer)?).map(Self).map_err(de::Error::custom)
+        let time: jiff::Timestamp = String::deserialize(deserializer)?.parse().map_err(de::Error::custom)?;
+        Ok(Self(SystemTime::from(time).max(UNIX_EPOCH)))
     }
 }
 

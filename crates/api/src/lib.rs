@@ -22,6 +22,8 @@ pub use self::fields::{Encoding, MAX_UNIX_ID, Time, Variables, milliseconds, nev
 
 /// The header of a reply that names the fields and query parameters which the daemon did not know.
 pub const IGNORED_FIELDS_HEADER: &str = "Execd-Ignored-Fields";
+/// `keep` or `strip`. It chooses the line endings of one request's output events.
+pub const LINE_ENDINGS_HEADER: &str = "execd-line-endings";
 pub const TOKEN_HEADER: &str = "X-EXECD-ACCESS-TOKEN";
 /// How the SDKs send their API key, which serves as the token when there is no control plane.
 pub const API_KEY_HEADER: &str = "OPEN-SANDBOX-API-KEY";

@@ -2,7 +2,6 @@
 
 pub const PING: &str = "/ping";
 pub const OPENAPI: &str = "/openapi.json";
-pub const ENDPOINT: &str = "/v1/sandboxes/{sandbox_id}/endpoints/{port}";
 pub const METRICS: &str = "/metrics";
 pub const METRICS_PROMETHEUS: &str = "/metrics/prometheus";
 pub const METRICS_WATCH: &str = "/metrics/watch";
@@ -29,6 +28,17 @@ pub const WATCH: &str = "/v1/isolated/session/{session_id}/watch";
 pub const NETWORK: &str = "/v1/isolated/session/{session_id}/network";
 pub const NETWORK_DENIED: &str = "/v1/isolated/session/{session_id}/network/denied";
 pub const SESSION_PROXY: &str = "/v1/isolated/session/{session_id}/proxy/{port}/{rest}";
+
+pub const SANDBOXES: &str = "/v1/sandboxes";
+pub const SANDBOX: &str = "/v1/sandboxes/{sandbox_id}";
+pub const ENDPOINT: &str = "/v1/sandboxes/{sandbox_id}/endpoints/{port}";
+pub const SANDBOX_METADATA: &str = "/v1/sandboxes/{sandbox_id}/metadata";
+pub const RENEW: &str = "/v1/sandboxes/{sandbox_id}/renew-expiration";
+pub const PAUSE: &str = "/v1/sandboxes/{sandbox_id}/pause";
+pub const RESUME: &str = "/v1/sandboxes/{sandbox_id}/resume";
+pub const SANDBOX_POLICY: &str = "/v1/sandboxes/{sandbox_id}/networkpolicy";
+pub const SANDBOX_PROXY: &str = "/v1/sandboxes/{sandbox_id}/proxy/{port}/{rest}";
+pub const SDK_EVENTS: &str = "/v1/metrics/events";
 
 pub const IMAGES: &str = "/v1/images";
 pub const PULL_IMAGE: &str = "/v1/images/pull";
@@ -65,6 +75,11 @@ pub const CONTEXT: &str = "/code/contexts/{context_id}";
 pub const CREATE_TERMINAL: &str = "/pty";
 pub const TERMINAL: &str = "/pty/{terminal_id}";
 pub const TERMINAL_SOCKET: &str = "/pty/{terminal_id}/ws";
+
+/// Whether `path` belongs to OpenSandbox's lifecycle API.
+pub fn is_lifecycle(path: &str) -> bool {
+    [SANDBOXES, "/v1/snapshots", SDK_EVENTS].iter().any(|start| path.starts_with(start))
+}
 
 /// The name in a segment of the form `{name}`.
 pub fn parameter_name(segment: &str) -> Option<&str> {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use execd_sys::fs::{View, stat};
-use execd_sys::process::{FILE_CAPABILITIES, Identity, SubordinateIds};
+use execd_sys::process::{Environment, FILE_CAPABILITIES, Identity, SubordinateIds};
 use rustix::fs::{OFlags, PROC_SUPER_MAGIC, ResolveFlags, fstatfs};
 use rustix::process::{Gid, getegid, geteuid, getgroups};
 use rustix::thread::CapabilitySet;
@@ -25,6 +25,8 @@ pub struct Sandboxed {
     pub has_own_accounts: bool,
     /// Where relative paths start.
     pub workspace: PathBuf,
+    /// With these, `~` and `$NAME` in a path are expanded.
+    pub variables: Option<Environment>,
     pub identity: Identity,
     pub groups: Vec<u32>,
     /// Set if the session's ids are those of this user namespace.

@@ -21,11 +21,16 @@ impl FileOps {
             let rule = format!("must have no NUL and at most {MAX_PATH_BYTES} bytes");
             return Err(Error::Invalid(format!("the path {given:?} {rule}")));
         }
-        let variable = |name: &OsStr| std::env::var_os(name);
+        let expand = |variable: &dyn Fn(&OsStr) -> Option<OsString>| {
+            expand_home(expand_variables(given, variable).into(), variable("HOME".as_ref()))
+        };
         let path = match &self.resolver {
-            Resolver::Host => expand_home(expand_variables(given, variable).into(), std::env::var_os("HOME")),
+            Resolver::Host => expand(&|name| std::env::var_os(name)),
             Resolver::Identity { home } => expand_home(given.into(), Some(home.into())),
-            Resolver::Session(_) => given.into(),
+            Resolver::Session(confinement) => match &confinement.sandbox.variables {
+                Some(variables) => expand(&|name| variables.get(name).cloned()),
+                None => given.into(),
+            },
         };
         // Otherwise an empty string in a client would name, and could delete, the starting directory.
         if path.as_os_str().is_empty() {

@@ -20,7 +20,7 @@ mod script;
 mod shell;
 mod spool;
 
-pub use self::executor::{HostShellExecutor, ShellExecutor};
+pub use self::executor::{HostSpool, ShellExecutor, ShellGroup};
 pub use self::lease::{LeaseEnd, LeaseId, MainShell, ReturnedShell, ShellLease};
 pub use self::output::{Ending, Outcome, Output, OutputEvent, StopReason};
 pub use self::run::{RunHooks, StopSignal};

@@ -18,7 +18,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use crate::driver::{Dialect, Driver, Order};
-use crate::executor::ShellExecutor;
+use crate::executor::{ShellExecutor, ShellGroup};
 use crate::output::{Ending, Outcome, Output};
 use crate::plain_code::Definitions;
 use crate::saved_state::{SavedState, StartEnv};
@@ -42,7 +42,16 @@ pub struct Launcher<E: ShellExecutor = Sandbox> {
     pub env: Vec<(OsString, OsString)>,
     /// A copy of `env` that all saved states share.
     start_env: OnceLock<StartEnv>,
-    serials: AtomicU64,
+    /// Shared by all launchers whose shells use the same spool.
+    serials: Arc<AtomicU64>,
+}
+
+impl Launcher {
+    /// Starts another group of shells in the same sandbox.
+    pub fn for_group(&self, env: Vec<(OsString, OsString)>) -> Launcher<ShellGroup> {
+        let group = ShellGroup::in_sandbox(self.executor.clone());
+        Launcher { serials: self.serials.clone(), ..Launcher::new(group, self.program.clone(), env) }
+    }
 }
 
 impl<E: ShellExecutor> Launcher<E> {
@@ -52,7 +61,7 @@ impl<E: ShellExecutor> Launcher<E> {
             program,
             env,
             start_env: OnceLock::new(),
-            serials: AtomicU64::new(0),
+            serials: Arc::default(),
         }
     }
 

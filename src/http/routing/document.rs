@@ -17,6 +17,9 @@ ignored unless the schema forbids them. An empty query value counts as omitted. 
 An event stream is a series of JSON objects, each on one line and followed by a blank line. With
 `sse=standard` they come in `id:` and `data:` frames. A stream's schema describes one such frame.
 
+Each sandbox serves `/ping`, `/metrics`, `/proxy` and the routes for files, commands, code and
+terminals below `/v1/sandboxes/{sandbox_id}/proxy/44772`.
+
 An unknown path gives 404 `NOT_FOUND`, and an unknown method 405 `METHOD_NOT_ALLOWED`.
 
 Past `max_connections`, or with no descriptors left, a new connection gets 429 for all but `/ping`
@@ -26,14 +29,15 @@ A body past `bodies_total_max_bytes` gets 429, as does a stream or a large reply
 Headers that take longer than `header_timeout` get 408.
 ";
 
-const TAGS: [(&str, &str); 9] = [
+const TAGS: [(&str, &str); 10] = [
     ("daemon", "The daemon and its host"),
     ("sessions", "Isolated sessions and their runs"),
     ("layers", "A session's changes: diff, commit, checkpoints and forks"),
     ("images", "Stored images, and their way to and from archives and registries"),
     ("networks", "A session's private network: its egress policy, and its servers"),
+    ("sandboxes", "OpenSandbox's lifecycle API"),
     ("files", "Files of the host, of a chosen identity or of a session"),
-    ("commands", "Commands and shells on the host, with no isolation"),
+    ("commands", "Commands and shells on the host, with no isolation, or in a sandbox"),
     ("code", "Jupyter kernels and SQL"),
     ("terminals", "Shells over a WebSocket"),
 ];
@@ -43,6 +47,7 @@ pub fn document(groups: &[Group]) -> Value {
     let mut items = json!({
         paths::PROXY: proxy_item(paths::PROXY, "proxy", "daemon"),
         paths::SESSION_PROXY: proxy_item(paths::SESSION_PROXY, "proxyToSession", "networks"),
+        paths::SANDBOX_PROXY: proxy_item(paths::SANDBOX_PROXY, "proxyToSandbox", "sandboxes"),
     });
     for group in groups {
         for route in &group.routes {

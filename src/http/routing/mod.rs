@@ -84,11 +84,25 @@ pub struct Group {
     id_suffix: &'static str,
     describe: Describe,
     routes: Vec<Route>,
+    serves_sandboxes: bool,
 }
 
 impl Group {
     pub fn new(tag: &'static str, routes: Vec<Route>) -> Self {
-        Self { tag, prefix: "", id_suffix: "", describe: |operation| operation, routes }
+        Self {
+            tag,
+            prefix: "",
+            id_suffix: "",
+            describe: |operation| operation,
+            routes,
+            serves_sandboxes: false,
+        }
+    }
+
+    /// Also serves the routes at each sandbox's API endpoint, to anyone who has that sandbox's token. So their
+    /// handlers must reach nothing outside the request's scope.
+    pub fn also_in_sandboxes(self) -> Self {
+        Self { serves_sandboxes: true, ..self }
     }
 
     /// Puts `prefix` before each path, and `id_suffix` after each operation's id.

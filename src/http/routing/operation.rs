@@ -1,6 +1,6 @@
 //! Builds the OpenAPI description of one route. The schemas come from the types in `execd_api`.
 
-use execd_api::ErrorBody;
+use execd_api::{ErrorBody, LINE_ENDINGS_HEADER};
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Value, json};
 
@@ -107,6 +107,14 @@ impl Operation {
 
     pub fn sse(self) -> Self {
         self.query_with("sse", "Frames the events for a generic SSE client", json!({ "enum": ["standard"] }))
+    }
+
+    pub fn line_endings(self) -> Self {
+        let text = "Whether output events keep their line endings. It wins over the sandbox's choice and the daemon's";
+        let schema = json!({ "enum": ["keep", "strip", ""] });
+        self.parameter(
+            json!({ "name": LINE_ENDINGS_HEADER, "in": "header", "description": text, "schema": schema }),
+        )
     }
 
     pub fn cursor(self) -> Self {

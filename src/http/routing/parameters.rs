@@ -63,7 +63,7 @@ pub fn describe(pattern: &str) -> Value {
         parameter["schema"] = match name {
             "port" => json!({ "type": "integer", "minimum": 0, "maximum": u16::MAX }),
             "uid" | "gid" => json!({ "type": "integer", "minimum": 0, "maximum": MAX_UNIX_ID }),
-            "sandbox_id" => json!({ "enum": ["local"] }),
+            "sandbox_id" => json!({ "type": "string", "examples": ["local"] }),
             _ => json!({ "type": "string" }),
         };
         if name == "rest" {

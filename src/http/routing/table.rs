@@ -15,6 +15,7 @@ use warp::reply::{Response, with_header};
 
 use super::parameters::{self, Params};
 use super::{Describe, Group, Operation};
+use crate::http::endpoints::unsupported;
 use crate::http::error::ApiError;
 use crate::http::request::IgnoredFields;
 
@@ -24,6 +25,7 @@ pub struct Table(Vec<TableEntry>);
 pub struct TableEntry {
     method: Method,
     pattern: &'static str,
+    serves_sandboxes: bool,
     filter: BoxedFilter<(Response,)>,
     /// The group's description and the route's.
     describe: [Describe; 2],
@@ -37,34 +39,38 @@ pub struct TableEntry {
 impl Table {
     /// The strings that it makes are never freed, so make only one.
     pub fn new(groups: Vec<Group>) -> Self {
-        let entries = groups.into_iter().flat_map(|Group { prefix, routes, describe, .. }| {
-            routes.into_iter().map(move |route| {
-                let pattern = [prefix, route.path].concat().leak();
-                TableEntry {
-                    method: route.method,
-                    label: parameters::label(pattern).leak(),
-                    pattern,
-                    filter: route.filter,
-                    describe: [describe, route.describe],
-                    query_names: OnceLock::new(),
-                    file_operation: route.file_operation,
-                }
-            })
-        });
+        let entries =
+            groups.into_iter().flat_map(|Group { prefix, routes, describe, serves_sandboxes, .. }| {
+                routes.into_iter().map(move |route| {
+                    let pattern = [prefix, route.path].concat().leak();
+                    TableEntry {
+                        method: route.method,
+                        label: parameters::label(pattern).leak(),
+                        pattern,
+                        serves_sandboxes,
+                        filter: route.filter,
+                        describe: [describe, route.describe],
+                        query_names: OnceLock::new(),
+                        file_operation: route.file_operation,
+                    }
+                })
+            });
         Self(entries.collect())
     }
 
-    pub fn find(&self, method: &Method, path: &str) -> Option<&TableEntry> {
-        self.0.iter().find(|entry| entry.method == method && parameters::matches(entry.pattern, path))
+    pub fn find(&self, method: &Method, path: &str, is_in_sandbox: bool) -> Option<&TableEntry> {
+        let mut served = self.0.iter().filter(|entry| entry.serves_sandboxes || !is_in_sandbox);
+        served.find(|entry| entry.method == method && parameters::matches(entry.pattern, path))
     }
 
     /// The reply to a request for which `find` has no route.
-    pub fn unmatched(&self, path: &str) -> Response {
+    pub fn unmatched(&self, path: &str, is_in_sandbox: bool) -> Response {
         let methods = [Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE];
-        let allowed = methods.iter().filter(|method| self.find(method, path).is_some());
+        let allowed = methods.iter().filter(|method| self.find(method, path, is_in_sandbox).is_some());
         let allowed = Vec::from_iter(allowed.map(Method::as_str)).join(", ");
         if allowed.is_empty() {
-            return ApiError::of(ErrorCode::NotFound, "there is no such route").into_response();
+            let missing = || ApiError::of(ErrorCode::NotFound, "there is no such route");
+            return unsupported(path, is_in_sandbox).unwrap_or_else(missing).into_response();
         }
         let error = ApiError::of(ErrorCode::MethodNotAllowed, "this route takes another method");
         with_header(error, ALLOW, allowed).into_response()

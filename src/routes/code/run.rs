@@ -1,19 +1,16 @@
 //! Running code, and streaming what it gives.
 
-use std::sync::Arc;
-
 use execd_api::code::{CodeRequest, ContextChoice};
 use execd_api::{Event, Failure, Output, milliseconds};
 use execd_interpreters::CodeEvent;
 use futures_util::stream;
 
-use crate::App;
 use crate::http::events::{Frames, pinged_stream};
 use crate::http::request::{Body, Query};
 use crate::http::{Answer, ApiError};
-use crate::routes::command;
+use crate::routes::{Scoped, command};
 
-pub async fn start(query: Query, body: Body, app: Arc<App>) -> Answer {
+pub async fn start(query: Query, body: Body, app: Scoped) -> Answer {
     let CodeRequest { code, context } = body.json()?;
     let frames = Frames::for_query(&query)?;
     if code.is_empty() {
@@ -24,9 +21,9 @@ pub async fn start(query: Query, body: Body, app: Arc<App>) -> Answer {
         (language @ ("" | "command" | "background-command"), _) => {
             return command::run(code, language == "background-command", &query, &app).await;
         }
-        ("sql", _) => app.interpreter.run_sql(code)?,
-        (_, Some(id)) => app.interpreter.get(&id).ok_or_else(|| unknown(&id))?.run(code),
-        (language, None) => app.interpreter.default_context(language).await?.run(code),
+        ("sql", _) => app.interpreter().await?.run_sql(code)?,
+        (_, Some(id)) => app.interpreter().await?.get(&id).ok_or_else(|| unknown(&id))?.run(code),
+        (language, None) => app.interpreter().await?.default_context(language).await?.run(code),
     };
     let init = Event::init(&execution.id);
     let events = stream::unfold(execution, |mut execution| async {

@@ -1,4 +1,4 @@
-//! `/command` and `/session`: commands on the host, with no isolation.
+//! `/command` and `/session`: commands on the host, with no isolation, or in a sandbox.
 
 mod shell;
 
@@ -18,7 +18,7 @@ use warp::reply::Response;
 use warp::{Filter, Reply};
 
 pub use self::shell::routes as shell_routes;
-use super::{body, outcome, with};
+use super::{Scoped, body, outcome, scoped};
 use crate::App;
 use crate::http::events::{EventId, Frames, OutputEncoder, OutputSource, event_stream, output_stream};
 use crate::http::request::{Body, Query, query};
@@ -30,9 +30,10 @@ pub fn routes(app: &Arc<App>) -> Group {
     const UNKNOWN: &str = "There is no such command";
     let id = || param("command_id");
     let routes = vec![
-        Route::post(paths::COMMAND, query().and(body(app)).and(with(app)).then(start), |doc| {
+        Route::post(paths::COMMAND, query().and(body(app)).and(scoped(app)).then(start), |doc| {
             doc.id("runCommand")
-                .summary("Run a command on the host")
+                .summary("Run a command")
+                .line_endings()
                 .description("Hanging up stops nothing, and the stream can be resumed.")
                 .sse()
                 .body::<CommandRequest>()
@@ -40,7 +41,7 @@ pub fn routes(app: &Arc<App>) -> Group {
                 .status(429, "There are `max_commands` running commands")
                 .status(500, "I/O failed")
         }),
-        Route::get(paths::COMMAND, query().and(with(app)).map(list), |doc| {
+        Route::get(paths::COMMAND, query().and(scoped(app)).map(list), |doc| {
             let limit = json!({ "type": "integer", "minimum": 0, "default": DEFAULT_LIST_LIMIT });
             doc.id("listCommands")
                 .summary("List the commands")
@@ -49,7 +50,7 @@ pub fn routes(app: &Arc<App>) -> Group {
                 .json::<CommandList>(200, "Newest first")
                 .status(400, "A parameter is malformed")
         }),
-        Route::delete(paths::COMMAND, query().and(with(app)).then(interrupt), |doc| {
+        Route::delete(paths::COMMAND, query().and(scoped(app)).then(interrupt), |doc| {
             doc.id("interruptCommand")
                 .summary("Interrupt a command, or delete a shell session")
                 .required_query("id", "The `text` of the `init` event")
@@ -57,13 +58,13 @@ pub fn routes(app: &Arc<App>) -> Group {
                 .status(400, "There is no `id`")
                 .status(500, "The id is unknown, or the command has finished")
         }),
-        Route::get(paths::COMMAND_STATUS, id().and(with(app)).map(status), |doc| {
+        Route::get(paths::COMMAND_STATUS, id().and(scoped(app)).map(status), |doc| {
             doc.id("getCommand")
                 .summary("Get a command's status")
                 .json::<CommandStatus>(200, "The status")
                 .status(404, UNKNOWN)
         }),
-        Route::get(paths::COMMAND_LOGS, id().and(query()).and(with(app)).map(logs), |doc| {
+        Route::get(paths::COMMAND_LOGS, id().and(query()).and(scoped(app)).map(logs), |doc| {
             doc.id("getCommandLogs")
                 .summary("Read a background command's output")
                 .cursor()
@@ -73,13 +74,14 @@ pub fn routes(app: &Arc<App>) -> Group {
         }),
         Route::get(
             paths::COMMAND_EVENTS,
-            id().and(query()).and(headers_cloned()).and(with(app)).map(resume),
+            id().and(query()).and(headers_cloned()).and(scoped(app)).map(resume),
             |doc| {
                 doc.id("followCommand")
                     .summary("Follow a command's stream, or resume it")
                     .query::<String>("after", "The last `event_id` received")
                     .header("Last-Event-ID", "The same. It wins")
                     .query::<Encoding>("encoding", "")
+                    .line_endings()
                     .sse()
                     .events::<Timestamped<Event>>(200, "The rest, with no loss and no repeat")
                     .status(204, "That was the last event")
@@ -89,7 +91,7 @@ pub fn routes(app: &Arc<App>) -> Group {
             },
         ),
     ];
-    Group::new("commands", routes)
+    Group::new("commands", routes).also_in_sandboxes()
 }
 
 fn timeout(milliseconds: u64) -> Duration {
@@ -102,12 +104,12 @@ impl OutputSource for OutputReader {
     }
 }
 
-async fn start(query: Query, body: Body, app: Arc<App>) -> Answer {
+async fn start(query: Query, body: Body, app: Scoped) -> Answer {
     run_request(body.json()?, &query, &app).await
 }
 
 /// Answers as `POST /command` does for a body with only these two fields.
-pub async fn run(command: String, background: bool, query: &Query, app: &App) -> Answer {
+pub async fn run(command: String, background: bool, query: &Query, app: &Scoped) -> Answer {
     run_request(
         CommandRequest { command: Some(command), background: Some(background), ..CommandRequest::default() },
         query,
@@ -116,8 +118,8 @@ pub async fn run(command: String, background: bool, query: &Query, app: &App) ->
     .await
 }
 
-async fn run_request(fields: CommandRequest, query: &Query, app: &App) -> Answer {
-    let mut frames = Frames::for_query(query)?;
+async fn run_request(fields: CommandRequest, query: &Query, app: &Scoped) -> Answer {
+    let mut encoder = app.encoder(Frames::for_query(query)?, fields.encoding)?;
     let invocation = match (fields.command, fields.argv) {
         (Some(code), None) => Invocation::Shell(code),
         (None, Some(words)) => Invocation::Argv(words),
@@ -134,15 +136,14 @@ async fn run_request(fields: CommandRequest, query: &Query, app: &App) -> Answer
         timeout: timeout(fields.timeout.unwrap_or(0)),
         background: fields.background == Some(true),
     };
-    let (command, follower) = app.commands.run(request).await?;
-    let init = init_event(&mut frames, &command);
+    let (command, follower) = app.commands.run(&app.scope, request).await?;
+    let frames = &mut encoder.frames;
+    let init = init_event(frames, &command);
     if command.background && command.start_failure.is_none() {
         frames.write(&init);
         frames.write(&outcome::background_event(&command));
         return Ok(event_stream(stream::iter([frames.take()])));
     }
-    let encoder =
-        OutputEncoder::new(frames, fields.encoding.unwrap_or_default(), app.settings.get().line_endings);
     Ok(follow(Some(init), command, follower, encoder))
 }
 
@@ -162,16 +163,15 @@ fn follow(
 }
 
 /// In OpenSandbox the status for an unknown id differs by route, so the caller gives the `error`.
-fn find(id: &str, app: &App, error: fn(String) -> ApiError) -> Result<Arc<Command>, ApiError> {
-    app.commands.command(id).ok_or_else(|| error(format!("command {id} not found")))
+fn find(id: &str, app: &Scoped, error: fn(String) -> ApiError) -> Result<Arc<Command>, ApiError> {
+    app.commands.command(&app.scope, id).ok_or_else(|| error(format!("command {id} not found")))
 }
 
-fn resume(id: String, query: Query, headers: HeaderMap, app: Arc<App>) -> Answer {
+fn resume(id: String, query: Query, headers: HeaderMap, app: Scoped) -> Answer {
     let command = find(&id, &app, ApiError::unknown_command)?;
     let mut frames = Frames::for_query(&query)?;
     let encoding = query.get("encoding").map(|name| serde_json::from_value(name.into())).transpose();
-    let encoding =
-        encoding.map_err(|error| ApiError::invalid(format!("encoding: {error}")))?.unwrap_or_default();
+    let encoding = encoding.map_err(|error| ApiError::invalid(format!("encoding: {error}")))?;
     // The header wins: an SSE client that reconnects sends it with the URL that it began with.
     let from_header = headers.get("last-event-id").map(|value| String::from_utf8_lossy(value.as_bytes()));
     let after = from_header.as_deref().filter(|text| !text.is_empty()).or(query.get("after"));
@@ -193,16 +193,16 @@ fn resume(id: String, query: Query, headers: HeaderMap, app: Arc<App>) -> Answer
             ApiError::of(ErrorCode::OutputExpired, "the output after that event is no longer kept")
         }
     })?;
-    Ok(follow(init, command, follower, OutputEncoder::new(frames, encoding, app.settings.get().line_endings)))
+    Ok(follow(init, command, follower, app.encoder(frames, encoding)?))
 }
 
 /// Interrupts the command, or deletes the shell session, that `?id=` names.
-pub async fn interrupt(query: Query, app: Arc<App>) -> Answer {
+pub async fn interrupt(query: Query, app: Scoped) -> Answer {
     let id = query.required("id")?;
-    if let Some(interrupted) = app.interpreter.interrupt(id).await {
+    if let Some(interrupted) = app.interpreter().await?.interrupt(id).await {
         return interrupted.map_err(Into::into).and_then(|()| done());
     }
-    match (app.commands.command(id), app.commands.session(id)) {
+    match (app.commands.command(&app.scope, id), app.commands.session(&app.scope, id)) {
         (Some(command), _) if command.outcome().is_none() => command.interrupt().await,
         (Some(_), _) => return Err(ApiError::runtime(format!("command {id} is not running"))),
         (None, Some(session)) => session.delete().await,
@@ -213,22 +213,22 @@ pub async fn interrupt(query: Query, app: Arc<App>) -> Answer {
     done()
 }
 
-fn status(id: String, app: Arc<App>) -> Answer {
+fn status(id: String, app: Scoped) -> Answer {
     let command = find(&id, &app, ApiError::unknown_command)?;
     Ok(json_reply(StatusCode::OK, &outcome::command_status(&command)))
 }
 
-fn list(query: Query, app: Arc<App>) -> Answer {
+fn list(query: Query, app: Scoped) -> Answer {
     let running: Option<bool> = query.parse("running", "true or false")?;
     let limit = query.parse("limit", "a count of 0 or more")?.unwrap_or(DEFAULT_LIST_LIMIT);
-    let commands = app.commands.list();
+    let commands = app.commands.list(&app.scope);
     let statuses = commands.iter().map(|command| outcome::command_status(command));
     let chosen =
         statuses.filter(|status| running.is_none_or(|wanted| status.running == wanted)).take(limit).collect();
     Ok(json_reply(StatusCode::OK, &CommandList { commands: chosen }))
 }
 
-fn logs(id: String, query: Query, app: Arc<App>) -> Answer {
+fn logs(id: String, query: Query, app: Scoped) -> Answer {
     let cursor = query.parse("cursor", "a byte offset of 0 or more")?.unwrap_or(0);
     let log = find(&id, &app, ApiError::invalid)?.log();
     let log = log.ok_or_else(|| ApiError::invalid(format!("command {id} is not a background command")))?;

@@ -26,10 +26,11 @@ const MISSING: &str = "There is no such file, or no such session";
 pub fn routes(app: &Arc<App>) -> Vec<Group> {
     let rows = [listing_routes(app), transfer_routes(app), edit_routes(app)].concat();
     vec![
-        Group::new("files", rows.clone()).describe(common_errors),
+        Group::new("files", rows.clone()).describe(common_errors).also_in_sandboxes(),
         Group::new("files", rows.clone())
             .under(paths::IDENTITY, "AsIdentity")
-            .describe(|doc| common_errors(doc).status(503, "The daemon cannot take that identity")),
+            .describe(|doc| common_errors(doc).status(503, "The daemon cannot take that identity"))
+            .also_in_sandboxes(),
         Group::new("files", rows).under(paths::SESSION, "InSession").describe(|doc| {
             common_errors(doc)
                 .status(403, "The mount is read-only, or the daemon refuses the caller")

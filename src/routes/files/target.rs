@@ -6,7 +6,7 @@ use std::sync::Arc;
 use execd_actors::host_writes;
 use execd_api::MAX_UNIX_ID;
 use execd_budget::BodyCharge;
-use execd_files::{FileOps, FsTarget};
+use execd_files::FileOps;
 use hyper::Method;
 use warp::Filter;
 use warp::filters::BoxedFilter;
@@ -14,7 +14,7 @@ use warp::filters::BoxedFilter;
 use crate::App;
 use crate::http::transfer::ResponseWriter;
 use crate::http::{Answer, ApiError, Params, params};
-use crate::routes::with;
+use crate::routes::{Scoped, scoped};
 
 /// What the path has before `/files` or `/directories`.
 pub enum Prefix {
@@ -28,7 +28,7 @@ pub struct Target {
     pub prefix: Prefix,
     /// Whether the request may change files.
     writes: bool,
-    pub app: Arc<App>,
+    pub app: Scoped,
 }
 
 pub fn target(app: &Arc<App>) -> BoxedFilter<(Target,)> {
@@ -39,7 +39,7 @@ pub fn target(app: &Arc<App>) -> BoxedFilter<(Target,)> {
             _ => Prefix::None,
         });
     let writes = warp::method().map(|method: Method| !method.is_safe());
-    prefix.and(writes).and(with(app)).map(|prefix, writes, app| Target { prefix, writes, app }).boxed()
+    prefix.and(writes).and(scoped(app)).map(|prefix, writes, app| Target { prefix, writes, app }).boxed()
 }
 
 impl Target {
@@ -48,10 +48,12 @@ impl Target {
         self,
         work: impl FnOnce(&FileOps, &mut ResponseWriter) -> Answer + Send + 'static,
     ) -> Answer {
-        let mut session = None;
+        let mut session = self.app.scope.session().cloned();
         let fs_target = match &self.prefix {
-            Prefix::None => FsTarget::Host,
-            Prefix::Identity(uid, gid) => FsTarget::Identity { uid: id("uid", uid)?, gid: id("gid", gid)? },
+            Prefix::None => self.app.scope.files(None).await?,
+            Prefix::Identity(uid, gid) => {
+                self.app.scope.files(Some((id("uid", uid)?, id("gid", gid)?))).await?
+            }
             Prefix::Session(id) => session.insert(self.app.sessions.get(id)?).files().await?,
         };
         let (mut writer, answer) =

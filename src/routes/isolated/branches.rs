@@ -58,7 +58,9 @@ pub async fn fork(id: String, body: Body, app: Arc<App>) -> Answer {
         return Err(ApiError::invalid("count must be at least 1"));
     }
     let spec = spec::for_fork(&parent.present_spec(), &request, &app.settings.get())?;
-    let forks = app.sessions.fork(parent, spec, request.checkpoint_id, request.count.unwrap_or(1)).await?;
+    let forks =
+        app.sessions.fork(parent.clone(), spec, request.checkpoint_id, request.count.unwrap_or(1)).await?;
+    app.sandboxes.adopt_forks(parent.id(), &forks);
     let sessions = forks.iter().map(describe).collect();
     Ok(sorted_json_reply(StatusCode::CREATED, &api::Forks { sessions }))
 }

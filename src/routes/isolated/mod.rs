@@ -16,7 +16,7 @@ use execd_api::{Event, Timestamped, isolated as api, paths};
 use serde_json::json;
 use warp::Filter;
 
-use super::{body, with};
+use super::{body, scoped, with};
 use crate::App;
 use crate::http::request::query;
 use crate::http::{Group, Operation, Route, param};
@@ -106,11 +106,12 @@ fn session_routes(app: &Arc<App>) -> Vec<Route> {
 }
 
 fn run_routes(app: &Arc<App>) -> Vec<Route> {
-    let start = param("session_id").and(query()).and(body(app)).and(with(app)).then(runs::start);
+    let start = param("session_id").and(query()).and(body(app)).and(scoped(app)).then(runs::start);
     let ids = || param("session_id").and(param("run_id"));
     vec![
         Route::post(paths::START_RUN, start, |doc| {
             doc.id("run")
+                .line_endings()
                 .summary("Run code in the session's shell")
                 .description(
                     "The directory, variables, functions and options carry over. Hanging up stops the run.",
@@ -124,9 +125,10 @@ fn run_routes(app: &Arc<App>) -> Vec<Route> {
                 .status(429, "There are `max_runs_per_session` or `max_runs` runs in progress")
                 .status(500, IO_FAILED)
         }),
-        Route::post(paths::RUN_ONCE, query().and(body(app)).and(with(app)).then(one_shot::run), |doc| {
+        Route::post(paths::RUN_ONCE, query().and(body(app)).and(scoped(app)).then(one_shot::run), |doc| {
             create_errors(doc)
                 .id("runOnce")
+                .line_endings()
                 .summary("Create a session, run code in it and destroy it")
                 .sse()
                 .body::<api::RunOnceRequest>()

@@ -1,7 +1,9 @@
-//! A session's egress policy, and what it has refused.
+//! The egress policy of a session or a sandbox, and what it has refused.
 
 use std::sync::Arc;
 
+use execd_actors::Session;
+use execd_api::lifecycle::PolicyStatus;
 use execd_api::network::{DenialList, NetworkPolicy, NetworkRule};
 use execd_api::paths;
 use execd_network::Change;
@@ -11,16 +13,16 @@ use warp::Filter;
 use super::{ENDED, IO_FAILED, NO_SESSION};
 use crate::App;
 use crate::http::request::{Body, Query, query};
-use crate::http::{Answer, ApiError, Group, Operation, Route, json_reply, param};
+use crate::http::{Answer, ApiError, Group, Operation, Params, Route, json_reply, param, params};
 use crate::routes::{body, with};
 
 pub fn routes(app: &Arc<App>) -> Group {
     let id = || param("session_id");
     let changing = |read: fn(Body) -> Result<Change, ApiError>| {
-        id().and(query()).and(body(app).map(read)).and(with(app)).then(change)
+        params().and(query()).and(body(app).map(read)).and(with(app)).then(change).boxed()
     };
     let routes = vec![
-        Route::get(paths::NETWORK, id().and(with(app)).map(get), |doc| {
+        Route::get(paths::NETWORK, params().and(with(app)).map(get), |doc| {
             doc.id("getNetwork").summary("Get the egress policy").json::<NetworkPolicy>(200, "The policy")
         }),
         Route::put(paths::NETWORK, changing(|body| body.json().map(Change::Replace)), |doc| {
@@ -47,6 +49,29 @@ pub fn routes(app: &Arc<App>) -> Group {
                 .summary("List the queries and connections that were refused")
                 .json::<DenialList>(200, "The last 256 that differ")
         }),
+        Route::get(paths::SANDBOX_POLICY, params().and(with(app)).map(get), |doc| {
+            doc.id("getSandboxPolicy")
+                .summary("Get a sandbox's egress policy")
+                .json::<PolicyStatus>(200, "The policy")
+        }),
+        Route::put(paths::SANDBOX_POLICY, changing(|body| body.json().map(Change::Replace)), |doc| {
+            describe_sandbox_change(doc)
+                .id("replaceSandboxPolicy")
+                .summary("Replace it")
+                .body::<NetworkPolicy>()
+        }),
+        Route::patch(paths::SANDBOX_POLICY, changing(|body| body.json().map(Change::Amend)), |doc| {
+            describe_sandbox_change(doc)
+                .id("amendSandboxPolicy")
+                .summary("Add rules to it")
+                .body::<Vec<NetworkRule>>()
+        }),
+        Route::delete(paths::SANDBOX_POLICY, changing(|body| body.json().map(Change::Remove)), |doc| {
+            describe_sandbox_change(doc)
+                .id("removeSandboxRules")
+                .summary("Remove rules from it")
+                .body::<Vec<String>>()
+        }),
     ];
     Group::new("networks", routes).describe(|doc| {
         doc.status(400, "The request is malformed, or the session has no `network`")
@@ -62,14 +87,33 @@ fn describe_change(doc: Operation) -> Operation {
         .status(500, IO_FAILED)
 }
 
-fn get(id: String, app: Arc<App>) -> Answer {
-    Ok(json_reply(StatusCode::OK, &app.sessions.get(&id)?.network_policy()?))
+fn describe_sandbox_change(doc: Operation) -> Operation {
+    describe_change(doc).json::<PolicyStatus>(200, "The new policy")
 }
 
-async fn change(id: String, query: Query, change: Result<Change, ApiError>, app: Arc<App>) -> Answer {
-    let session = app.sessions.get(&id)?;
+fn find(params: &Params, app: &App) -> Result<Session, ApiError> {
+    match params.get("sandbox_id") {
+        Some(id) => Ok(app.sandboxes.find(id).ok_or_else(|| ApiError::no_sandbox(id))?.created_session()?),
+        None => Ok(app.sessions.get(params.get("session_id").unwrap_or_default())?),
+    }
+}
+
+/// The lifecycle API wraps the policy in an object.
+fn policy_reply(params: &Params, policy: NetworkPolicy) -> Answer {
+    Ok(match params.get("sandbox_id") {
+        Some(_) => json_reply(StatusCode::OK, &PolicyStatus { policy }),
+        None => json_reply(StatusCode::OK, &policy),
+    })
+}
+
+fn get(params: Params, app: Arc<App>) -> Answer {
+    policy_reply(&params, find(&params, &app)?.network_policy()?)
+}
+
+async fn change(params: Params, query: Query, change: Result<Change, ApiError>, app: Arc<App>) -> Answer {
+    let session = find(&params, &app)?;
     let drop_established = query.parse("dropEstablished", "true or false")?.unwrap_or(false);
-    Ok(json_reply(StatusCode::OK, &session.change_network(change?, drop_established).await?))
+    policy_reply(&params, session.change_network(change?, drop_established).await?)
 }
 
 fn denied(id: String, app: Arc<App>) -> Answer {

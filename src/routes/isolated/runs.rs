@@ -9,9 +9,10 @@ use execd_shell::Script;
 use hyper::StatusCode;
 
 use crate::App;
-use crate::http::events::{Frames, OutputEncoder, output_stream};
+use crate::http::events::{Frames, output_stream};
 use crate::http::request::{Body, Query};
 use crate::http::{Answer, ApiError, done, json_reply, log_reply};
+use crate::routes::Scoped;
 use crate::routes::outcome::{run_error, run_event, run_report};
 
 pub const CURSOR_HEADER: &str = "EXECD-ISOLATED-TAIL-CURSOR";
@@ -32,11 +33,7 @@ pub fn run_request(request: api::RunRequest) -> Result<RunRequest, ApiError> {
     Ok(RunRequest { script, timeout: request.timeout_seconds.map(seconds) })
 }
 
-pub fn encoder_for(request: &api::RunRequest, frames: Frames, app: &App) -> OutputEncoder {
-    OutputEncoder::new(frames, request.encoding.unwrap_or_default(), app.settings.get().line_endings)
-}
-
-pub async fn start(id: String, query: Query, body: Body, app: Arc<App>) -> Answer {
+pub async fn start(id: String, query: Query, body: Body, app: Scoped) -> Answer {
     let session = app.sessions.get(&id)?;
     let request: api::RunRequest = body.json()?;
     let frames = Frames::for_query(&query)?;
@@ -44,7 +41,7 @@ pub async fn start(id: String, query: Query, body: Body, app: Arc<App>) -> Answe
         let run = session.run_in_background(run_request(request)?.script).await?;
         return Ok(json_reply(StatusCode::ACCEPTED, &run_status(&session, &run)));
     }
-    let encoder = encoder_for(&request, frames, &app);
+    let encoder = app.encoder(frames, request.encoding)?;
     let (run, output) = session.run(run_request(request)?).await?;
     Ok(output_stream(Event::init(run.id), output, encoder, move |outcome| run_event(&run, &outcome)))
 }

@@ -13,7 +13,7 @@ use hyper::StatusCode;
 use serde_json::json;
 use warp::Filter;
 
-use super::{body, with};
+use super::{Scoped, body, scoped};
 use crate::App;
 use crate::http::request::{Body, Query, query};
 use crate::http::websocket::{Handshake, handshake};
@@ -32,7 +32,7 @@ pub fn routes(app: &Arc<App>) -> Group {
     const UNKNOWN: &str = "There is no such terminal";
     let id = || param("terminal_id");
     let routes = vec![
-        Route::post(paths::CREATE_TERMINAL, body(app).and(with(app)).then(create), |doc| {
+        Route::post(paths::CREATE_TERMINAL, body(app).and(scoped(app)).then(create), |doc| {
             doc.id("createTerminal")
                 .summary("Create a terminal, on the host or in an isolated session")
                 .optional_body::<TerminalRequest>()
@@ -43,13 +43,13 @@ pub fn routes(app: &Arc<App>) -> Group {
                 .status(500, "I/O failed")
                 .status(503, "A session is named, and this host has no isolation")
         }),
-        Route::get(paths::TERMINAL, id().and(with(app)).map(status), |doc| {
+        Route::get(paths::TERMINAL, id().and(scoped(app)).map(status), |doc| {
             doc.id("getTerminal")
                 .summary("Describe a terminal")
                 .json::<TerminalStatus>(200, "The terminal")
                 .status(404, UNKNOWN)
         }),
-        Route::delete(paths::TERMINAL, id().and(with(app)).then(remove), |doc| {
+        Route::delete(paths::TERMINAL, id().and(scoped(app)).then(remove), |doc| {
             doc.id("deleteTerminal")
                 .summary("Kill a terminal's shell and foreground job, and hang up on its other jobs")
                 .status(200, "It is gone")
@@ -57,7 +57,7 @@ pub fn routes(app: &Arc<App>) -> Group {
         }),
         Route::get(
             paths::TERMINAL_SOCKET,
-            id().and(query()).and(handshake()).and(with(app)).then(connect),
+            id().and(query()).and(handshake()).and(scoped(app)).then(connect),
             |doc| {
                 let flag = json!({ "enum": ["0", "1", "false", "true"] });
                 doc.id("connectToTerminal")
@@ -75,13 +75,19 @@ pub fn routes(app: &Arc<App>) -> Group {
             },
         ),
     ];
-    Group::new("terminals", routes)
+    Group::new("terminals", routes).also_in_sandboxes()
 }
 
-async fn create(body: Body, app: Arc<App>) -> Answer {
+async fn create(body: Body, app: Scoped) -> Answer {
     let fields: TerminalRequest = body.json()?;
-    // Even an empty id is looked up: a client's slip must not put its shell on the host.
-    let session = fields.isolated_session_id.map(|id| app.sessions.get(&id)).transpose()?;
+    let session = match (app.scope.session(), fields.isolated_session_id) {
+        (Some(_), Some(_)) => {
+            return Err(ApiError::invalid("isolated_session_id is not supported in a sandbox"));
+        }
+        (Some(own), None) => Some(own.clone()),
+        // Even an empty id is looked up: a client's slip must not put its shell on the host.
+        (None, id) => id.map(|id| app.sessions.get(&id)).transpose()?,
+    };
     let request = terminal::TerminalRequest {
         cwd: fields.cwd.filter(|cwd| !cwd.is_empty()),
         command: fields.command.filter(|command| !command.is_empty()),
@@ -91,12 +97,13 @@ async fn create(body: Body, app: Arc<App>) -> Answer {
     Ok(json_reply(StatusCode::CREATED, &Created { session_id: terminal.id }))
 }
 
-fn find(app: &App, id: &str) -> Result<Terminal, ApiError> {
+fn find(app: &Scoped, id: &str) -> Result<Terminal, ApiError> {
     let missing = || ApiError::of(ErrorCode::ContextNotFound, format!("there is no terminal {id}"));
-    app.terminals.get(id).ok_or_else(missing)
+    let is_in_scope = |terminal: &Terminal| app.scope.id().is_none_or(|id| terminal.session_id == Some(id));
+    app.terminals.get(id).filter(is_in_scope).ok_or_else(missing)
 }
 
-fn status(id: String, app: Arc<App>) -> Answer {
+fn status(id: String, app: Scoped) -> Answer {
     let terminal = find(&app, &id)?;
     let status = TerminalStatus {
         isolated_session_id: terminal.session_id,
@@ -107,7 +114,7 @@ fn status(id: String, app: Arc<App>) -> Answer {
     Ok(json_reply(StatusCode::OK, &status))
 }
 
-async fn remove(id: String, app: Arc<App>) -> Answer {
+async fn remove(id: String, app: Scoped) -> Answer {
     find(&app, &id)?.delete().await;
     done()
 }
@@ -131,7 +138,7 @@ fn role(query: &Query) -> Result<Role, ApiError> {
     }
 }
 
-async fn connect(id: String, query: Query, handshake: Handshake, app: Arc<App>) -> Answer {
+async fn connect(id: String, query: Query, handshake: Handshake, app: Scoped) -> Answer {
     let terminal = find(&app, &id)?;
     let role = role(&query)?;
     let since = query.get("since").and_then(|since| since.parse().ok()).unwrap_or(0);

@@ -40,8 +40,14 @@ pub struct Terminal<'a> {
 impl Daemon {
     #[track_caller]
     pub fn terminal(&self, body: Value) -> Terminal<'_> {
-        let created = self.post("/pty", body).json(201);
-        Terminal { daemon: self, url: format!("/pty/{}", created["session_id"].as_str().unwrap()) }
+        self.terminal_at("", body)
+    }
+
+    /// `prefix` is that of a sandbox's endpoint.
+    #[track_caller]
+    pub fn terminal_at(&self, prefix: &str, body: Value) -> Terminal<'_> {
+        let created = self.post(&format!("{prefix}/pty"), body).json(201);
+        Terminal { daemon: self, url: format!("{prefix}/pty/{}", created["session_id"].as_str().unwrap()) }
     }
 
     /// The socket and the reply to its handshake, or else the refusal.

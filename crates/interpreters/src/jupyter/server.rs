@@ -1,12 +1,15 @@
 //! The Jupyter server's REST API.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use execd_conf::LiveSettings;
 use execd_http_client::{Client, upgraded_socket};
+use execd_sys::process::Executor;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::header::{AUTHORIZATION, CONNECTION, HOST, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
 use hyper::{Method, Request, StatusCode, Uri};
@@ -44,24 +47,46 @@ pub struct Jupyter {
 }
 
 impl Jupyter {
+    /// The server that the daemon's settings name.
     pub fn new(live: LiveSettings) -> Result<Self, Fault> {
         let settings = live.get();
-        let unset = |name| Fault::Jupyter(format!("no Jupyter server is configured: {name} is not set"));
-        let host = settings.jupyter_host.as_deref().map(str::trim).filter(|host| !host.is_empty());
-        let host = host.ok_or_else(|| unset("jupyter_host"))?;
+        let url = parse_host(settings.jupyter_host.as_deref(), "jupyter_host")?;
         let token = settings.jupyter_token.expose().ok_or_else(|| unset("jupyter_token"))?;
-        let invalid = || Fault::Jupyter("jupyter_host is not a URL such as http://127.0.0.1:8888".into());
-        let url = if host.contains("://") { host.into() } else { format!("http://{host}") };
-        let url: Uri =
-            url.parse().ok().filter(|url: &Uri| url.scheme_str() == Some("http")).ok_or_else(invalid)?;
-        Ok(Self {
-            http: Client::unpooled(),
-            address: format!("{}:{}", url.host().ok_or_else(invalid)?, url.port_u16().unwrap_or(80)),
+        Ok(Self::at(Client::unpooled(), &url, token, live))
+    }
+
+    /// The server on a sandbox's loopback that its `variable`s name.
+    pub fn in_sandbox(
+        live: LiveSettings,
+        executor: Arc<dyn Executor>,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Self, Fault> {
+        let url = parse_host(variable("JUPYTER_HOST").as_deref(), "the sandbox's JUPYTER_HOST")?;
+        let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+        if host != "localhost"
+            && !host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback() || ip.is_unspecified())
+        {
+            return Err(Fault::Jupyter(format!(
+                "the sandbox's JUPYTER_HOST names {host:?}, not its own loopback"
+            )));
+        }
+        Ok(Self::at(
+            Client::on_loopback(executor),
+            &url,
+            &variable("JUPYTER_TOKEN").unwrap_or_default(),
+            live,
+        ))
+    }
+
+    fn at(http: Client, url: &Uri, token: &str, settings: LiveSettings) -> Self {
+        Self {
+            http,
+            address: format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(80)),
             prefix: url.path().trim_end_matches('/').into(),
             authorization: format!("Token {}", token.trim()),
             has_answered: AtomicBool::new(false),
-            settings: live,
-        })
+            settings,
+        }
     }
 
     fn fault(&self, what: impl std::fmt::Display) -> Fault {
@@ -180,6 +205,18 @@ impl Jupyter {
         };
         upgrade.await.map_err(|error| self.fault(format_args!("gives no connection to the kernel: {error}")))
     }
+}
+
+fn unset(name: &str) -> Fault {
+    Fault::Jupyter(format!("no Jupyter server is configured: {name} is not set"))
+}
+
+/// `name` says where the text comes from.
+fn parse_host(text: Option<&str>, name: &str) -> Result<Uri, Fault> {
+    let host = text.map(str::trim).filter(|host| !host.is_empty()).ok_or_else(|| unset(name))?;
+    let url = if host.contains("://") { host.into() } else { format!("http://{host}") };
+    let url = url.parse().ok().filter(|url: &Uri| url.scheme_str() == Some("http") && url.host().is_some());
+    url.ok_or_else(|| Fault::Jupyter(format!("{name} is not a URL such as http://127.0.0.1:8888")))
 }
 
 /// `python3` is the last choice: OpenSandbox's image registers the user's interpreter beside it.

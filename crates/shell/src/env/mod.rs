@@ -1,4 +1,4 @@
-//! The variables of a host process: the daemon's, the `EXECD_ENVS` file's, and `$NAME` in a path.
+//! The variables of a command: its user's, the `EXECD_ENVS` file's, and `$NAME` in a path.
 
 mod file;
 
@@ -6,42 +6,53 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use execd_sys::expand::after_tilde;
-use execd_sys::process::host::{Environment, inherited_environment};
+use execd_sys::process::host::Environment;
 use nix::unistd::{Uid, User};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
 
 use self::file::expand_into;
 pub use self::file::{MAX_STRING_BYTES, parse, why_invalid};
 use crate::Error;
 
+/// The variable that names the file.
+pub const FILE_VARIABLE: &str = "EXECD_ENVS";
 const MAX_FILE_BYTES: u64 = 1 << 20;
+/// Opening a FIFO would otherwise wait for a writer.
+const OPEN_FLAGS: OFlags = OFlags::NONBLOCK.union(OFlags::CLOEXEC);
 
-/// The daemon's variables, then those that `file` has now. This blocks.
-///
-/// A bad file only logs a warning, because commands must still run in order to repair it.
-pub fn load(file: &Path) -> Environment {
-    load_over(inherited_environment(), file)
-}
-
-/// Replaces the variables that say who the user is. Without an `account`, the home is `/`, as in Docker.
-pub fn set_account(variables: &mut Environment, account: Option<&User>) {
-    variables.insert("HOME".into(), account.map_or("/".into(), |account| account.dir.clone().into()));
-    for name in ["USER", "LOGNAME"] {
+/// Replaces the variables that say who the user is, given an `account`'s name and home. Without one, the
+/// home is `/`, as in Docker.
+pub fn set_account(variables: &mut Environment, account: Option<(&str, &Path)>) {
+    variables.insert("HOME".into(), account.map_or("/".into(), |(_, home)| home.into()));
+    for variable in ["USER", "LOGNAME"] {
         match account {
-            Some(account) => variables.insert(name.into(), account.name.clone().into()),
-            None => variables.remove(OsStr::new(name)),
+            Some((name, _)) => variables.insert(variable.into(), name.into()),
+            None => variables.remove(OsStr::new(variable)),
         };
     }
 }
 
-/// As `load`, with `variables` in place of the daemon's.
-pub fn load_over(mut variables: Environment, file: &Path) -> Environment {
-    variables.insert("EXECD_ENVS".into(), file.into());
-    match read(file) {
+/// `variables`, then those that the host's `file` has now. This blocks.
+pub fn load(variables: Environment, file: &Path) -> Environment {
+    load_opened(variables, file, rustix::fs::open(file, OPEN_FLAGS, Mode::empty()))
+}
+
+/// As `load`, for a file on the filesystem of a sandbox's `root`. The daemon may read more than the
+/// sandbox's users may, so it follows no symlink.
+pub fn load_in(root: impl AsFd, variables: Environment, file: &Path) -> Environment {
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS | ResolveFlags::NO_XDEV;
+    load_opened(variables, file, openat2(root, file, OPEN_FLAGS, Mode::empty(), resolve))
+}
+
+/// A bad file only logs a warning, because commands must still run in order to repair it.
+fn load_opened(mut variables: Environment, file: &Path, opened: rustix::io::Result<OwnedFd>) -> Environment {
+    variables.insert(FILE_VARIABLE.into(), file.into());
+    match opened.map_err(io::Error::from).and_then(|fd| read(fd.into())) {
         Ok(text) => variables.extend(parse(&text, &variables)),
         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
         Err(error) => tracing::warn!(%error, ?file, "the EXECD_ENVS file is ignored"),
@@ -49,9 +60,7 @@ pub fn load_over(mut variables: Environment, file: &Path) -> Environment {
     variables
 }
 
-fn read(file: &Path) -> io::Result<Vec<u8>> {
-    // Opening a FIFO would otherwise wait for a writer.
-    let file = File::from(rustix::fs::open(file, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?);
+fn read(file: File) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut text)? as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other(format!("it exceeds {MAX_FILE_BYTES} bytes")));

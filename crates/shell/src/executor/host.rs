@@ -1,25 +1,16 @@
-//! The host's executor for one shell session. It adds a spool directory, and remembers the shells
-//! so that they can be ended together.
+//! The spool and the tags of a shell session on the host.
 
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::ops::RangeInclusive;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use execd_bwrap::Spool;
 use execd_sys::IoContext;
-use execd_sys::process::terminal::JobControl;
-use execd_sys::process::{
-    BoxFuture, Executor, HostExecutor, Process, ProcessSpec, SpawnError, StopScope, Tag, host, own_ids,
-};
-use execd_sys::socket::SocketKind;
-use parking_lot::Mutex;
-use rustix::process::{Pid, test_kill_process_group};
+use execd_sys::process::{Tag, own_ids};
 use tempfile::TempDir;
 use uuid::Uuid;
-
-use super::ShellExecutor;
 
 /// Where the spool goes. `/dev/shm` is in memory, and a sandbox cannot see the host's.
 const PREFERRED_PARENT: &str = "/dev/shm";
@@ -27,17 +18,15 @@ const PREFIX: &str = ".execd-shell-";
 /// More than a session will ever use.
 const MAX_SERIAL: u64 = 1 << 32;
 
-pub struct HostShellExecutor {
+pub struct HostSpool {
     _directory: TempDir,
     /// Locked for as long as it is in use.
-    spool: Spool,
+    pub(super) spool: Spool,
     /// Other sessions and other daemons share the host, so tags start at a random point.
     first_tag: u64,
-    /// The shells that are running, or whose background jobs are.
-    shells: Mutex<Vec<Process>>,
 }
 
-impl HostShellExecutor {
+impl HostSpool {
     /// Makes the spool in `fallback` if `/dev/shm` cannot be used. This blocks.
     pub fn create(fallback: &Path) -> io::Result<Self> {
         let mut private = tempfile::Builder::new();
@@ -53,7 +42,6 @@ impl HostShellExecutor {
             spool: Spool { handle: handle.into(), path: directory.path().into() },
             _directory: directory,
             first_tag: Uuid::new_v4().as_u64_pair().1,
-            shells: Mutex::default(),
         })
     }
 
@@ -73,61 +61,15 @@ impl HostShellExecutor {
     }
 
     /// False once a run or a cleaner has removed the directory.
-    pub fn is_intact(&self) -> bool {
+    pub(super) fn is_intact(&self) -> bool {
         rustix::fs::fstat(&self.spool.handle).is_ok_and(|stat| stat.st_nlink > 0)
     }
 
-    /// Ends the shells and their background jobs, except those that have left with `setsid`.
-    pub async fn clear(&self) {
-        let shells = std::mem::take(&mut *self.shells.lock());
-        host::stop_shells(shells, self.tag(0)..=self.tag(MAX_SERIAL)).await;
-    }
-}
-
-impl ShellExecutor for HostShellExecutor {
-    fn inbound(&self) -> &Spool {
-        &self.spool
-    }
-
-    fn outbound(&self) -> &Spool {
-        &self.spool
-    }
-
-    fn tag(&self, serial: u64) -> Tag {
+    pub(super) fn tag(&self, serial: u64) -> Tag {
         Tag::on_host(self.first_tag, serial)
     }
-}
 
-impl Executor for HostShellExecutor {
-    fn spawn(&self, spec: ProcessSpec) -> BoxFuture<'_, Result<Process, SpawnError>> {
-        Box::pin(async move {
-            let shell = HostExecutor.spawn(spec).await?;
-            let mut shells = self.shells.lock();
-            shells.retain(|shell| {
-                Pid::from_raw(shell.pid).is_some_and(|group| test_kill_process_group(group).is_ok())
-            });
-            shells.push(shell.clone());
-            Ok(shell)
-        })
-    }
-
-    fn open_pty(&self) -> io::Result<(OwnedFd, OwnedFd)> {
-        HostExecutor.open_pty()
-    }
-
-    fn control_jobs<'a>(&'a self, leader: &'a Process, control: JobControl) -> BoxFuture<'a, ()> {
-        HostExecutor.control_jobs(leader, control)
-    }
-
-    fn kill_group(&self, leader: &Process) {
-        HostExecutor.kill_group(leader);
-    }
-
-    fn stop<'a>(&'a self, leader: &'a Process, scope: StopScope) -> BoxFuture<'a, ()> {
-        HostExecutor.stop(leader, scope)
-    }
-
-    fn open_socket(&self, kind: SocketKind) -> BoxFuture<'_, io::Result<OwnedFd>> {
-        HostExecutor.open_socket(kind)
+    pub(super) fn tags(&self) -> RangeInclusive<Tag> {
+        self.tag(0)..=self.tag(MAX_SERIAL)
     }
 }

@@ -1,11 +1,13 @@
 //! What the shell driver needs of an executor, beyond starting and stopping processes.
 
+mod group;
 mod host;
 
 use execd_bwrap::{Sandbox, Spool};
 use execd_sys::process::{Executor, Tag};
 
-pub use self::host::HostShellExecutor;
+pub use self::group::ShellGroup;
+pub use self::host::HostSpool;
 
 /// An executor with the directories through which the daemon and a session's shells exchange files.
 pub trait ShellExecutor: Executor {
