@@ -35,7 +35,7 @@ lint: test-tools $(VENV)/installed
 	$(VENV)/bin/mypy --strict examples scripts
 	shellcheck .ci/run scripts/*.sh scripts/*/*.sh deploy/*.sh tests/*/*.sh
 
-bench: $(VENV)/installed
+bench: $(VENV)/installed $(IMAGES)/built
 	@scripts/install-tools.sh bench
 	cargo bench --locked --bench bench -- $(ARGS)
 

@@ -12,6 +12,7 @@ mod daemon;
 mod files;
 mod flood;
 mod load;
+mod registry;
 mod relay;
 mod report;
 mod sessions;
@@ -32,6 +33,8 @@ const SECTIONS: &[(&str, fn(), bool)] = &[
     ("branch", branching::branch, OURS),
     ("commit", branching::commit, OURS),
     ("diff", branching::diff, OURS),
+    ("pull", registry::pull, OURS),
+    ("pull-large", registry::pull_large, OURS),
     ("command", commands::start, SHARED),
     ("stream", commands::stream, SHARED),
     ("flood", flood::neighbour, OURS),
