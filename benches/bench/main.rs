@@ -3,6 +3,7 @@
 
 mod baselines;
 mod branching;
+mod changes;
 mod client;
 mod code;
 mod commands;
@@ -35,6 +36,8 @@ const SECTIONS: &[(&str, fn(), bool)] = &[
     ("diff", branching::diff, OURS),
     ("pull", registry::pull, OURS),
     ("pull-large", registry::pull_large, OURS),
+    ("filtered", changes::filtered, OURS),
+    ("growth", changes::growth, OURS),
     ("command", commands::start, SHARED),
     ("stream", commands::stream, SHARED),
     ("flood", flood::neighbour, OURS),

@@ -102,7 +102,7 @@ impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let message = error.to_string();
         let code = match error {
-            Error::Invalid(_) => ErrorCode::InvalidRequestBody,
+            Error::Invalid(_) | Error::Layer(LayerError::Invalid(_)) => ErrorCode::InvalidRequestBody,
             Error::Path(_) => return Self::bad_path(message),
             Error::NotFound(_) => ErrorCode::SessionNotFound,
             Error::NoCheckpoint(_) => ErrorCode::CheckpointNotFound,

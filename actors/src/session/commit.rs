@@ -4,23 +4,25 @@ use std::os::fd::AsFd;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use execd_api::isolated as api;
 use execd_bwrap::Sandbox;
 use execd_conf::Profile;
-use execd_layers::{CommitOptions, CommitPart, CommitReport, Layer, MountContext, Strategy};
+use execd_layers::{CommitOptions, CommitPart, CommitReport, Filters, Layer, MountContext, Strategy};
 use execd_sys::process::SubordinateIds;
 use tokio::task::spawn_blocking;
 
 use super::admission::{Admission, Work};
+use super::filters::FilterRequest;
 use super::{Session, Status};
 use crate::error::Error;
 use crate::host_writes;
 
 #[derive(Default)]
 pub struct CommitRequest {
-    /// The overlay to commit. If absent, all that are persisted.
-    pub path: Option<PathBuf>,
+    /// Without a `path`, they apply to every overlay that is persisted.
+    pub filters: api::Filters,
     pub strategy: Strategy,
-    /// Commits only these paths. A relative path is applied to every overlay.
+    /// Commits only these paths. A relative one starts at the filters' `path`, or else at every overlay.
     pub paths: Option<Vec<PathBuf>>,
     /// Whether the session goes on with empty layers.
     pub reset_after: bool,
@@ -38,17 +40,25 @@ impl Session {
         if !self.0.shared.settings.get().allow_commit {
             return Err(Error::NotSupported("commit is switched off by allow_commit".into()));
         }
-        if request.reset_after && (request.paths.is_some() || request.strategy == Strategy::SkipExisting) {
-            let cause = "reset_upper_after would discard the changes that `paths` or skip-existing leave out";
+        if request.filters.since.is_some() {
+            let cause = "a commit takes no `since`, as later changes may depend on earlier ones";
             return Err(Error::Invalid(cause.into()));
         }
-        let selected = self.select(&request)?;
+        let filters = self.check_filters(&request.filters).await?;
+        let is_partial =
+            filters.narrows() || request.paths.is_some() || request.strategy == Strategy::SkipExisting;
+        if request.reset_after && is_partial {
+            let cause = "reset_upper_after would discard the changes that filters, `paths` or skip-existing leave out";
+            return Err(Error::Invalid(cause.into()));
+        }
+        let selected = self.select(&request, &filters)?;
         let session = self.clone();
-        self.run_operation("commit", async move { session.commit_selected(selected, request).await }).await
+        let commit = async move { session.commit_selected(selected, filters, request).await };
+        self.run_operation("commit", commit).await
     }
 
-    fn select(&self, request: &CommitRequest) -> Result<Vec<SelectedLayer>, Error> {
-        let mut indices = self.persisted(request.path.as_deref())?;
+    fn select(&self, request: &CommitRequest, filters: &FilterRequest) -> Result<Vec<SelectedLayer>, Error> {
+        let mut indices = self.persisted(filters.mount.as_deref())?;
         indices.retain(|index| Some(*index) != self.spec().root_index());
         if indices.is_empty() {
             let cause =
@@ -72,8 +82,8 @@ impl Session {
                     "paths: {path:?} lies in no overlay that is being committed"
                 )));
             }
-            let within =
-                innermost.and_then(|index| path.strip_prefix(root(index)).ok()).unwrap_or(Path::new(path));
+            let within = innermost.and_then(|index| path.strip_prefix(root(index)).ok());
+            let within = within.map_or_else(|| filters.directory.join(path), Path::to_owned);
             let within: PathBuf = within.components().filter(|part| *part != Component::CurDir).collect();
             let concerned =
                 selected.iter_mut().filter(|layer| innermost.is_none_or(|index| index == layer.index));
@@ -85,12 +95,18 @@ impl Session {
     async fn commit_selected(
         &self,
         selected: Vec<SelectedLayer>,
+        filters: FilterRequest,
         request: CommitRequest,
     ) -> Result<CommitReport, Error> {
         let mut admission = self.exclude(Work::Exclusive).await?;
-        let layers =
-            selected.iter().map(|layer| admission.layer(layer.index)).collect::<Result<Vec<_>, _>>()?;
-        let workspaces: Vec<_> = layers.iter().map(|layer| layer.origin.workspace.clone()).collect();
+        let indices: Vec<_> = selected.iter().map(|layer| layer.index).collect();
+        let mut layers = Vec::new();
+        for selected in selected {
+            let layer = admission.layer(selected.index)?;
+            let filters = filters.for_layer(selected.index, &layer, &admission);
+            layers.push((selected, layer, filters));
+        }
+        let workspaces: Vec<_> = layers.iter().map(|(_, layer, _)| layer.origin.workspace.clone()).collect();
         let lock = self.0.shared.commits.lock(workspaces.clone()).await;
 
         if let Some(shell) = admission.shell() {
@@ -99,15 +115,13 @@ impl Session {
         }
         let sandbox = admission.sandbox.clone();
         let shell = admission.shell().map(|shell| shell.pid());
-        let indices: Vec<_> = selected.iter().map(|layer| layer.index).collect();
         let committed = async {
             if let Some(sandbox) = &sandbox {
                 pause(sandbox, request.reset_after.then(|| (indices.clone(), shell))).await?;
                 // A renamed directory is copied through the overlay, which must not copy what it has cached.
                 sandbox.refresh().await?;
             }
-            let report =
-                self.apply(selected.into_iter().zip(layers).collect(), request.strategy, sandbox).await?;
+            let report = self.apply(layers, request.strategy, sandbox).await?;
             if request.reset_after {
                 // The workspace has the changes, so a delete that came meanwhile is no failure of the commit.
                 let emptied = self.empty(&mut admission, indices).await;
@@ -130,7 +144,7 @@ impl Session {
 
     async fn apply(
         &self,
-        layers: Vec<(SelectedLayer, Layer)>,
+        layers: Vec<(SelectedLayer, Layer, Filters)>,
         strategy: Strategy,
         sandbox: Option<Arc<Sandbox>>,
     ) -> Result<CommitReport, Error> {
@@ -147,17 +161,19 @@ impl Session {
         let is_container = self.spec().profile == Profile::Container;
         spawn_blocking(move || {
             let protected: Vec<_> =
-                layers.iter().map(|(_, layer)| shared.host.protected(&layer.origin.workspace)).collect();
+                layers.iter().map(|(_, layer, _)| shared.host.protected(&layer.origin.workspace)).collect();
             let on_growth = |bytes| meter.raise_cap(bytes);
-            let parts =
-                layers.iter().zip(&protected).map(|((SelectedLayer { index, paths }, layer), protected)| {
+            let parts = layers.iter().zip(&protected).map(
+                |((SelectedLayer { index, paths }, layer, filters), protected)| {
                     let merged = view.as_ref().map(|view| view.mounts[*index].as_fd());
                     CommitPart {
                         layer,
                         context: MountContext { merged, protected, on_growth: &on_growth },
                         paths: paths.clone(),
+                        filters: filters.clone(),
                     }
-                });
+                },
+            );
             let commit = || execd_layers::commit(&parts.collect::<Vec<_>>(), &options, &store.journals);
             Ok(if is_container { SubordinateIds::with_access(commit) } else { commit() }?)
         })

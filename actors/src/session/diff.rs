@@ -1,9 +1,9 @@
 //! Lists a layer's changes, or exports them as a tar archive or a patch.
 
 use std::io::Write;
-use std::path::Path;
 
-use execd_layers::{Change, LayerError};
+use execd_api::isolated as api;
+use execd_layers::{Change, Filters, Layer, LayerError, LostWorkspace};
 use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -49,25 +49,31 @@ impl Export {
 }
 
 impl Session {
-    /// The changes to the overlay at `path`, or else to the first that is persisted.
-    pub async fn export(&self, path: Option<&Path>, format: DiffFormat) -> Result<Export, Error> {
-        let index = self.persisted(path)?[0];
+    /// The changes to the overlay that holds the filters' `path`, or else to the first that is persisted.
+    pub async fn export(&self, filters: &api::Filters, format: DiffFormat) -> Result<Export, Error> {
+        let request = self.check_filters(filters).await?;
+        let index = self.persisted(request.mount.as_deref())?[0];
         let timer = Timer::start("diff");
         let admission = self.share().await?;
         let layer = admission.layer(index)?;
+        let filters = request.for_layer(index, &layer, &admission);
         let shared = self.0.shared.clone();
         let max_bytes = shared.settings.get().diff_max_bytes.ceiling();
         let prepare = move || -> Result<Writer, LayerError> {
             let protected = shared.host.protected(&layer.origin.workspace);
-            let lost = layer.lost_workspace();
+            let lost = check_lost(&layer, &filters)?;
             let layer = if lost.is_some() { layer.without_workspace() } else { layer };
             Ok(match format {
-                DiffFormat::Tar => {
+                DiffFormat::Tar if filters.is_empty() => {
                     let export = layer.export(protected, max_bytes)?;
                     Box::new(|sink| export.write_to(sink))
                 }
+                DiffFormat::Tar => {
+                    let export = layer.comparison(protected, filters)?.export(max_bytes)?;
+                    Box::new(|sink| export.write_to(sink))
+                }
                 DiffFormat::Patch => {
-                    let patch = layer.patch(protected, max_bytes)?;
+                    let patch = layer.comparison(protected, filters)?.patch(max_bytes)?;
                     Box::new(|sink| {
                         if let Some(lost) = lost {
                             writeln!(
@@ -84,9 +90,10 @@ impl Session {
         Ok(Export { write, admission, timer, id: self.id() })
     }
 
-    /// How the overlay at `path`, or else the first, differs from its workspace.
-    pub async fn changes(&self, path: Option<&Path>) -> Result<Vec<Change>, Error> {
-        let index = self.overlays(path)?[0];
+    /// How the overlay that holds the filters' `path`, or else the first, differs from its workspace.
+    pub async fn changes(&self, filters: &api::Filters) -> Result<Vec<Change>, Error> {
+        let request = self.check_filters(filters).await?;
+        let index = self.overlays(request.mount.as_deref())?[0];
         let session = self.clone();
         spawn_timed("changes", async move {
             let admission = session.share().await?;
@@ -94,16 +101,27 @@ impl Session {
                 return Err(session.has_ended());
             }
             let layer = admission.layer(index)?;
+            let filters = request.for_layer(index, &layer, &admission);
             let host = session.0.shared.host.clone();
             let list = move || {
                 let protected = host.protected(&layer.origin.workspace);
-                match layer.lost_workspace() {
+                match check_lost(&layer, &filters)? {
                     Some(_) => layer.recorded_changes(&protected),
-                    None => layer.changes(&protected),
+                    None => layer.comparison(protected, filters)?.changes(),
                 }
             };
             Ok(spawn_blocking(list).await??)
         })
         .await
+    }
+}
+
+/// Why the layer's workspace is lost, if it is. Filters are refused then, since they need it.
+fn check_lost(layer: &Layer, filters: &Filters) -> Result<Option<LostWorkspace>, LayerError> {
+    match layer.lost_workspace() {
+        Some(lost) if !filters.is_empty() => Err(LayerError::Refused(format!(
+            "{lost}; without filters, the session's changes can still be had"
+        ))),
+        lost => Ok(lost),
     }
 }

@@ -18,6 +18,7 @@ mod entered;
 mod file_watch;
 mod file_watcher;
 mod files;
+mod filters;
 mod finished;
 mod live;
 mod lost;

@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LayerError {
+    /// A filter is malformed, or names what is not there.
+    #[error("{0}")]
+    Invalid(String),
     /// The operation would be wrong or unsafe. Nothing was changed.
     #[error("{0}")]
     Refused(String),

@@ -221,6 +221,11 @@ impl Frame {
         self.names.is_empty()
     }
 
+    /// Drops the listed names that `is_wanted` refuses. Call it before `advance`, and after `hidden_names`.
+    pub fn retain(&mut self, mut is_wanted: impl FnMut(&OsStr) -> bool) {
+        self.names.retain(|(name, _)| is_wanted(name));
+    }
+
     pub fn skip_content(&mut self) {
         self.visited = self.names.len();
     }

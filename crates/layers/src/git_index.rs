@@ -1,4 +1,4 @@
-//! Compares git's index files by what they stage. See gitformat-index(5).
+//! Reads git's index files, and compares them by what they stage. See gitformat-index(5).
 //!
 //! An index also caches each file's times, inode and size, so even `git status` rewrites it.
 
@@ -31,24 +31,102 @@ const CACHE_EXTENSIONS: [&[u8; 4]; 4] = [b"UNTR", b"FSMN", b"EOIE", b"IEOT"];
 /// XXH3 of an index without its caches, in two halves because JSON has no 128-bit numbers.
 pub type IndexDigest = [u64; 2];
 
+/// What an index stages.
+#[derive(Default)]
+pub struct Index {
+    pub entries: Vec<IndexEntry>,
+    pub split: Option<Split>,
+}
+
+/// The `link` extension of an index that holds only what has changed since a shared one.
+pub struct Split {
+    pub shared_id: Vec<u8>,
+    /// Which of the shared entries are deleted, and then which are replaced.
+    bitmaps: Vec<u8>,
+}
+
+impl Split {
+    /// All entries, unsorted. The first of `own` have no names, and replace shared ones in order.
+    pub fn merge(&self, own: Vec<IndexEntry>, mut shared: Vec<IndexEntry>) -> io::Result<Vec<IndexEntry>> {
+        let mut own = own.into_iter();
+        let mut input = self.bitmaps.as_slice();
+        if !input.is_empty() {
+            let deleted = read_bitmap(&mut input, shared.len())?;
+            let replaced = read_bitmap(&mut input, shared.len())?;
+            for (entry, _) in shared.iter_mut().zip(replaced).filter(|(_, is_replaced)| *is_replaced) {
+                let new = own.next().ok_or(io::ErrorKind::InvalidData)?;
+                *entry = IndexEntry { name: std::mem::take(&mut entry.name), ..new };
+            }
+            let mut deleted = deleted.into_iter();
+            shared.retain(|_| deleted.next() != Some(true));
+        }
+        shared.extend(own);
+        Ok(shared)
+    }
+}
+
+/// At most `limit` bits of an EWAH bitmap. See git's technical/bitmap-format.
+fn read_bitmap(input: &mut &[u8], limit: usize) -> io::Result<Vec<bool>> {
+    let _bit_count: [u8; 4] = bytes(input)?;
+    let mut bits = Vec::new();
+    let mut literals = 0;
+    for _ in 0..u32::from_be_bytes(bytes(input)?) {
+        let word = u64::from_be_bytes(bytes(input)?);
+        let room = limit - bits.len();
+        if literals > 0 {
+            literals -= 1;
+            bits.extend((0..64).map(|bit| word >> bit & 1 == 1).take(room));
+        } else {
+            // One bit, the number of words that are full of it, and the number of literal words that follow.
+            let run = usize::try_from((word >> 1 & 0xffff_ffff) * 64).unwrap_or(usize::MAX);
+            bits.extend(std::iter::repeat_n(word & 1 == 1, run.min(room)));
+            literals = word >> 33;
+        }
+    }
+    let _last_marker: [u8; 4] = bytes(input)?;
+    Ok(bits)
+}
+
+pub struct IndexEntry {
+    pub name: Vec<u8>,
+    pub id: Vec<u8>,
+    pub mode: u32,
+    /// Whether git is told not to look at the file, by `--assume-unchanged` or `--skip-worktree`.
+    pub is_assumed_unchanged: bool,
+}
+
 /// Whether git keeps an index at `path`: that of a repository, a submodule or a linked worktree.
 pub fn is_index_path(path: &Path) -> bool {
     if path.file_name() != Some("index".as_ref()) {
         return false;
     }
     let is_in_worktrees = path.iter().nth_back(2) == Some("worktrees".as_ref());
-    is_in_worktrees || path.iter().any(|name| name == ".git")
+    // An overlay may be on a git directory itself.
+    path == "index" || is_in_worktrees || path.iter().any(|name| name == ".git")
 }
 
 /// Absent for anything but a well-formed index that can be read.
 pub fn digest(parent: &Directory, name: &OsStr, meta: &Meta) -> Option<IndexDigest> {
+    parse_file(parent, name, meta, false).map(|(digest, _)| digest)
+}
+
+/// Likewise.
+pub fn read(parent: &Directory, name: &OsStr, meta: &Meta) -> Option<Index> {
+    parse_file(parent, name, meta, true).map(|(_, index)| index)
+}
+
+fn parse_file(
+    parent: &Directory,
+    name: &OsStr,
+    meta: &Meta,
+    keeps_entries: bool,
+) -> Option<(IndexDigest, Index)> {
     if !meta.kind.is_file() || meta.size > MAX_BYTES {
         return None;
     }
-    let (file, ..) = parent.open_file(name).ok()?;
+    let (file, meta, _) = parent.open_file(name).ok().filter(|(_, meta, _)| meta.size <= MAX_BYTES)?;
     // Only the repository's configuration names its hash, but only one of them fits the checksum.
-    let hashes = [(Checksum::Sha1(Sha1::new()), 20), (Checksum::Sha256(Sha256::new()), 32)];
-    hashes.into_iter().find_map(|(checksum, id_bytes)| parse(&file, meta.size, checksum, id_bytes).ok())
+    [false, true].into_iter().find_map(|is_sha256| parse(&file, meta.size, is_sha256, keeps_entries).ok())
 }
 
 /// The digest of `ROOT_INDEX`. Every create asks, so each version is read only once.
@@ -89,13 +167,24 @@ pub fn is_refreshed(frame: &Frame, path: &Path, leaf: &Leaf) -> bool {
 }
 
 /// The two crates implement different versions of `Digest`.
-enum Checksum {
+pub enum Checksum {
     Sha1(Sha1),
     Sha256(Sha256),
 }
 
 impl Checksum {
-    fn finish(self) -> Vec<u8> {
+    pub fn new(is_sha256: bool) -> Self {
+        if is_sha256 { Self::Sha256(Sha256::new()) } else { Self::Sha1(Sha1::new()) }
+    }
+
+    pub fn update(&mut self, bytes: &[u8]) {
+        match self {
+            Self::Sha1(hash) => hash.update(bytes),
+            Self::Sha256(hash) => hash.update(bytes),
+        }
+    }
+
+    pub fn finish(self) -> Vec<u8> {
         match self {
             Self::Sha1(hash) => hash.finalize().to_vec(),
             Self::Sha256(hash) => hash.finalize().to_vec(),
@@ -109,10 +198,7 @@ struct Checksummed<R>(R, Checksum);
 impl<R: Read> Read for Checksummed<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.0.read(buffer)?;
-        match &mut self.1 {
-            Checksum::Sha1(hash) => hash.update(&buffer[..length]),
-            Checksum::Sha256(hash) => hash.update(&buffer[..length]),
-        }
+        self.1.update(&buffer[..length]);
         Ok(length)
     }
 }
@@ -126,7 +212,16 @@ fn bytes<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
     input.read_exact(&mut bytes).map(|()| bytes)
 }
 
-fn parse(mut file: &File, size: u64, checksum: Checksum, id_bytes: usize) -> io::Result<IndexDigest> {
+fn parse(
+    mut file: &File,
+    size: u64,
+    is_sha256: bool,
+    keeps_entries: bool,
+) -> io::Result<(IndexDigest, Index)> {
+    let checksum = Checksum::new(is_sha256);
+    let id_bytes = if is_sha256 { 32 } else { 20 };
+    let mut index = Index::default();
+    let mut kept_bytes = 0;
     file.rewind()?;
     let mut input = BufReader::new(Checksummed(file.take(size.saturating_sub(id_bytes as u64)), checksum));
     let mut staged = Xxh3Default::new();
@@ -157,16 +252,30 @@ fn parse(mut file: &File, size: u64, checksum: Checksum, id_bytes: usize) -> io:
         for part in [&status[24..28], &id, &flags.to_be_bytes(), &extended_flags, &name, &[0]] {
             staged.update(part);
         }
+        if keeps_entries {
+            // Version 4 compresses names, so the file's size does not bound them.
+            kept_bytes += (size_of::<IndexEntry>() + name.len() + id_bytes) as u64;
+            require(kept_bytes <= MAX_BYTES)?;
+            index.entries.push(IndexEntry {
+                name: name.clone(),
+                id: id.clone(),
+                mode: u32::from_be_bytes(status.as_chunks().0[6]),
+                is_assumed_unchanged: flags & 0x8000 != 0 || extended_flags[0] & 0x40 != 0,
+            });
+        }
     }
     while !input.fill_buf()?.is_empty() {
-        read_extension(&mut input, &mut staged)?;
+        let content = read_extension(&mut input, &mut staged, keeps_entries.then_some(*b"link"))?;
+        if let Some((shared_id, bitmaps)) = content.split_at_checked(id_bytes) {
+            index.split = Some(Split { shared_id: shared_id.into(), bitmaps: bitmaps.into() });
+        }
     }
 
     // With `index.skipHash`, git writes zeros.
     file.read_exact(&mut id)?;
     require(id.iter().all(|byte| *byte == 0) || input.into_inner().1.finish() == id)?;
     let digest = staged.digest128().to_le_bytes();
-    Ok([0, 1].map(|half| u64::from_le_bytes(digest.as_chunks().0[half])))
+    Ok(([0, 1].map(|half| u64::from_le_bytes(digest.as_chunks().0[half])), index))
 }
 
 /// How many bytes to drop from the previous name, in the encoding of gitformat-pack(5).
@@ -183,12 +292,22 @@ fn read_offset(input: &mut impl Read) -> io::Result<usize> {
     Err(io::ErrorKind::InvalidData.into())
 }
 
-fn read_extension(input: &mut impl BufRead, staged: &mut Xxh3Default) -> io::Result<()> {
+/// Returns its content if it has the signature `wanted`, and otherwise nothing.
+fn read_extension(
+    input: &mut impl BufRead,
+    staged: &mut Xxh3Default,
+    wanted: Option<[u8; 4]>,
+) -> io::Result<Vec<u8>> {
     let signature = bytes(input)?;
     let length = u32::from_be_bytes(bytes(input)?);
     require(signature.iter().all(u8::is_ascii_alphabetic))?;
     let mut content = Xxh3Default::new();
     let mut data = input.take(length.into());
+    let mut kept = Vec::new();
+    if wanted == Some(signature) {
+        data.read_to_end(&mut kept)?;
+        content.update(&kept);
+    }
     while let chunk @ [_, ..] = data.fill_buf()? {
         let length = chunk.len();
         content.update(chunk);
@@ -198,5 +317,5 @@ fn read_extension(input: &mut impl BufRead, staged: &mut Xxh3Default) -> io::Res
         staged.update(&signature);
         staged.update(&content.digest128().to_le_bytes());
     }
-    require(data.limit() == 0)
+    require(data.limit() == 0).map(|()| kept)
 }

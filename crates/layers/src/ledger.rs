@@ -170,7 +170,12 @@ impl Ledger {
         }
     }
 
-    /// The same, and not counting a directory's gaining or losing entries.
+    /// `Time::MIN` if `time` lies within an undo.
+    pub fn unless_undo(&self, time: Time) -> Time {
+        if self.undone.iter().any(|(from, to)| *from < time && time <= *to) { Time::MIN } else { time }
+    }
+
+    /// The same as `last_change`, and not counting a directory's gaining or losing entries.
     pub fn last_own_change(&self, meta: &Meta) -> Time {
         if meta.only_gained_or_lost_entries() { Time::MIN } else { self.last_change(meta) }
     }

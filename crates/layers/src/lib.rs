@@ -9,6 +9,7 @@
 //! | a layer is made, and what lies under it | `layer`, `origin`, `lower`, `stored` |
 //! | a checkpoint, a fork and a rollback stack layers | `snapshot`, `store`, `squash` |
 //! | a stack of layers is read as changes | `walk`, `lookup`, `merged` |
+//! | they are compared with the workspace or a checkpoint, and filtered | `compare/`, `filter/`, `selection` |
 //! | the changes become a list, a tar or a patch | `export/` |
 //! | a commit applies them | `commit/` |
 //! | a commit detects a conflict | `commit/conflict`, `baseline` |
@@ -18,12 +19,15 @@
 
 mod attributes;
 mod baseline;
+mod blob;
 mod commit;
+mod compare;
 mod copy;
 mod directory;
 mod entry_kind;
 mod error;
 mod export;
+mod filter;
 mod fingerprint;
 mod frame;
 mod git_index;
@@ -40,6 +44,7 @@ mod overlay;
 mod random_name;
 pub mod reader;
 mod rename;
+mod selection;
 mod snapshot;
 mod squash;
 mod store;
@@ -52,10 +57,12 @@ pub use execd_sys::fs::Time;
 
 pub use self::attributes::Attributes;
 pub use self::commit::{CommitOptions, CommitPart, CommitReport, Journals, Strategy, commit};
+pub use self::compare::{ChangeKind, Comparison};
 pub use self::directory::{Directory, Need};
 pub use self::entry_kind::EntryKind;
 pub use self::error::LayerError;
-pub use self::export::{Change, ChangeKind};
+pub use self::export::Change;
+pub use self::filter::{Filters, Patterns};
 pub use self::inspector::UpperInspector;
 pub use self::layer::{Layer, UpperLocation, init_memory_layer};
 pub use self::markers::Markers;

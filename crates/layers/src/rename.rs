@@ -11,6 +11,7 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use execd_sys::IoContext;
 use execd_sys::fd::fd_path;
@@ -22,6 +23,7 @@ use crate::directory::{Directory, Need};
 use crate::error::LayerError;
 use crate::frame::{Frame, Leaf};
 use crate::layer::Layer;
+use crate::selection::Selection;
 use crate::tree;
 use crate::walk::{Visit, Walk};
 
@@ -46,7 +48,7 @@ pub fn materialize_renames(
     context: MountContext,
     room: Option<u64>,
 ) -> Result<Renames, LayerError> {
-    let renames = mark_opaque(layer, context.protected, false)?;
+    let renames = mark_opaque(layer, Walk::of_levels(layer, context.protected, 0..1)?, false)?;
     if !renames.is_empty() {
         let before = layer.usage();
         if let Some(room) = room
@@ -57,13 +59,22 @@ pub fn materialize_renames(
         let copied = copy_up(layer, context);
         (context.on_growth)(layer.usage().saturating_sub(before));
         copied?;
-        mark_opaque(layer, context.protected, true)?;
+        mark_opaque(layer, Walk::of_levels(layer, context.protected, 0..1)?, true)?;
         if context.merged.is_none() {
             // A retained layer is trusted after a reboot, when the old names may be gone.
             syncfs(layer.open_level(0)?).context("flush the layer")?;
         }
     }
     Ok(renames)
+}
+
+/// All that a commit of `selection` needs, if that touches neither end of any rename.
+pub fn mark_new_directories(
+    layer: &Layer,
+    protected: &[PathBuf],
+    selection: &Rc<Selection>,
+) -> Result<(), LayerError> {
+    mark_opaque(layer, Walk::of_levels(layer, protected, 0..1)?.within(selection), false).map(drop)
 }
 
 /// The size of what renamed directories still read from their old names.
@@ -81,8 +92,7 @@ fn bytes_to_copy_up(layer: &Layer, protected: &[PathBuf]) -> Result<u64, LayerEr
 }
 
 /// Renamed directories are marked only once they are `copied`.
-fn mark_opaque(layer: &Layer, protected: &[PathBuf], copied: bool) -> Result<Renames, LayerError> {
-    let mut walk = Walk::of_levels(layer, protected, 0..1)?;
+fn mark_opaque(layer: &Layer, mut walk: Walk, copied: bool) -> Result<Renames, LayerError> {
     let mut renames = Renames::new();
     let markers = layer.origin.markers;
     while let Some(visit) = walk.next()? {

@@ -23,6 +23,7 @@ use crate::layer::Layer;
 use crate::lookup::{LevelDir, Lookup};
 use crate::merged::MergedDir;
 use crate::overlay::UPPER;
+use crate::selection::{Scope, Selection};
 use crate::store::LowerLayer;
 
 /// Each level holds an fd for the workspace, and one for each layer that has it.
@@ -46,8 +47,8 @@ pub struct Walk {
     reported: usize,
     /// The first level under the session's own layers.
     bottom_level: usize,
-    /// Whether a directory is listed as it is entered. Otherwise it seems empty until `list` is called.
-    lists_on_entry: bool,
+    /// The directories that are listed as they are entered. Any other seems empty until `list` is called.
+    listed_on_entry: Option<Rc<Selection>>,
     /// Whether the base has layers that the session lacks.
     base_diverges: bool,
     protected: Vec<PathBuf>,
@@ -76,7 +77,7 @@ impl Walk {
         levels: std::ops::Range<usize>,
     ) -> Result<Self, LayerError> {
         let mut walk = Self {
-            lists_on_entry: true,
+            listed_on_entry: Some(Rc::new(Selection::All)),
             ..Self::unlisted(layer, protected, levels, &[], layer.bottom_level())?
         };
         walk.list()?;
@@ -134,13 +135,18 @@ impl Walk {
             lookup,
             reported: levels.end,
             bottom_level,
-            lists_on_entry: false,
+            listed_on_entry: None,
             base_diverges: !base_only.is_empty(),
             protected: protected.iter().chain(&layer.origin.covered).cloned().collect(),
             frames: vec![Frame::new(OsString::new(), dirs[0].directory.meta()?, dirs, base, workspace)],
             path: PathBuf::new(),
             last: None,
         })
+    }
+
+    /// Makes the directories outside `selection` seem empty, so that they cost nothing.
+    pub fn within(self, selection: &Rc<Selection>) -> Self {
+        Self { listed_on_entry: Some(selection.clone()), ..self }
     }
 
     /// Lists the frame's directory. Call it once, and only in a walk that `since` made.
@@ -156,6 +162,11 @@ impl Walk {
 
     pub fn frame(&self) -> &Frame {
         self.frames.last().expect("a visit has a frame")
+    }
+
+    /// The frame's directory as the session sees it.
+    pub fn merged(&self) -> MergedDir {
+        MergedDir::new(self.lookup, self.frame().dirs.clone())
     }
 
     pub fn parent(&self) -> Option<&Frame> {
@@ -188,6 +199,16 @@ impl Walk {
     /// Makes `Leave` the next visit.
     pub fn skip_content(&mut self) {
         self.frames.last_mut().expect("a visit has a frame").skip_content();
+    }
+
+    /// As `Frame::retain`, but `is_wanted` gets each entry's path.
+    pub fn retain(&mut self, is_wanted: impl Fn(&Path) -> bool) {
+        let mut path = self.path.clone();
+        self.frames.last_mut().expect("a visit has a frame").retain(|name| {
+            path.clone_from(&self.path);
+            path.push(name);
+            is_wanted(&path)
+        });
     }
 
     pub fn next(&mut self) -> Result<Option<Visit>, LayerError> {
@@ -249,6 +270,12 @@ impl Walk {
         }
     }
 
+    /// Undoes `enter_named`.
+    pub fn return_to_root(&mut self) {
+        self.frames.truncate(1);
+        self.path.clear();
+    }
+
     /// Returns false if the directory has just gone.
     fn enter(&mut self, name: &OsStr, meta: Meta) -> Result<bool, LayerError> {
         if self.frames.len() > MAX_DEPTH {
@@ -263,7 +290,7 @@ impl Walk {
         }
         self.frames.push(frame);
         self.path = path;
-        if self.lists_on_entry {
+        if self.listed_on_entry.as_ref().is_some_and(|listed| listed.scope(&self.path) != Scope::Outside) {
             self.list()?;
         }
         Ok(true)
@@ -303,9 +330,9 @@ impl Walk {
 
         let in_place = |dir: &&LevelDir| dir.level == self.lookup.workspace_level && moved_from.is_none();
         let workspace_dir = match (merged.dirs.last().filter(in_place), &parent.workspace_dir) {
+            (_, None) => None,
             (Some(dir), _) => Some(dir.directory.clone()),
             (None, Some(workspace_dir)) => workspace_dir.child(name, Need::Read)?.map(Rc::new),
-            (None, None) => None,
         };
         let base = if parent.workspace_dir.is_some() {
             let level = self.lookup.workspace_level;

@@ -10,13 +10,14 @@ use futures_util::stream;
 use hyper::StatusCode;
 use tokio::task::spawn_blocking;
 
+use super::layers::filters;
 use crate::App;
 use crate::http::events::{Frames, pinged_stream};
 use crate::http::request::Query;
 use crate::http::{Answer, json_reply};
 
 pub async fn list(id: String, query: Query, app: Arc<App>) -> Answer {
-    let changes = app.sessions.get(&id)?.changes(query.get("path").map(Path::new)).await?;
+    let changes = app.sessions.get(&id)?.changes(&filters(&query)?).await?;
     let reply = move || {
         let changes = changes.into_iter().map(describe_change).collect();
         json_reply(StatusCode::OK, &api::ChangeList { changes })

@@ -1,6 +1,5 @@
 //! Downloading and committing a session's changes.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use execd_actors::{CommitRequest, DiffFormat};
@@ -21,6 +20,15 @@ const DIFF_CHUNKS_IN_FLIGHT: usize = 2;
 /// What an export holds while it waits: four chunks of 128 KiB, and the compressor's state.
 const DIFF_BUFFER_BYTES: usize = 1 << 20;
 
+pub fn filters(query: &Query) -> Result<api::Filters, ApiError> {
+    Ok(api::Filters {
+        since: query.get("since").map(Into::into),
+        path: query.get("path").map(Into::into),
+        exclude: query.all("exclude").filter(|pattern| !pattern.is_empty()).map(Into::into).collect(),
+        git: query.parse("git", "true or false")?.unwrap_or(false),
+    })
+}
+
 pub async fn diff(id: String, query: Query, app: Arc<App>) -> Answer {
     let session = app.sessions.get(&id)?;
     let (format, content_type, extension) = match query.get("format") {
@@ -30,7 +38,7 @@ pub async fn diff(id: String, query: Query, app: Arc<App>) -> Answer {
             return Err(ApiError::invalid(format!("format must be \"tar\" or \"patch\", not {other:?}")));
         }
     };
-    let export = session.export(query.get("path").map(Path::new), format).await?;
+    let export = session.export(&filters(&query)?, format).await?;
     let stall_timeout = app.settings.get().stall_timeout.0;
     let (mut writer, body) = ResponseWriter::streaming(
         export.cancellation(),
@@ -56,7 +64,7 @@ pub async fn commit(id: String, query: Query, body: Body, app: Arc<App>) -> Answ
         return Err(ApiError::invalid("paths is empty; leave it out to commit everything"));
     }
     let request = CommitRequest {
-        path: query.get("path").map(Into::into),
+        filters: filters(&query)?,
         strategy: match fields.strategy.unwrap_or_default() {
             api::Strategy::Overwrite => Strategy::Overwrite,
             api::Strategy::SkipExisting => Strategy::SkipExisting,

@@ -59,11 +59,15 @@ fn create_errors(doc: Operation) -> Operation {
         .status(503, "This host lacks what the session needs. There is no fallback to less isolation")
 }
 
-fn overlay_parameter(doc: Operation) -> Operation {
+fn filter_parameters(doc: Operation) -> Operation {
     doc.query::<String>(
         "path",
-        "Picks one overlay by its path. By default a read takes the first, and a commit all",
+        "A directory in an overlay, to which names are then relative. By default a read takes the first \
+         overlay, and a commit all",
     )
+    .query::<String>("since", "A checkpoint's id, or `fork` for the session's start. A commit refuses it")
+    .query::<Vec<String>>("exclude", "Leaves out what matches, in gitignore syntax")
+    .query::<bool>("git", "Only what `git add -A` would stage")
 }
 
 fn session_routes(app: &Arc<App>) -> Vec<Route> {
@@ -163,7 +167,7 @@ fn layer_routes(app: &Arc<App>) -> Vec<Route> {
     let id_and_query = || param("session_id").and(query());
     vec![
         Route::get(paths::CHANGES, id_and_query().and(with(app)).then(changes::list), |doc| {
-            overlay_parameter(doc)
+            filter_parameters(doc)
                 .id("listChanges")
                 .summary("List what the session has changed")
                 .json::<api::ChangeList>(200, "Sorted by path")
@@ -171,7 +175,7 @@ fn layer_routes(app: &Arc<App>) -> Vec<Route> {
                 .status(413, "There are too many changes to list")
         }),
         Route::get(paths::WATCH, id_and_query().and(with(app)).then(changes::watch), |doc| {
-            overlay_parameter(doc)
+            doc.query::<String>("path", "Picks one overlay by its path. By default it takes the first")
                 .id("watchChanges")
                 .summary("Follow changes to the session's files")
                 .sse()
@@ -184,7 +188,7 @@ fn layer_routes(app: &Arc<App>) -> Vec<Route> {
             let text = "An OCI image layer, or a patch for `git apply` whose leading `# skipped` lines name \
                         what git cannot express. If reading fails part way, the connection is cut";
             let content = json!({ "application/gzip": {}, "text/x-diff": {} });
-            overlay_parameter(doc)
+            filter_parameters(doc)
                 .id("getDiff")
                 .summary("Download the session's changes")
                 .query_with("format", "", formats)
@@ -196,7 +200,7 @@ fn layer_routes(app: &Arc<App>) -> Vec<Route> {
             paths::COMMIT,
             id_and_query().and(body(app)).and(with(app)).then(layers::commit),
             |doc| {
-                overlay_parameter(doc).id("commit").summary("Write the session's changes to its workspace")
+                filter_parameters(doc).id("commit").summary("Write the session's changes to its workspace")
                 .optional_body::<api::CommitRequest>().json::<api::CommitReport>(200, "What was written")
                 .status(409, "`COMMIT_CONFLICT` with `conflicts`, `SESSION_BUSY`, `SESSION_ENDED` or `LAYER_REFUSED`")
                 .status(503, "Commit is turned off, or this host has no isolation")

@@ -116,3 +116,23 @@ fn an_error_at_any_step_leaves_the_workspace_unchanged_and_the_layer_whole() {
 fn recovery_keeps_an_edit_made_since_the_crash() {
     assert!(at_every_step("signal=KILL", &["renameat2", "fdatasync"], true) > 5);
 }
+
+#[test]
+fn an_undo_does_not_pass_for_a_newer_change_once_the_daemon_has_looked_at_the_workspace() {
+    let mut daemon = Daemon::start();
+    let (created, workspace) = edited_session(&daemon);
+    // By then `kept` has its new file and mode.
+    let injection = Fault::inject(&daemon, "renameat2", "signal=KILL", 4);
+    let url = format!("{}/commit", daemon.attach(created.clone()).url);
+    assert_eq!(daemon.try_post(&url, json!({})), None);
+    injection.end();
+    daemon.signal(Signal::KILL);
+    let daemon = daemon.builder.clone().start();
+
+    // A checkpoint that must copy measures the layer, and notes the directories that it has written in.
+    let other = daemon.session_on(&workspace);
+    other.ok("touch kept/other; sleep 1000 >/dev/null 2>&1 &");
+    other.checkpoint();
+    let report = daemon.attach(created).post("/commit", json!({ "strategy": "fail-on-conflict" })).json(200);
+    assert!(look(&workspace).contains("40700 ./kept:"), "{report}");
+}

@@ -3,6 +3,7 @@
 mod commit;
 mod commit_faults;
 mod diff;
+mod filters;
 mod model;
 
 pub use self::commit::layer_bytes;

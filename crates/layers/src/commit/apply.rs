@@ -12,9 +12,9 @@ use rustix::fs::{AtFlags, Mode, RenameFlags, linkat, mkdirat, renameat, renameat
 use rustix::io::Errno;
 
 use super::CommitReport;
-use super::filter::Filter;
 use super::flush::Flush;
 use super::journal::CommitTarget;
+use super::privilege::PrivilegeFilter;
 use super::step::{StageSlot, Step};
 use crate::directory::{Directory, Need};
 use crate::error::LayerError;
@@ -97,7 +97,8 @@ impl Applier<'_> {
             Step::SetAttributes { new, .. } => {
                 let unsupported =
                     self.stack.last_mut().expect("the root is never left").set_attributes(new)?;
-                Filter { privileged: true, path: &self.path, report: self.report }.note_xattrs(unsupported);
+                PrivilegeFilter { privileged: true, path: &self.path, report: self.report }
+                    .note_xattrs(unsupported);
             }
             // Only its owner may set a directory's times, and they are not worth failing for.
             Step::SetTimes(times) => {

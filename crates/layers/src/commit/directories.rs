@@ -5,14 +5,15 @@ use std::io;
 use execd_sys::fs::Time;
 
 use super::effects::ChangedDirectory;
-use super::filter::Filter;
 use super::history::History;
 use super::plan::Planner;
-use super::selection::Scope;
+use super::privilege::PrivilegeFilter;
 use super::step::{StageSlot, Step};
 use crate::attributes::Attributes;
+use crate::compare::ChangeKind;
 use crate::error::LayerError;
 use crate::ledger::{DirectoryStamp, Stamp};
+use crate::selection::Scope;
 use crate::walk::Walk;
 
 /// A directory that the walk has entered and not yet left.
@@ -146,7 +147,11 @@ impl Planner<'_> {
         } else {
             self.removals.truncate(before[0]);
         }
-        if let Some(stamp) = stamp {
+        if let Some(mut stamp) = stamp {
+            // The filters may leave out deletions in it, which a later commit must still make.
+            if self.selection.filtered().is_some() && frame.workspace_dir.is_some() {
+                stamp.replaces &= self.previous.was_hidden(path);
+            }
             self.ledger.insert(path, Stamp::Directory(stamp));
         }
         if !has_removals && !has_additions && same_attributes && same_times {
@@ -160,11 +165,12 @@ impl Planner<'_> {
         }
         if let Some(slot) = slot {
             walk.check_unprotected(path)?;
-            self.report.added += 1;
+            self.count(path, ChangeKind::Added);
             self.new_directories.insert(path.into(), slot);
             if let Some(parent) = walk.parent().and_then(|parent| parent.workspace_dir.as_deref())
                 && let Some(obstacle) = parent.stat(&frame.name)?
             {
+                self.selection.check_removable(path)?;
                 self.note_removal(parent, &frame.name, path, &obstacle)?;
             }
             if let Some(conflicts) = self.conflicts.as_mut().filter(|_| is_swapped) {
@@ -248,8 +254,10 @@ impl Planner<'_> {
             let copied = history.filter(|_| frame.hidden_since.is_none());
             conflicts.check_attributes(path, old, copied.map_or(Time::MIN, |history| history.changed_itself));
         }
-        self.report.modified += u64::from(old.is_some());
-        Filter { privileged: self.options.privileged, path, report: self.report }.xattrs(&mut new);
+        if old.is_some() {
+            self.count(path, ChangeKind::Modified);
+        }
+        PrivilegeFilter { privileged: self.options.privileged, path, report: self.report }.xattrs(&mut new);
         self.additions.push(Step::SetAttributes { old, new });
         Ok(true)
     }

@@ -70,6 +70,7 @@ impl History {
         else {
             return from_timestamps;
         };
+        let history = history.without_undos(ledger);
         if history.inode.is_some_and(|inode| inode != meta.inode) {
             let moved = parent.map_or(Time::MIN, |parent| changed.min(parent.changed));
             return Self { changed_itself: changed_itself.max(moved), moved, ..from_timestamps };
@@ -87,6 +88,18 @@ impl History {
             changed_itself: changed_itself.max(history.changed_itself),
             moved: if is_same_directory { history.moved } else { moved.max(history.moved) },
             ..from_timestamps
+        }
+    }
+
+    /// A record that `note_directories` made after a restart has the times of an undo, like any others.
+    fn without_undos(self, ledger: &Ledger) -> Self {
+        Self {
+            inode: self.inode,
+            changed: ledger.unless_undo(self.changed),
+            changed_outside: ledger.unless_undo(self.changed_outside),
+            changed_itself: ledger.unless_undo(self.changed_itself),
+            moved: ledger.unless_undo(self.moved),
+            lost_entry: ledger.unless_undo(self.lost_entry),
         }
     }
 

@@ -1,11 +1,12 @@
 //! Applies layers to their workspaces, all or nothing, at a cost that follows the layers' size.
 //!
-//! 1. `materialize_renames` makes each layer independent of the workspace's directories that are about
+//! 1. With filters, `compare` gives the paths to commit, as it does for the list of changes.
+//! 2. `materialize_renames` makes each layer independent of the workspace's directories that are about
 //!    to move.
-//! 2. `plan` compares the layer with the ledger and the workspace. It asks `conflict` about each path, and
+//! 3. `plan` compares the layer with the ledger and the workspace. It asks `conflict` about each path, and
 //!    if there is any conflict, [`commit`] refuses before it writes to a workspace.
-//! 3. `stage` copies the new files into a hidden staging directory in the workspace.
-//! 4. `apply` exchanges them with the old ones. Only this changes what the workspace shows.
+//! 4. `stage` copies the new files into a hidden staging directory in the workspace.
+//! 5. `apply` exchanges them with the old ones. Only this changes what the workspace shows.
 //!
 //! The `journal` records all of it ahead of time. Until it says that the commit is done, a failure
 //! or a crash leads to `undo`. Nothing may write to the layers meanwhile.
@@ -14,22 +15,22 @@ mod apply;
 mod conflict;
 mod directories;
 mod effects;
-mod filter;
 mod flush;
 mod foreign;
 mod git;
 mod history;
 mod journal;
 mod plan;
+mod privilege;
 mod recent;
 mod removal;
-mod selection;
 mod stage;
 mod step;
 mod undo;
 mod visibility;
 
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use execd_sys::IoContext;
 use execd_sys::fs::Time;
@@ -37,10 +38,13 @@ use execd_sys::fs::Time;
 pub use self::journal::Journals;
 use self::journal::{CommitTarget, Journal};
 use self::plan::Plan;
+use crate::compare::relative_name;
 use crate::error::LayerError;
+use crate::filter::Filters;
 use crate::layer::Layer;
 use crate::ledger::Ledger;
-use crate::rename::{MountContext, materialize_renames};
+use crate::rename::{MountContext, Renames, mark_new_directories, materialize_renames};
+use crate::selection::Selection;
 
 /// The most dropped things, and the most conflicts, that a commit lists.
 const MAX_LISTED: usize = 1000;
@@ -62,6 +66,31 @@ pub struct CommitPart<'a> {
     pub context: MountContext<'a>,
     /// Commits only these paths from the workspace, and what lies below them.
     pub paths: Option<Vec<PathBuf>>,
+    /// `since` must be absent.
+    pub filters: Filters,
+}
+
+impl CommitPart<'_> {
+    fn select(&self) -> Result<Selection, LayerError> {
+        if self.layer.is_stored() {
+            return Err(LayerError::Refused("commit applies only to host workspaces".into()));
+        }
+        if self.filters.is_empty() {
+            return Ok(Selection::new(self.paths.as_deref()));
+        }
+        let comparison = self.layer.comparison(self.context.protected.into(), self.filters.clone())?;
+        Selection::of_differences(&comparison, self.paths.as_deref())
+    }
+
+    /// Makes the layer independent of the workspace's directories that the commit may change.
+    fn detach(&self, selection: &Rc<Selection>) -> Result<Renames, LayerError> {
+        // A rename leaves its old name displaced. Only a walk of the whole layer finds the new one.
+        if selection.filtered().is_some_and(|differences| !differences.has_displaced_directory) {
+            return mark_new_directories(self.layer, self.context.protected, selection)
+                .map(|()| Renames::new());
+        }
+        materialize_renames(self.layer, self.context, None)
+    }
 }
 
 pub struct CommitOptions {
@@ -107,6 +136,25 @@ pub fn commit(
     options: &CommitOptions,
     journals: &Journals,
 ) -> Result<CommitReport, LayerError> {
+    let mut outcome = commit_parts(parts, options, journals);
+    if let [CommitPart { filters: Filters { directory, .. }, .. }] = parts
+        && !directory.as_os_str().is_empty()
+    {
+        let shorten = |path: &mut PathBuf| *path = relative_name(path, directory).to_owned();
+        match &mut outcome {
+            Ok(report) => report.dropped.iter_mut().map(|dropped| &mut dropped.path).for_each(shorten),
+            Err(LayerError::Conflict { paths, .. }) => paths.iter_mut().for_each(shorten),
+            Err(_) => {}
+        }
+    }
+    outcome
+}
+
+fn commit_parts(
+    parts: &[CommitPart],
+    options: &CommitOptions,
+    journals: &Journals,
+) -> Result<CommitReport, LayerError> {
     let overlaps = |other: &Path| {
         let mut workspaces = parts.iter().map(|part| &part.layer.origin.workspace);
         workspaces.any(|workspace| workspace.starts_with(other) || other.starts_with(workspace))
@@ -116,14 +164,12 @@ pub fn commit(
     let mut report = CommitReport::default();
     let mut plans = Vec::new();
     let mut targets = Vec::new();
-    for part in parts {
-        if part.layer.is_stored() {
-            return Err(LayerError::Refused("commit applies only to host workspaces".into()));
-        }
+    let selections = parts.iter().map(|part| part.select().map(Rc::new)).collect::<Result<Vec<_>, _>>()?;
+    for (part, selection) in parts.iter().zip(selections) {
         let directory =
             part.layer.directory().ok_or_else(|| LayerError::Refused("it is not stored".into()))?;
-        let renames = materialize_renames(part.layer, part.context, None)?;
-        let plan = plan::plan(part, options, &Ledger::load(directory)?, &renames, &mut report)?;
+        let renames = part.detach(&selection)?;
+        let plan = plan::plan(part, selection, options, &Ledger::load(directory)?, &renames, &mut report)?;
         targets.push(CommitTarget::new(part.layer, directory, !plan.steps.is_empty())?);
         plans.push(plan);
     }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use execd_sys::IoContext;
 use execd_sys::fs::Time;
@@ -12,19 +13,21 @@ use super::directories::OpenDirectory;
 use super::effects::Effects;
 use super::foreign::Move;
 use super::git::Repositories;
-use super::selection::{Scope, Selection};
 use super::step::{StageSlot, Step};
 use super::visibility::HiddenAt;
 use super::{CommitOptions, CommitPart, CommitReport, Strategy};
+use crate::compare::ChangeKind;
 use crate::copy::{digest, same_content};
 use crate::error::{LayerError, NameBudget};
 use crate::frame::Leaf;
 use crate::ledger::{LeafStamp, Ledger, Stamp};
 use crate::origin::LayerOrigin;
 use crate::rename::Renames;
+use crate::selection::{Scope, Selection};
 use crate::walk::{Visit, Walk};
 
 pub struct Plan {
+    pub selection: Rc<Selection>,
     pub steps: Vec<Step>,
     /// The path of each file to stage, in the order of the walk.
     pub files: Vec<(PathBuf, StageSlot)>,
@@ -38,15 +41,16 @@ pub struct Plan {
 
 pub fn plan(
     part: &CommitPart,
+    selection: Rc<Selection>,
     options: &CommitOptions,
     previous: &Ledger,
     renames: &Renames,
     report: &mut CommitReport,
 ) -> Result<Plan, LayerError> {
-    let selection = Selection::new(part.paths.as_deref());
     let origin = &*part.layer.origin;
     let only_adds = options.strategy == Strategy::SkipExisting;
-    let is_whole = !only_adds && selection.scope("".as_ref()) == Scope::Inside;
+    let is_whole =
+        !only_adds && selection.filtered().is_none() && selection.scope("".as_ref()) == Scope::Inside;
     let mut ledger = if is_whole { previous.without_stamps() } else { previous.clone() };
     ledger.retain(|path, _| only_adds || selection.scope(path) != Scope::Inside);
     let mut planner = Planner {
@@ -54,8 +58,9 @@ pub fn plan(
         options,
         previous,
         renames,
+        relinked: relinked_files(part, &selection, previous)?,
         selection,
-        relinked: relinked_files(part, previous)?,
+        counted: HashSet::new(),
         conflicts: (options.strategy == Strategy::FailOnConflict)
             .then(|| Conflicts::new(previous, options.began, origin.markers)),
         report,
@@ -70,7 +75,7 @@ pub fn plan(
         new_directories: HashMap::new(),
         open: Vec::new(),
     };
-    let mut walk = Walk::new(part.layer, part.context.protected)?;
+    let mut walk = Walk::new(part.layer, part.context.protected)?.within(&planner.selection);
     let mut names = NameBudget::default();
     while let Some(visit) = walk.next()? {
         match &visit {
@@ -111,10 +116,14 @@ pub fn plan(
 
 /// The files with several names of which one is new since the last commit. All of their names are
 /// put again, so that they stay one file.
-fn relinked_files(part: &CommitPart, previous: &Ledger) -> Result<HashSet<(usize, u64)>, LayerError> {
+fn relinked_files(
+    part: &CommitPart,
+    selection: &Rc<Selection>,
+    previous: &Ledger,
+) -> Result<HashSet<(usize, u64)>, LayerError> {
     let mut files = HashSet::new();
     if previous.has_stamps() {
-        let mut walk = Walk::new(part.layer, part.context.protected)?;
+        let mut walk = Walk::new(part.layer, part.context.protected)?.within(selection);
         while let Some(visit) = walk.next()? {
             if let Visit::Leaf(leaf) = visit
                 && let Some(key) = leaf.link_key()
@@ -133,7 +142,9 @@ pub struct Planner<'a> {
     /// The ledger before this commit.
     pub previous: &'a Ledger,
     pub renames: &'a Renames,
-    pub selection: Selection,
+    pub selection: Rc<Selection>,
+    /// The paths that a filtered commit has counted.
+    counted: HashSet<PathBuf>,
     relinked: HashSet<(usize, u64)>,
     /// Present only under `Strategy::FailOnConflict`.
     pub conflicts: Option<Conflicts<'a>>,
@@ -169,6 +180,23 @@ impl Planner<'_> {
         self.options.strategy == Strategy::SkipExisting
     }
 
+    /// Counts a change at `path`. A filtered commit counts each path once, as the list of changes gives it.
+    pub fn count(&mut self, path: &Path, change: ChangeKind) {
+        let change = match self.selection.filtered() {
+            None => Some(change),
+            Some(_) if self.counted.insert(path.into()) => {
+                self.selection.difference(path).and_then(|chosen| chosen.change)
+            }
+            Some(_) => None,
+        };
+        match change {
+            Some(ChangeKind::Added) => self.report.added += 1,
+            Some(ChangeKind::Modified) => self.report.modified += 1,
+            Some(ChangeKind::Deleted) => self.report.deleted += 1,
+            None => {}
+        }
+    }
+
     /// A renamed directory is reused at its new path, because a process in the session may have it open.
     /// The overlay then keeps reading that very directory, and would list nothing once it was removed.
     fn finish(mut self, is_whole: bool) -> Plan {
@@ -182,6 +210,7 @@ impl Planner<'_> {
         self.removals.append(&mut self.additions);
         let conflicts = self.conflicts.map(Conflicts::finish).unwrap_or_default();
         Plan {
+            selection: self.selection,
             steps: self.removals,
             files: self.files,
             ledger: self.ledger,
@@ -251,11 +280,11 @@ impl Planner<'_> {
             Some((old, parent)) if !old.is_dir() => self.note_displaced(parent, name, &path, old)?,
             _ => Time::MIN,
         };
-        // Git often rewrites a ref as it was.
         let replaced = existing.as_ref().zip(walk.frame().workspace_dir.as_deref());
-        if Repositories::may_be_ref(&path)
-            && !replaced.map_or(Ok(false), |(old, parent)| same_content(leaf, parent, old))?
-        {
+        let has_same_content =
+            replaced.is_some_and(|(old, parent)| same_content(leaf, parent, old).unwrap_or(false));
+        // Git often rewrites a ref as it was.
+        if Repositories::may_be_ref(&path) && !has_same_content {
             self.effects.repositories.note_write(&path);
         }
         let removed = if self.conflicts.is_some() { self.foreign_removal(&path) } else { Time::MIN };
@@ -266,8 +295,14 @@ impl Planner<'_> {
                 None => conflicts.check_addition(walk, &path, leaf, parent, removed)?,
             }
         }
-        *if existing.is_some() { &mut self.report.modified } else { &mut self.report.added } += 1;
+        match &existing {
+            // The workspace gets its times, but the list of changes does not have it.
+            Some(old) if has_same_content && old.has_mode_and_owner_of(meta) => {}
+            Some(_) => self.count(&path, ChangeKind::Modified),
+            None => self.count(&path, ChangeKind::Added),
+        }
         if existing.as_ref().is_some_and(|old| old.is_dir()) {
+            self.selection.check_removable(&path)?;
             self.take_tree(walk, name, HiddenAt(Time::MAX))?;
         }
         let slot = self.new_slot();

@@ -11,11 +11,12 @@ use super::effects::ChangedDirectory;
 use super::history::History;
 use super::plan::Planner;
 use super::recent::hash;
-use super::selection::Scope;
 use super::step::Step;
 use super::visibility::HiddenAt;
+use crate::compare::ChangeKind;
 use crate::directory::{Directory, Need};
 use crate::error::LayerError;
+use crate::selection::Scope;
 use crate::tree::{self, Found};
 use crate::walk::Walk;
 
@@ -37,7 +38,9 @@ impl Planner<'_> {
             self.report.skipped += u64::from(!self.previous.was_hidden(walk.path()));
             return Ok(());
         }
-        self.report.deleted += u64::from(scope == Scope::Inside);
+        if scope == Scope::Inside {
+            self.count(&path, ChangeKind::Deleted);
+        }
         self.take_tree(walk, name, hidden)
     }
 
@@ -88,7 +91,10 @@ impl Planner<'_> {
             if scope == Scope::Inside {
                 let is_in_chosen =
                     path.parent().is_some_and(|parent| self.selection.scope(parent) == Scope::Inside);
-                self.report.deleted += u64::from(!is_in_chosen && path.parent() != Some(walk.path()));
+                if self.selection.filtered().is_some() || !is_in_chosen && path.parent() != Some(walk.path())
+                {
+                    self.count(&path, ChangeKind::Deleted);
+                }
                 self.note_removal(parent, name, &path, meta)?;
             }
             if let Some(history) = history {

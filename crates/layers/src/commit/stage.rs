@@ -9,10 +9,10 @@ use execd_sys::IoContext;
 use execd_sys::fs::stat;
 use rustix::fs::{AtFlags, Mode, linkat, mkdirat};
 
-use super::filter::Filter;
 use super::flush::Flush;
 use super::journal::CommitTarget;
 use super::plan::Plan;
+use super::privilege::PrivilegeFilter;
 use super::step::Step;
 use super::{CommitPart, CommitReport};
 use crate::copy::copy_with;
@@ -36,7 +36,7 @@ pub fn fill(
     mkdirat(&workspace, target.stage_name(), Mode::RWXU).context("write to the workspace")?;
     let stage = workspace.existing_child(&target.stage_name(), Need::Write)?;
 
-    let mut walk = Walk::new(part.layer, part.context.protected)?;
+    let mut walk = Walk::new(part.layer, part.context.protected)?.within(&plan.selection);
     let mut wanted = std::mem::take(&mut plan.files).into_iter().peekable();
     let mut first_names: HashMap<(usize, u64), OsString> = HashMap::new();
     while wanted.peek().is_some() {
@@ -49,7 +49,7 @@ pub fn fill(
                 .context(format_args!("link {path:?}"))?;
             continue;
         }
-        let filter = Filter { privileged, path: &path, report };
+        let filter = PrivilegeFilter { privileged, path: &path, report };
         let file = copy_with(&leaf, &stage, &slot.name(), |file, attributes| filter.apply(file, attributes))
             .context(format_args!("copy {path:?}"))?;
         file.map_or(Ok(()), |file| flush.add(file))?;

@@ -56,32 +56,37 @@ impl Layer {
     }
 }
 
-struct SizeLimit {
+pub(super) struct SizeLimit {
     limit: u64,
     spent: u64,
 }
 
 impl SizeLimit {
-    fn new(limit: u64) -> Self {
+    pub(super) fn new(limit: u64) -> Self {
         Self { limit, spent: 0 }
     }
 
-    fn admit(&mut self, path: &Path, bytes: u64) -> Result<(), LayerError> {
+    pub(super) fn check_name(path: &Path) -> Result<(), LayerError> {
         if path.file_name().is_some_and(|name| name.as_bytes().starts_with(WHITEOUT_PREFIX.as_bytes())) {
             return Err(LayerError::Refused(format!(
                 "an OCI layer cannot hold {path:?}: its name marks a deletion"
             )));
         }
+        Ok(())
+    }
+
+    pub(super) fn admit(&mut self, path: &Path, bytes: u64) -> Result<(), LayerError> {
+        Self::check_name(path)?;
         self.spent = self.spent.saturating_add(bytes).saturating_add(BLOCK_BYTES);
         if self.spent > self.limit { Err(LayerError::TooLarge { limit: self.limit }) } else { Ok(()) }
     }
 }
 
 #[derive(Default)]
-struct HardLinks(HashMap<(usize, u64), PathBuf>);
+pub(super) struct HardLinks(HashMap<(usize, u64), PathBuf>);
 
 impl HardLinks {
-    fn earlier_name(&mut self, leaf: &Leaf, path: &Path) -> Option<&Path> {
+    pub(super) fn earlier_name(&mut self, leaf: &Leaf, path: &Path) -> Option<&Path> {
         Some(self.0.entry(leaf.link_key()?).or_insert_with(|| path.into()).as_path())
             .filter(|first| *first != path)
     }
@@ -89,7 +94,7 @@ impl HardLinks {
 
 /// The encoder and the tar builder both write their trailers when dropped. Closing this first
 /// keeps a failed export from looking complete.
-struct Closable<W>(Option<W>);
+pub(super) struct Closable<W>(Option<W>);
 
 impl<W: Write> Write for Closable<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -101,15 +106,23 @@ impl<W: Write> Write for Closable<W> {
     }
 }
 
+/// Writes the archive that `fill` makes. After an error, `sink` holds a gzip stream without its end.
+pub(super) fn write_gzipped<W: Write>(
+    sink: W,
+    fill: impl FnOnce(&mut Archive<GzEncoder<Closable<W>>>) -> Result<(), LayerError>,
+) -> Result<(), LayerError> {
+    let mut archive = Archive(Builder::new(GzEncoder::new(Closable(Some(sink)), Compression::new(4))));
+    if let Err(error) = fill(&mut archive) {
+        archive.0.get_mut().get_mut().0 = None;
+        return Err(error);
+    }
+    Ok(archive.0.into_inner()?.finish()?.flush()?)
+}
+
 impl Export {
     /// After an error, `sink` holds a gzip stream without its end.
     pub fn write_to(self, sink: impl Write) -> Result<(), LayerError> {
-        let mut archive = Archive(Builder::new(GzEncoder::new(Closable(Some(sink)), Compression::new(4))));
-        if let Err(error) = self.append_all(&mut archive) {
-            archive.0.get_mut().get_mut().0 = None;
-            return Err(error);
-        }
-        Ok(archive.0.into_inner()?.finish()?.flush()?)
+        write_gzipped(sink, |archive| self.append_all(archive))
     }
 
     fn append_all(&self, archive: &mut Archive<impl Write>) -> Result<(), LayerError> {

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::changes::{Change, ChangeKind, MAX_CHANGES};
+use super::changes::Change;
+use crate::compare::{ChangeKind, MAX_CHANGES};
 use crate::entry_kind::EntryKind;
 use crate::error::{LayerError, NameBudget};
 use crate::layer::Layer;

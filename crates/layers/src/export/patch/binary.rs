@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use flate2::Compression;
 use flate2::write::ZlibEncoder;
 
-use super::Blob;
+use crate::blob::Blob;
 
 const LINE_BYTES: usize = 52;
 const DIGITS: &[u8; 85] =

@@ -4,55 +4,91 @@
 mod binary;
 mod text;
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
-use execd_sys::fs::Meta;
-use rustix::fs::FileType;
-use sha1::{Digest, Sha1};
 
-use super::changes::{Difference, Side};
+use crate::blob::{Blob, hex};
+use crate::compare::{Comparison, Difference, Side};
 use crate::directory::Need;
 use crate::error::LayerError;
-use crate::layer::Layer;
+use crate::filter::{Staging, git_mode};
 
-/// A larger file goes whole, as binary, so that memory stays bounded.
-const MAX_TEXT_BYTES: u64 = 8 << 20;
 const MAX_NAMED_SKIPS: usize = 1000;
-const NO_BLOB: &str = "0000000000000000000000000000000000000000";
+/// The most that the paths kept between the two passes may add up to.
+const MAX_KEPT_PATH_BYTES: usize = 256 << 10;
 
-/// A layer that has passed the checks for a patch.
+/// A comparison that has passed the checks for a patch.
 pub struct Patch {
-    layer: Layer,
-    protected: Vec<PathBuf>,
+    comparison: Comparison,
     max_bytes: u64,
     /// Lines that name what the patch leaves out. Git ignores them.
     preamble: String,
+    changed: ChangedPaths,
 }
 
-impl Layer {
+/// The paths that differ, and the directories above them. If they are few, the second pass looks at no others.
+#[derive(Default)]
+struct ChangedPaths {
+    paths: HashSet<PathBuf>,
+    bytes: usize,
+}
+
+impl ChangedPaths {
+    fn add(&mut self, path: &Path) {
+        for path in path.ancestors() {
+            if self.bytes > MAX_KEPT_PATH_BYTES || !self.paths.insert(path.into()) {
+                break;
+            }
+            self.bytes += path.as_os_str().len();
+        }
+    }
+
+    fn if_complete(&self) -> Option<&HashSet<PathBuf>> {
+        (self.bytes <= MAX_KEPT_PATH_BYTES).then_some(&self.paths)
+    }
+}
+
+impl Comparison {
     /// Finds what would make the export fail, and what it will skip, while there is still time to say so.
-    pub fn patch(&self, protected: Vec<PathBuf>, max_bytes: u64) -> Result<Patch, LayerError> {
+    pub fn patch(self, max_bytes: u64) -> Result<Patch, LayerError> {
         let mut spent = 0;
         let mut skips = Vec::new();
         let mut unnamed = 0;
-        self.compare(&protected, |difference| {
+        let mut skip = |path: &Path, what: &str| {
+            let line = format!("# skipped {}: {what}\n", quote("", path));
+            if skips.last() != Some(&line) {
+                if skips.len() < MAX_NAMED_SKIPS { skips.push(line) } else { unnamed += 1 }
+            }
+        };
+        let mut changed = ChangedPaths::default();
+        let findings = self.for_each(|difference| {
+            changed.add(difference.path);
+            let path = &self.patch_name(difference.path);
+            let difference = Difference { path, ..difference };
             spend(&mut spent, &difference, max_bytes)?;
-            if let Some((path, what)) = left_out(&difference)? {
-                let line = format!("# skipped {}: {what}\n", quote("", path));
-                if skips.last() != Some(&line) {
-                    if skips.len() < MAX_NAMED_SKIPS { skips.push(line) } else { unnamed += 1 }
-                }
+            if let Some(directory) = git_directory(path) {
+                skip(directory, "git's own files");
+            } else if let Some(attribute) = difference.staging.unapplied_attribute {
+                skip(path, &format!("the conversion for its `{attribute}` attribute"));
+            } else if !self.filters().git
+                && let Some(what) = left_out(&difference)?
+            {
+                skip(path, what);
             }
             Ok(())
         })?;
+        findings.repositories.iter().for_each(|path| skip(&self.patch_name(path), "another repository"));
         skips.extend((unnamed > 0).then(|| format!("# skipped {unnamed} more\n")));
-        Ok(Patch { layer: self.clone(), protected, max_bytes, preamble: skips.concat() })
+        Ok(Patch { comparison: self, max_bytes, preamble: skips.concat(), changed })
+    }
+
+    fn patch_name(&self, path: &Path) -> PathBuf {
+        self.checked.patch_prefix().join(self.name(path))
     }
 }
 
@@ -80,14 +116,6 @@ fn git_directory(path: &Path) -> Option<&Path> {
     None
 }
 
-fn git_mode(meta: &Meta) -> Option<&'static str> {
-    match meta.kind {
-        FileType::RegularFile => Some(if meta.mode & 0o100 == 0 { "100644" } else { "100755" }),
-        FileType::Symlink => Some("120000"),
-        _ => None,
-    }
-}
-
 /// The old side and the new, as far as git knows such things.
 fn blobs<'a>(difference: &Difference<'a>) -> [Option<Side<'a>>; 2] {
     let is_known = |side: &Side| git_mode(side.meta).is_some() && git_directory(difference.path).is_none();
@@ -95,12 +123,9 @@ fn blobs<'a>(difference: &Difference<'a>) -> [Option<Side<'a>>; 2] {
 }
 
 /// What git cannot express of a difference.
-fn left_out<'a>(
-    &Difference { path, old, new, is_empty_directory }: &Difference<'a>,
-) -> io::Result<Option<(&'a Path, &'static str)>> {
-    if let Some(directory) = git_directory(path) {
-        return Ok(Some((directory, "git's own files")));
-    }
+fn left_out(
+    &Difference { old, new, is_empty_directory, .. }: &Difference,
+) -> io::Result<Option<&'static str>> {
     let is_special = |side: &Side| !side.meta.is_dir() && git_mode(side.meta).is_none();
     let what = match (old, new) {
         _ if old.iter().chain(&new).any(is_special) => "a special file",
@@ -120,7 +145,7 @@ fn left_out<'a>(
         }
         _ => return Ok(None),
     };
-    Ok(Some((path, what)))
+    Ok(Some(what))
 }
 
 /// As git writes a name: in quotes, with C escapes, unless it is plain.
@@ -136,80 +161,23 @@ fn quote(prefix: &str, path: &Path) -> String {
     format!("\"{prefix}{}\"", bytes.iter().map(escape).collect::<String>())
 }
 
-/// A file's content, or a symlink's target.
-enum Blob {
-    Small(Vec<u8>),
-    Large(File, u64),
-}
-
-impl Blob {
-    fn read(side: Option<Side>) -> io::Result<Self> {
-        let Some(Side { parent, name, meta }) = side else { return Ok(Self::Small(Vec::new())) };
-        if meta.kind == FileType::Symlink {
-            return parent.read_link(name).map(Self::Small);
-        }
-        let (file, meta, _) = parent.open_file(name)?;
-        if meta.size > MAX_TEXT_BYTES {
-            return Ok(Self::Large(file, meta.size));
-        }
-        let mut bytes = Vec::new();
-        file.take(meta.size).read_to_end(&mut bytes).map(|_| Self::Small(bytes))
-    }
-
-    fn size(&self) -> u64 {
-        match self {
-            Self::Small(bytes) => bytes.len() as u64,
-            Self::Large(_, size) => *size,
-        }
-    }
-
-    fn text(&self) -> Option<&[u8]> {
-        match self {
-            Self::Small(bytes) if !bytes.contains(&0) => Some(bytes),
-            _ => None,
-        }
-    }
-
-    fn for_each_chunk(&self, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
-        let (file, size) = match self {
-            Self::Small(bytes) => return take(bytes),
-            Self::Large(file, size) => (file, *size),
-        };
-        let mut buffer = vec![0; 128 << 10];
-        let mut offset = 0;
-        while offset < size {
-            buffer.truncate((size - offset).try_into().unwrap_or(usize::MAX));
-            file.read_exact_at(&mut buffer, offset).and_then(|()| take(&buffer))?;
-            offset += buffer.len() as u64;
-        }
-        Ok(())
-    }
-
-    /// Its name in a git repository.
-    fn id(&self) -> io::Result<String> {
-        let mut hash = Sha1::new_with_prefix(format!("blob {}\0", self.size()));
-        self.for_each_chunk(|chunk| {
-            hash.update(chunk);
-            Ok(())
-        })?;
-        Ok(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
-    }
-}
-
 impl Patch {
     /// After an error, `sink` holds a part, which the caller must not pass off as the whole.
     pub fn write_to(self, mut sink: impl Write) -> Result<(), LayerError> {
         sink.write_all(self.preamble.as_bytes())?;
         let mut spent = 0;
-        self.layer.compare(&self.protected, |difference| {
+        self.comparison.for_each_among(self.changed.if_complete(), |difference| {
+            let path = &self.comparison.patch_name(difference.path);
+            let difference = Difference { path, ..difference };
             // The session may be running, so the first pass proves nothing about this one.
             spend(&mut spent, &difference, self.max_bytes)?;
-            let path = difference.path;
+            let mut write = |old, new| write_file(&mut sink, path, difference.staging, old, new);
             let [old, new] = blobs(&difference);
             match old.zip(new) {
-                Some((from, to)) if from.meta.kind != to.meta.kind => write_file(&mut sink, path, old, None)
-                    .and_then(|()| write_file(&mut sink, path, None, new)),
-                _ => write_file(&mut sink, path, old, new),
+                Some((from, to)) if from.meta.kind != to.meta.kind => {
+                    write(old, None).and_then(|()| write(None, new))
+                }
+                _ => write(old, new),
             }
             .context(format_args!("export {path:?}"))
             .map_err(Into::into)
@@ -218,13 +186,21 @@ impl Patch {
     }
 }
 
-fn write_file(sink: &mut impl Write, path: &Path, old: Option<Side>, new: Option<Side>) -> io::Result<()> {
-    let from = Blob::read(old)?;
-    let to = Blob::read(new)?;
-    let id = |side: Option<Side>, blob: &Blob| side.map_or(Ok(NO_BLOB.into()), |_| blob.id());
+fn write_file(
+    sink: &mut impl Write,
+    path: &Path,
+    staging: &Staging,
+    old: Option<Side>,
+    new: Option<Side>,
+) -> io::Result<()> {
+    let [from, to] = staging.blobs(old, new)?;
+    let id = |side: Option<Side>, blob: &Blob| {
+        let id = blob.id(staging.uses_sha256)?;
+        io::Result::Ok(if side.is_some() { hex(&id) } else { "00".repeat(id.len()) })
+    };
     let from_id = id(old, &from)?;
     let to_id = id(new, &to)?;
-    let (modes, same_mode) = match [old, new].map(|side| git_mode(side?.meta)) {
+    let (modes, same_mode) = match [old, new].map(|side| staging.mode(side?.meta)) {
         [Some(from), Some(to)] if from == to => (String::new(), format!(" {to}")),
         [Some(from), Some(to)] => (format!("old mode {from}\nnew mode {to}\n"), String::new()),
         [Some(from), None] => (format!("deleted file mode {from}\n"), String::new()),

@@ -10,14 +10,14 @@ use crate::attributes::{Attributes, is_privileged_xattr};
 
 const SET_ID_BITS: u32 = 0o6000;
 
-pub struct Filter<'a> {
+pub struct PrivilegeFilter<'a> {
     /// Whether the commit may keep all of it.
     pub privileged: bool,
     pub path: &'a Path,
     pub report: &'a mut CommitReport,
 }
 
-impl Filter<'_> {
+impl PrivilegeFilter<'_> {
     /// Gives a regular file those of `attributes` that it may have.
     pub fn apply(mut self, file: &File, mut attributes: Attributes) -> io::Result<()> {
         self.set_id_bits(&mut attributes);

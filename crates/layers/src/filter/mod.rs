@@ -1,0 +1,165 @@
+//! The filters of changes, diff and commit. `compare` asks a [`Selector`] about each entry before it reads
+//! it, so a directory that is left out is never listed.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `patterns` | Gitignore syntax, for `exclude` and for git's own files |
+//! | `repository` | Finds the repository, and reads its index and settings |
+//! | `git` | Decides what `git add -A` would stage |
+//! | `staging` | A file's mode and line endings as git would store them |
+
+mod git;
+mod patterns;
+mod repository;
+mod session_files;
+mod staging;
+mod tracked;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use execd_sys::fs::Meta;
+
+use self::git::GitRules;
+use self::patterns::Case;
+pub use self::patterns::Patterns;
+use self::repository::Repository;
+use self::session_files::{SessionFiles, State};
+pub use self::staging::{Staging, git_mode};
+use crate::error::LayerError;
+use crate::layer::Layer;
+use crate::merged::MergedDir;
+use crate::store::LowerLayer;
+
+/// What a list of changes, a diff or a commit is limited to. The default leaves nothing out.
+#[derive(Clone, Default)]
+pub struct Filters {
+    /// The lower layers of the state to compare with, newest first.
+    pub since: Option<Vec<Arc<LowerLayer>>>,
+    /// Relative to the overlay's root. Names and `exclude` are relative to this.
+    pub directory: PathBuf,
+    pub exclude: Patterns,
+    /// Only what `git add -A` would stage.
+    pub git: bool,
+    /// The session's overlays, since a repository's own files may lie in another.
+    pub overlays: Vec<Layer>,
+}
+
+impl Filters {
+    pub fn is_empty(&self) -> bool {
+        self.since.is_none() && self.directory.as_os_str().is_empty() && self.exclude.is_empty() && !self.git
+    }
+}
+
+/// Filters that have been checked against a layer.
+pub struct CheckedFilters {
+    pub filters: Filters,
+    /// With `git`, absent only if the directory is among a repository's own files.
+    repository: Option<Repository>,
+}
+
+impl CheckedFilters {
+    pub fn new(layer: &Layer, filters: Filters) -> Result<Self, LayerError> {
+        if !filters.git && filters.directory.as_os_str().is_empty() {
+            return Ok(Self { filters, repository: None });
+        }
+        let directory: PathBuf = layer.origin.workspace.join(&filters.directory).components().collect();
+        let mut files = SessionFiles::new(layer, &filters);
+        if !files.directory(&directory, State::Now)?.exists()
+            && !files.directory(&directory, State::Before)?.exists()
+        {
+            return Err(LayerError::Invalid(format!(
+                "path {directory:?} is not a directory in the session, or leads through a symlink"
+            )));
+        }
+        let repository = if filters.git { Repository::find(&mut files, &directory)? } else { None };
+        Ok(Self { filters, repository })
+    }
+
+    /// What a patch puts before each name: the way from the top of the repository to the directory.
+    pub fn patch_prefix(&self) -> &Path {
+        self.repository.as_ref().map_or(Path::new(""), |repository| &repository.prefix)
+    }
+
+    pub fn selector(&self) -> Result<Selector<'_>, LayerError> {
+        let is_since = self.filters.since.is_some();
+        let git = self.repository.as_ref().map(|repository| GitRules::new(repository, is_since));
+        Ok(Selector { filters: &self.filters, git: git.transpose()? })
+    }
+}
+
+/// Whether the filters take an entry as the old side of a change, and as the new. For a directory, whether
+/// they may take anything in it.
+#[derive(Clone, Copy)]
+pub struct Selected {
+    pub old: bool,
+    pub new: bool,
+}
+
+impl Selected {
+    fn both(is_selected: bool) -> Self {
+        Self { old: is_selected, new: is_selected }
+    }
+}
+
+/// Follows a walk. Its paths are relative to the overlay's root, and name entries of the directory that it
+/// entered last.
+pub struct Selector<'a> {
+    filters: &'a Filters,
+    git: Option<GitRules<'a>>,
+}
+
+impl Selector<'_> {
+    /// `path` from the chosen directory, if it lies strictly below that.
+    fn below<'p>(&self, path: &'p Path) -> Option<&'p Path> {
+        path.strip_prefix(&self.filters.directory).ok().filter(|below| !below.as_os_str().is_empty())
+    }
+
+    pub fn selects(&self, path: &Path, meta: &Meta) -> Selected {
+        if self.filters.git && !meta.is_dir() && git_mode(meta).is_none() {
+            return Selected::both(false);
+        }
+        self.selects_kind(path, meta.is_dir())
+    }
+
+    /// False if `path` is left out whatever lies there, so that it needs no `stat`.
+    pub fn may_select(&self, path: &Path) -> bool {
+        [false, true]
+            .into_iter()
+            .map(|is_dir| self.selects_kind(path, is_dir))
+            .any(|side| side.old || side.new)
+    }
+
+    fn selects_kind(&self, path: &Path, is_dir: bool) -> Selected {
+        if self.filters.git && self.git.is_none() {
+            return Selected::both(false);
+        }
+        let Some(below) = self.below(path) else {
+            return Selected::both(is_dir && self.filters.directory.starts_with(path));
+        };
+        if self.filters.exclude.excludes(below.as_os_str().as_encoded_bytes(), is_dir, Case::Sensitive)
+            == Some(true)
+        {
+            return Selected::both(false);
+        }
+        self.git.as_ref().map_or(Selected::both(true), |git| git.selects(below, is_dir))
+    }
+
+    /// Goes into a selected directory. Returns false, and stays out, if that is another repository.
+    pub fn enter(&mut self, path: &Path, directory: &MergedDir) -> Result<bool, LayerError> {
+        match (self.below(path), &mut self.git) {
+            (Some(below), Some(git)) => git.enter(below, directory),
+            _ => Ok(true),
+        }
+    }
+
+    pub fn leave(&mut self, path: &Path) {
+        if let (Some(_), Some(git)) = (self.below(path), &mut self.git) {
+            git.leave();
+        }
+    }
+
+    pub fn staging(&self, path: &Path) -> Staging {
+        self.below(path).zip(self.git.as_ref()).map(|(below, git)| git.staging(below)).unwrap_or_default()
+    }
+}
