@@ -7,6 +7,7 @@ mod daemon;
 mod execctl;
 mod files;
 mod http;
+mod image_store;
 mod layers;
 mod lifecycle;
 mod live_workspace;

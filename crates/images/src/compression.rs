@@ -1,8 +1,8 @@
 //! Recognises a stream's compression by its first bytes, since media types are often wrong about it.
 
-use std::io::{self, BufReader, Cursor, Read};
+use std::io::{self, BufRead, BufReader, Cursor, Read};
 
-use flate2::bufread::MultiGzDecoder;
+use flate2::bufread::GzDecoder;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{ImageError, invalid};
@@ -49,8 +49,25 @@ pub fn decompress<'a>(mut input: impl Read + 'a) -> Result<(Compression, Box<dyn
     let input = BufReader::with_capacity(BUFFER_BYTES, Cursor::new(head).chain(input));
     let plain: Box<dyn Read + 'a> = match compression {
         Compression::None => Box::new(input),
-        Compression::Gzip => Box::new(MultiGzDecoder::new(input)),
+        Compression::Gzip => Box::new(GzipMembers(Some(GzDecoder::new(input)))),
         Compression::Zstd => Box::new(zstd::stream::read::Decoder::with_buffer(input)?),
     };
     Ok((compression, plain))
+}
+
+/// Reads one gzip member after another. Like gzip, it stops at the zeros with which bsdtar pads its output.
+struct GzipMembers<R>(Option<GzDecoder<R>>);
+
+impl<R: BufRead> Read for GzipMembers<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while let Some(member) = &mut self.0 {
+            let length = member.read(buffer)?;
+            if length > 0 || buffer.is_empty() {
+                return Ok(length);
+            }
+            let has_next = matches!(member.get_mut().fill_buf()?, [1..=u8::MAX, ..]);
+            self.0 = self.0.take().filter(|_| has_next).map(|ended| GzDecoder::new(ended.into_inner()));
+        }
+        Ok(0)
+    }
 }

@@ -20,10 +20,13 @@ use crate::tar_reader::{Entry, TarReader};
 pub(crate) const IMAGE_NAME: &str = "io.containerd.image.name";
 /// The annotation in which some tools put the whole name, and others only the tag.
 pub(crate) const REF_NAME: &str = "org.opencontainers.image.ref.name";
+/// The annotation of an attestation or a signature, which Docker lists beside the image that it is about.
+const SUBJECT: &str = "io.containerd.manifest.subject";
 
 const MAX_MEMBERS: usize = 16384;
 /// The most memory for an archive's JSON documents and the names of its members.
 const MAX_HELD_BYTES: u64 = 64 << 20;
+/// An image counts once for each of its names.
 const MAX_IMAGES: usize = 1024;
 /// The most links to follow, and indexes within indexes.
 const MAX_HOPS: usize = 8;
@@ -280,11 +283,13 @@ impl Archive {
     fn collect(images: impl Iterator<Item = Result<Found, ImageError>>) -> Result<Vec<Found>, ImageError> {
         let mut found = Vec::new();
         let mut bytes = 0;
+        let mut count = 0;
         for image in images {
             let image = image?;
             bytes += (image.manifest.len() + image.config.len()) as u64;
+            count += image.names.len().max(1);
             found.push(image);
-            if found.len() > MAX_IMAGES || bytes > MAX_HELD_BYTES {
+            if count > MAX_IMAGES || bytes > MAX_HELD_BYTES {
                 return Err(too_large(format!(
                     "{MAX_IMAGES} images, or {} MiB of JSON",
                     MAX_HELD_BYTES >> 20
@@ -299,7 +304,7 @@ impl Archive {
         if !index.manifests.is_empty() {
             index.for_this_platform()?;
         }
-        let fits = |entry: &&Descriptor| entry.platform.as_ref().is_none_or(Platform::is_this_one);
+        let fits = |entry: &&Descriptor| entry.platform.as_ref().is_none_or(Platform::is_this_one) && !entry.annotations.contains_key(SUBJECT);
         Self::collect(index.manifests.iter().filter(fits).map(|entry| self.oci_image(entry)))
     }
 

@@ -52,20 +52,20 @@ impl<R: BufRead> TarReader<R> {
         while let Some(header) = self.next_header()? {
             let kind = header.entry_type();
             let size = field(&header.as_old().size, header.entry_size())?;
-            if kind == EntryType::XGlobalHeader {
-                self.begin_content(size);
-                continue;
-            }
-            if !matches!(kind, EntryType::XHeader | EntryType::GNULongName | EntryType::GNULongLink) {
+            let is_pax = matches!(kind, EntryType::XHeader | EntryType::XGlobalHeader);
+            if !is_pax && !matches!(kind, EntryType::GNULongName | EntryType::GNULongLink) {
                 let entry = describe(&header, size, records)?;
                 self.begin_content(entry.size);
                 return Ok(Some(entry));
             }
-            extension_bytes = extension_bytes.saturating_add(size);
+            extension_bytes = extension_bytes.saturating_add(size.max(BLOCK_BYTES));
             if extension_bytes > MAX_EXTENSION_BYTES {
                 invalid!("a tar entry's name and attributes exceed {MAX_EXTENSION_BYTES} bytes");
             }
             self.begin_content(size);
+            if kind == EntryType::XGlobalHeader {
+                continue;
+            }
             let mut body = Vec::new();
             self.read_to_end(&mut body).map_err(ImageError::Source)?;
             if kind == EntryType::XHeader {
@@ -76,7 +76,7 @@ impl<R: BufRead> TarReader<R> {
                 records.entry(key.into()).or_insert(body);
             }
         }
-        if extension_bytes > 0 {
+        if !records.is_empty() {
             invalid!("{TRUNCATED}");
         }
         Ok(None)

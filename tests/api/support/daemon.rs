@@ -15,6 +15,7 @@ use super::{TIMEOUT, host};
 
 /// A uid and gid with no account.
 pub const UNPRIVILEGED: u32 = 54321;
+pub const FIRST_SUBORDINATE_ID: u32 = 3_000_000;
 
 #[derive(Clone)]
 pub struct Builder {
@@ -48,6 +49,15 @@ impl Builder {
 
     pub fn unprivileged(self, unprivileged: bool) -> Self {
         Self { unprivileged, ..self }
+    }
+
+    /// An unprivileged daemon whose user has an account and 65,536 subordinate ids, in a private `/etc`.
+    pub fn with_subordinate_ids(self) -> Self {
+        self.unprivileged(true).prelude(&format!(
+            "mkdir -p etc; cp /etc/passwd etc; echo 'tester:x:{UNPRIVILEGED}:{UNPRIVILEGED}::/:/bin/sh' >>etc/passwd
+            echo tester:{FIRST_SUBORDINATE_ID}:65536 | tee etc/subuid >etc/subgid
+            for file in passwd subuid subgid; do mount --bind etc/$file /etc/$file; done"
+        ))
     }
 
     pub fn command(&self) -> Command {

@@ -3,6 +3,7 @@
 mod daemon;
 mod fault;
 mod http;
+pub mod images;
 mod registry;
 mod runner;
 mod session;
@@ -13,7 +14,7 @@ use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-pub use self::daemon::{Builder, Daemon, UNPRIVILEGED};
+pub use self::daemon::{Builder, Daemon, FIRST_SUBORDINATE_ID, UNPRIVILEGED};
 pub use self::fault::Fault;
 pub use self::http::{Events, Reply, Transcript};
 pub use self::registry::{PASSWORD, Registry, USERNAME};

@@ -17,7 +17,7 @@ use crate::digest::Digest;
 use crate::error::ImageError;
 
 /// The content of a file in `names/`. Its mtime is when the name was last used.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct NameRecord {
     pub uri: String,
     /// The image's id.
@@ -101,7 +101,8 @@ impl Store {
     /// Drops a name. The image goes once nothing uses it.
     pub fn remove(&self, uri: &str) -> Result<(), ImageError> {
         let _writing = self.writing.lock();
-        if !self.catalog.lock().names.contains_key(uri) {
+        // A name whose image could not be read at the start has only its file.
+        if !self.name_path(uri).try_exists()? && !self.catalog.lock().names.contains_key(uri) {
             return Err(ImageError::NotFound(format!("there is no image {uri}")));
         }
         Ok(self.unname(uri)?)
@@ -113,7 +114,13 @@ impl Store {
 
     pub(crate) fn name(&self, record: NameRecord, image: &Arc<Image>) -> io::Result<Listed> {
         let _writing = self.writing.lock();
-        write_durably(&self.name_path(&record.uri), &record)?;
+        let path = self.name_path(&record.uri);
+        if let Err(error) = write_durably(&path, &record) {
+            // The file may be in place all the same, and its image is about to go.
+            let old = self.catalog.lock().names.get(&record.uri).map(|name| name.record.clone());
+            let _ = old.map_or_else(|| fs::remove_file(&path), |old| write_durably(&path, &old));
+            return Err(error);
+        }
         let name =
             Name { record, image: image.clone(), last_used_at: SystemTime::now(), is_use_unsaved: false };
         let listed = name.listed();

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, sync_channel};
 use std::thread;
 
+use rustix::fs::{Advice, fadvise};
+
 use super::layer::BlobFacts;
 use crate::allowance::Allowance;
 use crate::compression::{Compression, decompress};
@@ -21,6 +23,8 @@ use crate::unpack::{Unpacked, unpack};
 const CHUNK_BYTES: usize = 120 << 10;
 /// Enough to bridge a run of small files, which are quick to decompress and slow to create.
 const QUEUED_CHUNKS: usize = 48;
+/// A blob is sent to the disk in steps of this size, so that its flush has little left to wait for.
+const WRITEBACK_BYTES: u64 = 8 << 20;
 
 /// Copies `source` to the new file `blob`, flushed, and unpacks it alone into the new directory `tree`.
 pub fn receive(
@@ -35,11 +39,12 @@ pub fn receive(
         file: File::create_new(blob)?,
         hasher: Hasher::default(),
         size: 0,
+        written_back: 0,
         expected_size: expected.map(|expected| expected.size),
         allowance,
         failure: None,
     };
-    let unpacked = unpack_stream(&mut recorder, tree, None, allowance);
+    let unpacked = unpack_hashing(&mut recorder, tree, None, allowance, true);
     // A wrong digest explains a malformed layer, so the rest is read for that too.
     if unpacked.is_ok() || expected.is_some() && matches!(unpacked, Err(ImageError::Invalid(_))) {
         let _ = io::copy(&mut recorder, &mut io::sink());
@@ -56,6 +61,7 @@ pub fn receive(
         expected.digest.check(&digest)?;
     }
     let (compression, diff_id, unpacked) = unpacked?;
+    let diff_id = diff_id.unwrap_or_else(|| digest.clone());
     file.sync_all()?;
     Ok((BlobFacts { digest, size, compression, diff_id }, unpacked))
 }
@@ -67,16 +73,30 @@ pub fn unpack_stream(
     lowers: Option<&[PathBuf]>,
     allowance: &Allowance,
 ) -> Result<(Compression, Digest, Unpacked), ImageError> {
+    let (compression, diff_id, unpacked) = unpack_hashing(blob, tree, lowers, allowance, false)?;
+    Ok((compression, diff_id.expect("it was asked for"), unpacked))
+}
+
+/// If the caller hashes the blob, an uncompressed tar is not hashed a second time.
+fn unpack_hashing(
+    blob: impl Read,
+    tree: &Path,
+    lowers: Option<&[PathBuf]>,
+    allowance: &Allowance,
+    is_blob_hashed: bool,
+) -> Result<(Compression, Option<Digest>, Unpacked), ImageError> {
     fs::DirBuilder::new().mode(0o700).create(tree)?;
     let (compression, mut tar) = decompress(blob)?;
-    let mut hasher = Hasher::default();
+    let mut hasher = (compression != Compression::None || !is_blob_hashed).then(Hasher::default);
     let mut next_chunk = || {
         let mut chunk = vec![0; CHUNK_BYTES];
         let length = fill(&mut tar, &mut chunk)
             .map_err(|error| ImageError::Invalid(format!("it is truncated or damaged: {error}")))?;
         chunk.truncate(length);
         allowance.spend_bytes(length as u64)?;
-        hasher.update(&chunk);
+        if let Some(hasher) = &mut hasher {
+            hasher.update(&chunk);
+        }
         Ok::<_, ImageError>(Some(chunk).filter(|_| length > 0))
     };
     let unpacked = thread::scope(|scope| {
@@ -91,7 +111,7 @@ pub fn unpack_stream(
     })?;
     // The digest also covers what follows the last entry.
     while next_chunk()?.is_some() {}
-    Ok((compression, hasher.finish(), unpacked))
+    Ok((compression, hasher.map(Hasher::finish), unpacked))
 }
 
 /// Hashes and stores what is read through it.
@@ -100,6 +120,7 @@ struct Recorder<'a, R> {
     file: File,
     hasher: Hasher,
     size: u64,
+    written_back: u64,
     expected_size: Option<u64>,
     allowance: &'a Allowance,
     /// A decompressor would pass this off as its own.
@@ -116,6 +137,11 @@ impl<R: Read> Recorder<'_, R> {
         }
         self.hasher.update(&buffer[..length]);
         self.file.write_all(&buffer[..length])?;
+        if self.size - self.written_back >= WRITEBACK_BYTES {
+            // This starts to write the range's dirty pages, and does not wait for them.
+            let _ = fadvise(&self.file, self.written_back, None, Advice::DontNeed);
+            self.written_back = self.size;
+        }
         Ok(length)
     }
 }

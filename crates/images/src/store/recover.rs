@@ -56,7 +56,7 @@ impl Store {
         recovery.load_all()?;
         if !recovery.catalog.is_damaged {
             recovery.remove_unreferenced()?;
-            if !is_same_boot {
+            if !recovery.is_same_boot {
                 // Without it, the next start only unpacks more than it need.
                 let _ = fs::write(store.files.root.join(BOOT_ID), boot_id);
             }
@@ -73,9 +73,17 @@ impl Store {
     /// Ends the start. If `all_are_held` that sessions need, it removes the images that nothing holds.
     pub fn sweep(&self, all_are_held: bool) {
         self.files.is_closed.store(false, Relaxed);
-        if all_are_held && self.is_intact() {
-            let _unheld = std::mem::take(&mut self.catalog.lock().recovered);
+        let mut catalog = self.catalog.lock();
+        if catalog.is_damaged {
+            return;
         }
+        // A named image is let go in any case, or it could never be evicted.
+        let recovered = std::mem::take(&mut catalog.recovered);
+        let named: HashSet<_> = catalog.names.values().map(|name| Arc::as_ptr(&name.image)).collect();
+        let may_be_needed = |image: &&Arc<Image>| !all_are_held && !named.contains(&Arc::as_ptr(image));
+        catalog.recovered = recovered.iter().filter(may_be_needed).cloned().collect();
+        // Dropping the others may use the disk.
+        drop(catalog);
     }
 }
 
