@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::OnceLock;
 
 use tempfile::TempDir;
 
+use crate::baselines::succeed;
 use crate::client::Client;
 
 static PEER: OnceLock<String> = OnceLock::new();
@@ -58,6 +59,12 @@ impl Daemon {
 
     pub fn client(&self) -> Client {
         Client::connect(&self.address)
+    }
+
+    /// Stores the images in an archive, under the names that it gives them.
+    pub fn load(&self, archive: &Path) {
+        let mut execctl = Command::new(env!("CARGO_BIN_EXE_execctl"));
+        succeed(execctl.args(["--url", &self.address, "load"]).arg(archive).stdout(Stdio::null()));
     }
 
     /// A new directory with this many small files, a hundred to a subdirectory.

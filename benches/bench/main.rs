@@ -12,8 +12,10 @@ mod crowd;
 mod daemon;
 mod files;
 mod flood;
+mod image_sessions;
 mod load;
 mod registry;
+mod podman;
 mod relay;
 mod report;
 mod sessions;
@@ -25,6 +27,7 @@ const OURS: bool = false;
 
 const SECTIONS: &[(&str, fn(), bool)] = &[
     ("create", sessions::create, SHARED),
+    ("image-create", image_sessions::create, OURS),
     ("run", sessions::run, SHARED),
     ("throughput", load::throughput, SHARED),
     ("rollout", load::rollout, OURS),

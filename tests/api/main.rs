@@ -8,6 +8,7 @@ mod execctl;
 mod files;
 mod http;
 mod image_store;
+mod image_sessions;
 mod layers;
 mod lifecycle;
 mod live_workspace;

@@ -9,7 +9,7 @@ use std::{fmt, io};
 use execd_bwrap::{HOST_NAME, NewDirectory};
 use execd_conf::EnvMode;
 use execd_images::Image;
-use execd_layers::Stored;
+use execd_layers::{Resolver, Stored};
 use execd_sys::accounts::{Accounts, parse_id};
 use parking_lot::Mutex;
 
@@ -80,7 +80,7 @@ impl ImagePlan {
         let contents = Contents::of(image, &layers, &directory).map_err(unreadable)?;
         let mut own_accounts = None;
         if !own_layers.is_empty() {
-            let files = Stored::new([own_layers, layers.directories()].concat(), image.clone());
+            let files = Stored::new([own_layers, layers.directories()].concat(), image.clone()).resolver()?;
             own_accounts = Some(Accounts::read(|path| files.open_file(path)).map_err(unreadable)?);
         }
         let accounts = own_accounts.as_ref().unwrap_or(&contents.accounts);
@@ -123,11 +123,14 @@ impl Contents {
         };
         let contents = match cached {
             Some((_, contents)) => contents,
-            None => Arc::new(Self {
-                accounts: Accounts::read(|path| layers.open_file(path))?,
-                shell: find_shell(layers, &image.config().env)?,
-                has_directory: layers.resolve(directory)?.is_some(),
-            }),
+            None => {
+                let files = layers.resolver()?;
+                Arc::new(Self {
+                    accounts: Accounts::read(|path| files.open_file(path))?,
+                    shell: find_shell(&files, &image.config().env)?,
+                    has_directory: files.resolve(directory)?.is_some(),
+                })
+            }
         };
         let mut cache = CACHE.lock();
         cache.truncate(MAX_CACHED_IMAGES - 1);
@@ -137,14 +140,14 @@ impl Contents {
 }
 
 /// bash, else sh. The path keeps its symlinks, since BusyBox acts on the name that it is called by.
-fn find_shell(layers: &Stored, env: &[String]) -> io::Result<Option<PathBuf>> {
+fn find_shell(files: &Resolver, env: &[String]) -> io::Result<Option<PathBuf>> {
     let path = env.iter().rev().find_map(|entry| entry.strip_prefix("PATH=")).unwrap_or(DEFAULT_PATH);
     let directories = ["/bin", "/usr/bin"].into_iter().chain(path.split(':'));
     let directories =
         directories.filter(|directory| directory.starts_with('/')).take(MAX_SEARCHED_DIRECTORIES);
     for name in ["bash", "sh"] {
         for program in directories.clone().map(|directory| Path::new(directory).join(name)) {
-            match layers.resolve(&program) {
+            match files.resolve(&program) {
                 Ok(Some((_, meta))) if meta.kind.is_file() && meta.mode & 0o111 != 0 => {
                     return Ok(Some(program));
                 }

@@ -70,6 +70,6 @@ pub use self::overlay::{Layers, UPPER, Upper, WORK};
 pub use self::rename::MountContext;
 pub use self::snapshot::{LayerSnapshot, LayerSwap, SnapshotSpace, allow_remount};
 pub use self::store::{LayerStore, LowerLayer};
-pub use self::stored::Stored;
+pub use self::stored::{Resolver, Stored};
 pub use self::tree::{descend, remove as remove_entry, remove_tree, usage, weight};
 pub use self::workspace::{DirectoryId, LostWorkspace, open_or_create};

@@ -1,6 +1,8 @@
 //! Immutable layers from the image store, which lie under a session's own in place of a host directory.
 
 use std::any::Any;
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
@@ -20,6 +22,8 @@ use crate::merged::MergedDir;
 
 /// As many as the kernel follows in one lookup.
 const MAX_SYMLINKS: usize = 40;
+/// Each holds an fd for every layer that has it.
+const MAX_KEPT_DIRECTORIES: usize = 4;
 
 /// A stack of directories in overlay format, with the markers of [`Markers::of_this_daemon`].
 #[derive(Clone)]
@@ -52,6 +56,26 @@ impl Stored {
         levels.map(|(path, level)| Ok(LevelDir { level, directory: Rc::new(open(path)?) })).collect()
     }
 
+    /// For several lookups in a row.
+    pub fn resolver(&self) -> io::Result<Resolver> {
+        let lookup = Lookup { markers: Markers::of_this_daemon(), workspace_level: self.directories.len() };
+        Ok(Resolver { root: MergedDir::new(lookup, self.open_all(0)?), kept: RefCell::default() })
+    }
+
+    /// As `Resolver::resolve`.
+    pub fn resolve(&self, path: &Path) -> io::Result<Option<(PathBuf, Meta)>> {
+        self.resolver()?.resolve(path)
+    }
+}
+
+/// Finds paths in a stack. It keeps the first directories that it opens, since opening one visits every layer.
+pub struct Resolver {
+    root: MergedDir,
+    /// By their paths without symlinks.
+    kept: RefCell<HashMap<PathBuf, MergedDir>>,
+}
+
+impl Resolver {
     /// What the stack shows at `path`, and its absolute path without symlinks. Symlinks are followed as
     /// if the stack were the root, so none leads out of it.
     pub fn resolve(&self, path: &Path) -> io::Result<Option<(PathBuf, Meta)>> {
@@ -66,10 +90,19 @@ impl Stored {
         Ok(Some(parent.directory.open_file(path.file_name().unwrap_or_default())?.0))
     }
 
+    /// The directory at `real`, which is `name` in `parent`.
+    fn child(&self, parent: &MergedDir, name: &OsStr, real: &Path) -> io::Result<MergedDir> {
+        let mut kept = self.kept.borrow_mut();
+        let child = kept.get(real).cloned().map_or_else(|| parent.child(name), Ok)?;
+        if kept.len() < MAX_KEPT_DIRECTORIES {
+            kept.insert(real.into(), child.clone());
+        }
+        Ok(child)
+    }
+
     /// Also gives the directory that holds the entry or, for a directory, that one itself.
     fn find(&self, path: &Path) -> io::Result<Option<(PathBuf, LevelDir, Meta)>> {
-        let lookup = Lookup { markers: Markers::of_this_daemon(), workspace_level: self.directories.len() };
-        let mut parents = vec![MergedDir::new(lookup, self.open_all(0)?)];
+        let mut parents = vec![self.root.clone()];
         let mut real = PathBuf::from("/");
         let mut pending: Vec<OsString> = path.iter().rev().map(Into::into).collect();
         let mut symlinks = 0;
@@ -96,8 +129,8 @@ impl Stored {
                         pending.extend(Path::new(OsStr::from_bytes(&target)).iter().rev().map(Into::into));
                     }
                     Some((_, meta)) if meta.is_dir() => {
-                        parents.push(parent.child(&name)?);
-                        real.push(name);
+                        real.push(&name);
+                        parents.push(self.child(parent, &name, &real)?);
                     }
                     Some((holder, meta)) if pending.is_empty() => {
                         return Ok(Some((real.join(name), holder.clone(), meta)));
@@ -141,7 +174,7 @@ mod tests {
         mknodat(CWD, top.join("etc/passwd"), FileType::CharacterDevice, Mode::empty(), 0).unwrap();
         Markers::of_this_daemon().make_opaque(File::open(top.join("opt")).unwrap()).unwrap();
 
-        let stored = Stored::new(vec![top, bottom], Arc::new(()));
+        let stored = Stored::new(vec![top, bottom], Arc::new(())).resolver().unwrap();
         let read = |path: &str| Some(io::read_to_string(stored.open_file(path.as_ref()).unwrap()?).unwrap());
         assert_eq!(read("/etc/shell").unwrap(), "bottom/usr/bin/sh");
         assert_eq!(read("opt/new").unwrap(), "top/opt/new");

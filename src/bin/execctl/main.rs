@@ -54,7 +54,7 @@ fn main() -> ExitCode {
 
 fn dispatch(Cli { command, daemon, json, .. }: Cli) -> Result<u8> {
     match command {
-        Command::Try(options) => try_command::run(options, json),
+        Command::Try(options) => try_command::run(options, || Client::new(&daemon.url(), daemon.token), json),
         Command::Doctor { local } => doctor::run(&daemon, local, json),
         Command::Completions { shell } => {
             // The generator panics if a write fails.

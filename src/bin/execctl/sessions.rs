@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow, bail};
 use clap::Args;
 use console::style;
+use execd_api::images::ImageRequest;
 use execd_api::isolated::{
     self, CreateRequest, LabelSelector, Labels, LimitsRequest, MountRequest, Persist, SessionStatus,
 };
@@ -15,14 +16,18 @@ use serde_json::json;
 
 use crate::cli::parse_seconds;
 use crate::client::{Client, Verbatim, encoded, error_code};
+use crate::images::supply;
 use crate::network::NetworkOptions;
 use crate::show::{self, ago, name_of, plain, short_id, span};
 
 #[derive(Args)]
 pub struct CreateOptions {
-    /// The workspace, as the daemon sees it
-    #[arg(default_value = ".", value_hint = clap::ValueHint::DirPath)]
-    directory: PathBuf,
+    /// The workspace, as the daemon sees it [default: the current directory, or with --image none]
+    #[arg(value_hint = clap::ValueHint::DirPath)]
+    directory: Option<PathBuf>,
+    /// Give it this image as its root, which is pulled if it is missing
+    #[arg(long)]
+    image: Option<String>,
     /// Whether writes go to a layer, to the directory itself, or nowhere
     #[arg(long, value_parser = ["overlay", "rw", "ro"])]
     mode: Option<String>,
@@ -128,13 +133,18 @@ fn check_exists(client: &Client, path: &str) -> Result<()> {
 pub fn create(client: &Client, options: CreateOptions, json: bool) -> Result<()> {
     let retained =
         |seconds| Persist::Retained { enabled: None, retain_seconds: Some(seconds), max_size_bytes: None };
-    let directory = if options.mkdir { std::path::absolute(&options.directory)? } else { options.directory };
-    let path = absolute(&directory)?;
-    if !options.mkdir {
-        check_exists(client, &path)?;
-    }
+    let path = match options.directory.or_else(|| options.image.is_none().then(|| ".".into())) {
+        Some(directory) if options.mkdir => absolute(&std::path::absolute(directory)?)?,
+        Some(directory) => absolute(&directory).and_then(|path| check_exists(client, &path).map(|()| path))?,
+        None if options.mode.is_some() || options.mkdir || options.map_owner => {
+            bail!("with --image, the options --mode, --mkdir and --map-owner need a directory")
+        }
+        None => "/".into(),
+    };
+    options.image.iter().try_for_each(|uri| supply::pull_if_missing(client, uri))?;
     let common = options.common;
     let (session, reply) = client.create(&CreateRequest {
+        image: options.image.map(ImageRequest::Reference),
         workspace: Some(MountRequest {
             path,
             mode: variant(options.mode)?,
@@ -193,6 +203,12 @@ fn row(session: &isolated::Session) -> [String; 8] {
     };
     let remaining = brief.idle_remaining_seconds.or(brief.retain_remaining_seconds);
     let workspace = session.overlays.first();
+    let path = workspace.map(|mount| mount.path.to_string_lossy()).unwrap_or_default();
+    let place = match &session.image {
+        Some(image) if path == "/" => image.clone(),
+        Some(image) => format!("{path} in {image}"),
+        None => path.into(),
+    };
     [
         short_id(&brief.session_id.to_string()),
         status.to_string(),
@@ -200,7 +216,7 @@ fn row(session: &isolated::Session) -> [String; 8] {
         ago(brief.last_run_at),
         remaining.map_or("never".into(), |seconds| format!("in {}", span(seconds))),
         workspace.map(|mount| name_of(mount.mode)).unwrap_or_default(),
-        workspace.map(|mount| plain(&mount.path.to_string_lossy())).unwrap_or_default(),
+        plain(&place),
         plain(&Vec::from_iter(brief.labels.iter().map(|(key, value)| format!("{key}={value}"))).join(",")),
     ]
 }

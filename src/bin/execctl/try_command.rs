@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use console::Style;
+use execd_api::images::ImageRequest;
 use execd_api::isolated::{BindSpec, Change, CommitReport, CommitRequest, CreateRequest, Filters};
 use execd_api::paths;
 use rustix::fs::{CWD, Mode, mkfifoat};
@@ -14,8 +15,9 @@ use serde_json::{Value, json};
 
 use crate::changes::{self, Strategy};
 use crate::cli::Program;
-use crate::client::{Session, Verbatim};
+use crate::client::{Client, Session, Verbatim};
 use crate::filters::Patterns;
+use crate::images::supply;
 use crate::listing::{self, Detail};
 use crate::network::{NetworkOptions, note_denials};
 use crate::private_daemon::{PrivateDaemon, kept_directory, new_directory};
@@ -46,10 +48,13 @@ pub struct Options {
     all: bool,
     #[command(flatten)]
     patterns: Patterns,
+    /// Run it in this image, as root. The running daemon's copy is used, and otherwise it is pulled
+    #[arg(long)]
+    image: Option<String>,
     #[command(flatten)]
     network: NetworkOptions,
     /// Run nothing, and decide about changes that were kept
-    #[arg(long, value_name = "DIRECTORY", conflicts_with_all = ["code", "words", "envs", "NetworkOptions"])]
+    #[arg(long, value_name = "DIRECTORY", conflicts_with_all = ["code", "words", "envs", "image", "NetworkOptions"])]
     resume: Option<PathBuf>,
     #[command(flatten)]
     program: Program,
@@ -91,7 +96,8 @@ struct Review<'a> {
     changes: Vec<Change>,
 }
 
-pub fn run(mut options: Options, json: bool) -> Result<u8> {
+/// `running` gives the daemon that the other commands use.
+pub fn run(mut options: Options, running: impl FnOnce() -> Result<Client>, json: bool) -> Result<u8> {
     let daemon;
     let (session, ending) = if let Some(path) = &options.resume {
         daemon = PrivateDaemon::start(kept_directory(path)?, false)?;
@@ -102,7 +108,11 @@ pub fn run(mut options: Options, json: bool) -> Result<u8> {
         let workspace = std::env::current_dir().context("cannot find the current directory")?;
         let has_command = options.program.code.is_some() || !options.program.words.is_empty();
         ensure!(has_command || io::stdin().is_terminal(), "give a command after `--`, or shell code with -c");
+        ensure!(options.image.is_none() || workspace.parent().is_some(), "--image cannot be used in /");
         daemon = PrivateDaemon::start(new_directory(Some(&workspace))?, false)?;
+        if let Some(uri) = &options.image {
+            supply::copy_or_pull(&running()?, &daemon.client, uri)?;
+        }
         execute(&daemon, &workspace, &mut options, json)?
     };
     let mut report =
@@ -134,6 +144,9 @@ fn execute<'a>(
     json: bool,
 ) -> Result<(Session<'a>, Ending)> {
     let mut request = CreateRequest {
+        image: options.image.clone().map(ImageRequest::Reference),
+        // The session's root is our own user, whose files the image's `USER` could not write to.
+        uid: options.image.as_ref().map(|_| 0),
         share_net: options.network.share_net(),
         network: options.network.policy(&daemon.client)?,
         ..CreateRequest::default()

@@ -44,13 +44,15 @@ pub fn create<'a>(
         overlays: Some(git_directory.and_then(|path| overlay(&path, stored)).into_iter().collect()),
         ..request
     };
+    // Nobody expects the writes to an image to be kept.
+    let is_on_host = request.image.is_none();
     let watch = |session: Session<'a>, home| {
-        let in_tmp = names_in_tmp(&session).filter(|_| workspace != Path::new("/tmp"));
+        let in_tmp = names_in_tmp(&session).filter(|_| is_on_host && workspace != Path::new("/tmp"));
         (session, Discards { home, in_tmp })
     };
     // The daemon lists the changes to an overlay in memory, and can never commit them.
     let home = std::env::var_os("HOME").and_then(|home| Root::Host.usable_home(home.as_ref(), own_ids().0));
-    if let Some(home) = home.filter(is_apart).and_then(|path| overlay(&path, Persist::Switch(false))) {
+    if let Some(home) = home.filter(|home| is_on_host && is_apart(home)).and_then(|path| overlay(&path, Persist::Switch(false))) {
         let mut with_home = request.clone();
         with_home.overlays.get_or_insert_default().push(home.clone());
         // Where a home cannot be overlaid, a session gets an empty one.
@@ -116,10 +118,11 @@ fn list(session: &Session, filters: &Filters) -> Result<Vec<Change>> {
 /// The workspace comes first.
 fn stored_overlays(session: &Session) -> Result<Vec<PathBuf>> {
     let described: isolated::Session = session.get(paths::SESSION)?;
+    let is_image = |path: &Path| described.image.is_some() && path.parent().is_none();
     Ok(described
         .overlays
         .into_iter()
-        .filter(|mount| mount.persist == Some(true))
+        .filter(|mount| mount.persist == Some(true) && !is_image(&mount.path))
         .map(|mount| mount.path)
         .collect())
 }

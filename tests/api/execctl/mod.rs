@@ -2,6 +2,7 @@
 
 mod images;
 mod interactive;
+mod on_image;
 mod remote;
 mod screen;
 mod try_command;

@@ -1,5 +1,6 @@
 //! `images`, `load`, `save` and `rmi`.
 
+pub mod supply;
 mod transfer;
 
 use std::fs::File;

@@ -79,7 +79,7 @@ pub fn push(client: &Client, PushOptions { source, target, login }: PushOptions,
 }
 
 /// Shows a transfer's progress, or prints its events. Returns the image's name with its digest.
-fn follow(response: Response, json: bool) -> Result<String> {
+pub(super) fn follow(response: Response, json: bool) -> Result<String> {
     let mut bars = Bars::default();
     for event in events(response) {
         let (event, line) = event?;
