@@ -3,9 +3,10 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 VENV := .venv
 JS := tests/sdk/js
 IMAGES := target/test-images
+PACKAGES := target/test-packages
 SESSION_TESTS := $(addprefix tests/sdk/test_,isolated.py files.py examples.py)
-# These strain the layers, not the isolator, so they run on bwrap alone. `make test SLOW_TESTS=` runs them on both.
-SLOW_TESTS := _at_any_step a_thousand_checkpoints five_thousand_levels
+# These are slow and do not depend on the isolator, so they run once. `make test SLOW_TESTS=` runs them on both.
+SLOW_TESTS := _at_any_step a_thousand_checkpoints five_thousand_levels apt_installs_servers
 # The tests switch users and make mount namespaces, so they run as root.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(all())".runner="$(SUDO)"')
@@ -19,7 +20,7 @@ export RUST_TEST_THREADS ?= 4
 run: build-tools
 	cargo run --release --locked $(AUDIT_IF_CLANG) -- $(ARGS)
 
-test: test-tools $(VENV)/installed $(VENV)/bin/promtool $(JS)/node_modules $(IMAGES)/built
+test: test-tools $(VENV)/installed $(VENV)/bin/promtool $(JS)/node_modules $(IMAGES)/built $(PACKAGES)/Packages
 	$(CARGO_TEST) --workspace
 	TEST_EXECD_ISOLATOR=native $(CARGO_TEST) --workspace --test api -- $(addprefix --skip ,$(SLOW_TESTS))
 	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk tests/deploy
@@ -86,3 +87,6 @@ $(JS)/node_modules: $(JS)/package-lock.json | test-tools
 
 $(IMAGES)/built: scripts/test-images.sh | test-tools
 	$(SUDO) $< $(IMAGES)
+
+$(PACKAGES)/Packages: scripts/test-packages.sh | test-tools
+	$< $(PACKAGES)

@@ -25,6 +25,8 @@ if [ "$1" = test ]; then
     need dash command -v dash
     need debootstrap test -x /usr/sbin/debootstrap
     need docker-registry command -v docker-registry
+    need dpkg-dev command -v dpkg-scanpackages
+    need gdb command -v gdb
     need git test -x /usr/bin/git
     need iproute2 command -v ss
     need libnss3-tools command -v certutil

@@ -11,11 +11,11 @@ use std::time::Duration;
 use execd_sys::IoContext;
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::process::host::Claim;
-use execd_sys::process::subcommand;
+use execd_sys::process::{SubordinateIds, subcommand};
 use parking_lot::Mutex;
 
 use super::launch::{Launch, SandboxProcess};
-use super::server::{COMMAND, CONTAINERS, ForkReply, ForkRequest};
+use super::server::{COMMAND, CONTAINERS, ForkReply, ForkRequest, IN_USER_NAMESPACE};
 
 /// A fork takes well under a millisecond. A server that takes this long has been stopped.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -93,7 +93,12 @@ impl Running {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(REPLY_TIMEOUT))?;
         let claim = Claim::before_start();
-        let child = subcommand(COMMAND, theirs).args(is_for_containers.then_some(CONTAINERS)).spawn()?;
+        let mut command = subcommand(COMMAND, theirs);
+        command.args(is_for_containers.then_some(CONTAINERS));
+        if let Some(ids) = SubordinateIds::get().filter(|_| is_for_containers) {
+            ids.start_as_container_root(command.arg(IN_USER_NAMESPACE));
+        }
+        let child = command.spawn()?;
         Ok(Self { _claim: claim.on(child.id().cast_signed()), child, socket, epoch })
     }
 

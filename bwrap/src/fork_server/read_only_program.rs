@@ -15,12 +15,13 @@ use execd_sys::fd::fd_path;
 use nix::sched::{CloneFlags, unshare};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
-use crate::init::mounting::bind;
+use crate::init::mounting::{bind, open_exact};
 
 const RUNNING: &str = "/proc/self/exe";
 
 /// This moves the process into a new mount namespace.
 pub fn open() -> io::Result<OwnedFd> {
+    open_exact(Path::new("/")).context("use openat2 (Linux 5.12 is needed)")?;
     unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
     let identity = |path: &Path| fs::metadata(path).map(|meta| (meta.dev(), meta.ino())).ok();
     let running = Path::new(RUNNING);

@@ -26,9 +26,10 @@ use crate::init::{self, InitContext};
 pub const COMMAND: &str = "--sandbox-server";
 /// The argument of the server that starts the sandboxes of the container profile.
 pub const CONTAINERS: &str = "containers";
-/// The arguments that the server gives itself when it restarts.
+/// The argument of a server that is root only in a user namespace.
+pub const IN_USER_NAMESPACE: &str = "userns";
+/// The argument that the server adds when it restarts.
 const RESTARTED: &str = "restarted";
-const IN_USER_NAMESPACE: &str = "userns";
 
 /// Each carries init's socket, and a pipe on which the child explains a failed start.
 #[derive(Serialize, Deserialize)]
@@ -50,10 +51,9 @@ pub fn serve(arguments: &[OsString]) -> io::Result<()> {
     let socket = io::stdin();
     let mut incoming = Incoming::default();
     let has = |word: &str| arguments.iter().any(|argument| argument == word);
-    let context = if !has(RESTARTED) && (has(CONTAINERS) || !execd_sys::fs::may_mount()) {
-        Err(restart(has(CONTAINERS)).unwrap_err())
-    } else {
-        template::enter(has(IN_USER_NAMESPACE), has(CONTAINERS))
+    let context = match has(RESTARTED) {
+        false => Err(restart(arguments).unwrap_err()),
+        true => template::enter(has(IN_USER_NAMESPACE), has(CONTAINERS)),
     };
     while incoming.fill(&socket)? {
         while let Some((id, request, fds)) = incoming.next_frame()? {
@@ -72,19 +72,18 @@ pub fn serve(arguments: &[OsString]) -> io::Result<()> {
     Ok(())
 }
 
-/// Starts this program again: in a user namespace if it may not mount, and from a read-only mount if it
-/// serves containers. Without the exec, the children's memory would belong to the outer namespace, and
-/// they could not write their own id maps.
-fn restart(is_for_containers: bool) -> io::Result<Infallible> {
-    let mut arguments = vec![COMMAND, RESTARTED];
-    if !execd_sys::fs::may_mount() {
+/// Starts this program again from a read-only mount, and in a user namespace if it may not mount.
+/// Without the exec, the children's memory would belong to the outer namespace, and they could not
+/// write their own id maps.
+fn restart(arguments: &[OsString]) -> io::Result<Infallible> {
+    let needs_namespace = !execd_sys::fs::may_mount();
+    if needs_namespace {
         enter_user_namespace()?;
-        arguments.push(IN_USER_NAMESPACE);
     }
-    arguments.extend(is_for_containers.then_some(CONTAINERS));
-    let read_only = is_for_containers.then(read_only_program::open).transpose()?;
-    let program = read_only.as_ref().map_or_else(|| "/proc/self/exe".into(), fd_path);
-    Err(Command::new(program).arg0("execd").args(arguments).exec()).context("restart the fork server")
+    let program = read_only_program::open()?;
+    let mut command = Command::new(fd_path(&program));
+    command.arg0("execd").args([COMMAND, RESTARTED]).args(arguments);
+    Err(command.args(needs_namespace.then_some(IN_USER_NAMESPACE)).exec()).context("restart the fork server")
 }
 
 fn enter_user_namespace() -> io::Result<()> {

@@ -3,6 +3,9 @@
 //! `pthread_setname_np` writes to `/proc/self/task/<tid>/comm`, so the mount must be writable. All else
 //! in it belongs to the host's kernel. Root needs no capability to write to `/proc/sys`, nor to change
 //! the mode of a file such as `/proc/meminfo`, which the kernel then shows in every `/proc`.
+//!
+//! Each pid namespace has a `/proc` of its own, so the template cannot hold these mounts. Nor can they wait
+//! until the shell has started: a directory that it had opened by then would stay uncovered.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -12,6 +15,7 @@ use execd_sys::IoContext;
 use execd_sys::fs::set_mount_flags;
 use rustix::io::Errno;
 use rustix::mount::mount_bind;
+use rustix::process::{chdir, fchdir};
 
 use super::mounting::set_read_only;
 
@@ -23,17 +27,21 @@ pub fn install(proc: &OwnedFd, workload_uid: u32) -> io::Result<()> {
         set_read_only(proc, false)?;
         // Anyone else can neither write to a file at the top nor change its mode.
         let owns_files = fs::metadata("/proc/uptime")?.uid() == workload_uid;
-        for entry in fs::read_dir("/proc")? {
+        // There are about fifty, and the bare names are quicker to look up.
+        fchdir(proc)?;
+        for entry in fs::read_dir(".")? {
             let entry = entry?;
             let kind = entry.file_type()?;
             if kind.is_dir() || owns_files && kind.is_file() {
-                match mount_bind(entry.path(), entry.path()) {
+                let name = entry.file_name();
+                match mount_bind(&name, &name) {
                     // A driver has just removed it.
                     Ok(()) | Err(Errno::NOENT) => {}
                     Err(errno) => return Err(errno.into()),
                 }
             }
         }
+        chdir("/")?;
         set_mount_flags(proc, 0, libc::MOUNT_ATTR_RDONLY, false)
     };
     install().context("protect the kernel's files in /proc")

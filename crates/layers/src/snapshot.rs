@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use execd_sys::IoContext;
+use execd_sys::process::SubordinateIds;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use crate::error::LayerError;
@@ -179,7 +180,8 @@ impl Layer {
             let new = snapshot.start(self.upper.clone(), space.layer_store)?;
             return Ok((snapshot, LayerSwap { new, old: self.clone(), _displaced: None }));
         };
-        materialize_renames(self, context, Some(space.room))?;
+        // It marks directories, which a container's users may own.
+        SubordinateIds::with_access(|| materialize_renames(self, context, Some(space.room)))?;
         let bytes = self.usage();
         let space = SnapshotSpace { room: space.room.saturating_sub(bytes), ..space };
         let mut lower_layers = match self.due_for_merging(space.room) {

@@ -1,5 +1,6 @@
 //! The command-line client, run from a shell as its users run it.
 
+mod choosing;
 mod images;
 mod interactive;
 mod on_image;

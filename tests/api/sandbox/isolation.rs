@@ -2,12 +2,24 @@
 
 use serde_json::json;
 
+use super::container::allowing;
 use crate::support::{Daemon, UNPRIVILEGED, each_identity, host};
+
+/// As `each_identity`, with the two profiles that have a private `/tmp`.
+fn each_identity_and_profile(test: impl Fn(&Daemon, &str, &str)) {
+    for (unprivileged, uid_modes) in [(false, &["setpriv", "userns"][..]), (true, &["setpriv"])] {
+        let daemon = allowing().unprivileged(unprivileged).start();
+        for (uid_mode, profile) in uid_modes.iter().flat_map(|mode| [(mode, "strict"), (mode, "container")]) {
+            eprintln!("unprivileged: {unprivileged}, uid_mode: {uid_mode}, profile: {profile}");
+            test(&daemon, uid_mode, profile);
+        }
+    }
+}
 
 #[test]
 fn sessions_share_no_process_scratch_directory_or_layer() {
-    each_identity(|daemon, uid_mode| {
-        let body = json!({ "workspace": { "path": daemon.workspace("") }, "uid_mode": uid_mode });
+    each_identity_and_profile(|daemon, uid_mode, profile| {
+        let body = json!({ "workspace": { "path": daemon.workspace("") }, "uid_mode": uid_mode, "profile": profile });
         let (first, second) = (daemon.create(body.clone()), daemon.create(body));
         first.ok("touch mine /tmp/mine /var/tmp/mine /dev/shm/mine ~/mine; sleep 300 &");
         assert_eq!(
@@ -27,12 +39,12 @@ fn each_mode_treats_writes_its_own_way_even_under_tmp() {
     for unprivileged in [false, true] {
         // The daemon gets a /tmp of its own, with its state directory inside.
         let prelude = "here=own/${PWD##*/}; mkdir -p $here; chmod 1777 own; mount --bind . $here; mount --rbind own /tmp; cd {dir}";
-        let daemon = Daemon::builder().prelude(prelude).unprivileged(unprivileged).start();
+        let daemon = allowing().prelude(prelude).unprivileged(unprivileged).start();
         let under_tmp = daemon.workspace("");
         for (path, on_host) in
             [(under_tmp.as_path(), under_tmp.clone()), ("/tmp".as_ref(), daemon.path("own"))]
         {
-            for profile in ["strict", "balanced"] {
+            for profile in ["strict", "balanced", "container"] {
                 for (mode, writable, lands) in
                     [("ro", false, false), ("overlay", true, false), ("rw", true, true)]
                 {
@@ -72,7 +84,7 @@ fn balanced_shares_tmp() {
 fn the_daemons_files_are_hidden_under_every_name() {
     let prelude =
         "echo 'access_token: from-file' >execd.yaml; mkdir alias mnt state; mount --bind state alias";
-    let mut daemon = Daemon::builder()
+    let mut daemon = allowing()
         .prelude(prelude)
         .args(["--config", "{dir}/execd.yaml", "--allowed-writable", "{dir}"])
         .start();
@@ -83,7 +95,12 @@ fn the_daemons_files_are_hidden_under_every_name() {
     let bodies = ["rw", "ro", "overlay"].map(|mode| json!({ "workspace": { "path": top, "mode": mode } }));
     let bound = json!({ "workspace": { "path": daemon.workspace("") }, "binds": [{ "source": top, "dest": "/tmp/bound" }] });
     let balanced = json!({ "workspace": { "path": daemon.workspace("") }, "profile": "balanced" });
-    for body in bodies.into_iter().chain([bound, balanced]) {
+    let in_container = |mut body: serde_json::Value| {
+        body["profile"] = json!("container");
+        body
+    };
+    let bodies = bodies.into_iter().chain([bound]).flat_map(|body| [body.clone(), in_container(body)]);
+    for body in bodies.chain([balanced]) {
         let search = format!(
             "cd /tmp/bound 2>/dev/null || cd {}; ls execd.yaml; cat execd.yaml; find . -name theirs",
             top.display()
@@ -165,7 +182,7 @@ for call in {calls:?}:
 
 #[test]
 fn a_custom_deny_list_and_profile_apply() {
-    let builder = Daemon::builder().args([
+    let builder = allowing().args([
         "--seccomp-deny",
         "mkdir,mkdirat,no_such_call",
         "--seccomp-profile",
@@ -187,18 +204,27 @@ fn a_custom_deny_list_and_profile_apply() {
     assert!(session.fails("mkdir d").contains("Permission denied"));
     assert!(session.fails("ln -s a b").contains("out of domain"));
     session.ok("setarch -R true");
+    let container =
+        daemon.create(json!({ "workspace": { "path": daemon.workspace("") }, "profile": "container" }));
+    assert!(container.fails("mkdir d").contains("not permitted"));
+    assert!(container.fails("ln -s a b").contains("out of domain"));
     let hash = daemon.get("/v1/isolated/capabilities").json(200)["seccomp_profile_sha256"].clone();
     assert_eq!(hash, host(&daemon.path(""), "sha256sum filter")[..64]);
 }
 
 #[test]
 fn variables_pass_as_asked_and_secrets_do_not() {
-    let builder = Daemon::builder().env("EXECD_ACCESS_TOKEN", "hunter2").env("JUPYTER_TOKEN", "hunter3");
+    let builder = allowing().env("EXECD_ACCESS_TOKEN", "hunter2").env("JUPYTER_TOKEN", "hunter3");
     let daemon = builder.env("X_PLAIN", "1").env("X_OTHER", "1").env("X_api_key", "hunter4").start();
     let workspace = json!({ "path": daemon.workspace("") });
     let cases = [
         (json!({ "workspace": workspace }), "X_OTHER X_PLAIN"),
         (json!({ "workspace": workspace, "profile": "balanced" }), "X_OTHER X_PLAIN"),
+        (json!({ "isolation": { "workspace": workspace, "profile": "container" } }), "X_OTHER X_PLAIN"),
+        (
+            json!({ "workspace": workspace, "profile": "container", "env_passthrough": { "mode": "deny", "keys": ["X_OTHER"] } }),
+            "X_PLAIN",
+        ),
         (
             json!({ "isolation": { "workspace": workspace, "profile": "balanced" } }),
             "X_OTHER X_PLAIN X_api_key",
@@ -234,11 +260,11 @@ fn variables_pass_as_asked_and_secrets_do_not() {
 
 #[test]
 fn a_private_network_has_only_its_own_loopback() {
-    each_identity(|daemon, uid_mode| {
+    each_identity_and_profile(|daemon, uid_mode, profile| {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let connect = format!(": </dev/tcp/127.0.0.1/{}", listener.local_addr().unwrap().port());
         let create = |share_net| {
-            daemon.create(json!({ "workspace": { "path": daemon.workspace("") }, "uid_mode": uid_mode, "share_net": share_net }))
+            daemon.create(json!({ "workspace": { "path": daemon.workspace("") }, "uid_mode": uid_mode, "profile": profile, "share_net": share_net }))
         };
         create(true).ok(&connect);
         assert!(create(false).fails(&connect).contains("Connection refused"));

@@ -1,5 +1,6 @@
 //! What a sandbox shows, hides and limits.
 
+pub mod container;
 mod faults;
 mod host_kinds;
 mod isolation;
