@@ -20,6 +20,8 @@ pub enum Error {
     NotFound(String),
     #[error("the session has no checkpoint {0}")]
     NoCheckpoint(String),
+    #[error("there is no snapshot {0:?}")]
+    NoSnapshot(String),
     /// The session exists, but its sandbox does not.
     #[error("the session has ended: {0}")]
     Ended(String),

@@ -119,6 +119,11 @@ impl Layout {
         Mount { host_path: path.clone(), target: path.clone(), source, owner_map: self.owner_maps[index] }
     }
 
+    /// Applies `map_owner` to the workspace at `index`, which lies on stored layers with this root.
+    pub fn map_stored_owner(&mut self, index: usize, root: &fs::Metadata, config: &SandboxConfig) {
+        self.owner_maps[index] = OwnerMap::between(root, config.identity);
+    }
+
     /// The first workspace whose owner is mapped to another.
     pub fn first_mapped(&self) -> Option<&Path> {
         self.owner_maps.iter().position(Option::is_some).map(|index| &*self.workspaces[index].path)
@@ -238,8 +243,9 @@ impl Host {
             fingerprint: Vec::new(),
             epoch,
         };
+        let is_image = config.root == Root::Image;
         for Workspace { path: given, access, map_owner } in workspaces {
-            if *access == Access::Stored {
+            if *access == Access::Stored && is_image {
                 check_target("workspace", given, &layout)?;
                 layout.nested.push(Vec::new());
                 layout.workspaces.push(Workspace { path: given.clone(), access: *access, map_owner: false });
@@ -259,10 +265,9 @@ impl Host {
             if path != *given {
                 layout.links.push((given.clone(), path.clone()));
             }
-            layout.nested.push(mounts.children(&path));
+            layout.nested.push(if *access == Access::Stored { Vec::new() } else { mounts.children(&path) });
             layout.workspaces.push(Workspace { path, access: *access, map_owner: *map_owner });
         }
-        let is_image = config.root == Root::Image;
         if is_image {
             let from_host = layout.workspaces.iter().filter(|workspace| workspace.access != Access::Stored);
             layout.masks.retain(|path| from_host.clone().any(|workspace| path.starts_with(&workspace.path)));
@@ -283,7 +288,9 @@ impl Host {
             check_target(HIDDEN, path, &layout)?;
         }
         for Workspace { path, access, map_owner } in &layout.workspaces {
-            if *access == Access::Stored {
+            // On the host's root, stored layers need a directory to be mounted on, unless init can make it.
+            let is_stored = *access == Access::Stored;
+            if is_stored && (is_image || path.starts_with("/tmp") && !config.share_tmp) {
                 layout.ids.push(None);
                 layout.owner_maps.push(None);
                 continue;
@@ -299,8 +306,8 @@ impl Host {
                 }
                 _ => refuse("workspace", path, format!("cannot be created: {error}")),
             })?;
-            layout.ids.push(Some(id));
-            layout.owner_maps.push(OwnerMap::between(&meta, config.identity).filter(|_| *map_owner));
+            layout.ids.push((!is_stored).then_some(id));
+            layout.owner_maps.push(OwnerMap::between(&meta, config.identity).filter(|_| *map_owner && !is_stored));
 
             // An overlay copies its root's attributes when it is mounted.
             let edits = [meta.ctime(), meta.ctime_nsec(), meta.mode().into()];

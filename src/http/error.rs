@@ -106,6 +106,7 @@ impl From<Error> for ApiError {
             Error::Path(_) => return Self::bad_path(message),
             Error::NotFound(_) => ErrorCode::SessionNotFound,
             Error::NoCheckpoint(_) => ErrorCode::CheckpointNotFound,
+            Error::NoSnapshot(_) => ErrorCode::SnapshotNotFound,
             Error::Ended(_) => ErrorCode::SessionEnded,
             Error::Busy(_) => ErrorCode::SessionBusy,
             Error::TooMany(_) => ErrorCode::LimitExceeded,

@@ -11,6 +11,7 @@ mod outcome;
 mod pty;
 mod sandboxes;
 mod scoped;
+mod snapshots;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -36,6 +37,7 @@ fn groups(app: &Arc<App>) -> Vec<Group> {
         code::routes(app),
         pty::routes(app),
         images::routes(app),
+        snapshots::routes(app),
     ]);
     groups.extend(files::routes(app));
     groups

@@ -19,5 +19,6 @@ mod reliability;
 mod sandbox;
 mod sessions;
 mod shell;
+mod snapshots;
 mod support;
 mod terminals;

@@ -58,6 +58,7 @@ pub async fn check(
     let mounts = volumes.check(request.volumes.unwrap_or_default(), services)?;
     let session = CreateRequest {
         image: request.image,
+        snapshot_id: request.snapshot_id,
         network: Some(request.network_policy.unwrap_or_default()),
         limits: Some(limits),
         binds: Some(mounts.binds()).filter(|binds| !binds.is_empty()),
@@ -66,9 +67,10 @@ pub async fn check(
     };
     let mut spec = services.sessions.spec_for(session).map_err(|error| match error {
         RequestError::NotSupported(cause) => Error::NotSupported(cause.into()),
+        RequestError::NoSnapshot(name) => Error::NoSnapshot(name),
         other => Error::Invalid(other.to_string()),
     })?;
-    spec.env.variables = variables;
+    spec.env.variables.extend(variables);
     spec.lazy_shell = true;
     if let Some(asked) = disk_bytes {
         if asked > spec.layer_max_bytes {

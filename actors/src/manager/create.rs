@@ -22,7 +22,7 @@ use crate::ask::ask;
 use crate::error::Error;
 use crate::metrics;
 use crate::pool::{
-    self, Checkpoint, Claimed, Factory, ImagePlan, ReadySandbox, SandboxKey, SessionPlan, Stage,
+    self, Checkpoint, Claimed, Factory, ImagePlan, ReadySandbox, SandboxKey, SessionPlan, SnapshotPlan, Stage,
     image_config, sandbox_config,
 };
 use crate::session::{Cause, Session, Shared};
@@ -54,7 +54,7 @@ impl Sessions {
     pub fn spec_for(&self, request: CreateRequest) -> Result<SessionSpec, RequestError> {
         let found = self.capabilities();
         let can_persist = found.persist.is_ok() || found.persist_lacks_space;
-        spec::from_request(request, &self.shared.settings.get(), can_persist)
+        spec::from_request(request, &self.shared.settings.get(), can_persist, |named| self.snapshot_to_start(named))
     }
 
     /// Dropping the future leaves no session, here and in `fork`.
@@ -74,7 +74,12 @@ impl Sessions {
         self.capabilities().check(&spec)?;
         if let Some(image) = spec.image.as_mut().filter(|image| image.stored().is_none()) {
             let stored = self.images().ensure(&image.uri, image.auth()).await?;
-            *image = SessionImage::resolved(image.uri.clone(), stored);
+            if !stored.has_root() {
+                let uri = &image.uri;
+                return Err(Error::Invalid(format!("{uri} is a snapshot on a host's root, so it takes `snapshot_id`")));
+            }
+            *image = SessionImage::resolved(image.uri.clone(), stored.clone());
+            spec.start_from(&stored);
         }
         let sessions = self.clone();
         let create = async move {
@@ -303,7 +308,7 @@ fn plan(shared: &Shared, spec: &SessionSpec, own_layers: &[PathBuf]) -> Result<S
         .enumerate()
         .map(|(index, mount)| Workspace {
             path: mount.path.clone(),
-            access: if spec.root_index() == Some(index) { Access::Stored } else { access(mount.mode) },
+            access: if spec.is_stored(index) { Access::Stored } else { access(mount.mode) },
             map_owner: mount.map_owner,
         })
         .collect();
@@ -317,6 +322,12 @@ fn plan(shared: &Shared, spec: &SessionSpec, own_layers: &[PathBuf]) -> Result<S
         hidden: &hidden,
     };
     let mut layout = shared.host.lay_out(&policy, &sandbox_config, &workspaces, &binds)?;
+    let snapshot = SnapshotPlan::of(spec)?;
+    for (index, _) in spec.mounts.iter().enumerate().filter(|(_, mount)| mount.map_owner) {
+        if let Some([top, ..]) = snapshot.as_ref().and_then(|snapshot| snapshot.directories(index)) {
+            layout.map_stored_owner(index, &top.metadata()?, &sandbox_config);
+        }
+    }
     if let Some(path) = layout.first_mapped().filter(|_| !execd_sys::fs::may_mount()) {
         return Err(Error::NotSupported(format!(
             "map_owner is unavailable for {path:?}, which has another owner: the daemon is not root with CAP_SYS_ADMIN"
@@ -337,6 +348,7 @@ fn plan(shared: &Shared, spec: &SessionSpec, own_layers: &[PathBuf]) -> Result<S
         key,
         lazy_shell: spec.lazy_shell || image.as_ref().is_some_and(|image| image.shell.is_none()),
         image,
+        snapshot,
         persist: spec.mounts.iter().map(|mount| mount.persist).collect(),
         layer_max_bytes: spec.layer_max_bytes,
     })

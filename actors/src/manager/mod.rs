@@ -6,6 +6,7 @@ mod gc;
 mod one_shot;
 mod persist;
 mod quota;
+mod snapshots;
 
 use std::io;
 use std::path::PathBuf;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use execd_bwrap::{
     Access, Cgroups, Host, Isolator, Layout, Mount, MountPlan, Root, Sandbox, SandboxConfig, is_path_conflict,
 };
-use execd_layers::{Layer, UpperLocation};
+use execd_layers::{Layer, Stored, UpperLocation};
 use execd_network::RelaySockets;
 use execd_shell::{Launcher, SavedState, Shell};
 use execd_sys::process::Seccomp;
@@ -18,9 +18,10 @@ use uuid::Uuid;
 use super::checkpoint::Checkpoint;
 use super::image::ImagePlan;
 use super::key::SandboxKey;
+use super::snapshot::SnapshotPlan;
 use crate::error::Error;
 use crate::spec::{caches, identity};
-use crate::store::{SessionDirectory, StoreSlot};
+use crate::store::{SessionDirectory, Store, StoreSlot};
 
 /// A layer in memory has this much room past its cap, so that going over can be told from filling it.
 const MEMORY_SLACK_BYTES: u64 = 1 << 20;
@@ -34,16 +35,30 @@ pub struct SessionPlan {
     pub persist: Vec<bool>,
     pub layer_max_bytes: u64,
     pub image: Option<ImagePlan>,
+    pub snapshot: Option<SnapshotPlan>,
     /// Whether the main shell starts only when a run needs it.
     pub lazy_shell: bool,
 }
 
 impl SessionPlan {
+    /// Whether its sandboxes keep an image or a snapshot in the store.
+    pub fn uses_store(&self) -> bool {
+        self.image.is_some() || self.snapshot.is_some()
+    }
+
     /// Where shells start, and relative paths too.
     pub fn workspace(&self) -> &Path {
         let mut paths = self.layout.workspaces.iter().map(|workspace| workspace.path.as_path());
         let of_image = self.image.as_ref().map(|image| image.directory.as_path());
         paths.find(|path| path.parent().is_some()).or(of_image).unwrap_or(Path::new("/"))
+    }
+
+    /// What the overlay at `index` lies on, which is the snapshot's or else the image. This blocks.
+    fn stored_layers(&self, store: &Store, index: usize) -> io::Result<Stored> {
+        match self.snapshot.as_ref().map(|snapshot| snapshot.layers(store, index)).transpose()?.flatten() {
+            Some(layers) => Ok(layers),
+            None => self.image.as_ref().expect("only a snapshot or an image has stored layers").layers(store),
+        }
     }
 
     /// The mount at `index`, with this layer.
@@ -215,8 +230,11 @@ impl Factory {
         };
 
         let workspace = plan.workspace();
-        let saved_state =
-            parent.and_then(|parent| parent.saved_state.as_ref()).map(|state| launcher.adopt(state));
+        let saved_state = match (parent, plan.snapshot.as_ref().zip(self.store.get())) {
+            (Some(parent), _) => parent.saved_state.as_ref().map(|state| launcher.adopt(state)),
+            (None, Some((snapshot, store))) => block_in_place(|| snapshot.saved_state(store, &launcher))?,
+            (None, None) => None,
+        };
         let shell = match shell {
             Some(mut shell) => {
                 attach.await?;
@@ -256,13 +274,8 @@ impl Factory {
                 _ if !workspace.access.is_overlay() => None,
                 Some(layers) => Some(layers.fork(upper, &workspace.path, &store()?.layer_store)?),
                 None if workspace.access == Access::Stored => {
-                    let image = plan.image.as_ref().expect("only an image has stored layers");
-                    Some(Layer::create_on(
-                        upper,
-                        &workspace.path,
-                        image.layers(store()?)?,
-                        layout.covered(index),
-                    )?)
+                    let stored = plan.stored_layers(store()?, index)?;
+                    Some(Layer::create_on(upper, &workspace.path, stored, layout.covered(index))?)
                 }
                 None => Some(Layer::create(upper, &workspace.path, layout.covered(index))?),
             });

@@ -16,6 +16,7 @@ mod checkpoint;
 mod factory;
 mod image;
 mod key;
+mod snapshot;
 
 use std::collections::VecDeque;
 use std::io;
@@ -38,6 +39,7 @@ pub use self::image::ImagePlan;
 pub use self::key::SandboxKey;
 use self::key::default_key;
 pub use self::key::{image_config, sandbox_config};
+pub use self::snapshot::SnapshotPlan;
 use crate::metrics;
 
 const MAX_KEYS: usize = 4;
@@ -213,7 +215,7 @@ impl State {
         let size = self.settings.pool_size;
         let layout = &plan.layout;
         let is_image = plan.image.is_some();
-        let (plans, max_plans) = if is_image {
+        let (plans, max_plans) = if plan.uses_store() {
             (&mut self.ready_on_images, MAX_IMAGE_PLANS)
         } else {
             (&mut self.ready, MAX_PLANS)
@@ -223,7 +225,7 @@ impl State {
             let old = &bucket.key.layout;
             old.epoch >= layout.epoch
                 && (old == layout
-                    || bucket.key.image != plan.image
+                    || (&bucket.key.image, &bucket.key.snapshot) != (&plan.image, &plan.snapshot)
                     || (&old.workspaces, &old.binds) != (&layout.workspaces, &layout.binds))
         });
         for bucket in &mut self.warm.0 {
@@ -349,7 +351,7 @@ impl Actor for Pool {
             Message::MadeReady(plan, made) => {
                 if state.end_refill() {
                     let plans =
-                        if plan.image.is_some() { &mut state.ready_on_images } else { &mut state.ready };
+                        if plan.uses_store() { &mut state.ready_on_images } else { &mut state.ready };
                     plans.deliver(&plan, made);
                 }
             }

@@ -59,10 +59,10 @@ impl Session {
 
     fn select(&self, request: &CommitRequest, filters: &FilterRequest) -> Result<Vec<SelectedLayer>, Error> {
         let mut indices = self.persisted(filters.mount.as_deref())?;
-        indices.retain(|index| Some(*index) != self.spec().root_index());
+        indices.retain(|index| !self.spec().is_stored(*index));
         if indices.is_empty() {
             let cause =
-                "a commit writes only to host workspaces; to keep changes to an image, take a snapshot";
+                "a commit writes only to host workspaces; to keep changes to an image or a snapshot, take a snapshot";
             return Err(Error::Invalid(cause.into()));
         }
         let mut selected: Vec<_> = indices

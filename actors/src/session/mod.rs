@@ -31,6 +31,7 @@ mod refresh;
 mod registry;
 mod run;
 mod shared;
+mod snapshot;
 mod terminal;
 mod workspace_locks;
 

@@ -9,6 +9,7 @@ mod image;
 mod limits;
 mod network;
 mod request;
+mod snapshot;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -31,6 +32,9 @@ pub struct SessionSpec {
     pub profile: Profile,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<SessionImage>,
+    /// The snapshot from which it began, named by its id. If that has an image, `image` holds it too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<SessionImage>,
     /// The first is the workspace. With an image, the one at `/` is the overlay on it.
     pub mounts: Vec<MountSpec>,
     pub extra_writable: Option<Vec<PathBuf>>,
@@ -94,6 +98,9 @@ pub struct MountSpec {
     /// Whether the files of its directory's owner show as the session's.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub map_owner: bool,
+    /// Whether it is an overlay on the session's snapshot, and not on the host's directory.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_from_snapshot: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! Checks a create request, and turns it into a `SessionSpec`.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use execd_api::MAX_UNIX_ID;
@@ -10,6 +11,7 @@ use execd_api::isolated::{
 };
 use execd_api::network::NetworkPolicy;
 use execd_conf::{Profile, Settings, Span, WorkspaceMode};
+use execd_images::Image;
 
 use super::{Defaults, EnvSpec, MountSpec, RequestForm, SessionImage, SessionSpec, StoredBind, limits};
 
@@ -22,6 +24,8 @@ pub enum RequestError {
     UnknownProfile(String),
     #[error("{0}")]
     NotSupported(&'static str),
+    #[error("there is no snapshot {0:?}")]
+    NoSnapshot(String),
 }
 
 /// A count of seconds from a request. Anything past ten years means ten years.
@@ -41,6 +45,7 @@ fn flatten(mut request: CreateRequest) -> (RequestForm, CreateRequest) {
     let fields = merged!(
         profile,
         image,
+        snapshot_id,
         workspace,
         overlays,
         extra_writable,
@@ -62,7 +67,10 @@ fn flatten(mut request: CreateRequest) -> (RequestForm, CreateRequest) {
 fn check(request: &CreateRequest) -> Result<(), RequestError> {
     let overlays = request.overlays.as_deref().unwrap_or_default();
     let mounts = overlays.len() + usize::from(request.workspace.is_some());
-    if mounts == 0 && request.image.is_none() {
+    if request.image.is_some() && request.snapshot_id.is_some() {
+        return Err(RequestError::Invalid("a session starts from `image` or `snapshot_id`, not both".into()));
+    }
+    if mounts == 0 && request.image.is_none() && request.snapshot_id.is_none() {
         return Err(RequestError::Invalid("`workspace` or `overlays` is required".into()));
     }
     let binds = request.binds.iter().flatten().count() + request.extra_writable.iter().flatten().count();
@@ -110,11 +118,18 @@ pub fn from_request(
     request: CreateRequest,
     settings: &Settings,
     can_persist: bool,
+    find_snapshot: impl FnOnce(&str) -> Option<Arc<Image>>,
 ) -> Result<SessionSpec, RequestError> {
     let (form, fields) = flatten(request);
     check(&fields)?;
+    let find = |named: String| find_snapshot(&named).ok_or(RequestError::NoSnapshot(named));
+    let snapshot = fields.snapshot_id.map(find).transpose()?;
+    let image = match &snapshot {
+        Some(snapshot) => SessionImage::of_snapshot(snapshot),
+        None => fields.image.as_ref().map(SessionImage::requested),
+    };
     let profile = match fields.profile.as_deref() {
-        None | Some("") if fields.image.is_some() => Profile::Container,
+        None | Some("") if image.is_some() => Profile::Container,
         None | Some("") => Profile::Strict,
         Some(name) => profile_named(name)?,
     };
@@ -124,7 +139,8 @@ pub fn from_request(
     let LimitsRequest { memory_bytes, cpus, pids } = fields.limits.unwrap_or_default();
     let mut spec = SessionSpec {
         profile,
-        image: fields.image.as_ref().map(SessionImage::requested),
+        image,
+        snapshot: None,
         lazy_shell: false,
         mounts: Vec::new(),
         extra_writable: fields.extra_writable,
@@ -159,6 +175,7 @@ pub fn from_request(
             settings,
         )?;
     }
+    snapshot.iter().try_for_each(|snapshot| spec.start_from_named(snapshot)).map_err(RequestError::Invalid)?;
     check_image_profile(&spec)?;
     spec.layer_max_bytes = caps.into_iter().min().unwrap_or(defaults.layer_max_bytes);
     Ok(spec)
@@ -230,6 +247,6 @@ fn add_mount(
     if cap.is_some_and(|cap| cap > ceiling) {
         return invalid(&format!("asks for a max_size_bytes above upper_max_bytes ({ceiling})"));
     }
-    spec.mounts.push(MountSpec { path: path.into(), mode, persist, map_owner });
+    spec.mounts.push(MountSpec { path: path.into(), mode, persist, map_owner, is_from_snapshot: false });
     Ok(cap.filter(|cap| *cap > 0))
 }

@@ -22,6 +22,7 @@ pub use self::directory::SessionDirectory;
 use self::disk::Disk;
 pub use self::manifest::Manifest;
 pub use self::reserve::DiskReserve;
+use crate::spec::SessionSpec;
 
 const FORMAT_VERSION: &str = "1";
 /// Present once nothing writes to a session's layers and all of them is on disk.
@@ -175,8 +176,8 @@ impl Store {
                 tracing::warn!(%id, %error, "the retention will start again at the next restart");
             }
         }
-        let has_image =
-            Arc::make_mut(&mut manifest.spec).image.as_mut().is_none_or(|image| image.pin(&self.images));
+        let SessionSpec { image, snapshot, .. } = Arc::make_mut(&mut manifest.spec);
+        let has_image = image.iter_mut().chain(snapshot).all(|source| source.pin(&self.images));
         let mounts = manifest.spec.mounts.iter().enumerate();
         let layers = mounts.map(|(index, mount)| {
             mount.persist.then(|| Layer::open(directory.layer(index), &self.layer_store)).transpose()
@@ -185,7 +186,7 @@ impl Store {
             _ if !manifest.is_of_this_boot() && !path.join(FLUSHED).exists() => {
                 (Vec::new(), Some("the host went down before they were flushed to disk".into()))
             }
-            _ if !has_image => (Vec::new(), Some("the image under them is missing from the store".into())),
+            _ if !has_image => (Vec::new(), Some("the image or snapshot under them is missing from the store".into())),
             Ok(layers) => (layers, None),
             Err(error) => (Vec::new(), Some(error.to_string())),
         };

@@ -24,6 +24,7 @@ pub const CHECKPOINTS: &str = "/v1/isolated/session/{session_id}/checkpoints";
 pub const CHECKPOINT: &str = "/v1/isolated/session/{session_id}/checkpoints/{checkpoint_id}";
 pub const ROLLBACK: &str = "/v1/isolated/session/{session_id}/rollback";
 pub const FORK: &str = "/v1/isolated/session/{session_id}/fork";
+pub const SESSION_SNAPSHOTS: &str = "/v1/isolated/session/{session_id}/snapshots";
 pub const WATCH: &str = "/v1/isolated/session/{session_id}/watch";
 pub const NETWORK: &str = "/v1/isolated/session/{session_id}/network";
 pub const NETWORK_DENIED: &str = "/v1/isolated/session/{session_id}/network/denied";
@@ -45,6 +46,9 @@ pub const PULL_IMAGE: &str = "/v1/images/pull";
 pub const PUSH_IMAGE: &str = "/v1/images/push";
 pub const LOAD_IMAGE: &str = "/v1/images/load";
 pub const SAVE_IMAGE: &str = "/v1/images/save";
+pub const SNAPSHOTS: &str = "/v1/snapshots";
+pub const SNAPSHOT: &str = "/v1/snapshots/{snapshot_id}";
+pub const SANDBOX_SNAPSHOTS: &str = "/v1/sandboxes/{sandbox_id}/snapshots";
 
 /// The file routes that follow are served with no prefix, under this one, and under `SESSION`.
 pub const IDENTITY: &str = "/v1/filesystem/{uid}/{gid}";

@@ -6,6 +6,7 @@
 //! | layers become an image, and get a name | `store/ingest`, `store/names` |
 //! | an archive is read and written | `load`, `store/export` |
 //! | an image is pulled and pushed | `registry/` |
+//! | a snapshot is stored, and becomes an ordinary image | `store/snapshot/` |
 //! | a restart finds the images again | `store/recover` |
 
 mod allowance;
@@ -25,5 +26,6 @@ pub use self::digest::Digest;
 pub use self::error::ImageError;
 pub use self::oci::{Config, Descriptor, Index, Manifest};
 pub use self::reference::Reference;
+pub use self::store::snapshot::{Description, NewSnapshot, OverlayFacts, Snapshot, check_snapshot_name};
 pub use self::store::{Blob, Export, Image, Ingest, Layer, Listed, NewImage, Stats, Store};
 pub use self::unpack::{Unpacked, unpack};

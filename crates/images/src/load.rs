@@ -13,6 +13,7 @@ use crate::compression::{decompress, read_head};
 use crate::digest::Digest;
 use crate::error::{ImageError, invalid};
 use crate::oci::{self, Descriptor, Index, MAX_DOCUMENT_BYTES, Manifest, Platform};
+use crate::store::snapshot::Exported;
 use crate::store::{Ingest, Layer, Listed, NameRecord, Store};
 use crate::tar_reader::{Entry, TarReader};
 
@@ -51,6 +52,7 @@ struct Found {
 
 impl Store {
     /// Stores every image of an archive under the names that the archive gives it, and under `uri`.
+    /// A snapshot is also listed as one, and needs no name: its id stands in for that in the result.
     /// `normalize` makes a name into the form in which it is looked up.
     pub fn load(
         self: &Arc<Self>,
@@ -75,16 +77,25 @@ impl Store {
         }
 
         let mut named = Vec::new();
+        let mut snapshots = Vec::new();
         for Found { names, manifest, config, layers, index_digest } in found {
             let own = names.iter().map(|name| normalize(name));
             let uris: Vec<String> = match &uri {
                 Some(uri) => [uri.clone()].into_iter().chain(own.flatten()).collect(),
                 None => own.collect::<Result<_, _>>()?,
             };
-            if uris.is_empty() {
+            let snapshot = Exported::find(&config)?;
+            if uris.is_empty() && snapshot.is_none() {
                 invalid!("the archive does not name its image; give it a name with `uri`");
             }
+            // What may not be loaded under its own name may not come as part of a snapshot either.
+            if let Some(base) = snapshot.as_ref().and_then(|snapshot| snapshot.description.image.as_ref())
+                && uris.is_empty()
+            {
+                normalize(base)?;
+            }
             let image = ingest.assemble(manifest, config, layers)?;
+            snapshots.extend(snapshot.map(|_| (image.clone(), uris.is_empty())));
             for uri in uris {
                 let index_digest = index_digest.clone();
                 named.push((
@@ -97,6 +108,13 @@ impl Store {
         for (record, image) in named {
             if !listed.iter().any(|earlier| earlier.uri == record.uri) {
                 listed.push(self.name(record, &image)?);
+            }
+        }
+        for (image, is_unnamed) in snapshots {
+            let uri = self.keep_snapshot(&image)?.to_string();
+            if let Some(digest) = image.digest().filter(|_| is_unnamed).cloned() {
+                let last_used_at = std::time::SystemTime::now();
+                listed.push(Listed { uri, digest, size_bytes: image.size_bytes(), last_used_at });
             }
         }
         drop(archive);

@@ -11,6 +11,7 @@
 //! | a stack of layers is read as changes | `walk`, `lookup`, `merged` |
 //! | they are compared with the workspace or a checkpoint, and filtered | `compare/`, `filter/`, `selection` |
 //! | the changes become a list, a tar or a patch | `export/` |
+//! | a snapshot's layers are copied, merged and flushed | `stack/` |
 //! | a commit applies them | `commit/` |
 //! | a commit detects a conflict | `commit/conflict`, `baseline` |
 //!
@@ -29,6 +30,7 @@ mod error;
 mod export;
 mod filter;
 mod fingerprint;
+mod flush;
 mod frame;
 mod git_index;
 mod inspector;
@@ -47,6 +49,7 @@ mod rename;
 mod selection;
 mod snapshot;
 mod squash;
+mod stack;
 mod store;
 mod stored;
 mod tree;
@@ -61,7 +64,7 @@ pub use self::compare::{ChangeKind, Comparison};
 pub use self::directory::{Directory, Need};
 pub use self::entry_kind::EntryKind;
 pub use self::error::LayerError;
-pub use self::export::Change;
+pub use self::export::{Change, Placement, write_stack};
 pub use self::filter::{Filters, Patterns};
 pub use self::inspector::UpperInspector;
 pub use self::layer::{Layer, UpperLocation, init_memory_layer};
@@ -69,6 +72,7 @@ pub use self::markers::Markers;
 pub use self::overlay::{Layers, UPPER, Upper, WORK};
 pub use self::rename::MountContext;
 pub use self::snapshot::{LayerSnapshot, LayerSwap, SnapshotSpace, allow_remount};
+pub use self::stack::merge_layers;
 pub use self::store::{LayerStore, LowerLayer};
 pub use self::stored::{Resolver, Stored};
 pub use self::tree::{descend, remove as remove_entry, remove_tree, usage, weight};

@@ -28,7 +28,7 @@ const MAX_LOWER_LAYERS: usize = 16;
 /// A session's changes to one workspace, as of one moment.
 #[derive(Clone)]
 pub struct LayerSnapshot {
-    origin: Arc<LayerOrigin>,
+    pub(crate) origin: Arc<LayerOrigin>,
     /// Newest first.
     pub lower_layers: Vec<Arc<LowerLayer>>,
     /// What had been committed by then. A commit replaces the file, so this one stays as it is.

@@ -22,25 +22,31 @@ impl<E: ShellExecutor> Launcher<E> {
         let Some(theirs) = state.start_env.as_deref().filter(|theirs| **theirs != *self.env) else {
             return state.clone();
         };
-        let mut adopted = state.extended(&assignments(theirs, &self.env, self.dialect()));
+        let changed = changed_names(theirs, &self.env);
+        let mut adopted = state.extended(&assignments(&changed, &self.env, self.dialect()));
+        adopted.adopted = state.adopted.iter().cloned().chain(changed.into_iter().map(Into::into)).collect();
         adopted.start_env = Some(self.start_env());
         adopted
     }
 }
 
-fn value_of<'a>(variables: &'a Variables, name: &str) -> Option<&'a OsStr> {
+pub(crate) fn value_of<'a>(variables: &'a Variables, name: &str) -> Option<&'a OsStr> {
     // Of two entries with one name, a process gets the later.
     variables.iter().rfind(|(own, _)| own == name).map(|(_, value)| value.as_os_str())
 }
 
-/// The code that turns the variables `old` into `new`.
-fn assignments(old: &Variables, new: &Variables, dialect: Dialect) -> Vec<u8> {
+fn changed_names<'a>(old: &'a Variables, new: &'a Variables) -> BTreeSet<&'a str> {
     let names = old.iter().chain(new).filter_map(|(name, _)| name.to_str());
     let mut changed: BTreeSet<&str> =
         names.filter(|name| is_variable_name(name) && value_of(old, name) != value_of(new, name)).collect();
     if ACCOUNT_VARIABLES.iter().any(|name| changed.contains(name)) {
         changed.extend(ACCOUNT_VARIABLES);
     }
+    changed
+}
+
+/// The code that gives the `changed` variables their values in `new`.
+fn assignments(changed: &BTreeSet<&str>, new: &Variables, dialect: Dialect) -> Vec<u8> {
     let builtin = dialect.builtin();
     let mut code = b"\n".to_vec();
     for name in changed {

@@ -20,6 +20,10 @@ const MIN_CHUNK_BYTES: usize = 1 << 10;
 #[derive(Clone)]
 pub struct SavedState {
     chunks: Arc<[Arc<Chunk>]>,
+    /// How many of them a shell wrote. `extended` has added the rest.
+    own_chunks: usize,
+    /// The variables that the rest sets as they are in `start_env`.
+    pub(super) adopted: Arc<[String]>,
     /// The variables that its session started with, if they are known.
     pub(super) start_env: Option<StartEnv>,
 }
@@ -44,7 +48,8 @@ impl SavedState {
                 _charge: execd_budget::SHELL_STATE.charge(bytes.len() as u64),
             }),
         };
-        Self { chunks: split(script).into_iter().map(chunk).collect(), start_env: None }
+        let chunks: Arc<[_]> = split(script).into_iter().map(chunk).collect();
+        Self { own_chunks: chunks.len(), chunks, adopted: Arc::default(), start_env: None }
     }
 
     /// This script with `code` at its end, which must begin with a newline. They share all the rest.
@@ -61,6 +66,11 @@ impl SavedState {
     /// Each chunk but the first begins with a newline, so a search for a newline and a line never spans two.
     pub(super) fn chunks(&self) -> impl Iterator<Item = &[u8]> {
         self.chunks.iter().map(|chunk| &*chunk.bytes)
+    }
+
+    /// The script as a shell wrote it.
+    pub(super) fn own_script(&self) -> Vec<u8> {
+        self.chunks().take(self.own_chunks).collect::<Vec<_>>().concat()
     }
 
     /// The whole script, and then `code`.

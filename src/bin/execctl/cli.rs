@@ -2,7 +2,7 @@
 
 use clap::{Args, ColorChoice, Parser, Subcommand};
 
-use crate::{branches, changes, images, network, run, sessions, shell, try_command};
+use crate::{branches, changes, images, network, run, sessions, shell, snapshots, try_command};
 
 const DEFAULT_PORT: &str = "44772";
 
@@ -92,6 +92,10 @@ pub enum Remote {
     Reset { session: String },
     /// Copy a session, and print the new ids
     Fork(branches::ForkOptions),
+    /// Keep a session's files and shell state beyond its end, and print the snapshot's id
+    Snapshot(snapshots::TakeOptions),
+    /// List snapshots, or delete one
+    Snapshots(snapshots::ListOptions),
     /// Copy a file or directory into or out of a session
     Cp {
         /// A local path, or SESSION:PATH

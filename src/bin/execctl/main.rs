@@ -16,6 +16,7 @@ mod run;
 mod sessions;
 mod shell;
 mod show;
+mod snapshots;
 mod try_command;
 mod try_session;
 mod watchdog;
@@ -83,6 +84,8 @@ fn call(client: &Client, command: Remote, json: bool) -> Result<u8> {
         }
         Remote::Reset { session } => branches::reset(&client.session(&session)?, json),
         Remote::Fork(options) => branches::fork(client, options, json),
+        Remote::Snapshot(options) => snapshots::take(client, options, json),
+        Remote::Snapshots(options) => snapshots::list(client, options, json),
         Remote::Forward(options) => network::forward(client, options, json),
         Remote::Cp { source, destination } => copy::run(client, &source, &destination, json),
     }

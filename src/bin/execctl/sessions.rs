@@ -19,15 +19,19 @@ use crate::client::{Client, Verbatim, encoded, error_code};
 use crate::images::supply;
 use crate::network::NetworkOptions;
 use crate::show::{self, ago, name_of, plain, short_id, span};
+use crate::snapshots;
 
 #[derive(Args)]
 pub struct CreateOptions {
-    /// The workspace, as the daemon sees it [default: the current directory, or with --image none]
+    /// The workspace, as the daemon sees it [default: the current directory, or with --image or --snapshot none]
     #[arg(value_hint = clap::ValueHint::DirPath)]
     directory: Option<PathBuf>,
     /// Give it this image as its root, which is pulled if it is missing
     #[arg(long)]
     image: Option<String>,
+    /// Start it from this snapshot
+    #[arg(long, conflicts_with = "image")]
+    snapshot: Option<String>,
     /// Whether writes go to a layer, to the directory itself, or nowhere
     #[arg(long, value_parser = ["overlay", "rw", "ro"])]
     mode: Option<String>,
@@ -133,21 +137,31 @@ fn check_exists(client: &Client, path: &str) -> Result<()> {
 pub fn create(client: &Client, options: CreateOptions, json: bool) -> Result<()> {
     let retained =
         |seconds| Persist::Retained { enabled: None, retain_seconds: Some(seconds), max_size_bytes: None };
-    let path = match options.directory.or_else(|| options.image.is_none().then(|| ".".into())) {
-        Some(directory) if options.mkdir => absolute(&std::path::absolute(directory)?)?,
-        Some(directory) => absolute(&directory).and_then(|path| check_exists(client, &path).map(|()| path))?,
-        None if options.mode.is_some() || options.mkdir || options.map_owner => {
-            bail!("with --image, the options --mode, --mkdir and --map-owner need a directory")
+    let has_files = options.image.is_some() || options.snapshot.is_some();
+    let path = match options.directory.or_else(|| (!has_files).then(|| ".".into())) {
+        Some(directory) if options.mkdir => Some(absolute(&std::path::absolute(directory)?)?),
+        Some(directory) => {
+            let path = absolute(&directory)?;
+            check_exists(client, &path)?;
+            Some(path)
         }
-        None => "/".into(),
+        None if options.mode.is_some() || options.mkdir || options.map_owner => {
+            bail!("with --image or --snapshot, the options --mode, --mkdir and --map-owner need a directory")
+        }
+        None if options.snapshot.is_some() && options.retain.is_some() => {
+            bail!("with --snapshot, --retain needs the directory to which it applies")
+        }
+        None => options.image.is_some().then(|| "/".into()),
     };
+    let mode = variant(options.mode)?;
     options.image.iter().try_for_each(|uri| supply::pull_if_missing(client, uri))?;
     let common = options.common;
     let (session, reply) = client.create(&CreateRequest {
         image: options.image.map(ImageRequest::Reference),
-        workspace: Some(MountRequest {
+        snapshot_id: options.snapshot.map(|name| snapshots::completed(client, name)),
+        workspace: path.map(|path| MountRequest {
             path,
-            mode: variant(options.mode)?,
+            mode,
             persist: options.retain.map(retained),
             map_owner: options.map_owner.then_some(true),
         }),

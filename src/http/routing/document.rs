@@ -29,11 +29,12 @@ A body past `bodies_total_max_bytes` gets 429, as does a stream or a large reply
 Headers that take longer than `header_timeout` get 408.
 ";
 
-const TAGS: [(&str, &str); 10] = [
+const TAGS: [(&str, &str); 11] = [
     ("daemon", "The daemon and its host"),
     ("sessions", "Isolated sessions and their runs"),
     ("layers", "A session's changes: diff, commit, checkpoints and forks"),
     ("images", "Stored images, and their way to and from archives and registries"),
+    ("snapshots", "The files and shell state of sessions, kept beyond their end"),
     ("networks", "A session's private network: its egress policy, and its servers"),
     ("sandboxes", "OpenSandbox's lifecycle API"),
     ("files", "Files of the host, of a chosen identity or of a session"),

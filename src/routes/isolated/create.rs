@@ -22,6 +22,7 @@ impl From<RequestError> for ApiError {
             RequestError::Invalid(_) => Self::invalid(message),
             // OpenSandbox answers an unknown profile as it does a bad path.
             RequestError::UnknownProfile(_) => Self::bad_path(message),
+            RequestError::NoSnapshot(name) => execd_actors::Error::NoSnapshot(name).into(),
             RequestError::NotSupported(_) => Self::not_supported(message),
         }
     }

@@ -51,6 +51,7 @@ pub fn describe(session: &Session) -> api::Session {
         artifacts: spec.persists().then(|| artifacts(&session.id().to_string())),
         profile: spec.profile,
         image: spec.image.as_ref().map(|image| image.uri.clone()),
+        snapshot_id: spec.snapshot_id().map(Into::into),
         workspace: (spec.mounts.len() == 1).then(workspace),
         overlays: spec.mounts.iter().map(describe_mount).collect(),
         extra_writable: spec.extra_writable.clone(),

@@ -6,6 +6,7 @@ mod interactive;
 mod on_image;
 mod remote;
 mod screen;
+mod snapshots;
 mod try_command;
 
 use std::fs;

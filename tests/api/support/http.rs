@@ -82,6 +82,11 @@ impl Daemon {
             .map(|reply| reply.status().as_u16())
     }
 
+    /// As `try_post`.
+    pub fn try_delete(&self, path: &str) -> Option<u16> {
+        self.try_open("DELETE", path, &[], &[]).ok().map(|reply| reply.status().as_u16())
+    }
+
     pub fn request(&self, method: &str, path: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
         let (head, stream) = self.open(method, path, headers, body).into_parts();
         let mut body = Vec::new();

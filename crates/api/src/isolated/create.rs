@@ -18,7 +18,7 @@ pub const MAX_BINDS: usize = 64;
 pub const MAX_HIDDEN: usize = 256;
 pub const MAX_ENV_KEYS: usize = 4096;
 
-/// `image`, `workspace` or `overlays` is required, at the top or under `isolation`. The nested form defaults to no
+/// `image`, `snapshot_id`, `workspace` or `overlays` is required, at the top or under `isolation`. The nested form defaults to no
 /// stored layer, an idle timeout of 1800 s and a run timeout of 300 s; the flat form to a stored layer and
 /// no timeouts.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -32,6 +32,9 @@ pub struct CreateRequest {
     pub profile: Option<String>,
     /// The session's root, in place of the host's. It is pulled if it is missing.
     pub image: Option<ImageRequest>,
+    /// The id or name of a snapshot, with whose files and shell state it starts. Not with `image`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot_id: Option<String>,
     pub workspace: Option<MountRequest>,
     /// More workspaces.
     #[schemars(length(max = MAX_OVERLAYS))]

@@ -9,6 +9,7 @@ mod labels;
 mod layers;
 mod runs;
 mod session;
+mod snapshots;
 
 pub use execd_conf::{EnvMode, Profile, UidMode, WorkspaceMode};
 
@@ -30,3 +31,4 @@ pub use self::session::{
     Artifacts, EnvPassthrough, Isolation, Limits, Mount, Session, SessionBrief, SessionList, SessionStatus,
     Usage,
 };
+pub use self::snapshots::{SessionSnapshot, SnapshotRequest};

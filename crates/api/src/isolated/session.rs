@@ -61,6 +61,9 @@ pub struct Session {
     /// The reference of the image that is its root.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
+    /// The snapshot from which it began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot_id: Option<String>,
     /// Present if there is only one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workspace: Option<Mount>,

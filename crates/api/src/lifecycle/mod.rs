@@ -2,6 +2,8 @@
 
 mod page;
 mod sandboxes;
+mod snapshots;
 
 pub use self::page::{MAX_PAGE_SIZE, Page, PageRequest, Pagination};
 pub use self::sandboxes::*;
+pub use self::snapshots::{CreateSnapshotRequest, Snapshot, SnapshotState, SnapshotStatus};

@@ -30,8 +30,10 @@ impl Store {
     /// What was pulled or loaded keeps its bytes, and so its digests.
     pub fn export(&self, image: &Image) -> Result<Export, ImageError> {
         let record = Record::read(image.record.path()).context("read the image's record")?;
-        let layers: Vec<_> = image.layers.iter().map(|(blob, _)| blob.clone()).collect();
-        let config = record.config.into_bytes();
+        let (config, layers) = match record.snapshot {
+            Some(own) => self.export_snapshot(image, &record.config, own)?,
+            None => (record.config.into_bytes(), image.layers.iter().map(|(blob, _)| blob.clone()).collect()),
+        };
         let manifest = record.manifest.map_or_else(|| oci_manifest(&config, &layers), String::into_bytes);
         Ok(Export { media_type: Manifest::parse(&manifest)?.media_type, manifest, config, layers })
     }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::files::Held;
 use super::layer::{Blob, BlobFacts, Tree, TreeFacts};
+use super::snapshot::{OwnRecord, Snapshot};
 use crate::digest::Digest;
 use crate::oci::Config;
 
@@ -19,6 +20,7 @@ pub struct Image {
     /// Bottom first.
     pub(super) layers: Vec<(Arc<Blob>, Arc<Tree>)>,
     pub(super) directories: Vec<PathBuf>,
+    pub(super) snapshot: Option<Snapshot>,
 }
 
 impl Image {
@@ -27,7 +29,7 @@ impl Image {
         self.record.name()
     }
 
-    /// That of its manifest. A snapshot has none until it is saved or pushed.
+    /// That of its manifest. A snapshot that was made here has none.
     pub fn digest(&self) -> Option<&Digest> {
         self.digest.as_ref()
     }
@@ -43,7 +45,8 @@ impl Image {
 
     /// The disk space that its unpacked layers take, whether or not other images share them.
     pub fn size_bytes(&self) -> u64 {
-        self.layers.iter().map(|(_, tree)| tree.directory.bytes()).sum()
+        let own = self.snapshot.as_ref().map_or(0, Snapshot::own_bytes);
+        own + self.layers.iter().map(|(_, tree)| tree.directory.bytes()).sum::<u64>()
     }
 }
 
@@ -67,6 +70,8 @@ pub(super) struct Record {
     pub manifest: Option<String>,
     pub config: String,
     pub layers: Vec<LayerRecord>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<OwnRecord>,
 }
 
 #[derive(Serialize, Deserialize)]

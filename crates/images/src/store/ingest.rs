@@ -142,19 +142,21 @@ impl Ingest {
             String::from_utf8(bytes).map_err(|_| ImageError::Invalid("the image's JSON is not UTF-8".into()))
         };
         let layers = placed.iter().map(LayerRecord::of).collect();
-        let content = Record { manifest: Some(text(manifest)?), config: text(config)?, layers };
+        let content = Record { manifest: Some(text(manifest)?), config: text(config)?, layers, snapshot: None };
         let record = self.store.files.reserve(RECORDS);
-        self.store.flush_directories()?;
-        self.store.files.flush(BLOBS)?;
-        write_durably(record.path(), &content)?;
-        failpoint::hit("image-record");
-        let image = Arc::new(Image {
+        let image = Image {
             record,
             digest: Some(digest.clone()),
             config: parsed,
             layers: placed,
             directories,
-        });
+            snapshot: None,
+        };
+        let image = Arc::new(image.with_snapshot(&content, &self.store.layer_store)?);
+        self.store.flush_directories()?;
+        self.store.files.flush(BLOBS)?;
+        write_durably(image.record.path(), &content)?;
+        failpoint::hit("image-record");
         let mut catalog = self.store.catalog.lock();
         let image = catalog.manifests.share(digest, &image);
         Ok(catalog.images.share(image.id().into(), &image))

@@ -12,6 +12,7 @@ mod layer;
 mod names;
 mod pipeline;
 mod recover;
+pub(crate) mod snapshot;
 
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, HashMap};
@@ -26,6 +27,7 @@ use std::time::{Duration, Instant};
 use execd_conf::LiveSettings;
 use execd_layers::LayerStore;
 use parking_lot::Mutex;
+use uuid::Uuid;
 
 pub use self::export::Export;
 use self::files::{FLUSHED, Files};
@@ -61,6 +63,8 @@ pub struct Store {
 struct Catalog {
     names: BTreeMap<String, Name>,
     has_unsaved_uses: bool,
+    /// By the ids that clients know, which are not those of their records.
+    snapshots: HashMap<Uuid, Arc<Image>>,
     /// By id.
     images: Shared<String, Image>,
     manifests: Shared<Digest, Image>,
@@ -119,17 +123,18 @@ impl Store {
         self.catalog.lock().images.get(id)
     }
 
-    /// What a save or a push means by `source`: an id, or a name. This does not block.
+    /// What a save or a push means by `source`: a snapshot's id or name, or an image's name. This does not block.
     pub fn source(&self, source: &str) -> Option<Arc<Image>> {
-        self.find(source)
+        self.find_snapshot(source).or_else(|| self.find(source))
     }
 
     /// This does not block.
     pub fn stats(&self) -> Stats {
+        let catalog = self.catalog.lock();
         Stats {
             bytes: self.files.bytes.load(Relaxed),
-            images: self.catalog.lock().names.len(),
-            snapshots: 0,
+            images: catalog.names.len(),
+            snapshots: catalog.snapshots.len(),
             evictions: self.evictions.load(Relaxed),
         }
     }

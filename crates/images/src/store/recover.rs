@@ -11,7 +11,7 @@ use execd_conf::LiveSettings;
 use execd_layers::{LayerStore, remove_tree};
 use parking_lot::Mutex;
 
-use super::files::{BLOBS, FLUSHED, Files, NAMES, RECORDS, TREES};
+use super::files::{BLOBS, FLUSHED, Files, NAMES, RECORDS, SNAPSHOTS, TREES};
 use super::image::{Image, LayerRecord, Record, stack};
 use super::layer::{Blob, Tree};
 use super::names::{Name, NameRecord};
@@ -112,7 +112,15 @@ impl Recovery<'_> {
                 .insert(record.uri.clone(), Name { record, image, last_used_at, is_use_unsaved: false });
             Ok(())
         })?;
-        self.catalog.is_damaged |= !named;
+        let listed = self.for_each(SNAPSHOTS, |recovery, file| {
+            let path = recovery.store.files.root.join(SNAPSHOTS).join(file);
+            let record: String = serde_json::from_slice(&fs::read(path)?).map_err(io::Error::from)?;
+            let image = recovery.image(&record)?;
+            let Some(snapshot) = image.snapshot() else { invalid!("it names no snapshot") };
+            recovery.catalog.snapshots.insert(snapshot.description.id, image.clone());
+            Ok(())
+        })?;
+        self.catalog.is_damaged |= !(named && listed);
         // A nameless image that does not load was being removed. A session that needs it says that it is missing.
         self.for_each(RECORDS, |recovery, id| recovery.image(id).map(drop))?;
         Ok(())
@@ -142,17 +150,18 @@ impl Recovery<'_> {
             return Ok(image);
         }
         let record = self.store.files.hold(RECORDS, checked(id)?);
-        let content = Record::read(record.path())?;
+        let mut content = Record::read(record.path())?;
         let config = Config::parse(content.config.as_bytes())?;
         let mut directories = Vec::new();
         let mut layers = Vec::new();
-        for layer in content.layers {
+        for layer in std::mem::take(&mut content.layers) {
             let (blob, tree) = self.layer(layer, &directories)?;
             stack(&mut directories, &tree);
             layers.push((blob, tree));
         }
-        let digest = content.manifest.map(|manifest| Digest::of(manifest.as_bytes()));
-        let image = Arc::new(Image { record, digest, config, layers, directories });
+        let digest = content.manifest.as_ref().map(|manifest| Digest::of(manifest.as_bytes()));
+        let image = Image { record, digest, config, layers, directories, snapshot: None };
+        let image = Arc::new(image.with_snapshot(&content, &self.store.layer_store)?);
         if let Some(digest) = image.digest() {
             self.catalog.manifests.share(digest.clone(), &image);
         }

@@ -12,7 +12,7 @@ use rustix::fs::{AtFlags, Mode, RenameFlags, linkat, mkdirat, renameat, renameat
 use rustix::io::Errno;
 
 use super::CommitReport;
-use super::flush::Flush;
+use crate::flush::Flush;
 use super::journal::CommitTarget;
 use super::privilege::PrivilegeFilter;
 use super::step::{StageSlot, Step};

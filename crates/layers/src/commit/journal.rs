@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::flush::flush;
+use crate::flush::flush;
 use super::step::Step;
 use super::undo::undo;
 use crate::directory::{Directory, Need};

@@ -15,7 +15,6 @@ mod apply;
 mod conflict;
 mod directories;
 mod effects;
-mod flush;
 mod foreign;
 mod git;
 mod history;

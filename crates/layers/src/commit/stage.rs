@@ -9,7 +9,7 @@ use execd_sys::IoContext;
 use execd_sys::fs::stat;
 use rustix::fs::{AtFlags, Mode, linkat, mkdirat};
 
-use super::flush::Flush;
+use crate::flush::Flush;
 use super::journal::CommitTarget;
 use super::plan::Plan;
 use super::privilege::PrivilegeFilter;

@@ -7,7 +7,7 @@ use execd_sys::fs::set_times;
 use rustix::fs::{AtFlags, Mode, mkdirat, renameat, unlinkat};
 
 use super::apply::move_empty_directory;
-use super::flush::Flush;
+use crate::flush::Flush;
 use super::step::Step;
 use crate::attributes::Attributes;
 use crate::directory::{Directory, Need};

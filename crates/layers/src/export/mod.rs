@@ -5,5 +5,7 @@ mod filtered_tar;
 mod oci_tar;
 mod patch;
 mod recorded;
+mod stack_tar;
 
 pub use self::changes::Change;
+pub use self::stack_tar::{Placement, write_stack};

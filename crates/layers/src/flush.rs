@@ -22,8 +22,13 @@ impl Flush {
         Ok(())
     }
 
+    /// Whether the whole filesystem will be flushed, so that nothing more need be added.
+    pub fn has_many(&self) -> bool {
+        self.0.len() > FEW
+    }
+
     pub fn finish(self) -> io::Result<()> {
-        if self.0.len() > FEW { Ok(syncfs(&self.0[0])?) } else { self.0.iter().try_for_each(flush) }
+        if self.has_many() { Ok(syncfs(&self.0[0])?) } else { self.0.iter().try_for_each(flush) }
     }
 }
 
