@@ -21,6 +21,7 @@ run: build-tools
 	cargo run --release --locked $(AUDIT_IF_CLANG) -- $(ARGS)
 
 test: test-tools $(VENV)/installed $(VENV)/bin/promtool $(JS)/node_modules $(IMAGES)/built $(PACKAGES)/Packages
+test: $(VENV)/harbor/installed $(IMAGES)/jupyter-docker.tar
 	$(CARGO_TEST) --workspace
 	TEST_EXECD_ISOLATOR=native $(CARGO_TEST) --workspace --test api -- $(addprefix --skip ,$(SLOW_TESTS))
 	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk tests/deploy
@@ -78,6 +79,10 @@ $(VENV)/installed: tests/sdk/requirements.txt | test-tools
 	$(VENV)/bin/pip install --quiet -r $<
 	touch $@
 
+$(VENV)/harbor/installed: tests/sdk/lifecycle/harbor-requirements.txt | $(VENV)/installed
+	scripts/install-harbor.sh $(@D)
+	touch $@
+
 $(VENV)/bin/promtool: | $(VENV)/installed
 	scripts/unpack-prometheus.sh $(VENV)/bin
 
@@ -90,3 +95,5 @@ $(IMAGES)/built: scripts/test-images.sh | test-tools
 
 $(PACKAGES)/Packages: scripts/test-packages.sh | test-tools
 	$< $(PACKAGES)
+$(IMAGES)/jupyter-docker.tar: scripts/jupyter-image.sh $(IMAGES)/built | $(VENV)/installed
+	$(SUDO) $< $(IMAGES) $(VENV)/bin/pip

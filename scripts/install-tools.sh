@@ -49,6 +49,8 @@ if [ "$1" = test ]; then
 elif [ "$1" = bench ]; then
     need iproute2 command -v ip
     need docker-registry command -v docker-registry
+    need podman command -v podman
+    need umoci command -v umoci
     need rsync command -v rsync
     need runc test -x /usr/sbin/runc
 elif [ "$1" = dist ]; then

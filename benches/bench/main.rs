@@ -1,6 +1,7 @@
 //! The benchmark: the release binary over keep-alive HTTP, each figure beside a baseline from the
 //! same run. Arguments pick sections by name. `--peer URL` measures another daemon on this machine.
 
+mod archives;
 mod baselines;
 mod branching;
 mod changes;
@@ -13,12 +14,14 @@ mod daemon;
 mod files;
 mod flood;
 mod image_sessions;
+mod lifecycle;
 mod load;
 mod registry;
 mod podman;
 mod relay;
 mod report;
 mod sessions;
+mod snapshots;
 mod terminals;
 
 /// Whether a section uses only routes that any daemon with this API has.
@@ -37,6 +40,10 @@ const SECTIONS: &[(&str, fn(), bool)] = &[
     ("branch", branching::branch, OURS),
     ("commit", branching::commit, OURS),
     ("diff", branching::diff, OURS),
+    ("load", archives::load, OURS),
+    ("load-large", archives::load_large, OURS),
+    ("snapshot", snapshots::take, OURS),
+    ("lifecycle", lifecycle::lifecycle, OURS),
     ("pull", registry::pull, OURS),
     ("pull-large", registry::pull_large, OURS),
     ("filtered", changes::filtered, OURS),

@@ -1,7 +1,11 @@
 //! Real clients, through an allow-list and with no proxy variables.
 
+use std::fs;
+
+use serde_json::json;
+
 use super::{allowing, denials, online};
-use crate::support::host;
+use crate::support::{host, test_image};
 
 /// Publishes a git repository, a wheel and a Debian package.
 const PUBLISH: &str = r#"
@@ -61,6 +65,30 @@ fn git_pip_and_apt_reach_only_what_is_allowed() {
             }
             let output = session.ok(&format!("site=site.test; {code}"));
             assert!(output.ends_with(&format!("from {client}\n")), "{output}");
+        }
+    });
+}
+
+#[test]
+fn root_on_an_image_is_held_to_the_policy_across_a_rollback() {
+    online(|internet| {
+        let archive = fs::read(test_image("busybox.tar")).unwrap();
+        for unprivileged in [false, true] {
+            let daemon = internet.daemon().unprivileged(unprivileged).start();
+            daemon.request("POST", "/v1/images/load?uri=busybox", &[], &archive).json(200);
+            let open = daemon.create(json!({ "image": "busybox" }));
+            assert_eq!(open.ok("wget -qO- other.test/address").trim(), "203.0.113.11");
+
+            let session = daemon.create(json!({ "image": "busybox", "network": allowing(&["site.test"]) }));
+            session.roll_back(&session.checkpoint());
+            assert!(session.fails("ip route del default").contains("not permitted"));
+            assert_eq!(session.ok("wget -qO- site.test/address").trim(), "203.0.113.10");
+            // Its own resolver and hosts file open nothing.
+            session.ok(
+                "echo nameserver 203.0.113.10 >/etc/resolv.conf; echo 203.0.113.11 site.test >>/etc/hosts",
+            );
+            session.ok("! wget -qO- other.test/address && ! wget -qO- site.test/address");
+            assert_eq!(denials(&session), ["policy other.test", "policy 203.0.113.11 80"]);
         }
     });
 }

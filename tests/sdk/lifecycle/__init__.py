@@ -1,0 +1,1 @@
+"""OpenSandbox's clients, unchanged, against the lifecycle API."""

@@ -1,0 +1,3 @@
+#!/bin/bash
+# Wrong on purpose: it joins the numbers.
+tr -d '\n' <numbers >sum
