@@ -1,10 +1,12 @@
 # `make run` and `make test` install what they need. Pass flags as in `make run ARGS="--port 8080"`.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 VENV := .venv
+# For the Python package and its extras, which are pinned apart from the official SDK.
+PACKAGE_VENV := target/python-venv
 JS := tests/sdk/js
 IMAGES := target/test-images
 PACKAGES := target/test-packages
-SESSION_TESTS := $(addprefix tests/sdk/test_,isolated.py files.py examples.py)
+SESSION_TESTS := $(addprefix tests/sdk/test_,isolated.py files.py)
 # These are slow and do not depend on the isolator, so they run once. `make test SLOW_TESTS=` runs them on both.
 SLOW_TESTS := _at_any_step a_thousand_checkpoints five_thousand_levels apt_installs_servers
 # The tests switch users and make mount namespaces, so they run as root.
@@ -15,29 +17,32 @@ CARGO_TEST := cargo test --locked --features audit --no-fail-fast $(AS_ROOT)
 # Many tests wait for a timeout, and so leave their core free.
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: run test lint bench soak schemathesis fuzz dist check-installed check-image build-tools test-tools
+.PHONY: run test lint bench soak schemathesis fuzz dist wheel check-installed check-image build-tools test-tools
 
 run: build-tools
+	cargo build --release --locked --bins $(AUDIT_IF_CLANG)
 	cargo run --release --locked $(AUDIT_IF_CLANG) -- $(ARGS)
 
 test: test-tools $(VENV)/installed $(VENV)/bin/promtool $(JS)/node_modules $(IMAGES)/built $(PACKAGES)/Packages
-test: $(VENV)/harbor/installed $(IMAGES)/jupyter-docker.tar
+test: $(VENV)/harbor/installed $(PACKAGE_VENV)/installed $(IMAGES)/jupyter-docker.tar
 	$(CARGO_TEST) --workspace
 	TEST_EXECD_ISOLATOR=native $(CARGO_TEST) --workspace --test api -- $(addprefix --skip ,$(SLOW_TESTS))
 	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk tests/deploy
 	$(SUDO) tests/hostile/schemathesis.sh --phases=fuzzing --max-examples=3 --seed=1
 	TEST_EXECD_ISOLATOR=native $(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider $(SESSION_TESTS)
+	$(SUDO) python/tests/run.sh $(PACKAGE_VENV)/bin/pytest -q -p no:cacheprovider python/tests
 
-lint: test-tools $(VENV)/installed
+lint: test-tools $(VENV)/installed $(PACKAGE_VENV)/installed
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked --features audit,execd-fuzz/targets -- -D warnings
 	cargo clippy --package execd-audit --locked -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy --strict examples scripts
-	shellcheck .ci/run scripts/*.sh scripts/*/*.sh deploy/*.sh tests/*/*.sh
+	$(VENV)/bin/mypy --strict scripts
+	$(PACKAGE_VENV)/bin/mypy --strict --cache-dir $(PACKAGE_VENV)/mypy python/execd python/*.py examples benches
+	shellcheck .ci/run scripts/*.sh scripts/*/*.sh deploy/*.sh tests/*/*.sh python/tests/*.sh
 
-bench: $(VENV)/installed $(IMAGES)/built
+bench: $(VENV)/installed $(PACKAGE_VENV)/installed $(IMAGES)/built
 	@scripts/install-tools.sh bench
 	cargo bench --locked --bench bench -- $(ARGS)
 
@@ -55,14 +60,20 @@ fuzz: build-tools
 		cargo fuzz run --fuzz-dir tests/fuzz --features libfuzzer --sanitizer none $$target -- -max_total_time=$${FUZZ_SECONDS:-60} -timeout=10 || exit; \
 	done
 
-# These three make release builds, which take too long for CI.
+# These four make release builds, which take too long for CI.
 dist:
 	@scripts/install-tools.sh dist
 	scripts/dist/build.sh target/dist
 
-check-installed: dist
+wheel: dist
+	rm -rf target/wheels
+	WHEEL_BINARIES=target/dist/execd python3 -m pip wheel --quiet --no-deps --wheel-dir target/wheels .
+	@ls target/wheels/*.whl
+
+check-installed: wheel
 	@scripts/install-tools.sh check
 	$(SUDO) env "PATH=$$PATH" scripts/check/installed.sh target/dist/execd-*.tar.gz $(ARGS)
+	$(SUDO) env "PATH=$$PATH" scripts/check/python.sh target/wheels/execd-*.whl
 
 check-image:
 	@scripts/install-tools.sh check
@@ -81,6 +92,12 @@ $(VENV)/installed: tests/sdk/requirements.txt | test-tools
 
 $(VENV)/harbor/installed: tests/sdk/lifecycle/harbor-requirements.txt | $(VENV)/installed
 	scripts/install-harbor.sh $(@D)
+	touch $@
+
+$(PACKAGE_VENV)/installed: python/tests/requirements.txt pyproject.toml | test-tools
+	python3 -m venv $(PACKAGE_VENV)
+	$(PACKAGE_VENV)/bin/pip install --quiet --no-deps --no-compile -r $<
+	$(PACKAGE_VENV)/bin/pip install --quiet --no-deps --no-build-isolation --editable .
 	touch $@
 
 $(VENV)/bin/promtool: | $(VENV)/installed

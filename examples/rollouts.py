@@ -1,104 +1,37 @@
-"""Prepares a repository once, tries 16 fixes in forks of it, and commits the one whose tests pass.
+"""Prepares a task once on its image, makes eight attempts in forks, and gets a clean patch of each."""
 
-With the daemon running: python3 examples/rollouts.py
-It works in a new temporary directory, or in the empty one that you name.
-"""
-
-import argparse
 import itertools
-import json
-import os
-import shlex
-import tempfile
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-SOURCE = "def median(values):\n    return values[0]\n"
-TESTS = """\
-import unittest
-from stats import median
+import task
 
-class Median(unittest.TestCase):
-    def test_odd_counts(self):
-        self.assertEqual(median([9, 1, 5]), 5)
-        self.assertEqual(median([4, 8, 2, 16, 1]), 4)
-        self.assertEqual(median([9, 1, 1, 5, 1]), 1)
-"""
-ORDERS = ["values", "values[::-1]", "sorted(values)", "sorted(set(values))"]
-PLACES = ["0", "-1", "len(values) // 2", "len(values) // 3"]
+import execd
+
+ATTEMPTS = list(itertools.product(*task.GUESSES.values()))
 
 
-@dataclass
-class Daemon:
-    url: str
-    token: str
-
-    def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> str:
-        data = None if body is None else json.dumps(body).encode()
-        headers = {"X-EXECD-ACCESS-TOKEN": self.token}
-        request = urllib.request.Request(f"{self.url}/v1/isolated{path}", data, headers, method=method)
-        with urllib.request.urlopen(request) as reply:
-            return bytes(reply.read()).decode()
+def rollout(session: execd.Session, guesses: tuple[str, ...]) -> tuple[int, str]:
+    """Returns the reward, and a patch with nothing of the preparation, of `.git` or of ignored files."""
+    for name, guess in zip(task.GUESSES, guesses, strict=True):
+        task.edit(session, name, guess)
+    return task.score(session), session.patch(since="fork", path=task.REPOSITORY, git=True)
 
 
-@dataclass
-class Session:
-    daemon: Daemon
-    id: str
-
-    def call(self, method: str, route: str = "", body: dict[str, Any] | None = None) -> str:
-        return self.daemon.call(method, f"/session/{self.id}{route}", body)
-
-    def succeeds(self, code: str) -> bool:
-        events = self.call("POST", "/run", {"code": code}).split("\n\n")
-        return bool(json.loads(events[-2])["exit_code"] == 0)
-
-    def fork(self, count: int) -> list["Session"]:
-        reply = json.loads(self.call("POST", "/fork", {"count": count}))
-        return [Session(self.daemon, fork["session_id"]) for fork in reply["sessions"]]
-
-
-def attempt(fork: Session, fix: str) -> bool:
-    source = shlex.quote(SOURCE.replace("values[0]", fix))
-    return fork.succeeds(f"printf %s {source} >stats.py && check")
+def report(results: list[tuple[int, str]]) -> None:
+    print("rewards:", *(reward for reward, _ in results))
+    print(max(results)[1])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("directory", nargs="?", type=Path)
-    parser.add_argument("--url", default="http://127.0.0.1:44772")
-    arguments = parser.parse_args()
-    repository = (arguments.directory or Path(tempfile.mkdtemp(prefix="rollouts-"))).resolve()
-    if any(repository.iterdir()):
-        parser.error(f"{repository} is not empty")
-    (repository / "stats.py").write_text(SOURCE)
-    (repository / "test_stats.py").write_text(TESTS)
-
-    daemon = Daemon(arguments.url, os.environ.get("EXECD_ACCESS_TOKEN", ""))
-    created = json.loads(daemon.call("POST", "/session", {"workspace": {"path": str(repository)}}))
-    parent = Session(daemon, created["session_id"])
-    # The slow part of a real task goes here. Every fork gets its files, and the shell's functions too.
-    prepared = parent.succeeds("git init -q && git add . && check() { python3 -Bm unittest; } && ! check")
-    fixes = [f"{order}[{place}]" for order, place in itertools.product(ORDERS, PLACES)]
-    forks = parent.fork(len(fixes)) if prepared else []
-    parent.call("DELETE")
-    try:
-        with ThreadPoolExecutor() as threads:
-            verdicts = list(threads.map(attempt, forks, fixes))
-        for fix, passed in zip(fixes, verdicts, strict=False):
-            print("pass" if passed else "fail", fix)
-        if not any(verdicts):
-            raise SystemExit("no fix passed")
-        winner = forks[verdicts.index(True)]
-        print(winner.call("GET", "/diff?format=patch"))
-        winner.call("POST", "/commit", {"strategy": "fail-on-conflict"})
-        print("committed to", repository)
-    finally:
-        for fork in forks:
-            fork.call("DELETE")
+    arguments = task.parse_arguments(__doc__)
+    with task.open_daemon() as daemon:
+        if arguments.archive:
+            daemon.images.load(arguments.archive, arguments.image)
+        with daemon.create(image=arguments.image) as prepared:
+            task.prepare(prepared)
+            # The attempts are offline, whatever the preparation needed.
+            with prepared.fork(len(ATTEMPTS), share_net=False) as forks, ThreadPoolExecutor() as threads:
+                report(list(threads.map(rollout, forks, ATTEMPTS)))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ mod load;
 mod registry;
 mod podman;
 mod relay;
+mod python;
 mod report;
 mod sessions;
 mod snapshots;
@@ -58,6 +59,8 @@ const SECTIONS: &[(&str, fn(), bool)] = &[
     ("search", files::search, SHARED),
     ("code", code::cells, OURS),
     ("confinement", confinement::overhead, OURS),
+    ("python", python::client, OURS),
+    ("fleet", python::fleet, OURS),
 ];
 
 fn main() {

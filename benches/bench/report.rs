@@ -13,6 +13,10 @@ impl Samples {
         result
     }
 
+    pub fn add(&mut self, sample: Duration) {
+        self.0.push(sample);
+    }
+
     pub fn count(&self) -> usize {
         self.0.len()
     }
