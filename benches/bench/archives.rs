@@ -25,7 +25,8 @@ fn time_load(archive: &Path, samples: &mut Samples) -> u64 {
 /// `prepare` makes each of `archives`, and their only layer as `layer.tar.gz`.
 fn compare(image: &str, prepare: &str, archives: &[(&str, &str)], rounds: usize) {
     let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let run = |code: &str| succeed(bash(&format!("set -e; {code}")).env("IMAGES", IMAGES).current_dir(&scratch));
+    let run =
+        |code: &str| succeed(bash(&format!("set -e; {code}")).env("IMAGES", IMAGES).current_dir(&scratch));
     run(prepare);
     let mut baseline = Samples::default();
     let mut loads: Vec<_> = archives.iter().map(|_| Samples::default()).collect();
@@ -49,7 +50,8 @@ fn compare(image: &str, prepare: &str, archives: &[(&str, &str)], rounds: usize)
 pub fn load() {
     // The largest blob is Debian's layer.
     let prepare = r#"ln -s "$(ls -S "$IMAGES"/layout/blobs/sha256/* | head -1)" layer.tar.gz; ln -s "$IMAGES"/debian*.tar ."#;
-    let archives = [("debian.tar", "OCI archive, gzip"), ("debian-docker.tar", "`docker save`, uncompressed")];
+    let archives =
+        [("debian.tar", "OCI archive, gzip"), ("debian-docker.tar", "`docker save`, uncompressed")];
     compare("the Debian image", prepare, &archives, ROUNDS);
 }
 

@@ -34,7 +34,9 @@ pub fn client() {
     for _ in 0..10 {
         writeln!(python.stdin.as_ref().unwrap(), "{RUNS_PER_TURN}").unwrap();
         let times = turns.next().expect("the script failed").unwrap();
-        times.split(' ').for_each(|nanoseconds| package.add(Duration::from_nanos(nanoseconds.parse().unwrap())));
+        times
+            .split(' ')
+            .for_each(|nanoseconds| package.add(Duration::from_nanos(nanoseconds.parse().unwrap())));
         (0..RUNS_PER_TURN).for_each(|_| baseline.time(|| client.run(&session, "true")));
     }
     assert!(python.wait().unwrap().success());

@@ -307,7 +307,9 @@ impl Host {
                 _ => refuse("workspace", path, format!("cannot be created: {error}")),
             })?;
             layout.ids.push((!is_stored).then_some(id));
-            layout.owner_maps.push(OwnerMap::between(&meta, config.identity).filter(|_| *map_owner && !is_stored));
+            layout
+                .owner_maps
+                .push(OwnerMap::between(&meta, config.identity).filter(|_| *map_owner && !is_stored));
 
             // An overlay copies its root's attributes when it is mounted.
             let edits = [meta.ctime(), meta.ctime_nsec(), meta.mode().into()];

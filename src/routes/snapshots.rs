@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use execd_actors::Error;
 use execd_api::isolated::{SessionSnapshot, SnapshotRequest};
-use execd_api::lifecycle::{CreateSnapshotRequest, Page, PageRequest, Snapshot, SnapshotState, SnapshotStatus};
+use execd_api::lifecycle::{
+    CreateSnapshotRequest, Page, PageRequest, Snapshot, SnapshotState, SnapshotStatus,
+};
 use execd_api::{ErrorCode, Time, paths};
 use execd_images::Image;
 use hyper::StatusCode;
@@ -20,7 +22,8 @@ const NO_SNAPSHOT: &str = "There is no snapshot with this id or name";
 const POSITIVE: &str = "a number from 1";
 
 pub fn routes(app: &Arc<App>) -> Group {
-    let id = || param("snapshot_id").map(|id: String| percent_decode_str(&id).decode_utf8_lossy().into_owned());
+    let id =
+        || param("snapshot_id").map(|id: String| percent_decode_str(&id).decode_utf8_lossy().into_owned());
     let of_session = param("session_id").and(body(app)).and(with(app)).then(take_of_session);
     let of_sandbox = param("sandbox_id").and(body(app)).and(with(app)).then(take_of_sandbox);
     let routes = vec![
@@ -96,7 +99,15 @@ async fn take_of_session(id: String, body: Body, app: Arc<App>) -> Answer {
     let SnapshotRequest { name, checkpoint_id } = body.json()?;
     let taken = app.sessions.take_snapshot(&session, name, checkpoint_id).await?;
     let Snapshot { id, sandbox_id, name, created_at, image, paths, size_bytes, .. } = describe(&taken);
-    let reply = SessionSnapshot { snapshot_id: id, name, session_id: sandbox_id, created_at, image, paths, size_bytes };
+    let reply = SessionSnapshot {
+        snapshot_id: id,
+        name,
+        session_id: sandbox_id,
+        created_at,
+        image,
+        paths,
+        size_bytes,
+    };
     Ok(json_reply(StatusCode::CREATED, &reply))
 }
 

@@ -22,8 +22,8 @@ use crate::ask::ask;
 use crate::error::Error;
 use crate::metrics;
 use crate::pool::{
-    self, Checkpoint, Claimed, Factory, ImagePlan, ReadySandbox, SandboxKey, SessionPlan, SnapshotPlan, Stage,
-    image_config, sandbox_config,
+    self, Checkpoint, Claimed, Factory, ImagePlan, ReadySandbox, SandboxKey, SessionPlan, SnapshotPlan,
+    Stage, image_config, sandbox_config,
 };
 use crate::session::{Cause, Session, Shared};
 use crate::spec::{self, EnvSpec, RequestError, SessionImage, SessionSpec, caches};
@@ -54,7 +54,9 @@ impl Sessions {
     pub fn spec_for(&self, request: CreateRequest) -> Result<SessionSpec, RequestError> {
         let found = self.capabilities();
         let can_persist = found.persist.is_ok() || found.persist_lacks_space;
-        spec::from_request(request, &self.shared.settings.get(), can_persist, |named| self.snapshot_to_start(named))
+        spec::from_request(request, &self.shared.settings.get(), can_persist, |named| {
+            self.snapshot_to_start(named)
+        })
     }
 
     /// Dropping the future leaves no session, here and in `fork`.
@@ -76,7 +78,9 @@ impl Sessions {
             let stored = self.images().ensure(&image.uri, image.auth()).await?;
             if !stored.has_root() {
                 let uri = &image.uri;
-                return Err(Error::Invalid(format!("{uri} is a snapshot on a host's root, so it takes `snapshot_id`")));
+                return Err(Error::Invalid(format!(
+                    "{uri} is a snapshot on a host's root, so it takes `snapshot_id`"
+                )));
             }
             *image = SessionImage::resolved(image.uri.clone(), stored.clone());
             spec.start_from(&stored);

@@ -39,7 +39,11 @@ impl Sessions {
     pub(super) fn snapshot_to_start(&self, named: &str) -> Option<Arc<Image>> {
         self.find_snapshot(named).ok().or_else(|| {
             let reference: Reference = self.images().allowed(named).ok()?;
-            self.shared.store()?.images.find(&reference.to_string()).filter(|image| image.snapshot().is_some())
+            self.shared
+                .store()?
+                .images
+                .find(&reference.to_string())
+                .filter(|image| image.snapshot().is_some())
         })
     }
 

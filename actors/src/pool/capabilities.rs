@@ -286,7 +286,8 @@ async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Re
             layout,
             persist: vec![trial.persist],
             layer_max_bytes: 1 << 20,
-            image: None, snapshot: None,
+            image: None,
+            snapshot: None,
             lazy_shell: false,
         })
     });

@@ -350,8 +350,7 @@ impl Actor for Pool {
             }
             Message::MadeReady(plan, made) => {
                 if state.end_refill() {
-                    let plans =
-                        if plan.uses_store() { &mut state.ready_on_images } else { &mut state.ready };
+                    let plans = if plan.uses_store() { &mut state.ready_on_images } else { &mut state.ready };
                     plans.deliver(&plan, made);
                 }
             }

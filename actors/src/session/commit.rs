@@ -61,8 +61,7 @@ impl Session {
         let mut indices = self.persisted(filters.mount.as_deref())?;
         indices.retain(|index| !self.spec().is_stored(*index));
         if indices.is_empty() {
-            let cause =
-                "a commit writes only to host workspaces; to keep changes to an image or a snapshot, take a snapshot";
+            let cause = "a commit writes only to host workspaces; to keep changes to an image or a snapshot, take a snapshot";
             return Err(Error::Invalid(cause.into()));
         }
         let mut selected: Vec<_> = indices

@@ -27,9 +27,11 @@ impl Session {
         checkpoint: Option<String>,
     ) -> Result<Arc<Image>, Error> {
         let spec = self.spec();
-        let is_on_host_root = |mount: &MountSpec| mount.mode == WorkspaceMode::Overlay && mount.path == Path::new("/");
+        let is_on_host_root =
+            |mount: &MountSpec| mount.mode == WorkspaceMode::Overlay && mount.path == Path::new("/");
         if spec.image.is_none() && spec.mounts.iter().any(is_on_host_root) {
-            let cause = "a snapshot of an overlay on `/` would copy the whole host; use an image, or its diff";
+            let cause =
+                "a snapshot of an overlay on `/` would copy the whole host; use an image, or its diff";
             return Err(Error::Invalid(cause.into()));
         }
         self.store()?.images.check_snapshot_count()?;
@@ -40,7 +42,8 @@ impl Session {
             None => self.capture_ended().await?,
         };
         let on_host = checkpoint.layer_snapshots.iter().zip(0..).filter(|(_, index)| !spec.is_stored(*index));
-        let workspaces = on_host.filter_map(|(layers, _)| Some(layers.as_ref()?.mount_path().into())).collect();
+        let workspaces =
+            on_host.filter_map(|(layers, _)| Some(layers.as_ref()?.mount_path().into())).collect();
         // Half of another session's commit must not get into the copy.
         let _no_commit = self.0.shared.commits.lock(workspaces).await;
         let session = self.clone();
@@ -79,9 +82,16 @@ impl Session {
                     layer.snapshot_by_copy(&protected, space).map_err(explain_total)
                 }
             };
-            let layer_snapshots =
-                layers.into_iter().map(|layer| layer.map(capture).transpose()).collect::<Result<_, Error>>()?;
-            Ok(Arc::new(Checkpoint { id: Uuid::new_v4(), created_at: SystemTime::now(), layer_snapshots, saved_state: None }))
+            let layer_snapshots = layers
+                .into_iter()
+                .map(|layer| layer.map(capture).transpose())
+                .collect::<Result<_, Error>>()?;
+            Ok(Arc::new(Checkpoint {
+                id: Uuid::new_v4(),
+                created_at: SystemTime::now(),
+                layer_snapshots,
+                saved_state: None,
+            }))
         })
         .await?
     }
@@ -90,7 +100,8 @@ impl Session {
     fn store_snapshot(&self, name: Option<String>, checkpoint: &Checkpoint) -> Result<Arc<Image>, Error> {
         let spec = self.spec();
         let parent = spec.source().map(|source| source.stored().cloned());
-        let missing = || LayerError::Refused("the session's image or snapshot is missing from the store".into());
+        let missing =
+            || LayerError::Refused("the session's image or snapshot is missing from the store".into());
         let parent = parent.map(|stored| stored.ok_or_else(missing)).transpose()?;
         let mut root = Vec::new();
         let mut facts = Vec::new();
@@ -103,7 +114,9 @@ impl Session {
             }
             let mount = &spec.mounts[index];
             let earlier = parent.as_deref().filter(|_| mount.is_from_snapshot).and_then(Image::snapshot);
-            overlays.push(self.whole_overlay(layers, earlier.and_then(|earlier| earlier.layers_at(&mount.path)))?);
+            overlays.push(
+                self.whole_overlay(layers, earlier.and_then(|earlier| earlier.layers_at(&mount.path)))?,
+            );
             facts.push(OverlayFacts { path: layers.mount_path().into(), map_owner: mount.map_owner });
         }
 
@@ -124,7 +137,8 @@ impl Session {
         };
         let variables = given.chain(exported).collect();
         let room = self.room_left();
-        let new = NewSnapshot { description, parent, root, overlays, variables, user, shell: statements, room };
+        let new =
+            NewSnapshot { description, parent, root, overlays, variables, user, shell: statements, room };
         Ok(self.store()?.images.add_snapshot(new)?)
     }
 
@@ -134,7 +148,9 @@ impl Session {
         layers: &LayerSnapshot,
         beneath: Option<&[Arc<LowerLayer>]>,
     ) -> Result<Vec<Arc<LowerLayer>>, Error> {
-        if let Some(beneath) = beneath.filter(|beneath| beneath.len() + layers.lower_layers.len() <= MAX_SHARED_LAYERS) {
+        if let Some(beneath) =
+            beneath.filter(|beneath| beneath.len() + layers.lower_layers.len() <= MAX_SHARED_LAYERS)
+        {
             return Ok([&layers.lower_layers[..], beneath].concat());
         }
         let protected = self.0.shared.host.protected(layers.mount_path());
@@ -145,9 +161,9 @@ impl Session {
 
 fn explain_total(error: LayerError) -> Error {
     match error {
-        LayerError::OverQuota => {
-            Error::TooMany("the snapshot's copy would take the stored layers past upper_total_max_bytes".into())
-        }
+        LayerError::OverQuota => Error::TooMany(
+            "the snapshot's copy would take the stored layers past upper_total_max_bytes".into(),
+        ),
         other => other.into(),
     }
 }

@@ -175,7 +175,10 @@ pub fn from_request(
             settings,
         )?;
     }
-    snapshot.iter().try_for_each(|snapshot| spec.start_from_named(snapshot)).map_err(RequestError::Invalid)?;
+    snapshot
+        .iter()
+        .try_for_each(|snapshot| spec.start_from_named(snapshot))
+        .map_err(RequestError::Invalid)?;
     check_image_profile(&spec)?;
     spec.layer_max_bytes = caps.into_iter().min().unwrap_or(defaults.layer_max_bytes);
     Ok(spec)

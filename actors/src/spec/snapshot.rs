@@ -52,16 +52,19 @@ impl SessionSpec {
         for OverlayFacts { path, map_owner } in &description.overlays {
             let Some(mount) = self.mounts.iter_mut().find(|mount| mount.path == *path) else { continue };
             if mount.mode != WorkspaceMode::Overlay {
-                return Err(format!("workspace path {path:?} is in the snapshot, so it takes mode \"overlay\""));
+                return Err(format!(
+                    "workspace path {path:?} is in the snapshot, so it takes mode \"overlay\""
+                ));
             }
             mount.is_from_snapshot = true;
             mount.map_owner |= map_owner;
         }
         // With an image, these are its `ENV`.
         if !image.has_root() {
-                let entries = image.config().env.iter().filter(|entry| !entry.contains('\0'));
-                let pairs = entries.filter_map(|entry| entry.split_once('=')).filter(|(name, _)| !name.is_empty());
-                self.env.variables.extend(pairs.map(|(name, value)| (name.into(), value.into())));
+            let entries = image.config().env.iter().filter(|entry| !entry.contains('\0'));
+            let pairs =
+                entries.filter_map(|entry| entry.split_once('=')).filter(|(name, _)| !name.is_empty());
+            self.env.variables.extend(pairs.map(|(name, value)| (name.into(), value.into())));
         }
         self.start_from(image);
         Ok(())

@@ -186,7 +186,9 @@ impl Store {
             _ if !manifest.is_of_this_boot() && !path.join(FLUSHED).exists() => {
                 (Vec::new(), Some("the host went down before they were flushed to disk".into()))
             }
-            _ if !has_image => (Vec::new(), Some("the image or snapshot under them is missing from the store".into())),
+            _ if !has_image => {
+                (Vec::new(), Some("the image or snapshot under them is missing from the store".into()))
+            }
             Ok(layers) => (layers, None),
             Err(error) => (Vec::new(), Some(error.to_string())),
         };

@@ -322,7 +322,10 @@ impl Archive {
         if !index.manifests.is_empty() {
             index.for_this_platform()?;
         }
-        let fits = |entry: &&Descriptor| entry.platform.as_ref().is_none_or(Platform::is_this_one) && !entry.annotations.contains_key(SUBJECT);
+        let fits = |entry: &&Descriptor| {
+            entry.platform.as_ref().is_none_or(Platform::is_this_one)
+                && !entry.annotations.contains_key(SUBJECT)
+        };
         Self::collect(index.manifests.iter().filter(fits).map(|entry| self.oci_image(entry)))
     }
 

@@ -18,7 +18,8 @@ use crate::statement::read_statement;
 /// How every saved state of bash begins.
 const BASH_START: &[u8] = b"shopt -u ";
 /// A shell sets or unsets these by itself. They are no part of an image's environment.
-const SHELLS_OWN: [&str; 9] = ["PWD", "OLDPWD", "SHLVL", "PS1", "PS2", "IFS", "OPTIND", "SHELLOPTS", "BASHOPTS"];
+const SHELLS_OWN: [&str; 9] =
+    ["PWD", "OLDPWD", "SHLVL", "PS1", "PS2", "IFS", "OPTIND", "SHELLOPTS", "BASHOPTS"];
 /// These repeat recent commands, which may hold secrets, or describe one process.
 const DROPPED: [&str; 5] = ["_", "BASH_COMMAND", "BASH_EXECUTION_STRING", "BASH_REMATCH", "HOSTNAME"];
 
@@ -100,13 +101,17 @@ impl SavedState {
         }
         for (name, Variable { code, value, flags }) in variables {
             let is_shells = SHELLS_OWN.contains(&name.as_str());
-            let is_inherited = value.is_some() && value.as_deref() == value_of(start_env, &name).map(OsStr::as_bytes);
+            let is_inherited =
+                value.is_some() && value.as_deref() == value_of(start_env, &name).map(OsStr::as_bytes);
             // bash gives these a default, which must not come over the next session's value.
             let is_default = flags == b"-" && matches!(name.as_str(), "TERM" | "SHELL");
             if is_left_out(&name) || is_default || is_inherited && name != "PWD" {
                 continue;
             }
-            match value.and_then(|value| String::from_utf8(value).ok()).filter(|_| flags == b"x" && !is_shells) {
+            match value
+                .and_then(|value| String::from_utf8(value).ok())
+                .filter(|_| flags == b"x" && !is_shells)
+            {
                 Some(value) => {
                     parts.exported.insert(name, Some(value));
                 }
@@ -127,7 +132,8 @@ impl<E: ShellExecutor> Launcher<E> {
             return None;
         }
         let named: BTreeSet<&str> = statements.iter().filter_map(|(name, _)| name.as_deref()).collect();
-        let decided = self.env.iter().filter(|(name, _)| name.to_str().is_some_and(|name| named.contains(name)));
+        let decided =
+            self.env.iter().filter(|(name, _)| name.to_str().is_some_and(|name| named.contains(name)));
         let mut state = SavedState::new(&script, None);
         state.start_env = Some(decided.cloned().collect());
         Some(self.adopt(&state))

@@ -21,7 +21,10 @@ pub fn read_statement(script: &[u8]) -> (&[u8], Vec<u8>, &[u8]) {
                 quotes = None;
                 after
             }
-            (Some(b'$'), [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', after @ ..]) => {
+            (
+                Some(b'$'),
+                [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', after @ ..],
+            ) => {
                 text.push((high - b'0') * 64 + (middle - b'0') * 8 + (low - b'0'));
                 after
             }

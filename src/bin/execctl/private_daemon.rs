@@ -20,7 +20,16 @@ const OVERLAYFS_MAGIC: rustix::fs::FsWord = 0x794c_7630;
 /// Like the daemon's own variables, these would configure it, or have it report to someone.
 const FOREIGN_PREFIXES: [&str; 3] = ["OPENSANDBOX_", "OTEL_", "JUPYTER_"];
 /// These say how isolation works on this host, and how it reaches registries, so they pass.
-const HOST_SETTINGS: [&str; 8] = ["EXECD_BWRAP_PATH", "EXECD_ISOLATOR", "EXECD_SHELL", "EXECD_ALLOWED_REGISTRIES", "EXECD_INSECURE_REGISTRIES", "EXECD_REGISTRY_AUTH_FILE", "EXECD_REGISTRY_CA_FILE", "EXECD_REGISTRY_MIRRORS"];
+const HOST_SETTINGS: [&str; 8] = [
+    "EXECD_BWRAP_PATH",
+    "EXECD_ISOLATOR",
+    "EXECD_SHELL",
+    "EXECD_ALLOWED_REGISTRIES",
+    "EXECD_INSECURE_REGISTRIES",
+    "EXECD_REGISTRY_AUTH_FILE",
+    "EXECD_REGISTRY_CA_FILE",
+    "EXECD_REGISTRY_MIRRORS",
+];
 
 pub struct PrivateDaemon {
     pub client: Client,

@@ -36,7 +36,8 @@ pub struct ListOptions {
 fn all(client: &Client) -> Result<Vec<Verbatim<Snapshot>>> {
     let mut snapshots = Vec::new();
     for number in 1.. {
-        let Page::<Verbatim<Snapshot>> { items, pagination } = client.get(&format!("{}?page={number}&pageSize={MAX_PAGE_SIZE}", paths::SNAPSHOTS))?;
+        let Page::<Verbatim<Snapshot>> { items, pagination } =
+            client.get(&format!("{}?page={number}&pageSize={MAX_PAGE_SIZE}", paths::SNAPSHOTS))?;
         snapshots.extend(items);
         if !pagination.has_next_page {
             break;
@@ -73,7 +74,11 @@ pub fn list(client: &Client, options: ListOptions, json: bool) -> Result<()> {
     if let Some(name) = options.delete {
         let id = find(client, &name)?;
         client.delete(&paths::fill(paths::SNAPSHOT, &[&id]))?;
-        return show::outcome(json, &json!({ "snapshot_id": id }), format!("Deleted snapshot {}.", short_id(&id)));
+        return show::outcome(
+            json,
+            &json!({ "snapshot_id": id }),
+            format!("Deleted snapshot {}.", short_id(&id)),
+        );
     }
     let snapshots = all(client)?;
     if json {

@@ -52,7 +52,10 @@ pub fn create<'a>(
     };
     // The daemon lists the changes to an overlay in memory, and can never commit them.
     let home = std::env::var_os("HOME").and_then(|home| Root::Host.usable_home(home.as_ref(), own_ids().0));
-    if let Some(home) = home.filter(|home| is_on_host && is_apart(home)).and_then(|path| overlay(&path, Persist::Switch(false))) {
+    if let Some(home) = home
+        .filter(|home| is_on_host && is_apart(home))
+        .and_then(|path| overlay(&path, Persist::Switch(false)))
+    {
         let mut with_home = request.clone();
         with_home.overlays.get_or_insert_default().push(home.clone());
         // Where a home cannot be overlaid, a session gets an empty one.

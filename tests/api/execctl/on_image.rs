@@ -28,7 +28,10 @@ fn try_takes_the_running_daemons_image_or_else_pulls_it_and_commits_only_the_dir
     daemon.load("stored", &std::fs::read(test_image("busybox.tar")).unwrap());
     for (unprivileged, uri) in [(false, "stored".into()), (true, registry.uri("task:1"))] {
         let mut user = User::new(unprivileged, "echo old >file");
-        user.env.extend([("EXECD_URL", daemon.address.clone()), ("EXECD_ALLOWED_REGISTRIES", "127.0.0.1".into())]);
+        user.env.extend([
+            ("EXECD_URL", daemon.address.clone()),
+            ("EXECD_ALLOWED_REGISTRIES", "127.0.0.1".into()),
+        ]);
         let code = "cat >file; ls /bin/busybox >>file; rm /bin/vi";
         let report = user.json(&format!("echo new | execctl try --image {uri} --commit --json -c '{code}'"));
         assert_eq!(report["changes"].as_array().unwrap().len(), 1, "{report}");

@@ -35,7 +35,9 @@ fn a_snapshot_is_taken_listed_saved_and_deleted() {
     let read = |name: &str| user.ok(&format!("execctl run $(execctl create --snapshot {name}) cat f"));
     assert_eq!([read(short), read("later")], ["old\n", "new\n"]);
 
-    user.ok(&format!("execctl save {short} -o old.tar; execctl snapshots -d {short}; execctl snapshots -d later"));
+    user.ok(&format!(
+        "execctl save {short} -o old.tar; execctl snapshots -d {short}; execctl snapshots -d later"
+    ));
     assert_eq!(user.ok("execctl snapshots -q"), "");
     user.fails("execctl create --snapshot later", 1, "no snapshot");
     assert_eq!(user.ok("execctl load old.tar"), id);

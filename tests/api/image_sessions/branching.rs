@@ -41,8 +41,7 @@ fn a_fork_can_be_a_user_that_its_parent_made() {
     let daemon = Daemon::start();
     load(&daemon, "base", json!({}), &[BASE]);
     let session = on_image(&daemon, "base");
-    session
-        .ok("echo agent:x:2000:77::/home/agent:/bin/sh >>/etc/passwd; echo agents:x:77: >>/etc/group
+    session.ok("echo agent:x:2000:77::/home/agent:/bin/sh >>/etc/passwd; echo agents:x:77: >>/etc/group
         sed -i '/^staff/s/$/,agent/' /etc/group; mkdir /home/agent; chown agent /home/agent");
     let fork = &session.fork(json!({ "uid": 2000, "share_net": false }))[0];
     assert_eq!(fork.ok("touch ~/own; echo $(whoami) $(id -Gn) $HOME"), "agent agents staff /home/agent\n");

@@ -61,14 +61,16 @@ fn an_archive_may_be_compressed() {
 #[test]
 fn a_saved_image_keeps_its_digest_and_other_tools_read_it() {
     let daemon = builder().start();
-    let image = TestImage::of(&["file f text=1; file gone", "file .wh.gone", "file f text=1; file gone", "file g"]);
+    let image =
+        TestImage::of(&["file f text=1; file gone", "file .wh.gone", "file f text=1; file gone", "file g"]);
     let digest = daemon.load("app:1", &image.map_blobs(gzip).archive())["digest"].take();
     let saved = daemon.get("/v1/images/save?source=app:1");
     assert_eq!(saved.status, 200, "{}", saved.text());
     fs::write(daemon.path("saved.tar"), &saved.body).unwrap();
     for source in ["oci-archive:saved.tar", "docker-archive:saved.tar:app:1"] {
         let unpack = "umoci raw unpack --image layout:copy tree; ls tree; rm -r tree layout";
-        let listed = host(&daemon.path(""), &format!("skopeo copy --quiet {source} oci:layout:copy; {unpack}"));
+        let listed =
+            host(&daemon.path(""), &format!("skopeo copy --quiet {source} oci:layout:copy; {unpack}"));
         assert_eq!(listed, "f\ng\ngone\n", "{source}");
     }
     let other = builder().start();

@@ -85,12 +85,14 @@ fn no_link_leads_out_of_a_layer() {
     let before = look();
     let climbing = format!("{}{}", "../".repeat(30), outside.display());
     for target in [outside.to_str().unwrap(), &climbing] {
-        let links = format!("symlink out to={target} owner=7:7 trusted.k=v; symlink file to={target}/file mode=4777");
+        let links =
+            format!("symlink out to={target} owner=7:7 trusted.k=v; symlink file to={target}/file mode=4777");
         let writes = "file out/new text=new; file out/.wh.file; dir out/directory mode=0 owner=7:7
             file out/directory/.wh..wh..opq; link copy to=file; file file text=replaced; dir out mode=777";
         for layers in [vec![format!("{links}; {writes}").as_str()], vec![links.as_str(), writes]] {
             daemon.load("links", &TestImage::of(&layers).archive());
-            let seen = shown(&daemon, "links", &format!("cat file .{}/new; readlink copy", outside.display()));
+            let seen =
+                shown(&daemon, "links", &format!("cat file .{}/new; readlink copy", outside.display()));
             assert_eq!(seen, format!("replacednew{target}/file\n"));
             remove(&daemon, "links");
             wait_for_counts(&daemon, [1; 4]);
@@ -122,7 +124,10 @@ fn device_nodes_and_overlay_attributes_are_left_out() {
         let daemon = builder().unprivileged(unprivileged).start();
         daemon.load("app", &TestImage::of(&[bottom, &top]).archive());
         let seen = shown(&daemon, "app", "find t | sort | xargs; cat t/f; getfattr -Rd -m- t");
-        assert_eq!(seen, "t t/d t/d/kept t/empty t/f t/moved t/secret t/secret/f\n# file: t/f\nuser.kept=\"1\"\n\n");
+        assert_eq!(
+            seen,
+            "t t/d t/d/kept t/empty t/f t/moved t/secret t/secret/f\n# file: t/f\nuser.kept=\"1\"\n\n"
+        );
         // What remains are whiteouts, which are no device.
         let devices = "find state/images -type b,c -exec stat -c %t:%T {} + | sort -u";
         assert_eq!(host(&daemon.path(""), devices), "0:0\n");
@@ -197,7 +202,9 @@ fn an_image_past_a_limit_is_refused() {
 
 #[test]
 fn a_full_disk_is_named_and_nothing_stays_on_it() {
-    let daemon = start(builder().prelude("mkdir -p state/images; mount -t tmpfs -o size=2m,nr_inodes=100 t state/images"));
+    let daemon = start(
+        builder().prelude("mkdir -p state/images; mount -t tmpfs -o size=2m,nr_inodes=100 t state/images"),
+    );
     let large = with_layer(scripted_layer("truncate -s 3M f"));
     let numerous = with_layer(scripted_layer("touch $(seq 100)"));
     // The first fails in its blob, and the others in their trees.
@@ -213,7 +220,10 @@ fn a_client_that_leaves_midway_leaves_nothing() {
     let daemon = start(builder());
     let archive = with_layer(scripted_layer("truncate -s 2M f")).archive();
     let mut client = TcpStream::connect(&daemon.address).unwrap();
-    let head = format!("POST /v1/images/load?uri=app HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n", archive.len());
+    let head = format!(
+        "POST /v1/images/load?uri=app HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n",
+        archive.len()
+    );
     client.write_all(&[head.as_bytes(), &archive[..1 << 20]].concat()).unwrap();
     eventually("the last layer has begun", || counts(&daemon) == [1, 1, 3, 3]);
     drop(client);

@@ -46,7 +46,8 @@ fn remove(daemon: &Daemon, name: &str) {
 fn counts(daemon: &Daemon) -> [usize; 4] {
     // Only the daemon's mount namespace may have the store, and the daemon may just have been killed.
     let store = daemon.path("state/images");
-    let in_namespace = Path::new(&format!("/proc/{}/root", daemon.pid())).join(store.strip_prefix("/").unwrap());
+    let in_namespace =
+        Path::new(&format!("/proc/{}/root", daemon.pid())).join(store.strip_prefix("/").unwrap());
     ["names", "records", "blobs", "layers"].map(|kind| {
         let entries = in_namespace.join(kind).read_dir().or_else(|_| store.join(kind).read_dir());
         let paths = entries.unwrap().map(|entry| entry.unwrap().path());

@@ -23,7 +23,8 @@ fn new_image() -> Vec<u8> {
 /// The start of the reply, which is empty if the daemon went away.
 fn try_request(daemon: &Daemon, method: &str, path: &str, body: &[u8]) -> String {
     let mut stream = TcpStream::connect(&daemon.address).unwrap();
-    let head = format!("{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n", body.len());
+    let head =
+        format!("{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n", body.len());
     let mut reply = String::new();
     let _ = stream.write_all(&[head.as_bytes(), body].concat());
     let _ = stream.take("HTTP/1.1 200".len() as u64).read_to_string(&mut reply);

@@ -16,7 +16,8 @@ use crate::support::{Daemon, FIRST_SUBORDINATE_ID, UNPRIVILEGED, assert_same, ho
 /// `cap_net_raw` and capability 1 and 3, which together are a newline.
 const CAPABILITY: &str = "0x010000020a200000000000000000000000000000";
 /// It lets the user 7 read.
-const ACL: &str = "0x0200000001000600ffffffff020004000700000004000400ffffffff10000400ffffffff20000400ffffffff";
+const ACL: &str =
+    "0x0200000001000600ffffffff020004000700000004000400ffffffff10000400ffffffff20000400ffffffff";
 
 /// All lies in `t`, apart from what a sandbox supplies.
 fn sample() -> TestImage {
@@ -96,7 +97,8 @@ fn describe(root: &Path, ids: Ids, owner: impl Fn(u32) -> u32) -> BTreeMap<PathB
         let name = path.strip_prefix(root).unwrap().to_owned();
         let meta = path.symlink_metadata().unwrap();
         let mut line = format!("{name:?} {:o} {}:{}", meta.mode(), owner(meta.uid()), owner(meta.gid()));
-        let fd = rustix::fs::open(&path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()).unwrap();
+        let fd = rustix::fs::open(&path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+            .unwrap();
         for key in xattr::names(&fd).unwrap() {
             line.extend(ids.xattr(&format!("{}", key.display()), &xattr::value(&fd, &key).unwrap()));
         }
@@ -107,7 +109,11 @@ fn describe(root: &Path, ids: Ids, owner: impl Fn(u32) -> u32) -> BTreeMap<PathB
         } else {
             let first_name = first_names.entry((meta.dev(), meta.ino())).or_insert(name.clone());
             let content = meta.is_file().then(|| Digest::of(&fs::read(&path).unwrap()));
-            line += &format!(" {:?} {:?} {content:?} = {first_name:?}", meta.modified().unwrap(), path.read_link().ok());
+            line += &format!(
+                " {:?} {:?} {content:?} = {first_name:?}",
+                meta.modified().unwrap(),
+                path.read_link().ok()
+            );
         }
         lines.insert(name, line);
     }
@@ -118,8 +124,13 @@ fn describe(root: &Path, ids: Ids, owner: impl Fn(u32) -> u32) -> BTreeMap<PathB
 #[track_caller]
 fn assert_equal(daemon: &Daemon, ids: Ids, image: &str, model: &Path, directories: &[&str], context: &str) {
     let text = |lines: BTreeMap<PathBuf, String>| {
-        let is_supplied = |path: &Path| ["hosts", "hostname", "resolv.conf"].iter().any(|name| path == Path::new(name));
-        lines.into_iter().filter(|(path, _)| !is_supplied(path)).map(|(_, line)| line + "\n").collect::<String>()
+        let is_supplied =
+            |path: &Path| ["hosts", "hostname", "resolv.conf"].iter().any(|name| path == Path::new(name));
+        lines
+            .into_iter()
+            .filter(|(path, _)| !is_supplied(path))
+            .map(|(_, line)| line + "\n")
+            .collect::<String>()
     };
     in_root(daemon, image, |root| {
         for directory in directories {
@@ -134,7 +145,10 @@ fn assert_equal(daemon: &Daemon, ids: Ids, image: &str, model: &Path, directorie
 fn unpack_with_umoci(scratch: &Path, archive: &[u8]) -> PathBuf {
     fs::write(scratch.join("oci.tar"), archive).unwrap();
     let unpack = "umoci raw unpack --image layout:latest model";
-    host(scratch, &format!("umask 022; rm -rf layout model; mkdir layout; tar xf oci.tar -C layout; {unpack}"));
+    host(
+        scratch,
+        &format!("umask 022; rm -rf layout model; mkdir layout; tar xf oci.tar -C layout; {unpack}"),
+    );
     scratch.join("model")
 }
 
@@ -187,14 +201,20 @@ fn random_layers(seed: u64) -> Vec<String> {
             let name = random.char('a'..='c');
             let path = format!("{parent}/{name}");
             let target = random.choice(of_kind("file")).filter(|target| !target.starts_with(&path));
-            let attributes = format!("mode={} owner={}:1 user.k={step}", random.choice([755, 750]).unwrap(), random.u8(..3));
+            let attributes = format!(
+                "mode={} owner={}:1 user.k={step}",
+                random.choice([755, 750]).unwrap(),
+                random.u8(..3)
+            );
             // A whiteout applies only to lower layers, so each layer has its own first.
             let (entry, emptied, kind) = match (step < 2, random.u8(..6), target) {
                 (true, 0, _) => (format!("file {parent}/.wh..wh..opq"), format!("{parent}/"), None),
                 (true, ..) => (format!("file {parent}/.wh.{name}"), path.clone(), None),
                 (_, 0, Some(target)) => (format!("link {path} to={target}"), path.clone(), Some("file")),
                 (_, 1, _) => (format!("symlink {path} to=elsewhere"), path.clone(), Some("symlink")),
-                (_, 2, _) => (format!("file {path} text={} {attributes}", random.u16(..)), path.clone(), Some("file")),
+                (_, 2, _) => {
+                    (format!("file {path} text={} {attributes}", random.u16(..)), path.clone(), Some("file"))
+                }
                 _ => (format!("dir {path} {attributes}"), "nothing".into(), Some("dir")),
             };
             kinds.retain(|known, _| !known.starts_with(&emptied));
@@ -214,7 +234,14 @@ fn random_layers_give_umocis_tree() {
         let archive = TestImage::of(&Vec::from_iter(layers.iter().map(String::as_str))).archive();
         let model = unpack_with_umoci(&daemon.path(""), &archive);
         daemon.load("random", &archive);
-        assert_equal(&daemon, Ids::All, "random", &model, &["t"], &format!("seed {seed}:\n{}", layers.join("--\n")));
+        assert_equal(
+            &daemon,
+            Ids::All,
+            "random",
+            &model,
+            &["t"],
+            &format!("seed {seed}:\n{}", layers.join("--\n")),
+        );
     }
 }
 
@@ -240,7 +267,10 @@ fn a_layer_is_stored_once_and_fits_each_image_that_has_it() {
 #[test]
 fn an_opaque_root_hides_all_lower_layers() {
     let daemon = builder().start();
-    daemon.load("app", &TestImage::of(&["file t/old", "file .wh..wh..opq; dir t time=86400; file t/new"]).archive());
+    daemon.load(
+        "app",
+        &TestImage::of(&["file t/old", "file .wh..wh..opq; dir t time=86400; file t/new"]).archive(),
+    );
     assert_eq!(shown(&daemon, "app", "ls t; stat -c %Y t"), "new\n86400\n");
 }
 
@@ -265,6 +295,7 @@ fn neither_sessions_nor_the_hosts_users_reach_the_store() {
     let refusal = host(Path::new("/"), &format!("! {as_user} stat {} 2>&1", program.trim()));
     assert!(refusal.contains("Permission denied"), "{refusal}");
     // This profile shows the host's /tmp, in which the state directory lies.
-    let session = daemon.create(serde_json::json!({ "workspace": { "path": daemon.workspace("") }, "profile": "balanced" }));
+    let session = daemon
+        .create(serde_json::json!({ "workspace": { "path": daemon.workspace("") }, "profile": "balanced" }));
     session.ok(&format!("test -e {:?} && ! test -e {:?}", daemon.path("execd"), daemon.path("state/images")));
 }

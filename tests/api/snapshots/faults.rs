@@ -45,7 +45,8 @@ fn at_every_step(fault: &str, calls: &[&str], is_deletion: bool) -> usize {
                 None => {}
             }
             daemon.delete(&format!("{url}?purge=true"));
-            let leftovers = || ["frozen", "images/records", "images/snapshots"].map(|name| count(&daemon, name));
+            let leftovers =
+                || ["frozen", "images/records", "images/snapshots"].map(|name| count(&daemon, name));
             eventually(&format!("nothing is left after {context}"), || leftovers() == [0; 3]);
             if matches!(status, Some(201 | 204)) {
                 break;
@@ -80,7 +81,9 @@ fn an_acknowledged_snapshot_survives_a_crash_of_the_host() {
     // A few files are flushed one by one, and many with their filesystem.
     for files in [3, 200] {
         let session = on_busybox(&daemon);
-        session.ok(&format!("mkdir /d; rm /bin/vi; for n in $(seq {files}); do echo $n >/d/$n; done; ln -s 1 /d/link"));
+        session.ok(&format!(
+            "mkdir /d; rm /bin/vi; for n in $(seq {files}); do echo $n >/d/$n; done; ln -s 1 /d/link"
+        ));
         let (id, seen) = (take(&session, json!({})), look(&session, "/"));
         daemon.in_namespace(&format!("cd {:?}; cp image copy; mv copy image", daemon.path("")));
         daemon = restart(daemon);

@@ -11,7 +11,8 @@ use crate::support::{Daemon, Registry, assert_same, eventually, host};
 const FIRST_EDITS: &str = "mkdir -p /opt/a/b /opt/gone /opt/replaced; cd /opt; echo one >a/b/f; echo old >replaced/old
     echo x >gone/x; ln a/b/f hard; ln -s a/b/f soft; mkfifo fifo; echo s >setuid; chmod 4750 setuid; rm /bin/vi
     echo secret >/opt/short-lived; chmod 700 /home; cd /";
-const LATER_EDITS: &str = "rm -r /opt/gone /opt/replaced /opt/short-lived; mkdir /opt/replaced; echo new >/opt/replaced/new
+const LATER_EDITS: &str =
+    "rm -r /opt/gone /opt/replaced /opt/short-lived; mkdir /opt/replaced; echo new >/opt/replaced/new
     mv /home/user /home/moved; echo two >>/etc/group; : >/tmp/$(printf 'long%0120d' 0)";
 
 #[test]
@@ -27,17 +28,24 @@ fn a_pushed_snapshot_unpacked_by_umoci_equals_what_the_session_saw() {
     session.ok(&format!("{LATER_EDITS}; export GREETING='a b'"));
     take(&session, json!({ "name": "ready" }));
     let seen = look(&session, "/");
-    assert!(seen.contains("/opt/replaced/new") && seen.contains("/made") && !seen.contains("/lost"), "{seen}");
+    assert!(
+        seen.contains("/opt/replaced/new") && seen.contains("/made") && !seen.contains("/lost"),
+        "{seen}"
+    );
 
     let push = |tag: &str| {
-        let pushed = daemon.stream("/v1/images/push", json!({ "source": "ready", "uri": registry.uri(tag) })).finish();
+        let pushed =
+            daemon.stream("/v1/images/push", json!({ "source": "ready", "uri": registry.uri(tag) })).finish();
         assert_eq!(pushed.last()["type"], "execution_complete", "{:?}", pushed.0);
         pushed
     };
     let pushed = push("task:ready");
     registry.download("task:ready", &format!("oci:{}:ready", daemon.path("layout").display()));
     fs::write(daemon.path("look"), LOOK).unwrap();
-    let unpacked = host(&daemon.path(""), "umoci unpack --image layout:ready bundle; chroot bundle/rootfs /bin/sh <look");
+    let unpacked = host(
+        &daemon.path(""),
+        "umoci unpack --image layout:ready bundle; chroot bundle/rootfs /bin/sh <look",
+    );
     assert_same(&unpacked, &seen, "umoci's tree");
     assert!(fs::read_to_string(daemon.path("bundle/config.json")).unwrap().contains("GREETING=a b"));
 
@@ -46,7 +54,11 @@ fn a_pushed_snapshot_unpacked_by_umoci_equals_what_the_session_saw() {
     assert!(again.0.iter().all(|event| event["state"] != "done"), "{:?}", again.0);
 
     let other = Daemon::start();
-    assert_same(&look(&other.create(json!({ "image": registry.uri("task:ready") })), "/"), &seen, "the pulled one");
+    assert_same(
+        &look(&other.create(json!({ "image": registry.uri("task:ready") })), "/"),
+        &seen,
+        "the pulled one",
+    );
     assert_eq!(start_from(&other, &registry.uri("task:ready")).ok("echo $GREETING"), "a b\n");
 }
 
@@ -102,7 +114,9 @@ fn a_snapshot_shares_the_sessions_layers_until_its_last_user_goes() {
     }
     // The resets have refilled the pool.
     let daemon = restart(daemon);
-    eventually("the layers are gone", || count(&daemon, "frozen") == 0 && count(&daemon, "images/records") == 1);
+    eventually("the layers are gone", || {
+        count(&daemon, "frozen") == 0 && count(&daemon, "images/records") == 1
+    });
 }
 
 #[test]
@@ -119,7 +133,8 @@ fn a_retained_session_gives_a_snapshot_after_a_restart() {
 
     let daemon = restart(daemon);
     let sandbox = created["session_id"].as_str().unwrap();
-    let taken = daemon.post(&format!("/v1/sandboxes/{sandbox}/snapshots"), json!({ "name": "rescued" })).json(202);
+    let taken =
+        daemon.post(&format!("/v1/sandboxes/{sandbox}/snapshots"), json!({ "name": "rescued" })).json(202);
     assert_eq!((&taken["sandboxId"], &taken["status"]["state"]), (&json!(sandbox), &json!("Ready")));
     daemon.attach(created).delete("?purge=true").json(200);
     assert_same(&look(&start_from(&daemon, "rescued"), "/"), &seen, "the retained layers");
@@ -141,7 +156,8 @@ fn a_long_chain_of_snapshots_is_merged() {
         assert_same(&look(&session, "/"), &seen, &format!("generation {generation}"));
     }
     fs::write(daemon.path("last.tar"), save(&daemon, "last")).unwrap();
-    let manifest: Value = serde_json::from_str(&host(&daemon.path(""), "tar xOf last.tar manifest.json")).unwrap();
+    let manifest: Value =
+        serde_json::from_str(&host(&daemon.path(""), "tar xOf last.tar manifest.json")).unwrap();
     assert_eq!(manifest[0]["Layers"].as_array().unwrap().len(), 2);
 }
 

@@ -9,7 +9,11 @@ use crate::support::{Daemon, eventually};
 fn snapshots_are_listed_in_pages_filtered_and_deleted() {
     let daemon = Daemon::start();
     let (first, second) = (daemon.session("echo 1 >f").0, daemon.session("echo 2 >f").0);
-    let ids = [take(&first, json!({ "name": "a b" })), take(&first, json!({})), take(&second, json!({ "name": "a b" }))];
+    let ids = [
+        take(&first, json!({ "name": "a b" })),
+        take(&first, json!({})),
+        take(&second, json!({ "name": "a b" })),
+    ];
     let list = |query: &str| daemon.get(&format!("/v1/snapshots?{query}")).json(200);
     let listed = |query: &str| {
         let position = |item: &Value| ids.iter().position(|id| item["id"] == *id).unwrap();
@@ -21,7 +25,8 @@ fn snapshots_are_listed_in_pages_filtered_and_deleted() {
     assert_eq!(listed(&format!("{of_first}&name=a%20b&state=Failed&state=Ready")), [0]);
     assert!(listed("state=Creating").is_empty() && listed("sandboxId=x").is_empty());
     assert_eq!(listed("pageSize=2&page=2"), [0]);
-    let pagination = json!({ "page": 1, "pageSize": 2, "totalItems": 3, "totalPages": 2, "hasNextPage": true });
+    let pagination =
+        json!({ "page": 1, "pageSize": 2, "totalItems": 3, "totalPages": 2, "hasNextPage": true });
     assert_eq!(list("pageSize=2")["pagination"], pagination);
     daemon.get("/v1/snapshots?page=0").assert_error(400, "INVALID_REQUEST_BODY", "page");
 

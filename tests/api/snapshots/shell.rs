@@ -8,7 +8,8 @@ use crate::support::Daemon;
 const SET: &str = r#"cd d; export PATH="/opt/venv/bin:$PATH" ODD='a "b" $c\
 é'"'"; plain=1; unset DROPPED; umask 027
 export HF_TOKEN=hunter1; PGPASSWORD=hunter2; export signing_key=hunter3; readonly signing_key; export TOKENIZERS=4"#;
-const SHOW: &str = r#"echo "${PWD##*/} ${PATH%%:*} $plain ${DROPPED-unset} $(umask) $TOKENIZERS"; printenv ODD"#;
+const SHOW: &str =
+    r#"echo "${PWD##*/} ${PATH%%:*} $plain ${DROPPED-unset} $(umask) $TOKENIZERS"; printenv ODD"#;
 const SHOWN: &str = "d /opt/venv/bin 1 unset 0027 4\na \"b\" $c\\\né'\n";
 const SHOW_OWN: &str = r#"echo "$OF_DAEMON ${HF_TOKEN-} ${PGPASSWORD-} ${signing_key-}.""#;
 
@@ -23,7 +24,9 @@ fn the_state_travels_without_secrets_and_without_the_daemons_variables() {
         session.ok(SET);
         let is_bash = shell == "/bin/bash";
         if is_bash {
-            session.ok("list=(1 $'2\\n'); greet() { cat <<END\nit's ${list[0]}\nEND\n}; export MY_SECRET=hunter4");
+            session.ok(
+                "list=(1 $'2\\n'); greet() { cat <<END\nit's ${list[0]}\nEND\n}; export MY_SECRET=hunter4",
+            );
         }
         // Neither the second session nor its fork saves a state of its own.
         let second = start_from(&daemon, &take(&session, json!({})));
@@ -31,7 +34,8 @@ fn the_state_travels_without_secrets_and_without_the_daemons_variables() {
         let archive = String::from_utf8_lossy(&carry(&daemon, &id, &other)).into_owned();
         assert!(archive.contains("/opt/venv/bin") && !archive.contains("hunter"), "{archive}");
 
-        for (daemon, own) in [(&daemon, "hunter-daemon hunter1 hunter2 hunter3.\n"), (&other, "other   .\n")] {
+        for (daemon, own) in [(&daemon, "hunter-daemon hunter1 hunter2 hunter3.\n"), (&other, "other   .\n")]
+        {
             let session = start_from(daemon, &id);
             assert_eq!(session.ok(SHOW), SHOWN, "{shell}");
             assert_eq!(session.ok(SHOW_OWN), own, "{shell}");

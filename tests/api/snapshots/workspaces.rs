@@ -7,9 +7,11 @@ use serde_json::json;
 use super::{carry, count, look, restart, start_from, take};
 use crate::support::{Daemon, assert_same, eventually, host};
 
-const FILES: &str = "mkdir -p d/e old closed; echo a >d/a; echo b >d/e/b; echo o >old/o; echo gone >gone; ln d/a twin
+const FILES: &str =
+    "mkdir -p d/e old closed; echo a >d/a; echo b >d/e/b; echo o >old/o; echo gone >gone; ln d/a twin
     ln -s d/a link; mkfifo fifo; echo c >closed/c; chmod 400 closed/c; chmod 500 closed";
-const EDITS: &str = "rm gone; rm -r old; mkdir old; echo n >old/n; echo more >>d/e/b; mv d/e moved; chmod 750 d";
+const EDITS: &str =
+    "rm gone; rm -r old; mkdir old; echo n >old/n; echo more >>d/e/b; mv d/e moved; chmod 750 d";
 
 #[test]
 fn sessions_see_the_workspace_as_it_was_here_and_on_another_daemon() {
@@ -36,9 +38,19 @@ fn sessions_see_the_workspace_as_it_was_here_and_on_another_daemon() {
             assert_eq!(session.changes(), ["added new", "deleted twin"]);
             assert_eq!(session.diff_names(), ["new", ".wh.twin"]);
             let refused = session.post("/commit", json!({}));
-            assert!((400..500).contains(&refused.status) && refused.text().contains("snapshot"), "{}", refused.text());
+            assert!(
+                (400..500).contains(&refused.status) && refused.text().contains("snapshot"),
+                "{}",
+                refused.text()
+            );
             assert_eq!(session.fork(json!({}))[0].ok("cat new d/a"), "new\na\n");
-            assert_eq!(start_from(daemon, &take(&session, json!({}))).ok("cat new d/a; ls twin || :").lines().count(), 3);
+            assert_eq!(
+                start_from(daemon, &take(&session, json!({})))
+                    .ok("cat new d/a; ls twin || :")
+                    .lines()
+                    .count(),
+                3
+            );
         }
         assert!(!workspace.exists());
     }

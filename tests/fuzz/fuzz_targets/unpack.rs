@@ -14,7 +14,8 @@ use rustix::fs::FileType;
 use tar::{EntryType, Header};
 
 const NAMES: [&str; 8] = ["a", "b", "..", ".", "", ".wh.a", ".wh..wh..opq", "bystander"];
-const XATTRS: [&str; 4] = ["user.k", "user.overlay.redirect", "trusted.overlay.redirect", "system.posix_acl_default"];
+const XATTRS: [&str; 4] =
+    ["user.k", "user.overlay.redirect", "trusted.overlay.redirect", "system.posix_acl_default"];
 
 /// Its kind, mode, path, target and attribute. Paths have few names, so that entries meet.
 type Entry<'a> = (u8, u16, &'a [u8], &'a [u8], Option<(u8, &'a [u8])>);
@@ -27,10 +28,12 @@ fn path(names: &[u8]) -> String {
 fn layer(entries: &[Entry], tail: &[u8]) -> Vec<u8> {
     let mut tar = tar::Builder::new(Vec::new());
     for (kind, mode, name, target, xattr) in entries {
-        let mut records = vec![("path".into(), path(name).into_bytes()), ("linkpath".into(), path(target).into())];
+        let mut records =
+            vec![("path".into(), path(name).into_bytes()), ("linkpath".into(), path(target).into())];
         let key = |name: u8| format!("SCHILY.xattr.{}", XATTRS[usize::from(name) % XATTRS.len()]);
         records.extend(xattr.map(|(name, value)| (key(name), value.to_vec())));
-        tar.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), value.as_slice()))).unwrap();
+        tar.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), value.as_slice())))
+            .unwrap();
         let mut header = Header::new_ustar();
         header.set_entry_type(EntryType::new(b'0' + kind % 7));
         header.set_mode((*mode).into());
@@ -54,7 +57,9 @@ fn inspect(root: &Path) -> Vec<String> {
     // Without root, it cannot enter a directory whose mode shuts its owner out.
     let _ = descend(&parent, root.file_name().unwrap(), |order, found| {
         let meta = &found.meta;
-        assert!(meta.is_whiteout() || !matches!(meta.kind, FileType::CharacterDevice | FileType::BlockDevice));
+        assert!(
+            meta.is_whiteout() || !matches!(meta.kind, FileType::CharacterDevice | FileType::BlockDevice)
+        );
         lines.push(format!("{:?} {:o} {} {:?}", found.path, meta.mode, meta.links, meta.ctime));
         let is_open = meta.mode & 0o500 == 0o500 || rustix::process::geteuid().is_root();
         if order == Order::Pre && meta.is_dir() && is_open {
@@ -70,7 +75,11 @@ fn inspect(root: &Path) -> Vec<String> {
 fn confine_to(directory: &Path) {
     let writes = AccessFs::from_write(ABI::V3);
     let ruleset = Ruleset::default().handle_access(writes).unwrap().create().unwrap();
-    ruleset.add_rule(PathBeneath::new(PathFd::new(directory).unwrap(), writes)).unwrap().restrict_self().unwrap();
+    ruleset
+        .add_rule(PathBeneath::new(PathFd::new(directory).unwrap(), writes))
+        .unwrap()
+        .restrict_self()
+        .unwrap();
 }
 
 libfuzzer_sys::fuzz_target!(|layers: [(bool, Vec<Entry>, &[u8]); 3]| {

@@ -142,7 +142,8 @@ impl Ingest {
             String::from_utf8(bytes).map_err(|_| ImageError::Invalid("the image's JSON is not UTF-8".into()))
         };
         let layers = placed.iter().map(LayerRecord::of).collect();
-        let content = Record { manifest: Some(text(manifest)?), config: text(config)?, layers, snapshot: None };
+        let content =
+            Record { manifest: Some(text(manifest)?), config: text(config)?, layers, snapshot: None };
         let record = self.store.files.reserve(RECORDS);
         let image = Image {
             record,

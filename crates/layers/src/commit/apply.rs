@@ -12,13 +12,13 @@ use rustix::fs::{AtFlags, Mode, RenameFlags, linkat, mkdirat, renameat, renameat
 use rustix::io::Errno;
 
 use super::CommitReport;
-use crate::flush::Flush;
 use super::journal::CommitTarget;
 use super::privilege::PrivilegeFilter;
 use super::step::{StageSlot, Step};
 use crate::directory::{Directory, Need};
 use crate::error::LayerError;
 use crate::fingerprint::Fingerprint;
+use crate::flush::Flush;
 
 /// If `strict`, a file that has changed since the plan is a conflict.
 pub fn apply(

@@ -16,11 +16,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::flush::flush;
 use super::step::Step;
 use super::undo::undo;
 use crate::directory::{Directory, Need};
 use crate::error::LayerError;
+use crate::flush::flush;
 use crate::layer::Layer;
 use crate::ledger::{self, Ledger};
 use crate::lower::HostDir;

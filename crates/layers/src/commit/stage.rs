@@ -9,7 +9,6 @@ use execd_sys::IoContext;
 use execd_sys::fs::stat;
 use rustix::fs::{AtFlags, Mode, linkat, mkdirat};
 
-use crate::flush::Flush;
 use super::journal::CommitTarget;
 use super::plan::Plan;
 use super::privilege::PrivilegeFilter;
@@ -18,6 +17,7 @@ use super::{CommitPart, CommitReport};
 use crate::copy::copy_with;
 use crate::directory::Need;
 use crate::error::LayerError;
+use crate::flush::Flush;
 use crate::walk::{Visit, Walk};
 
 /// Fills the slot of each `Put` and `PutDirectory`, and notes in each `Put` what it holds.

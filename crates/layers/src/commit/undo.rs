@@ -7,11 +7,11 @@ use execd_sys::fs::set_times;
 use rustix::fs::{AtFlags, Mode, mkdirat, renameat, unlinkat};
 
 use super::apply::move_empty_directory;
-use crate::flush::Flush;
 use super::step::Step;
 use crate::attributes::Attributes;
 use crate::directory::{Directory, Need};
 use crate::fingerprint::Fingerprint;
+use crate::flush::Flush;
 
 struct UndoDirectory {
     /// Absent if the commit did not get to make it, or is yet to bring it back.

@@ -48,7 +48,14 @@ pub fn write_stack(
             Step::Enter { directory, is_opaque } => {
                 let name = if path.as_os_str().is_empty() { "./".into() } else { path.join("") };
                 let xattrs = directory.attributes()?.xattrs;
-                archive.append(&name, EntryType::Directory, &owned(directory.meta()?), b"", &xattrs, io::empty())?;
+                archive.append(
+                    &name,
+                    EntryType::Directory,
+                    &owned(directory.meta()?),
+                    b"",
+                    &xattrs,
+                    io::empty(),
+                )?;
                 if is_opaque || is_root && prefix.is_some() {
                     archive.append_marker(&path.join(OPAQUE_MARKER))?;
                 }
@@ -56,7 +63,11 @@ pub fn write_stack(
             }
             // Tar has no sockets, but what one replaced is gone all the same.
             Step::Leaf(leaf) if leaf.meta.kind == FileType::Socket => {
-                if prefix.is_some() { Ok(()) } else { archive.append_marker(&whiteout()) }
+                if prefix.is_some() {
+                    Ok(())
+                } else {
+                    archive.append_marker(&whiteout())
+                }
             }
             Step::Leaf(mut leaf) => {
                 leaf.meta = owned(leaf.meta);
@@ -78,7 +89,8 @@ fn owner_in_image() -> impl Fn(Meta) -> Meta {
         if is_root {
             return meta;
         }
-        let (uid, gid) = SubordinateIds::get().map_or((None, None), |ids| ids.in_container(meta.uid, meta.gid));
+        let (uid, gid) =
+            SubordinateIds::get().map_or((None, None), |ids| ids.in_container(meta.uid, meta.gid));
         Meta { uid: uid.unwrap_or(0), gid: gid.unwrap_or(0), ..meta }
     }
 }

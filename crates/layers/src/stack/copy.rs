@@ -36,7 +36,11 @@ impl LayerSnapshot {
 
     /// One layer with all that the overlay showed, the workspace's own files included. `protected` is as
     /// for a walk. Those paths, and those that a mount covered, are left out or empty.
-    pub fn copy_whole(&self, protected: &[PathBuf], space: SnapshotSpace) -> Result<Arc<LowerLayer>, LayerError> {
+    pub fn copy_whole(
+        &self,
+        protected: &[PathBuf],
+        space: SnapshotSpace,
+    ) -> Result<Arc<LowerLayer>, LayerError> {
         let lower = &self.origin.lower;
         let mut roots = Vec::new();
         for (level, layer) in self.lower_layers.iter().enumerate() {
@@ -150,7 +154,8 @@ impl Copier {
         }
         (leaf.meta.uid, leaf.meta.gid) = self.owner(leaf.meta.uid, leaf.meta.gid);
         let copy = |to: &Directory, name: &OsStr| {
-            copy_with(&leaf, to, name, |file, attributes| self.settable(attributes).apply(file).map(drop)).map(drop)
+            copy_with(&leaf, to, name, |file, attributes| self.settable(attributes).apply(file).map(drop))
+                .map(drop)
         };
         if leaf.meta.links < 2 {
             return copy(self.here(), &leaf.name);

@@ -30,7 +30,10 @@ use crate::walk::MAX_DEPTH;
 /// What a stack has at one path.
 pub(crate) enum Step<'a> {
     /// A directory, whose entries follow. The root comes first.
-    Enter { directory: &'a Directory, is_opaque: bool },
+    Enter {
+        directory: &'a Directory,
+        is_opaque: bool,
+    },
     Leave(&'a Directory),
     Leaf(Leaf),
     Deleted,
@@ -64,7 +67,8 @@ impl Stack {
         let mut path = PathBuf::new();
         let root = MergedDir::new(lookup, roots);
         take(&path, Step::Enter { directory: top(&root), is_opaque: false })?;
-        let mut frames: Vec<(std::vec::IntoIter<OsString>, MergedDir)> = vec![(root.names()?.into_iter(), root)];
+        let mut frames: Vec<(std::vec::IntoIter<OsString>, MergedDir)> =
+            vec![(root.names()?.into_iter(), root)];
         while let Some((names, here)) = frames.last_mut() {
             let Some(name) = names.next() else {
                 take(&path, Step::Leave(top(here)))?;
@@ -91,7 +95,9 @@ impl Stack {
                         continue;
                     }
                     if frames.len() > MAX_DEPTH {
-                        return Err(LayerError::Refused(format!("the files lie more than {MAX_DEPTH} directories deep")));
+                        return Err(LayerError::Refused(format!(
+                            "the files lie more than {MAX_DEPTH} directories deep"
+                        )));
                     }
                     take(&inner, Step::Enter { directory: top(&child), is_opaque })?;
                     frames.push((child.names().context(format_args!("read {inner:?}"))?.into_iter(), child));

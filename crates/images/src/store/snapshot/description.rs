@@ -56,7 +56,10 @@ enum Code {
 
 impl From<Statement> for StoredStatement {
     fn from((variable, code): Statement) -> Self {
-        Self { variable, code: String::from_utf8(code).map_or_else(|error| Code::Bytes(error.into_bytes()), Code::Text) }
+        Self {
+            variable,
+            code: String::from_utf8(code).map_or_else(|error| Code::Bytes(error.into_bytes()), Code::Text),
+        }
     }
 }
 

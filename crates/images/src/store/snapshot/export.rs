@@ -49,7 +49,8 @@ impl Store {
         for generation in &snapshot.generations {
             layers.push(self.blob_of(generation, None, &allowance)?);
         }
-        let paths: Vec<&Path> = snapshot.description.overlays.iter().map(|facts| facts.path.as_path()).collect();
+        let paths: Vec<&Path> =
+            snapshot.description.overlays.iter().map(|facts| facts.path.as_path()).collect();
         let mut places = vec![(0, PathBuf::new()); paths.len()];
         // An overlay's layer replaces its whole directory, so one inside it must come later.
         let mut order: Vec<usize> = (0..paths.len()).collect();
@@ -64,14 +65,20 @@ impl Store {
         }
         let config = write_config(config, own, &layers, image.layers.len(), places)?;
         if config.len() as u64 > MAX_DOCUMENT_BYTES {
-            let cause = format!("the shell's state takes the snapshot's config past {MAX_DOCUMENT_BYTES} bytes");
+            let cause =
+                format!("the shell's state takes the snapshot's config past {MAX_DOCUMENT_BYTES} bytes");
             return Err(ImageError::TooLarge(cause));
         }
         Ok((config, layers))
     }
 
     /// No record names the blob, so a restart removes it. It then comes out the same again.
-    fn blob_of(&self, own: &OwnLayer, placement: Option<Placement>, allowance: &Allowance) -> Result<Arc<Blob>, ImageError> {
+    fn blob_of(
+        &self,
+        own: &OwnLayer,
+        placement: Option<Placement>,
+        allowance: &Allowance,
+    ) -> Result<Arc<Blob>, ImageError> {
         let mut made = own.blob.lock();
         if let Some(blob) = &*made {
             return Ok(blob.clone());
@@ -86,7 +93,12 @@ impl Store {
             }
             let tar = tar.into_inner().map_err(io::IntoInnerError::into_error)?;
             let Hashing { hasher, size, .. } = tar.sink.finish()?;
-            Ok(BlobFacts { digest: hasher.finish(), size, compression: Compression::Gzip, diff_id: tar.hasher.finish() })
+            Ok(BlobFacts {
+                digest: hasher.finish(),
+                size,
+                compression: Compression::Gzip,
+                diff_id: tar.hasher.finish(),
+            })
         };
         let facts = write().inspect_err(|_: &ImageError| file.remove_now())?;
         Ok(made.insert(Arc::new(Blob { file: file.counted(facts.size), facts })).clone())
@@ -97,16 +109,24 @@ type Parents = Vec<(PathBuf, execd_sys::fs::Meta)>;
 
 /// Where in the image the overlay at `path` lies, and the directories on the way, relative to the root.
 fn locate(image: &Image, snapshot: &Snapshot, path: &Path) -> io::Result<(PathBuf, Parents)> {
-    let resolve = |directories: &[PathBuf], path: &Path| Stored::new(directories.into(), Arc::new(())).resolve(path);
+    let resolve =
+        |directories: &[PathBuf], path: &Path| Stored::new(directories.into(), Arc::new(())).resolve(path);
     let relative = |path: &Path| path.iter().skip(1).collect::<PathBuf>();
     // A symlink in the image may have led the mount elsewhere.
-    let real = resolve(image.directories(), path)?.map(|(real, _)| real).filter(|real| real.parent().is_some());
+    let real =
+        resolve(image.directories(), path)?.map(|(real, _)| real).filter(|real| real.parent().is_some());
     let real = real.unwrap_or_else(|| path.into());
     let mut parents = Parents::new();
     for parent in real.ancestors().skip(1).filter(|parent| parent.parent().is_some()) {
-        let outer = parent.ancestors().find_map(|top| Some((snapshot.directories_at(top)?, parent.strip_prefix(top).ok()?)));
+        let outer = parent
+            .ancestors()
+            .find_map(|top| Some((snapshot.directories_at(top)?, parent.strip_prefix(top).ok()?)));
         let (directories, inner) = outer.unwrap_or((image.directories(), parent));
-        parents.extend(resolve(directories, inner)?.filter(|(_, meta)| meta.is_dir()).map(|(_, meta)| (relative(parent), meta)));
+        parents.extend(
+            resolve(directories, inner)?
+                .filter(|(_, meta)| meta.is_dir())
+                .map(|(_, meta)| (relative(parent), meta)),
+        );
     }
     parents.reverse();
     Ok((relative(&real), parents))
@@ -133,7 +153,9 @@ fn write_config(
     if let Some(Value::Array(mut history)) = document.remove("history")
         && history.iter().filter(|step| step["empty_layer"] != true).count() == base_layers
     {
-        history.extend((base_layers..layers.len()).map(|_| json!({"created": created, "created_by": "execd snapshot"})));
+        history.extend(
+            (base_layers..layers.len()).map(|_| json!({"created": created, "created_by": "execd snapshot"})),
+        );
         document.insert("history".into(), history.into());
     }
     document.insert("created".into(), created.into());
@@ -164,7 +186,8 @@ impl<'a, W> Hashing<'a, W> {
 
 impl<W: Write> Write for Hashing<'_, W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if let Some(Err(refusal)) = self.allowance.map(|allowance| allowance.spend_bytes(bytes.len() as u64)) {
+        if let Some(Err(refusal)) = self.allowance.map(|allowance| allowance.spend_bytes(bytes.len() as u64))
+        {
             self.refusal = Some(refusal);
             return Err(io::ErrorKind::FileTooLarge.into());
         }

@@ -71,7 +71,11 @@ impl OwnLayer {
 
 impl Snapshot {
     fn overlay(&self, path: &Path) -> Option<&Overlay> {
-        self.description.overlays.iter().position(|facts| facts.path == path).map(|index| &self.overlays[index])
+        self.description
+            .overlays
+            .iter()
+            .position(|facts| facts.path == path)
+            .map(|index| &self.overlays[index])
     }
 
     /// The lower directories of an overlay that shows `path` as it was, top first.
@@ -86,7 +90,8 @@ impl Snapshot {
 
     /// The size of the layers that its sessions made, whether or not others share them.
     pub(super) fn own_bytes(&self) -> u64 {
-        let own = self.generations.iter().map(|own| &**own).chain(self.overlays.iter().map(|overlay| &overlay.own));
+        let own =
+            self.generations.iter().map(|own| &**own).chain(self.overlays.iter().map(|overlay| &overlay.own));
         own.flat_map(|own| &own.lowers).map(|lower| lower.bytes()).sum()
     }
 }
@@ -103,7 +108,8 @@ impl Image {
 
     /// The state of a snapshot's shell. It may be large, so it is read only when needed.
     pub fn shell_state(&self) -> Result<Vec<Statement>, ImageError> {
-        let Record { config, snapshot, .. } = Record::read(self.record.path()).context("read the snapshot's record")?;
+        let Record { config, snapshot, .. } =
+            Record::read(self.record.path()).context("read the snapshot's record")?;
         let shell = match snapshot {
             Some(own) => own.shell,
             None => Exported::find(config.as_bytes())?.map(|exported| exported.shell).unwrap_or_default(),
@@ -112,7 +118,11 @@ impl Image {
     }
 
     /// Makes it the snapshot that `record` describes, if it describes one.
-    pub(super) fn with_snapshot(self, record: &Record, layer_store: &Arc<LayerStore>) -> Result<Self, ImageError> {
+    pub(super) fn with_snapshot(
+        self,
+        record: &Record,
+        layer_store: &Arc<LayerStore>,
+    ) -> Result<Self, ImageError> {
         let Some(own) = &record.snapshot else {
             return match Exported::find(record.config.as_bytes())? {
                 Some(exported) => self.with_exported(exported),
@@ -120,14 +130,24 @@ impl Image {
             };
         };
         let load = |names: &Vec<String>| {
-            names.iter().map(|name| layer_store.load(name.clone())).collect::<io::Result<_>>().map(OwnLayer::new)
+            names
+                .iter()
+                .map(|name| layer_store.load(name.clone()))
+                .collect::<io::Result<_>>()
+                .map(OwnLayer::new)
         };
-        let generations = own.generations.iter().map(|names| load(names).map(Arc::new)).collect::<io::Result<_>>()?;
+        let generations =
+            own.generations.iter().map(|names| load(names).map(Arc::new)).collect::<io::Result<_>>()?;
         let overlays = own.overlays.iter().map(load).collect::<io::Result<_>>()?;
         Ok(self.with_own_layers(own, generations, overlays))
     }
 
-    fn with_own_layers(mut self, own: &OwnRecord, generations: Vec<Arc<OwnLayer>>, overlays: Vec<OwnLayer>) -> Self {
+    fn with_own_layers(
+        mut self,
+        own: &OwnRecord,
+        generations: Vec<Arc<OwnLayer>>,
+        overlays: Vec<OwnLayer>,
+    ) -> Self {
         self.directories.splice(..0, generations.iter().rev().flat_map(|own| own.directories()));
         set_variables(&mut self.config.env, own.variables.iter());
         self.config.user = own.user.clone().unwrap_or(self.config.user);
@@ -135,7 +155,10 @@ impl Image {
             description: own.description.clone(),
             root_layers: self.layers.len(),
             generations,
-            overlays: overlays.into_iter().map(|own| Overlay { directories: own.directories(), own }).collect(),
+            overlays: overlays
+                .into_iter()
+                .map(|own| Overlay { directories: own.directories(), own })
+                .collect(),
             variables: own.variables.clone(),
             user: own.user.clone(),
         });
@@ -147,7 +170,9 @@ impl Image {
         for (index, directory) in &places {
             let tree = self.layers.get(*index).map(|(_, tree)| tree.path());
             // This follows no symlink, so the directory lies in the layer.
-            let found = tree.map(|tree| Directory::open(tree, Need::Read)?.child(directory, Need::Read)).transpose()?;
+            let found = tree
+                .map(|tree| Directory::open(tree, Need::Read)?.child(directory, Need::Read))
+                .transpose()?;
             let (Some(tree), Some(Some(_))) = (tree, found) else {
                 invalid!("the snapshot's layer {index} lacks the directory {directory:?}");
             };
@@ -159,14 +184,23 @@ impl Image {
             stack(&mut self.directories, tree);
         }
         let variables = BTreeMap::new();
-        self.snapshot =
-            Some(Snapshot { description, root_layers, generations: Vec::new(), overlays, variables, user: None });
+        self.snapshot = Some(Snapshot {
+            description,
+            root_layers,
+            generations: Vec::new(),
+            overlays,
+            variables,
+            user: None,
+        });
         Ok(self)
     }
 }
 
 /// Sets or unsets variables in an image's list of `NAME=value`.
-fn set_variables<'a>(env: &mut Vec<String>, variables: impl Iterator<Item = (&'a String, &'a Option<String>)>) {
+fn set_variables<'a>(
+    env: &mut Vec<String>,
+    variables: impl Iterator<Item = (&'a String, &'a Option<String>)>,
+) {
     let variables: BTreeMap<&str, _> = variables.map(|(name, value)| (name.as_str(), value)).collect();
     env.retain(|entry| entry.split_once('=').is_none_or(|(name, _)| !variables.contains_key(name)));
     env.extend(variables.iter().filter_map(|(name, value)| Some(format!("{name}={}", value.as_ref()?))));
@@ -181,7 +215,8 @@ impl Store {
     pub fn find_snapshot(&self, id_or_name: &str) -> Option<Arc<Image>> {
         let snapshots = &self.catalog.lock().snapshots;
         let by_name = || {
-            let named = snapshots.values().filter(|image| description_of(image).name.as_deref() == Some(id_or_name));
+            let named =
+                snapshots.values().filter(|image| description_of(image).name.as_deref() == Some(id_or_name));
             named.max_by_key(|image| description_of(image).created_at)
         };
         id_or_name.parse().ok().and_then(|id: Uuid| snapshots.get(&id)).or_else(by_name).cloned()
@@ -200,7 +235,9 @@ impl Store {
     /// Refuses if there is no room for another snapshot. This does not block.
     pub fn check_snapshot_count(&self) -> Result<(), ImageError> {
         if self.catalog.lock().snapshots.len() >= MAX_SNAPSHOTS {
-            return Err(ImageError::TooLarge(format!("there are {MAX_SNAPSHOTS} snapshots; delete one first")));
+            return Err(ImageError::TooLarge(format!(
+                "there are {MAX_SNAPSHOTS} snapshots; delete one first"
+            )));
         }
         Ok(())
     }
@@ -234,7 +271,9 @@ impl Store {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             removed => removed,
         };
-        removed.and_then(|()| self.files.flush(SNAPSHOTS)).context(format_args!("remove the snapshot {id}"))?;
+        removed
+            .and_then(|()| self.files.flush(SNAPSHOTS))
+            .context(format_args!("remove the snapshot {id}"))?;
         let _removed = self.catalog.lock().snapshots.remove(&id);
         Ok(true)
     }

@@ -38,7 +38,8 @@ pub struct NewSnapshot {
 /// The config of the image under `parent`, or else that of an empty image.
 fn base_config(parent: Option<&Image>) -> Result<String, ImageError> {
     let Some(parent) = parent else {
-        return Ok(json!({"architecture": oci::architecture(), "os": "linux", "rootfs": {"type": "layers"}}).to_string());
+        return Ok(json!({"architecture": oci::architecture(), "os": "linux", "rootfs": {"type": "layers"}})
+            .to_string());
     };
     let record = Record::read(parent.record.path()).context("read the image's record")?;
     let mut config: Map<String, Value> = oci::parse("image's config", record.config.as_bytes())?;
@@ -62,9 +63,9 @@ impl Store {
         if lowers.len() > MAX_OWN_DIRECTORIES || layer_count > MAX_LAYERS && generations.len() > 1 {
             let space = SnapshotSpace { layer_store: &self.layer_store, room };
             let merged = merge_layers(&lowers, space).map_err(|error| match error {
-                LayerError::OverQuota => {
-                    ImageError::TooLarge("merging the snapshot's layers would pass upper_total_max_bytes".into())
-                }
+                LayerError::OverQuota => ImageError::TooLarge(
+                    "merging the snapshot's layers would pass upper_total_max_bytes".into(),
+                ),
                 other => other.into(),
             })?;
             generations = vec![Arc::new(OwnLayer::new(vec![merged]))];
@@ -73,7 +74,9 @@ impl Store {
         let unflushed = generations[flushed..].iter().flat_map(|own| &own.lowers);
         self.layer_store.flush(unflushed.chain(overlays.iter().flatten()))?;
 
-        let names = |lowers: &[Arc<LowerLayer>]| lowers.iter().map(|lower| lower.name().to_owned()).collect::<Vec<_>>();
+        let names = |lowers: &[Arc<LowerLayer>]| {
+            lowers.iter().map(|lower| lower.name().to_owned()).collect::<Vec<_>>()
+        };
         let mut all_variables = earlier.map(|earlier| earlier.variables.clone()).unwrap_or_default();
         all_variables.extend(variables);
         let own = OwnRecord {
@@ -89,8 +92,14 @@ impl Store {
         layers.iter().for_each(|(_, tree)| stack(&mut directories, tree));
         let layer_records = layers.iter().map(LayerRecord::of).collect();
         let record = self.files.reserve(RECORDS);
-        let image =
-            Image { record, digest: None, config: Config::parse(config.as_bytes())?, layers, directories, snapshot: None };
+        let image = Image {
+            record,
+            digest: None,
+            config: Config::parse(config.as_bytes())?,
+            layers,
+            directories,
+            snapshot: None,
+        };
         let overlays = overlays.into_iter().map(OwnLayer::new).collect();
         let image = Arc::new(image.with_own_layers(&own, generations, overlays));
 
