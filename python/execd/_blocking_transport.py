@@ -20,8 +20,22 @@ from ._transport import (
 )
 
 _MAX_IDLE_CONNECTIONS = 1024
-# With the path that precedes every route, for a daemon behind a reverse proxy.
-_pools: dict[str, tuple[urllib3.HTTPConnectionPool, str]] = {}
+# The daemon closes a connection after two idle minutes, and a run that was sent on it just then would be
+# lost. urllib3 has no idle limit, so a pool is replaced before any of its connections can be that old.
+_POOL_LIFETIME_SECONDS = 60
+
+
+class _Pool:
+    def __init__(self, url: str) -> None:
+        self.connections = urllib3.connection_from_url(
+            url, maxsize=_MAX_IDLE_CONNECTIONS, socket_options=SOCKET_OPTIONS
+        )
+        self.prefix = urlsplit(url).path
+        """The path that precedes every route, for a daemon behind a reverse proxy."""
+        self.expires_at = time.monotonic() + _POOL_LIFETIME_SECONDS
+
+
+_pools: dict[str, _Pool] = {}
 # A child that used its parent's connections would read the parent's replies.
 os.register_at_fork(after_in_child=_pools.clear)
 
@@ -53,11 +67,14 @@ class BlockingTransport:
         body: Body,
         timeout: float | None,
     ) -> Reply:
-        pool, prefix = _pools.get(url) or _pools.setdefault(url, _new_pool(url))
+        pool = _pools.get(url)
+        if pool is None or time.monotonic() >= pool.expires_at:
+            # The old one closes its connections once its last reply has been dropped.
+            pool = _pools[url] = _Pool(url)
         try:
-            response = pool.urlopen(
+            response = pool.connections.urlopen(
                 method,
-                prefix + target,
+                pool.prefix + target,
                 body,
                 headers,
                 retries=False,
@@ -80,8 +97,3 @@ class BlockingTransport:
 
     def forget(self, url: str) -> None:
         _pools.pop(url, None)
-
-
-def _new_pool(url: str) -> tuple[urllib3.HTTPConnectionPool, str]:
-    pool = urllib3.connection_from_url(url, maxsize=_MAX_IDLE_CONNECTIONS, socket_options=SOCKET_OPTIONS)
-    return pool, urlsplit(url).path

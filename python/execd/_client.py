@@ -74,25 +74,14 @@ class Client:
     def unreachable(self, cause: str) -> UnreachableError:
         return UnreachableError(f"cannot reach execd at {self.url}: {cause}")
 
-    async def require(self, route: Route, query: Query | None = None, body: object = None) -> None:
-        """An older daemon ignores what it does not know, so that `git=True` would commit everything."""
-        names = {*(query or ()), *field_names(body)}
-        if not names:
-            return
-        if self._accepted is None:
-            try:
-                self._accepted = accepted_names(await self.call(_routes.OPENAPI))
-            except UnsupportedError as error:
-                raise UnsupportedError(
-                    f"the daemon at {self.url} does not describe its API: upgrade it"
-                ) from error
-        accepted = self._accepted.get((route.method, route.path))
-        if accepted is None:
-            raise self._lacks_route(route)
-        if missing := sorted(names - accepted):
+    async def read_api(self) -> None:
+        """From now on, a request is sent only if the daemon knows all of it."""
+        try:
+            self._accepted = accepted_names(await self.call(_routes.OPENAPI))
+        except (UnsupportedError, ProtocolError) as error:
             raise UnsupportedError(
-                f"the daemon at {self.url} is too old to know {', '.join(missing)}: upgrade it"
-            )
+                f"the daemon at {self.url} is too old to describe its API: upgrade it"
+            ) from error
 
     async def call(
         self,
@@ -114,6 +103,7 @@ class Client:
         body: object = None,
         timeout: float | None = None,
     ) -> Response:
+        self._require(route, query, body)
         content = None if body is None else json.dumps(body).encode()
         target = _target(route, ids, query)
         # Any other request may have taken effect, and its caller knows best what to do then.
@@ -132,6 +122,7 @@ class Client:
     async def upload(
         self, route: Route, *ids: str, chunks: Iterable[bytes], content_type: str, query: Query | None = None
     ) -> Any:
+        self._require(route, query, None)
         failures: list[Exception] = []
 
         def watched() -> Iterator[bytes]:
@@ -155,6 +146,20 @@ class Client:
             return json.loads(text) if text else None
         except ValueError:
             raise ProtocolError(f"{self.url} does not answer as execd does: {text[:200]!r}") from None
+
+    def _require(self, route: Route, query: Query | None, body: object) -> None:
+        """An older daemon ignores what it does not know, so that `git=True` would commit everything."""
+        if self._accepted is None:
+            return
+        accepted = self._accepted.get((route.method, route.path))
+        if accepted is None:
+            raise self._lacks_route(route)
+        if route.is_keyed_by_path and isinstance(body, dict):
+            body = list(body.values())
+        if missing := sorted({*field_names(query), *field_names(body)} - accepted):
+            raise UnsupportedError(
+                f"the daemon at {self.url} is too old to know {', '.join(missing)}: upgrade it"
+            )
 
     async def _send(
         self, route: Route, target: str, body: Body, content_type: str, timeout: float | None

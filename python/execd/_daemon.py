@@ -9,7 +9,7 @@ from ._arguments import checked
 from ._client import Client
 from ._images import AsyncImages, AsyncSnapshots
 from ._local import DaemonProcess, Setting
-from ._runs import MAX_OUTPUT_BYTES, Code, collect, follow, run_request
+from ._runs import MAX_OUTPUT_BYTES, Code, check_output_cap, collect, follow, run_request
 from ._session import AsyncSession
 from ._transport import CONNECT_TIMEOUT_SECONDS, Transport
 from .errors import ProtocolError
@@ -50,7 +50,6 @@ class AsyncDaemon:
     async def create(self, **options: Unpack[CreateOptions]) -> AsyncSession:
         """Starts a session on a `workspace`, an `image` or a `snapshot_id`. A missing image is pulled."""
         body = checked(CreateOptions, options)
-        await self._client.require(_routes.CREATE_SESSION, body=body)
         return self.session((await self._client.call(_routes.CREATE_SESSION, body=body))["session_id"])
 
     def session(self, session_id: str) -> AsyncSession:
@@ -64,7 +63,6 @@ class AsyncDaemon:
         query: dict[str, object] = {"all": True} if all else {}
         if labels:
             query["label"] = [key if value is None else f"{key}={value}" for key, value in labels.items()]
-        await self._client.require(_routes.LIST_SESSIONS, query)
         reply = await self._client.call(_routes.LIST_SESSIONS, query=query)
         return [SessionBrief.model_validate(session) for session in reply["sessions"]]
 
@@ -78,12 +76,12 @@ class AsyncDaemon:
         **options: Unpack[RunOptions],
     ) -> RunResult:
         """Creates a session, runs code in it and deletes it, in one request."""
+        check_output_cap(max_output_bytes)
         body = {
             **run_request(code, options),
             "encoding": "base64",
             "session": checked(CreateOptions, session),
         }
-        await self._client.require(_routes.RUN_ONCE, body=body)
         run = await follow(await self._client.open(_routes.RUN_ONCE, body=body))
         return await collect(run, check, max_output_bytes)
 
@@ -103,11 +101,21 @@ class AsyncDaemon:
 async def connect(transport: Transport, url: str | None, token: str | None) -> AsyncDaemon:
     if url is None:
         url = os.getenv("EXECD_URL") or f"http://127.0.0.1:{os.getenv('EXECD_PORT') or 44772}"
-    daemon = AsyncDaemon(Client(transport, url, os.getenv("EXECD_ACCESS_TOKEN") if token is None else token))
+    client = Client(transport, url, os.getenv("EXECD_ACCESS_TOKEN") if token is None else token)
+    daemon = AsyncDaemon(client)
+    # This tells another kind of server from an old daemon.
     await daemon.capabilities()
+    await client.read_api()
     return daemon
 
 
 async def local(transport: Transport, settings: Mapping[str, Setting]) -> AsyncDaemon:
     process = await transport.offload(lambda: DaemonProcess(settings))
-    return AsyncDaemon(Client(transport, process.url, process.token), process)
+    try:
+        # With an editable install, the program on PATH may be older than this package.
+        client = Client(transport, process.url, process.token)
+        await client.read_api()
+    except BaseException:
+        process.stop()
+        raise
+    return AsyncDaemon(client, process)

@@ -74,6 +74,8 @@ class AsyncFiles:
 
     async def write(self, path: StrPath, content: str | bytes, *, mode: int | None = None) -> None:
         """Creates or replaces a file, and makes its missing parents."""
+        if not isinstance(content, str | bytes | bytearray):
+            raise TypeError(f"content must be str or bytes, not {type(content).__name__}")
         data = content.encode() if isinstance(content, str) else content
         await self._send([(os.fspath(path), _digits(mode), [data])])
 

@@ -17,7 +17,8 @@ from typing import IO
 from .errors import DaemonStartError
 from .options import StrPath
 
-Setting = StrPath | int | float | bool | Sequence[StrPath]
+Setting = StrPath | int | float | bool | Sequence[StrPath] | None
+"""One that is `None` counts as omitted."""
 
 _logger = logging.getLogger("execd.daemon")
 # These would configure the daemon as another one is, or have it report to someone.
@@ -73,6 +74,7 @@ class DaemonProcess:
     """Making one blocks until the daemon listens."""
 
     def __init__(self, settings: Mapping[str, Setting]) -> None:
+        settings = {name: value for name, value in settings.items() if value is not None}
         if fixed := _FIXED_SETTINGS & settings.keys():
             raise ValueError(f"{fixed.pop()} cannot be set: the log goes to the Python logger {_logger.name}")
         directory = _new_directory()

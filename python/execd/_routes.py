@@ -9,6 +9,8 @@ class Route:
     path: str
     """Each `{}` stands for one segment."""
     parameters: tuple[str, ...] = ()
+    is_keyed_by_path: bool = False
+    """Whether the keys of its body are the user's paths."""
 
 
 _SESSION = "/v1/isolated/session/{}"
@@ -45,11 +47,11 @@ SEARCH = Route("GET", f"{_SESSION}/files/search", ("path", "pattern"))
 DOWNLOAD = Route("GET", f"{_SESSION}/files/download", ("path", "offset", "limit"))
 UPLOAD = Route("POST", f"{_SESSION}/files/upload")
 MOVE = Route("POST", f"{_SESSION}/files/mv")
-PERMISSIONS = Route("POST", f"{_SESSION}/files/permissions")
-REPLACE = Route("POST", f"{_SESSION}/files/replace", ("verbose",))
+PERMISSIONS = Route("POST", f"{_SESSION}/files/permissions", is_keyed_by_path=True)
+REPLACE = Route("POST", f"{_SESSION}/files/replace", ("verbose",), is_keyed_by_path=True)
 DELETE_FILES = Route("DELETE", f"{_SESSION}/files", ("path",))
 LIST_DIRECTORY = Route("GET", f"{_SESSION}/directories/list", ("path", "depth"))
-MAKE_DIRECTORIES = Route("POST", f"{_SESSION}/directories")
+MAKE_DIRECTORIES = Route("POST", f"{_SESSION}/directories", is_keyed_by_path=True)
 DELETE_DIRECTORIES = Route("DELETE", f"{_SESSION}/directories", ("path",))
 
 GET_NETWORK = Route("GET", f"{_SESSION}/network")

@@ -4,6 +4,7 @@ import base64
 import codecs
 import contextlib
 import dataclasses
+import os
 import shlex
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -15,19 +16,28 @@ from ._client import Client, Response
 from ._streams import AsyncStream, Events
 from .errors import ExecdError, RunFailedError, SessionEndedError
 from .models import Output, RunResult
-from .options import RunOptions
+from .options import RunOptions, StrPath
 
 MAX_OUTPUT_BYTES = 16 << 20
 _STOP_TIMEOUT_SECONDS = 5
 _FAILURE_OUTPUT_CHARACTERS = 2000
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
-Code = str | Sequence[str]
+Code = str | Sequence[StrPath]
 """Shell code, or a program and its arguments, which are quoted for the shell."""
 
 
 def run_request(code: Code, options: Mapping[str, object]) -> dict[str, Any]:
-    return {"code": code if isinstance(code, str) else shlex.join(code), **checked(RunOptions, options)}
+    if not isinstance(code, str):
+        if not isinstance(code, Sequence) or not all(isinstance(word, str | os.PathLike) for word in code):
+            raise TypeError(f"code must be a string, or a list of strings and paths, not {code!r}")
+        code = shlex.join(map(os.fspath, code))
+    return {"code": code, **checked(RunOptions, options)}
+
+
+def check_output_cap(max_output_bytes: int) -> None:
+    if max_output_bytes < 0:
+        raise ValueError(f"max_output_bytes must be at least 0, not {max_output_bytes}")
 
 
 class AsyncRun(AsyncStream[Output]):
@@ -86,11 +96,7 @@ class AsyncRun(AsyncStream[Output]):
 
 async def follow(response: Response, session_id: str = "") -> AsyncRun:
     events = Events(response)
-    try:
-        init = await events.next()
-    except BaseException:
-        events.close()
-        raise
+    init = await events.first()
     return AsyncRun(response.client, events, init.get("session_id", session_id), init["text"])
 
 

@@ -41,7 +41,8 @@ def _names(node: Any, document: dict[str, Any], seen: set[str]) -> Iterator[str]
 def field_names(body: object) -> Iterator[str]:
     if isinstance(body, dict):
         for name, value in body.items():
-            yield name
+            if value is not None:
+                yield name
             if name not in _MAPS:
                 yield from field_names(value)
     elif isinstance(body, list | tuple):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Mapping
-from typing import Any, BinaryIO, Self, Unpack
+from typing import BinaryIO, Self, Unpack
 
 from . import _routes
 from ._arguments import checked
@@ -11,8 +11,7 @@ from ._client import Client, Response
 from ._files import AsyncFiles
 from ._local_files import save
 from ._network import AsyncNetwork
-from ._routes import Route
-from ._runs import MAX_OUTPUT_BYTES, AsyncRun, Code, collect, follow, run_request
+from ._runs import MAX_OUTPUT_BYTES, AsyncRun, Code, check_output_cap, collect, follow, run_request
 from ._streams import AsyncWatch, Events
 from .errors import SessionNotFoundError
 from .models import Change, Checkpoint, CommitReport, Log, RunResult, RunStatus, SessionInfo
@@ -79,6 +78,7 @@ class AsyncSession:
 
         Each stream keeps its last `max_output_bytes`. With `check`, a failure raises `RunFailedError`.
         """
+        check_output_cap(max_output_bytes)
         return await collect(await self.stream(code, **options), check, max_output_bytes)
 
     async def stream(self, code: Code, **options: Unpack[RunOptions]) -> AsyncRun:
@@ -116,13 +116,13 @@ class AsyncSession:
         await self._client.call(_routes.STOP_RUN, self.id, run_id)
 
     async def changes(self, **filters: Unpack[Filters]) -> list[Change]:
-        reply = await self._call_if_known(_routes.CHANGES, checked(Filters, filters))
+        reply = await self._client.call(_routes.CHANGES, self.id, query=checked(Filters, filters))
         return [Change.model_validate(change) for change in reply["changes"]]
 
     async def watch(self, path: StrPath | None = None) -> AsyncWatch:
         """Follows the changes to the overlay at `path`. None that come after this call go unreported."""
         events = Events(await self._client.open(_routes.WATCH, self.id, query={"path": path}))
-        await events.next()
+        await events.first()
         return AsyncWatch(events)
 
     async def patch(self, **filters: Unpack[Filters]) -> str:
@@ -138,7 +138,9 @@ class AsyncSession:
         """Writes the changes to the workspace, all or nothing."""
         body = checked(CommitOptions, options)
         query = {name: body.pop(name) for name in _routes.COMMIT.parameters if name in body}
-        return CommitReport.model_validate(await self._call_if_known(_routes.COMMIT, query, body))
+        return CommitReport.model_validate(
+            await self._client.call(_routes.COMMIT, self.id, query=query, body=body)
+        )
 
     async def refresh(self) -> None:
         """Shows the session the edits that were made to its workspace from outside the daemon."""
@@ -165,7 +167,8 @@ class AsyncSession:
 
     async def fork(self, count: int = 1, **options: Unpack[ForkOptions]) -> "AsyncForks":
         """Makes copies of the present state, or of `checkpoint_id`. They outlive this session."""
-        reply = await self._call_if_known(_routes.FORK, {}, {"count": count, **checked(ForkOptions, options)})
+        body = {"count": count, **checked(ForkOptions, options)}
+        reply = await self._client.call(_routes.FORK, self.id, body=body)
         return AsyncForks(AsyncSession(self._client, fork["session_id"]) for fork in reply["sessions"])
 
     async def snapshot(self, name: str | None = None, *, checkpoint_id: str | None = None) -> str:
@@ -173,13 +176,8 @@ class AsyncSession:
         body = {"name": name, "checkpoint_id": checkpoint_id}
         return str((await self._client.call(_routes.CREATE_SNAPSHOT, self.id, body=body))["snapshot_id"])
 
-    async def _call_if_known(self, route: Route, query: dict[str, Any], body: object = None) -> Any:
-        await self._client.require(route, query, body)
-        return await self._client.call(route, self.id, query=query, body=body)
-
     async def _open_diff(self, form: str, filters: Mapping[str, object]) -> Response:
         query = {"format": form, **checked(Filters, filters)}
-        await self._client.require(_routes.DIFF, query)
         return await self._client.open(_routes.DIFF, self.id, query=query)
 
 

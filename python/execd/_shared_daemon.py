@@ -5,7 +5,6 @@ import functools
 import os
 import threading
 
-from ._client import Client
 from ._daemon import AsyncDaemon, connect
 from ._local import DaemonProcess
 from ._transport import Transport
@@ -30,4 +29,4 @@ async def shared_daemon(transport: Transport) -> AsyncDaemon:
     if os.getenv("EXECD_URL"):
         return await connect(transport, None, None)
     process = await transport.offload(_process)
-    return AsyncDaemon(Client(transport, process.url, process.token))
+    return await connect(transport, process.url, process.token)

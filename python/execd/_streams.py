@@ -18,6 +18,14 @@ class Events:
         self._lines: deque[bytes] = deque()
         self._unfinished = b""
 
+    async def first(self) -> dict[str, Any]:
+        """Hangs up if it fails, because the caller has no stream to close yet."""
+        try:
+            return await self.next()
+        except BaseException:
+            self.close()
+            raise
+
     async def next(self) -> dict[str, Any]:
         """Must not be called after the last event."""
         while not self._lines:

@@ -38,7 +38,7 @@ def serving(answer):
                 self.end_headers()
                 self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
-        do_GET = do_POST = handle_one
+        do_GET = do_POST = do_DELETE = handle_one
 
         def log_message(self, *_):
             pass
@@ -51,8 +51,19 @@ def serving(answer):
             server.shutdown()
 
 
-def daemon_that(answer):
-    return serving(lambda path: (200, {"available": True}, {}) if "capabilities" in path else answer(path))
+@pytest.fixture(scope="module")
+def description(daemon):
+    return urllib3.request("GET", f"{daemon.url}/openapi.json", headers=daemon.session("x").proxy(1)[1]).data
+
+
+@contextlib.contextmanager
+def daemon_that(description, answer):
+    """Gives a daemon with this OpenAPI document, and the requests that it gets after the connect."""
+    fixed = {"/v1/isolated/capabilities": {"available": True}, "/openapi.json": description}
+    with serving(lambda path: (200, fixed[path], {}) if path in fixed else answer(path)) as (url, requests):
+        daemon = execd.connect(url)
+        requests.clear()
+        yield daemon, requests
 
 
 @both
@@ -83,49 +94,58 @@ def test_another_kind_of_server_is_named(connect, status):
             connect(url)
 
 
-def test_an_older_daemon_is_sent_nothing_that_it_would_ignore(daemon):
-    text = urllib3.request("GET", f"{daemon.url}/openapi.json", headers=daemon.session("x").proxy(1)[1]).data
-    for name in (b'"git"', b'"network"', b'"label"'):
-        text = text.replace(name, b'"other"')
-    missing = (404, {"code": "NOT_FOUND", "message": "no such route"}, {})
-    with daemon_that(lambda path: (200, text, {}) if "openapi" in path else missing) as (url, requests):
-        old = execd.connect(url)
-        with pytest.raises(errors.UnsupportedError, match="too old to know git"):
-            old.session("s").commit(git=True)
-        with pytest.raises(errors.UnsupportedError, match="too old to know network"):
-            old.create(workspace="/repo", network={})
-        with pytest.raises(errors.UnsupportedError, match="too old to know label"):
-            old.sessions(labels={"a": "b"})
-        assert requests[1:] == ["GET /openapi.json"]
-        with pytest.raises(errors.UnsupportedError, match="too old to have GET /v1/images"):
-            old.images.list()
+def test_an_older_daemon_is_sent_nothing_that_it_would_ignore(description):
+    for name in (b'"git"', b'"network"', b'"label"', b'"stdin"', b'"purge"'):
+        description = description.replace(name, b'"other"')
+    description = description.replace(b'"/v1/images"', b'"/other"')
+    with daemon_that(description, lambda _: (200, b"", {})) as (old, requests):
+        for call, lacking in [
+            (lambda: old.session("s").commit(git=True), "know git"),
+            (lambda: old.create(workspace="/repo", network={}), "know network"),
+            (lambda: old.sessions(labels={"a": "b"}), "know label"),
+            (lambda: old.session("s").run("cat", stdin="text"), "know stdin"),
+            (lambda: old.session("s").delete(purge=True), "know purge"),
+            (lambda: old.images.list(), "have GET /v1/images"),
+        ]:
+            with pytest.raises(errors.UnsupportedError, match=f"too old to {lacking}"):
+                call()
+        old.session("s").delete()
+        assert requests == ["DELETE /v1/isolated/session/s"]
 
 
-def test_what_a_daemon_says_it_ignored_is_a_warning():
-    with daemon_that(lambda _: (200, b"", {"Execd-Ignored-Fields": "?purge"})) as (url, _):
+@both
+def test_a_daemon_that_cannot_describe_its_api_is_named(connect):
+    def answer(path):
+        return (200, {"available": True}, {}) if "capabilities" in path else (404, b"404 page not found", {})
+
+    with serving(answer) as (url, _), pytest.raises(errors.UnsupportedError, match="too old to describe"):
+        connect(url)
+
+
+def test_what_a_daemon_says_it_ignored_is_a_warning(description):
+    with daemon_that(description, lambda _: (200, b"", {"Execd-Ignored-Fields": "?purge"})) as (daemon, _):
         with pytest.warns(errors.IgnoredFieldsWarning, match="purge"):
-            execd.connect(url).session("s").reset()
+            daemon.session("s").reset()
 
 
-def test_only_reads_are_tried_again():
+def test_only_reads_are_tried_again(description):
     replies = [
         None,
         (429, {"code": "LIMIT_EXCEEDED", "message": "busy"}, {}),
         (200, {"images": []}, {}),
         None,
     ]
-    with daemon_that(lambda _: replies.pop(0)) as (url, requests):
-        flaky = execd.connect(url)
+    with daemon_that(description, lambda _: replies.pop(0)) as (flaky, requests):
         assert flaky.images.list() == []
         with pytest.raises(errors.UnreachableError, match="no reply came"):
             flaky.session("s").run("echo once >>log")
-        assert [request.split()[0] for request in requests[1:]] == ["GET", "GET", "GET", "POST"]
+        assert [request.split()[0] for request in requests] == ["GET", "GET", "GET", "POST"]
 
 
-def test_a_stream_that_is_cut_short_gives_no_result():
-    with daemon_that(lambda _: (200, b'{"type":"init","text":"r"}\n\n', {})) as (url, _):
+def test_a_stream_that_is_cut_short_gives_no_result(description):
+    with daemon_that(description, lambda _: (200, b'{"type":"init","text":"r"}\n\n', {})) as (daemon, _):
         with pytest.raises(errors.UnreachableError, match="ended before its last event"):
-            execd.connect(url).session("s").run("true")
+            daemon.session("s").run("true")
 
 
 @pytest.mark.parametrize(
@@ -153,6 +173,12 @@ def test_a_bad_argument_to_create_is_named(daemon, options, error, message):
 def test_a_bad_argument_elsewhere_is_named(daemon, session):
     with pytest.raises(TypeError, match="did you mean timeout_seconds"):
         session.run("true", timeout=5)
+    with pytest.raises(TypeError, match="code must be a string, or a list"):
+        session.run(b"true")
+    with pytest.raises(ValueError, match="max_output_bytes must be at least 0"):
+        session.run("true", max_output_bytes=-1)
+    with pytest.raises(TypeError, match="content must be str or bytes"):
+        session.files.write("file", 5)
     with pytest.raises(TypeError, match="unknown argument since"):
         session.commit(since="fork")
     with pytest.raises(ValueError, match="invalid argument exclude"):

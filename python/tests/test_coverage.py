@@ -50,7 +50,7 @@ TYPES = {
 # Envelopes, and objects whose fields are a method's own arguments.
 PLAIN = {
     "Error": "code message conflicts",
-    "Unauthorized": "error",
+    "Unauthorized": "error code message",
     "Failure": "ename evalue exit_code traceback",
     "Isolation": "profile workspace",
     "SessionList": "sessions",

@@ -6,15 +6,17 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from conftest import eventually, is_listening
 
 import execd
 import execd.aio
-from execd import errors
+from execd import _blocking_transport, errors
 
 
 def test_create_sends_every_kind_of_option(daemon, workspace, tmp_path, monkeypatch):
@@ -43,7 +45,7 @@ def test_create_sends_every_kind_of_option(daemon, workspace, tmp_path, monkeypa
 def test_a_local_daemon_takes_settings_and_leaves_nothing(tmp_path, workspace, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setenv("EXECD_ALLOW_COMMIT", "false")
-    with execd.local(max_sessions=1, pool_size=0) as daemon:
+    with execd.local(max_sessions=1, pool_size=0, retain=None) as daemon:
         assert daemon.capabilities().commit_supported
         daemon.create(workspace=workspace).run("touch file")
         with pytest.raises(errors.LimitExceededError, match="max_sessions"):
@@ -73,6 +75,23 @@ def test_a_session_serves_threads_and_forked_processes(session):
         assert list(threads.map(echo, [session] * 32, range(32))) == list(range(32))
     with multiprocessing.get_context("fork").Pool(3) as processes:
         assert processes.starmap(echo, [(session, number) for number in range(32)]) == list(range(32))
+
+
+def test_a_connection_is_reused_but_not_until_the_daemon_would_close_it(monkeypatch):
+    def client_ports():
+        command = ["ss", "-Htn", "state", "established", f"dport = :{daemon.url.rpartition(':')[2]}"]
+        return {line.split()[2] for line in subprocess.check_output(command, text=True).splitlines()}
+
+    now = time.monotonic()
+    monkeypatch.setattr(_blocking_transport, "time", clock := SimpleNamespace(monotonic=lambda: now))
+    with execd.local(pool_size=0) as daemon:
+        [first] = client_ports()
+        daemon.sessions()
+        assert client_ports() == {first}
+        clock.monotonic = lambda: now + 100
+        daemon.sessions()
+        [second] = client_ports()
+        assert second != first
 
 
 def test_a_pickled_daemon_cannot_stop_the_original(daemon):

@@ -31,6 +31,7 @@ def test_options_apply_and_arguments_stay_text(session, workspace):
     )
     assert (result.stdout, result.stderr) == ("in", f"é {workspace}/sub\n")
     assert session.run(["printf", "%s|", "$HOME", "a b", "'; exit 1"]).stdout == "$HOME|a b|'; exit 1|"
+    assert session.run(["ls", workspace]).stdout == "sub\n"
 
 
 def test_output_is_exact_and_keeps_its_end_when_capped(session):
