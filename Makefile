@@ -38,8 +38,8 @@ lint: test-tools $(VENV)/installed $(PACKAGE_VENV)/installed
 	cargo clippy --package execd-audit --locked -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy --strict scripts
-	$(PACKAGE_VENV)/bin/mypy --strict --cache-dir $(PACKAGE_VENV)/mypy python/execd python/*.py examples benches
+	$(VENV)/bin/mypy --strict scripts benches/bench
+	$(PACKAGE_VENV)/bin/mypy --strict --cache-dir $(PACKAGE_VENV)/mypy python/execd python/*.py examples benches/*.py
 	shellcheck .ci/run scripts/*.sh scripts/*/*.sh deploy/*.sh tests/*/*.sh python/tests/*.sh
 
 bench: $(VENV)/installed $(PACKAGE_VENV)/installed $(IMAGES)/built
