@@ -31,7 +31,7 @@ def run_request(code: Code, options: Mapping[str, object]) -> dict[str, Any]:
     if not isinstance(code, str):
         if not isinstance(code, Sequence) or not all(isinstance(word, str | os.PathLike) for word in code):
             raise TypeError(f"code must be a string, or a list of strings and paths, not {code!r}")
-        code = shlex.join(map(os.fspath, code))
+        code = shlex.join(os.fspath(word) for word in code)
     return {"code": code, **checked(RunOptions, options)}
 
 

@@ -1,4 +1,4 @@
-"""A Ray cluster of three nodes on loopback. The last test kills one."""
+"""A Ray cluster of three nodes on loopback. The test of 300 rollouts kills one, and adds another."""
 
 import os
 import signal
@@ -20,14 +20,22 @@ from execd.ray._fleet import whole_reference
 ROOM = 2
 
 
+def add_node(cluster):
+    with pytest.MonkeyPatch.context() as patch:
+        # At Ray's default of 15, other work on a busy machine starves the workers and their daemons.
+        patch.setenv("RAY_worker_niceness", "0")
+        cluster.add_node(wait=False, num_cpus=1, object_store_memory=80 << 20, include_dashboard=False)
+
+
 @pytest.fixture(scope="module")
 def cluster():
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
     cluster = Cluster()
     try:
         for _ in range(3):
-            cluster.add_node(num_cpus=1, object_store_memory=80 << 20, include_dashboard=False)
+            add_node(cluster)
         ray.init(address=cluster.address)
+        eventually(lambda: sum(node["Alive"] for node in ray.nodes()) == 3)
         yield cluster
     finally:
         ray.shutdown()
@@ -45,6 +53,12 @@ def fleet(cluster):
 
 def holders(fleet):
     return {daemon.url for daemon in fleet.daemons().values() if daemon.images.list()}
+
+
+def check_on_every_node(fleet, code, output, **options):
+    with execd.Forks(fleet.create(**options) for _ in range(3 * ROOM)) as sessions:
+        assert len({session.url for session in sessions}) == 3
+        assert {session.run(code).stdout for session in sessions} == {output}
 
 
 def test_each_node_has_a_daemon_with_a_token(fleet):
@@ -78,18 +92,22 @@ def test_a_snapshot_starts_on_every_node(fleet, registry):
     with fleet.create(image="busybox") as session:
         session.run("echo saved >/file; state=kept")
         session.snapshot("prepared")
-    sessions = [fleet.create(snapshot_id="prepared") for _ in range(3 * ROOM)]
-    assert len({session.url for session in sessions}) == 3
-    for session in sessions:
-        with session:
-            assert session.run("cat /file; echo $state").stdout == "saved\nkept\n"
+    check_on_every_node(fleet, "cat /file; echo $state", "saved\nkept\n", snapshot_id="prepared")
 
     fleet.push("prepared", f"{registry}/prepared")
     fleet.delete_snapshot("prepared")
     with pytest.raises(errors.SnapshotNotFoundError, match="no node holds"):
         fleet.create(snapshot_id="prepared")
-    with fleet.create(image=f"{registry}/prepared") as session:
-        assert session.run("cat /file").stdout == "saved\n"
+    check_on_every_node(fleet, "cat /file", "saved\n", image=f"{registry}/prepared")
+
+
+def test_a_snapshot_of_a_workspace_starts_on_every_node_from_a_registry(fleet, registry, workspace):
+    with fleet.create(workspace=workspace) as session:
+        session.run("echo saved >file")
+        snapshot_id = session.snapshot()
+    fleet.push(snapshot_id, uri := f"{registry}/workspace")
+    fleet.delete_snapshot(snapshot_id)
+    check_on_every_node(fleet, "cat file", "saved\n", snapshot_id=uri)
 
 
 def test_a_session_can_be_passed_to_tasks_and_actors(fleet):
@@ -104,9 +122,9 @@ def test_a_session_can_be_passed_to_tasks_and_actors(fleet):
             ray.get(Agent.remote().step.remote(session))
 
 
-def test_ray_restarts_a_daemon_that_is_killed(fleet):
+def test_ray_restarts_a_daemon_that_is_killed(fleet, workspace):
     node_id, daemon = next(iter(fleet.daemons().items()))
-    session = daemon.create(image="busybox")
+    session = daemon.create(workspace=workspace)
     port = daemon.url.rpartition(":")[2]
     listener = subprocess.check_output(["ss", "-Hltnp", f"sport = :{port}"], text=True)
     os.kill(int(listener.partition("pid=")[2].partition(",")[0]), signal.SIGKILL)
@@ -163,6 +181,8 @@ def test_no_rollout_of_300_is_wrong_when_a_node_is_killed(cluster, fleet):
             except errors.SessionEndedError:
                 continue
 
+    # The daemon that an earlier test killed may have held the only copy.
+    fleet.load(IMAGES / "busybox.tar", "busybox")
     with fleet.create(image="busybox") as prepared:
         prepared.run("echo 1000 >/number")
         snapshot_id = prepared.snapshot()
@@ -179,18 +199,25 @@ def test_no_rollout_of_300_is_wrong_when_a_node_is_killed(cluster, fleet):
 
     rollouts = [rollout.remote(fleet, snapshot_id, number) for number in range(300)]
     with lost.stream("sleep 987") as cut_short:
-        ray.wait(rollouts, num_returns=100)
+        assert len(ray.wait(rollouts, num_returns=100, timeout=600)[0]) == 100
         cluster.remove_node(victim, allow_graceful=False)
         with pytest.raises(errors.SessionEndedError):
             list(cut_short)
 
-    results = ray.get(rollouts)
+    results = ray.get(rollouts, timeout=600)
     assert [result[:2] for result in results] == [(0, f"{1000 + number}\n") for number in range(300)]
     assert victim_url in [url for *_, url in results]
     eventually(lambda: not is_listening(victim_url))
     with pytest.raises(errors.NodeLostError, match=victim.node_id):
         lost.run("true")
     assert [session.run("cat /number").stdout for session in witnesses.values()] == ["1000\n"] * 2
+
+    # A node that takes its place gets a daemon, and then the snapshot.
+    add_node(cluster)
+    eventually(lambda: len(fleet.daemons().keys() - {victim.node_id}) == 3)
+    for session in witnesses.values():
+        session.delete()
+    check_on_every_node(fleet, "cat /number", "1000\n", snapshot_id=snapshot_id)
 
 
 @pytest.mark.parametrize("name", ["a", "a:1", "a/b", "docker.io/a", "localhost/a", "127.0.0.1:5000/a/b"])

@@ -129,5 +129,7 @@ class Directory:
 
     async def _record(self, node_id: str, reply: Any) -> None:
         inventory = await reply
-        if node_id in self._nodes:
+        known = self._inventories.get(node_id)
+        # A slow poll must not hide an image that was loaded while it was on its way.
+        if node_id in self._nodes and (known is None or known.listed_at <= inventory.listed_at):
             self._inventories[node_id] = inventory

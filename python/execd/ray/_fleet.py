@@ -11,11 +11,11 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from .._arguments import checked
-from .._client import Client, Query
+from .._asyncio_transport import AsyncioTransport
+from .._client import Client
 from .._daemon import AsyncDaemon
 from .._images import OnProgress
 from .._local import Setting
-from .._routes import Route
 from .._session import AsyncSession
 from .._transport import Transport
 from ..errors import (
@@ -44,14 +44,16 @@ class _NodeClient(Client):
     def unreachable(self, cause: str) -> UnreachableError:
         return NodeLostError(f"the daemon at {self.url} on the Ray node {self._node_id} is lost: {cause}")
 
-    async def require(self, route: Route, query: Query | None = None, body: object = None) -> None:
-        """The daemon came with this package."""
+
+def _names_a_registry(reference: str) -> bool:
+    first, slash, _ = reference.partition("/")
+    return bool(slash) and (first == "localhost" or "." in first or ":" in first)
 
 
 def whole_reference(image: str) -> str:
     """As a daemon lists it: `python` is `docker.io/library/python:latest`."""
-    registry, slash, name = image.partition("/")
-    if not slash or not (registry == "localhost" or "." in registry or ":" in registry):
+    registry, _, name = image.partition("/")
+    if not _names_a_registry(image):
         registry, name = "docker.io", image
     if registry == "docker.io" and "/" not in name:
         name = f"library/{name}"
@@ -105,16 +107,21 @@ class AsyncFleet:
         """
         body = checked(CreateOptions, options)
         image = whole_reference(body["image"]["uri"]) if "image" in body else None
+        snapshot = body.get("snapshot_id")
+        # A pushed snapshot comes back as an image, which a daemon does not pull for `snapshot_id`.
+        pushed = whole_reference(snapshot) if snapshot and _names_a_registry(snapshot) else None
         began, delay = time.monotonic(), 0.01
         while True:
-            location = await self._locate(image, body.get("snapshot_id"))
-            if "snapshot_id" in body and location.source:
+            location = await (self._locate(pushed, None) if pushed else self._locate(image, snapshot))
+            if snapshot and location.source:
                 # On another node, its name may stand for an older one.
                 options["snapshot_id"] = location.source
             cause = "the fleet has no node"
             for node_id, url in _sample(location.holders) + _sample(location.others):
                 try:
-                    if node_id in location.others:
+                    if node_id in location.others and pushed:
+                        await self._daemon(node_id, url).images.pull(pushed)
+                    elif node_id in location.others:
                         await self._copy_to(node_id, location)
                     return await self._daemon(node_id, url).create(**options)
                 except (LimitExceededError, UnreachableError) as error:
@@ -187,7 +194,8 @@ class AsyncFleet:
     async def _ask(self, method: str, *arguments: object) -> Any:
         reply = getattr(self._directory, method).remote(*arguments)
         try:
-            return await self._transport.offload(lambda: ray.get(reply))
+            # Creates that waited for a long copy in threads would use up the loop's executor.
+            return await reply if isinstance(self._transport, AsyncioTransport) else ray.get(reply)
         except RayTaskError as error:
             cause: BaseException = error
             while isinstance(cause, RayTaskError):

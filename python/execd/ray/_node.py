@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
@@ -23,6 +24,8 @@ from ..errors import DaemonStartError
 @dataclass(frozen=True)
 class Inventory:
     url: str
+    listed_at: float
+    """By the node's monotonic clock, just before the lists were read."""
     images: frozenset[str]
     snapshots: Mapping[str, tuple[datetime, str]]
     """Each one's time and id, by its id and by its name."""
@@ -51,13 +54,14 @@ class Node:
             os._exit(1)
 
     async def inventory(self) -> Inventory:
+        listed_at = time.monotonic()
         images = frozenset(image.uri for image in await self._daemon.images.list())
         # Of those with one name, the daemon takes the newest.
         snapshots = sorted(await self._daemon.snapshots.list(), key=lambda snapshot: snapshot.created_at)
         by_key = {
             key: (each.created_at, each.id) for each in snapshots for key in (each.name, each.id) if key
         }
-        return Inventory(self._process.url, images, by_key)
+        return Inventory(self._process.url, listed_at, images, by_key)
 
     async def copy(self, source: str, peer_url: str) -> Inventory:
         """Gets an image or a snapshot from another daemon. Calls for the same one share a transfer."""
