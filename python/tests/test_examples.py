@@ -1,4 +1,4 @@
-"""The examples and the README's program, run as their readers would. test_ray.py has the one on Ray."""
+"""The examples and the manual's programs, run as their readers would. test_ray.py has the one on Ray."""
 
 import os
 import re
@@ -31,6 +31,28 @@ def test_tree_search(as_default_daemon, debian):
     output = run_example("tree_search.py", "--image", debian)
     assert output.startswith(SCORES)
     check_patches(output, 1)
+
+
+def test_every_program_on_the_python_page(daemon, busybox, registry, tmp_path):
+    """The local registry stands in for the page's two, and busybox with a `python` for its image."""
+    with daemon.create(image=busybox) as session:
+        session.files.write("/bin/python", '#!/bin/sh\nexec cat "$@"\n', mode=0o755)
+        daemon.images.push(snapshot_id := session.snapshot(), f"{registry}/library/python:3.12")
+    daemon.snapshots.delete(snapshot_id)
+    git(tmp_path, "init", "-q", "repo")
+    for name in ("pytest", "make"):
+        (tmp_path / "repo" / name).symlink_to("/bin/true")
+    program = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S))
+    program = program.replace("/data/execd", f"{tmp_path}/state").replace("registry.example.org", registry)
+    program += "print(len(results), len(patches), daemon.snapshots.get('prepared').id == snapshot_id)"
+    environment = os.environ | {
+        "EXECD_REGISTRY_MIRRORS": f"http://{registry}",
+        "PATH": f"{tmp_path}/repo:{os.environ['PATH']}",
+    }
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True
+    )
+    assert output.startswith("print('hello')\n") and output.endswith("100 8 True\n")
 
 
 def test_the_readmes_program(tmp_path):
