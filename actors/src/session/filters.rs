@@ -49,12 +49,14 @@ impl FilterRequest {
         });
         // A layer in memory goes with its sandbox.
         let is_readable = |layer: &&Layer| admission.sandbox.is_some() || layer.directory().is_some();
+        let cancel = admission.cancel.token().clone();
         Filters {
             since,
             directory: self.directory.clone(),
             exclude: self.exclude.clone(),
             git: self.git,
             overlays: admission.mounts.layers.iter().flatten().filter(is_readable).cloned().collect(),
+            is_cancelled: Some(Arc::new(move || cancel.is_cancelled())),
         }
     }
 }

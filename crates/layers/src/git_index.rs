@@ -163,7 +163,9 @@ pub fn is_refreshed(frame: &Frame, path: &Path, leaf: &Leaf) -> bool {
         // Git's own rewrite may change the owner and mode. Without one, someone has changed them on purpose.
         Some(is_same && (old.has_mode_and_owner_of(&leaf.meta) || !same_content(leaf, holder, &old).ok()?))
     };
-    is_index_path(path) && compare() == Some(true)
+    // At the overlay's root, only a `HEAD` beside it tells git's index from a user's file of that name.
+    let has_head = || frame.base.entry("HEAD".as_ref()).is_ok_and(|head| head.is_some());
+    is_index_path(path) && (path != "index" || has_head()) && compare() == Some(true)
 }
 
 /// The two crates implement different versions of `Digest`.

@@ -4,9 +4,10 @@
 //! write. It is part of the state directory's format: add variants at the end, and change no field.
 
 use std::collections::{BTreeMap, HashSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
@@ -269,6 +270,14 @@ impl Ledger {
     /// Whether the last commit left something of this session's at `path`.
     pub fn has_content(&self, path: &Path) -> bool {
         self.get(path).is_some_and(|stamp| !matches!(stamp, Stamp::Deleted(_)))
+    }
+
+    /// Whether the session has committed anything but deletions below the directory `path`.
+    pub fn has_content_below(&self, path: &Path) -> bool {
+        let prefix = sort_key(path);
+        let later = self.stamps.range(OsStr::from_bytes(&prefix).to_owned()..);
+        let mut below = later.take_while(|(other, _)| other.as_bytes().starts_with(&prefix));
+        below.any(|(_, stamp)| !matches!(stamp, Stamp::Deleted(_)))
     }
 
     pub fn insert(&mut self, path: &Path, stamp: Stamp) {

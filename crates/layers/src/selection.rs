@@ -79,6 +79,11 @@ impl Selection {
             }
             if chosen.len() > MAX_CHANGES { Err(LayerError::TooMany { limit: MAX_CHANGES }) } else { Ok(()) }
         })?;
+        // Unless the ledger has these, the next commit would take someone else's later edit for the session's.
+        for path in findings.unchanged.into_iter().filter(|path| trees.scope(path) == Scope::Inside) {
+            chosen
+                .insert(path, ChosenDifference { change: None, new_bytes: Some(0), is_new_directory: false });
+        }
         let has_displaced_directory = findings.has_displaced_directory;
         Ok(Self::Differences(Differences { chosen, removable, has_displaced_directory }))
     }

@@ -215,6 +215,14 @@ fn decide(
     }
     try_session::describe_discards(&ending.discarded).iter().for_each(|line| say(line));
     if review.changes.is_empty() {
+        if review.filters == Filters::default() {
+            return Ok(Decision::Discarded);
+        }
+        // The work that was kept may be just what the filters leave out.
+        if options.resume.is_some() && !options.discard {
+            return Ok(Decision::Kept);
+        }
+        say("What the filters leave out was discarded.");
         return Ok(Decision::Discarded);
     }
     let strategy = if options.overwrite { Strategy::Overwrite } else { Strategy::FailOnConflict };

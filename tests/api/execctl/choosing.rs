@@ -145,6 +145,7 @@ fn try_commits_to_git_from_a_subdirectory_and_a_linked_worktree() {
         let commit = "echo new >b; git add b; git commit -qam second";
         user.fails(&run("", commit), 0, git);
         assert_eq!(user.ok("git log --all --format=%s"), "first\n");
+        user.ok(&run("--commit --exclude .git", "git commit -q --allow-empty -m excluded"));
         user.ok(&run("--commit", commit));
         let check =
             "git fsck; git status --short; git log --format=%s; git show --format= --name-only --relative";
@@ -156,4 +157,17 @@ fn try_commits_to_git_from_a_subdirectory_and_a_linked_worktree() {
     }
     let user = User::new(false, "");
     assert_eq!(user.fails("execctl try --git -- echo ran", 125, "repository").stdout, "");
+}
+
+#[test]
+fn a_filter_on_a_resumed_try_discards_no_kept_work() {
+    let user = User::new(false, REPOSITORY);
+    let mut screen = Screen::open(&user, "execctl try -c 'echo work >built'");
+    screen.expect("for later: ");
+    screen.press("k\r");
+    screen.expect("execctl try --resume ");
+    let kept = screen.expect("\n");
+    assert_eq!(screen.finish(), 0);
+    user.fails(&format!("execctl try --resume {} --git --commit", kept.trim()), 0, "The changes are kept");
+    assert_eq!(user.ok(&format!("execctl try --resume {} --commit; cat built", kept.trim())), "work\n");
 }

@@ -37,7 +37,7 @@ use execd_sys::fs::Time;
 pub use self::journal::Journals;
 use self::journal::{CommitTarget, Journal};
 use self::plan::Plan;
-use crate::compare::relative_name;
+use crate::compare::{Comparison, relative_name};
 use crate::error::LayerError;
 use crate::filter::Filters;
 use crate::layer::Layer;
@@ -78,7 +78,7 @@ impl CommitPart<'_> {
             return Ok(Selection::new(self.paths.as_deref()));
         }
         let comparison = self.layer.comparison(self.context.protected.into(), self.filters.clone())?;
-        Selection::of_differences(&comparison, self.paths.as_deref())
+        Selection::of_differences(&Comparison { is_for_commit: true, ..comparison }, self.paths.as_deref())
     }
 
     /// Makes the layer independent of the workspace's directories that the commit may change.

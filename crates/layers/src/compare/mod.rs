@@ -15,7 +15,7 @@ use self::removal::Removed;
 use crate::blob::Blob;
 use crate::copy::same_content;
 use crate::directory::Directory;
-use crate::error::LayerError;
+use crate::error::{LayerError, NameBudget};
 use crate::filter::{CheckedFilters, Filters, Selector, Staging};
 use crate::frame::Leaf;
 use crate::git_index;
@@ -59,6 +59,8 @@ pub struct Findings {
     pub repositories: Vec<PathBuf>,
     /// Whether the filters reach a directory that the session has removed, replaced or renamed.
     pub has_displaced_directory: bool,
+    /// The layer's selected files that equal the workspace's. Only a comparison for a commit lists them.
+    pub unchanged: Vec<PathBuf>,
 }
 
 /// A layer, with filters that have been checked against it.
@@ -66,12 +68,14 @@ pub struct Comparison {
     pub(crate) layer: Layer,
     pub(crate) protected: Vec<PathBuf>,
     pub(crate) checked: CheckedFilters,
+    pub(crate) is_for_commit: bool,
 }
 
 impl Layer {
     /// `protected` are paths in the workspace whose content must stay unread.
     pub fn comparison(&self, protected: Vec<PathBuf>, filters: Filters) -> Result<Comparison, LayerError> {
-        Ok(Comparison { layer: self.clone(), protected, checked: CheckedFilters::new(self, filters)? })
+        let checked = CheckedFilters::new(self, filters)?;
+        Ok(Comparison { layer: self.clone(), protected, checked, is_for_commit: false })
     }
 }
 
@@ -121,10 +125,12 @@ impl Comparison {
             selector: self.checked.selector()?,
             report: &mut report,
             findings: Findings::default(),
+            unchanged_names: self.is_for_commit.then(NameBudget::default),
         };
         // A directory that was not entered is not listed, so its `Leave` comes next.
         let mut is_entered = true;
         while let Some(visit) = walk.next()? {
+            filters.check_not_cancelled()?;
             match visit {
                 Visit::Enter => is_entered = comparer.directory(&mut walk)?,
                 Visit::Deleted(name, _) => comparer.removal(&walk, &name, Removed::WithItsName).map(drop)?,
@@ -150,6 +156,8 @@ struct Comparer<'a> {
     selector: Selector<'a>,
     report: &'a mut dyn FnMut(Difference) -> Result<(), LayerError>,
     findings: Findings,
+    /// Present if `findings` lists the unchanged files.
+    unchanged_names: Option<NameBudget>,
 }
 
 impl Comparer<'_> {
@@ -214,7 +222,7 @@ impl Comparer<'_> {
         if let Some(paths) = self.paths {
             walk.retain(|path| paths.contains(path));
         } else if !self.filters.is_empty() {
-            walk.retain(|path| self.selector.may_select(path));
+            walk.retain(|path| self.filters.check_not_cancelled().is_err() || self.selector.may_select(path));
         }
         Ok(true)
     }
@@ -240,9 +248,14 @@ impl Comparer<'_> {
         let has_content_of = |old: Side| {
             old.meta.is_same_file(&leaf.meta) || same_content(leaf, old.parent, old.meta).unwrap_or(false)
         };
-        if git_index::is_refreshed(frame, path, leaf)
-            || existing.is_some_and(|old| old.meta.has_mode_and_owner_of(&leaf.meta) && has_content_of(old))
-        {
+        if git_index::is_refreshed(frame, path, leaf) {
+            return Ok(());
+        }
+        if existing.is_some_and(|old| old.meta.has_mode_and_owner_of(&leaf.meta) && has_content_of(old)) {
+            if let Some(names) = &mut self.unchanged_names {
+                names.spend(walk.path(), name)?;
+                self.findings.unchanged.push(path.clone());
+            }
             return Ok(());
         }
         let new = Side { parent: &leaf.parent.directory, name, meta: &leaf.meta };

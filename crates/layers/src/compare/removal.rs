@@ -44,6 +44,7 @@ impl Comparer<'_> {
         // The directory that has just been finished, whose own turn comes now.
         let mut finished: Option<OpenDirectory> = None;
         loop {
+            self.filters.check_not_cancelled()?;
             let depth = open.len();
             let here = open.last_mut().expect("the first one ends the loop");
             let Some(name) = here.names.last() else {

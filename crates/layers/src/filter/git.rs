@@ -49,6 +49,7 @@ pub struct GitRules<'a> {
 impl<'a> GitRules<'a> {
     pub fn new(repository: &'a Repository, is_since: bool) -> Result<Self, LayerError> {
         let Repository { info, prefix, rules, config, .. } = repository;
+        info.check()?;
         let mut names = MetadataCollection::default();
         let attributes = Search::new_globals(None::<PathBuf>, &mut Vec::new(), &mut names)?;
         let mut info_attributes = Search::default();
@@ -76,6 +77,7 @@ impl<'a> GitRules<'a> {
 
     /// `directory` is a path from the top.
     fn push(&mut self, directory: &Path, files: &RuleFiles) -> Result<(), LayerError> {
+        files.check()?;
         self.rule_bytes += files.ignore.len() + files.attributes.len();
         if self.rule_bytes > MAX_RULES_MIB << 20 {
             return Err(LayerError::Refused(format!(
@@ -132,7 +134,12 @@ impl<'a> GitRules<'a> {
         let before = &self.repository.tracked_before;
         let (was_tracked, is_tracked) = match self.index_entry(&path) {
             _ if is_dir => (before.has_below(&path), self.tracks_below(&path)),
-            Some(entry) if entry.is_assumed_unchanged => return Selected::both(false),
+            // An edit that was staged first is not hidden by the flag.
+            Some(entry)
+                if entry.is_assumed_unchanged && before.get(&path).is_some_and(|old| old.id == entry.id) =>
+            {
+                return Selected::both(false);
+            }
             entry => (before.get(&path).is_some(), entry.is_some()),
         };
         let new = is_tracked || !self.is_ignored(&path, is_dir);

@@ -28,8 +28,11 @@ use self::session_files::{SessionFiles, State};
 pub use self::staging::{Staging, git_mode};
 use crate::error::LayerError;
 use crate::layer::Layer;
+use crate::ledger::Ledger;
 use crate::merged::MergedDir;
 use crate::store::LowerLayer;
+
+const GIT_DIRECTORY: &str = ".git";
 
 /// What a list of changes, a diff or a commit is limited to. The default leaves nothing out.
 #[derive(Clone, Default)]
@@ -43,11 +46,22 @@ pub struct Filters {
     pub git: bool,
     /// The session's overlays, since a repository's own files may lie in another.
     pub overlays: Vec<Layer>,
+    /// Asked between entries, since a session's own rules decide how long the comparison takes.
+    pub is_cancelled: Option<Arc<dyn Fn() -> bool + Send + Sync>>,
 }
 
 impl Filters {
     pub fn is_empty(&self) -> bool {
         self.since.is_none() && self.directory.as_os_str().is_empty() && self.exclude.is_empty() && !self.git
+    }
+
+    pub(crate) fn check_not_cancelled(&self) -> Result<(), LayerError> {
+        if self.is_cancelled.as_ref().is_some_and(|is_cancelled| is_cancelled()) {
+            return Err(LayerError::Refused(
+                "the comparison was stopped for other work in the session".into(),
+            ));
+        }
+        Ok(())
     }
 }
 
@@ -56,12 +70,18 @@ pub struct CheckedFilters {
     pub filters: Filters,
     /// With `git`, absent only if the directory is among a repository's own files.
     repository: Option<Repository>,
+    /// With `git`, what earlier commits have put. No index tracks that, but its edits and its deletion count.
+    committed: Option<Ledger>,
+    /// Whether the overlay is a `.git`, whose files `exclude` must name as it would from the working tree.
+    is_git_directory: bool,
 }
 
 impl CheckedFilters {
     pub fn new(layer: &Layer, filters: Filters) -> Result<Self, LayerError> {
-        if !filters.git && filters.directory.as_os_str().is_empty() {
-            return Ok(Self { filters, repository: None });
+        let is_at_root = filters.directory.as_os_str().is_empty();
+        let is_git_directory = is_at_root && layer.origin.workspace.ends_with(GIT_DIRECTORY);
+        if !filters.git && is_at_root {
+            return Ok(Self { filters, repository: None, committed: None, is_git_directory });
         }
         let directory: PathBuf = layer.origin.workspace.join(&filters.directory).components().collect();
         let mut files = SessionFiles::new(layer, &filters);
@@ -73,7 +93,8 @@ impl CheckedFilters {
             )));
         }
         let repository = if filters.git { Repository::find(&mut files, &directory)? } else { None };
-        Ok(Self { filters, repository })
+        let committed = layer.directory().filter(|_| filters.git).map(Ledger::load).transpose()?;
+        Ok(Self { filters, repository, committed, is_git_directory })
     }
 
     /// What a patch puts before each name: the way from the top of the repository to the directory.
@@ -84,7 +105,7 @@ impl CheckedFilters {
     pub fn selector(&self) -> Result<Selector<'_>, LayerError> {
         let is_since = self.filters.since.is_some();
         let git = self.repository.as_ref().map(|repository| GitRules::new(repository, is_since));
-        Ok(Selector { filters: &self.filters, git: git.transpose()? })
+        Ok(Selector { filters: &self.filters, checked: self, git: git.transpose()? })
     }
 }
 
@@ -106,6 +127,7 @@ impl Selected {
 /// entered last.
 pub struct Selector<'a> {
     filters: &'a Filters,
+    checked: &'a CheckedFilters,
     git: Option<GitRules<'a>>,
 }
 
@@ -137,12 +159,26 @@ impl Selector<'_> {
         let Some(below) = self.below(path) else {
             return Selected::both(is_dir && self.filters.directory.starts_with(path));
         };
-        if self.filters.exclude.excludes(below.as_os_str().as_encoded_bytes(), is_dir, Case::Sensitive)
-            == Some(true)
-        {
+        if self.is_excluded(below, is_dir) {
             return Selected::both(false);
         }
-        self.git.as_ref().map_or(Selected::both(true), |git| git.selects(below, is_dir))
+        let Selected { old, new } =
+            self.git.as_ref().map_or(Selected::both(true), |git| git.selects(below, is_dir));
+        let was_put =
+            |ledger: &Ledger| if is_dir { ledger.has_content_below(path) } else { ledger.has_content(path) };
+        Selected { old: old || new && self.checked.committed.as_ref().is_some_and(was_put), new }
+    }
+
+    fn is_excluded(&self, below: &Path, is_dir: bool) -> bool {
+        let excludes = |path: &Path, is_dir| {
+            self.filters.exclude.excludes(path.as_os_str().as_encoded_bytes(), is_dir, Case::Sensitive)
+                == Some(true)
+        };
+        if self.checked.is_git_directory {
+            let git_directory = Path::new(GIT_DIRECTORY);
+            return excludes(git_directory, true) || excludes(&git_directory.join(below), is_dir);
+        }
+        excludes(below, is_dir)
     }
 
     /// Goes into a selected directory. Returns false, and stays out, if that is another repository.

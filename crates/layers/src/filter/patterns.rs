@@ -8,6 +8,8 @@ use crate::error::LayerError;
 
 const MAX_EXCLUDES: usize = 1000;
 const MAX_EXCLUDE_BYTES: usize = 4096;
+/// Each `**/` doubles the time that a failing match takes.
+const MAX_DIRECTORY_WILDCARDS: usize = 8;
 
 /// The last pattern that matches a path decides.
 #[derive(Clone, Default)]
@@ -52,6 +54,14 @@ impl Patterns {
     }
 }
 
+pub(super) fn check_wildcards(pattern: &[u8]) -> Result<(), String> {
+    let count = pattern.windows(3).filter(|three| matches!(three, [b'*', b'*', b'/' | b'\\'])).count();
+    if count > MAX_DIRECTORY_WILDCARDS {
+        return Err(format!("has `**/` more than {MAX_DIRECTORY_WILDCARDS} times"));
+    }
+    Ok(())
+}
+
 fn check(text: &str, parsed: Option<&Pattern>) -> Result<(), String> {
     if text.len() > MAX_EXCLUDE_BYTES {
         return Err(format!("is longer than {MAX_EXCLUDE_BYTES} bytes"));
@@ -59,6 +69,7 @@ fn check(text: &str, parsed: Option<&Pattern>) -> Result<(), String> {
     if text.contains(['\n', '\0']) {
         return Err("has a line break or a NUL; give one `exclude` for each pattern".into());
     }
+    check_wildcards(text.as_bytes())?;
     if text.starts_with('#') {
         return Err("is a comment; write `\\#` for a name that starts with `#`".into());
     }

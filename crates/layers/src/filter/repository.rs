@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
+use super::patterns::check_wildcards;
 use super::session_files::{SessionFiles, State, on_host, read_text};
 use super::tracked::Tracked;
 use crate::error::LayerError;
@@ -35,6 +36,16 @@ impl RuleFiles {
         Ok(Self {
             ignore: read_text(directory, ".gitignore")?,
             attributes: read_text(directory, ".gitattributes")?,
+        })
+    }
+
+    /// Refuses a rule that would take too long to match.
+    pub fn check(&self) -> Result<(), LayerError> {
+        let lines =
+            [&self.ignore, &self.attributes].into_iter().flat_map(|file| file.split(|byte| *byte == b'\n'));
+        let mut rules = lines.filter(|line| !line.starts_with(b"#"));
+        rules.try_for_each(check_wildcards).map_err(|fault| {
+            LayerError::Refused(format!("git: a rule for ignored files or for attributes {fault}"))
         })
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::json;
 
 use super::{GIT_COMMIT, changes, commit, save};
-use crate::support::{Daemon, Session, host};
+use crate::support::{Daemon, Session, eventually, host};
 
 /// Stages everything in a copy of the session's index, and prints the tree's id.
 pub const STAGED_TREE: &str =
@@ -151,4 +151,48 @@ fn a_conversion_that_needs_a_program_is_named() {
     session.ok("echo 1 >a.bin");
     let patch = session.get("/diff?format=patch&git=true").text();
     assert!(patch.starts_with("# skipped a.bin: the conversion for its `filter` attribute\n"), "{patch}");
+}
+
+#[test]
+fn what_an_earlier_commit_added_can_be_edited_and_deleted() {
+    let daemon = Daemon::start();
+    let (session, workspace) = daemon.session("git init -q");
+    session.ok("mkdir d; echo 1 | tee moved edited replaced d/f");
+    assert_eq!(commit(&session, "git=true"), [4, 0, 0]);
+    session.ok("mv moved new; rm -r d replaced; mkdir replaced; echo 2 | tee edited replaced/f");
+    assert_eq!(commit(&session, "git=true"), [2, 1, 3]);
+    assert_eq!(host(&workspace, "ls -d * */* | xargs"), "edited new replaced replaced/f\n");
+}
+
+#[test]
+fn a_flag_in_the_index_does_not_hide_a_committed_edit() {
+    let daemon = Daemon::start();
+    let (session, _) = daemon.session(&format!("git init -q; echo 1 >a; git add a; {GIT_COMMIT}"));
+    session.ok(&format!("echo 2 >a; git add a; {GIT_COMMIT}; git update-index --skip-worktree a"));
+    assert_eq!(changes(&session, "git=true"), ["modified a"]);
+}
+
+#[test]
+fn a_sessions_rules_cannot_keep_the_daemon_busy() {
+    let daemon = Daemon::start();
+    let (session, _) = daemon.session("git init -q");
+    let nested = "**/".repeat(9) + "b";
+    session.get(&format!("/changes?exclude={nested}")).assert_error(400, "INVALID_REQUEST_BODY", "`**/`");
+    for file in [".gitignore", ".gitattributes", ".git/info/exclude"] {
+        session.ok(&format!("echo '{nested} text' >{file}"));
+        session.get("/changes?git=true").assert_error(409, "LAYER_REFUSED", "`**/`");
+        session.ok(&format!("rm {file}"));
+    }
+
+    // Matching these would take hours.
+    session.ok("seq -f '*.x%g' 200000 >.gitignore; seq 20000 | xargs touch");
+    let cpu_ticks =
+        || host(Path::new("/"), &format!("cut -d' ' -f14 /proc/{}/stat", daemon.pid())).trim().parse();
+    let before: u64 = cpu_ticks().unwrap();
+    std::thread::scope(|scope| {
+        let comparing = scope.spawn(|| session.get("/changes?git=true").status);
+        eventually("it is comparing", || cpu_ticks().unwrap() > before + 50);
+        session.delete("?purge=true").json(200);
+        assert_eq!(comparing.join().unwrap(), 409);
+    });
 }

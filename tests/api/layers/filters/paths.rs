@@ -180,3 +180,15 @@ fn a_bad_filter_is_named_and_changes_nothing() {
     std::fs::remove_dir_all(&workspace).unwrap();
     session.get("/changes?exclude=a").assert_error(409, "LAYER_REFUSED", "without filters");
 }
+
+#[test]
+fn a_later_commit_leaves_alone_a_file_that_the_session_only_touched() {
+    let daemon = Daemon::start();
+    let (session, workspace) = daemon.session("echo 1 | tee a b");
+    session.ok("touch a; echo 2 >b");
+    assert_eq!(commit(&session, "exclude=z"), [0, 1, 0]);
+    host(&workspace, "echo user >a");
+    assert_eq!(commit(&session, "exclude=z"), [0, 0, 0]);
+    session.commit();
+    assert_eq!(host(&workspace, "cat a b"), "user\n2\n");
+}
