@@ -57,7 +57,12 @@ pub fn destination<B>(
     let Some((id, rest)) = split(path) else { return Ok(None) };
     let prefix_bytes = path.len() - rest.len();
     let sandbox = sandboxes.find(id).ok_or_else(|| ApiError::no_sandbox(id).into_response())?;
-    let scope = sandbox.scope().map_err(|error| ApiError::from(error).into_response())?;
+    let scope = sandbox.scope().map_err(|error| match sandbox.start_failure() {
+        // At any other status, an SDK would go on polling, and then report only its timeout.
+        Some(cause) => ApiError::of(ErrorCode::Forbidden, format!("the sandbox did not start: {cause}")),
+        None => error.into(),
+    });
+    let scope = scope.map_err(Reply::into_response)?;
     if has_token_of(&sandbox, request) {
         // With it, a server in the sandbox could change its own policy.
         request.headers_mut().remove(TOKEN_HEADER);

@@ -234,6 +234,11 @@ impl Proxy {
         let mut response = sent.map_err(|error| upstream_error(&error.root_cause().to_string()))?;
         strip_hop_by_hop(response.headers_mut());
         response.extensions_mut().insert(Producer::Proxy);
+        if matches!(loopback, Loopback::Of { .. }) && settings.access_token.expose().is_none() {
+            // With the daemon's origin, a session's page could have a browser run commands on the host.
+            let policy = HeaderValue::from_static("sandbox allow-scripts allow-forms");
+            response.headers_mut().append(hyper::header::CONTENT_SECURITY_POLICY, policy);
+        }
         // An HTTP/1.0 server must not cost the client its own persistent connection.
         *response.version_mut() = Version::HTTP_11;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {

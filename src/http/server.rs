@@ -68,6 +68,7 @@ impl RequestContext {
             None => Loopback::Host,
             Some(id) => {
                 let session = self.sessions.get(&id).map_err(refuse)?;
+                session.check_not_paused().map_err(refuse)?;
                 let activity = session.keep_active().await.map_err(refuse)?;
                 Loopback::Of { executor: activity.executor(), _guard: Arc::new(activity) }
             }

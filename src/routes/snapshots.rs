@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use execd_actors::Error;
 use execd_api::isolated::{SessionSnapshot, SnapshotRequest};
 use execd_api::lifecycle::{
     CreateSnapshotRequest, Page, PageRequest, Snapshot, SnapshotState, SnapshotStatus,
 };
-use execd_api::{ErrorCode, Time, paths};
+use execd_api::{Time, paths};
 use execd_images::Image;
 use hyper::StatusCode;
 use percent_encoding::percent_decode_str;
@@ -19,6 +18,8 @@ use crate::http::request::{Body, Query, query};
 use crate::http::{Answer, ApiError, Group, Operation, Route, json_reply, param};
 
 const NO_SNAPSHOT: &str = "There is no snapshot with this id or name";
+/// OpenSandbox's. A snapshot here is always ready.
+const STATES: [&str; 4] = ["Creating", "Ready", "Failed", "Deleting"];
 const POSITIVE: &str = "a number from 1";
 
 pub fn routes(app: &Arc<App>) -> Group {
@@ -112,10 +113,7 @@ async fn take_of_session(id: String, body: Body, app: Arc<App>) -> Answer {
 }
 
 async fn take_of_sandbox(id: String, body: Body, app: Arc<App>) -> Answer {
-    let session = app.sessions.get(&id).map_err(|error| match error {
-        Error::NotFound(_) => ApiError::of(ErrorCode::SandboxNotFound, format!("there is no sandbox {id}")),
-        other => other.into(),
-    })?;
+    let session = app.sandboxes.find(&id).ok_or_else(|| ApiError::no_sandbox(&id))?.created_session()?;
     let CreateSnapshotRequest { name } = body.json()?;
     let taken = app.sessions.take_snapshot(&session, name, None).await?;
     Ok(json_reply(StatusCode::ACCEPTED, &describe(&taken)))
@@ -125,6 +123,11 @@ async fn list(query: Query, app: Arc<App>) -> Answer {
     let page = PageRequest::new(query.parse("page", POSITIVE)?, query.parse("pageSize", POSITIVE)?);
     let page = page.map_err(ApiError::invalid)?;
     let states: Vec<_> = query.all("state").filter(|state| !state.is_empty()).collect();
+    if let Some(state) =
+        states.iter().find(|state| !STATES.iter().any(|known| known.eq_ignore_ascii_case(state)))
+    {
+        return Err(ApiError::invalid(format!("state must be one of {STATES:?}, not {state:?}")));
+    }
     let is_wanted = |snapshot: &Snapshot| {
         (states.is_empty() || states.iter().any(|state| state.eq_ignore_ascii_case("Ready")))
             && query.get("sandboxId").is_none_or(|id| id.parse() == Ok(snapshot.sandbox_id))

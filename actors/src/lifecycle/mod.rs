@@ -23,7 +23,7 @@ pub use self::load::Load;
 use self::record::Record;
 use self::request::Checked;
 pub use self::sandbox::ManagedSandbox;
-use self::sandbox::{START_FAILED, Startup};
+use self::sandbox::Startup;
 use self::services::Services;
 use self::supervise::{Source, supervise};
 use self::volumes::Volumes;
@@ -52,6 +52,7 @@ impl Sandboxes {
         let sandboxes =
             Self { services: services.clone(), registry: Arc::default(), volumes: Arc::default() };
         let read = move || {
+            services.sessions.shared.store().inspect(|store| volumes::remove_temporary(&store.volumes()));
             let sessions = services.sessions.list().into_iter();
             Vec::from_iter(
                 sessions.filter_map(|session| Some((Record::read(&services, session.id())?, session))),
@@ -93,10 +94,9 @@ impl Sandboxes {
         let sandbox = self.add(record, Arc::new(startup), deadline, source);
         let delete_on_return = sandbox.deleted.clone().drop_guard();
         let _ = timeout_at(answer_by, sandbox.started()).await;
-        let status = sandbox.status();
-        if status.reason.as_deref() == Some(START_FAILED) {
+        if let Some(cause) = sandbox.start_failure() {
             sandbox.delete().await;
-            return Err(Error::Invalid(status.message.unwrap_or_default()));
+            return Err(Error::Invalid(cause));
         }
         delete_on_return.disarm();
         Ok(sandbox)

@@ -30,7 +30,7 @@ pub struct Checked {
     pub timeout: Option<Duration>,
 }
 
-/// Named volumes are made last, once nothing else can refuse the request.
+/// Named volumes are made last, so that a malformed request leaves none.
 pub async fn check(
     request: SandboxRequest,
     services: &Services,
@@ -38,7 +38,7 @@ pub async fn check(
 ) -> Result<Checked, Error> {
     check_fields(&request).map_err(Error::Invalid)?;
     let variables = request.env.unwrap_or_default();
-    let line_endings = check_variables(&variables)?;
+    let mut line_endings = check_variables(&variables)?;
     let Resources { mut limits, disk_bytes } =
         Resources::parse(&request.resource_limits.unwrap_or_default()).map_err(Error::Invalid)?;
     let mut warnings = drop_unenforced(&mut limits, services)?;
@@ -70,6 +70,16 @@ pub async fn check(
         RequestError::NoSnapshot(name) => Error::NoSnapshot(name),
         other => Error::Invalid(other.to_string()),
     })?;
+    let Some(image) = &spec.image else {
+        let cause =
+            "snapshotId names a snapshot on the host's root, which only an isolated session can start from";
+        return Err(Error::Invalid(cause.into()));
+    };
+    if let Some(snapshot) = image.stored().filter(|_| !variables.contains_key(LINE_ENDINGS_VARIABLE)) {
+        let mut entries = snapshot.config().env.iter();
+        let text = entries.find_map(|entry| entry.strip_prefix(LINE_ENDINGS_VARIABLE)?.strip_prefix('='));
+        line_endings = text.and_then(|text| serde_json::from_value(text.into()).ok());
+    }
     spec.env.variables.extend(variables);
     spec.lazy_shell = true;
     if let Some(asked) = disk_bytes {

@@ -1,7 +1,7 @@
 //! One sandbox: its state, and what a client can change about it.
 
 use std::sync::{Arc, OnceLock};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use execd_api::Time;
 use execd_api::lifecycle::{self as api, Metadata, MetadataPatch, SandboxState, SandboxStatus};
@@ -9,6 +9,7 @@ use execd_conf::LineEndings;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
@@ -24,6 +25,8 @@ use crate::session::{Session, Status};
 
 /// The `reason` of a sandbox whose image, `preStart` hook or entrypoint did not let it start.
 pub const START_FAILED: &str = "start_failed";
+/// How long a pause waits for the entrypoint to start.
+const START_WAIT: Duration = Duration::from_secs(10);
 
 /// What a sandbox shares with its forks, and loses at a restart of the daemon.
 #[derive(Default)]
@@ -45,6 +48,8 @@ pub struct ManagedSandbox {
     /// Cancelled once that is done.
     pub(super) gone: CancellationToken,
     pub(super) cpu_sample: Mutex<Option<CpuSample>>,
+    /// The count of the session's restarts for which the `preStart` hook is over and the entrypoint has started.
+    pub(super) started_for: watch::Sender<Option<u64>>,
     token: String,
     requested_at: SystemTime,
     record: Mutex<Record>,
@@ -80,6 +85,7 @@ impl ManagedSandbox {
             deleted: CancellationToken::new(),
             gone: CancellationToken::new(),
             cpu_sample: Mutex::default(),
+            started_for: watch::Sender::default(),
             token: Uuid::new_v4().simple().to_string(),
             requested_at: now,
             record: Mutex::new(record),
@@ -165,7 +171,31 @@ impl ManagedSandbox {
                 if summary.status == Status::Dead { SandboxState::Failed } else { SandboxState::Terminated };
             self.finish(state, "session_ended", summary.ended_by.as_deref().unwrap_or_default().into());
         }
-        self.status.borrow().clone()
+        let mut status = self.status.borrow().clone();
+        if status.state == SandboxState::Running && self.startup.hooks.has_pre_start() && !self.has_started()
+        {
+            status.state = SandboxState::Pending;
+        }
+        status
+    }
+
+    /// False from a fork, a rollback or a reset until its processes have started again.
+    fn has_started(&self) -> bool {
+        *self.started_for.borrow() == self.session().map(Session::restarts)
+    }
+
+    /// A pause would keep the entrypoint from starting, and so end the sandbox.
+    async fn pause_once_started(&self, session: &Session) -> Result<(), Error> {
+        let mut started_for = self.started_for.subscribe();
+        let started = started_for.wait_for(|count| *count == Some(session.restarts()));
+        if timeout(START_WAIT, started).await.is_ok() {
+            session.pause().await?;
+            if self.has_started() {
+                return Ok(());
+            }
+            session.resume().await?;
+        }
+        Err(Error::Busy("the sandbox is starting".into()))
     }
 
     pub(super) async fn started(&self) {
@@ -213,6 +243,12 @@ impl ManagedSandbox {
         }
     }
 
+    /// Why it did not start, if it did not.
+    pub fn start_failure(&self) -> Option<String> {
+        let status = self.status();
+        status.message.filter(|_| status.reason.as_deref() == Some(START_FAILED))
+    }
+
     /// Where its endpoints work. It must be running.
     pub fn scope(&self) -> Result<Scope, Error> {
         self.require(SandboxState::Running).map(|(scope, _)| scope.clone())
@@ -247,7 +283,7 @@ impl ManagedSandbox {
             let _changing = self.changing.lock().await;
             let (_, session) = self.require(from)?;
             if paused {
-                session.pause().await?
+                self.pause_once_started(session).await?
             } else {
                 session.resume().await?
             }

@@ -87,6 +87,7 @@ async fn expiry(sandbox: &ManagedSandbox) {
 async fn until_removed(sandbox: &Arc<ManagedSandbox>, source: Source) {
     let is_recorded = matches!(source, Source::Retained(_));
     if let Err(error) = Box::pin(create_after_pull(sandbox, source)).await {
+        tracing::warn!(id = %sandbox.id, %error, "a sandbox did not start");
         sandbox.finish(SandboxState::Failed, START_FAILED, error.to_string());
         let _retained = RETAINED_SESSIONS.charge(1);
         return sleep(sandbox.services.settings.get().retain.0).await;
@@ -129,7 +130,7 @@ async fn run_processes(sandbox: &ManagedSandbox, scope: &Scope, session: &Sessio
         let restarts = session.restarts();
         let mut entrypoint = None;
         let end = tokio::select! {
-            end = run_once(sandbox, scope, &mut entrypoint) => Some(end),
+            end = run_once(sandbox, scope, restarts, &mut entrypoint) => Some(end),
             () = session.restarted_since(restarts) => None,
         };
         // This waits behind a rollback that may have killed the processes.
@@ -152,12 +153,14 @@ async fn run_processes(sandbox: &ManagedSandbox, scope: &Scope, session: &Sessio
 async fn run_once(
     sandbox: &ManagedSandbox,
     scope: &Scope,
+    restarts: u64,
     entrypoint: &mut Option<Arc<Command>>,
 ) -> (SandboxState, &'static str, String) {
     *entrypoint = match start(sandbox, scope).await {
         Ok(started) => started,
         Err(error) => return (SandboxState::Failed, START_FAILED, error.to_string()),
     };
+    sandbox.started_for.send_replace(Some(restarts));
     sandbox.transition(SandboxState::Pending, SandboxState::Running);
     let exit = async {
         let Some(command) = entrypoint else { return pending().await };

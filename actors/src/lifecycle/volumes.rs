@@ -21,6 +21,8 @@ use crate::error::Error;
 const MAX_NAME_BYTES: usize = 253;
 /// An image may run as any user. The state directory keeps the host's users out.
 const DIRECTORY_MODE: u32 = 0o777;
+/// Beside the volumes, it has an empty file for each that goes with its last sandbox. No claim has this name.
+const TEMPORARY: &str = ".temporary";
 
 /// The named volumes in use, by their directories. It is locked while one is made or removed, so only on
 /// blocking threads.
@@ -94,6 +96,11 @@ impl Volumes {
                     return Err(io::Error::other("it does not exist, and createIfNotExists is false"));
                 }
                 let is_temporary = is_new && named.delete_on_sandbox_termination == Some(true);
+                if is_temporary {
+                    let marker = marker_of(directory);
+                    marker.parent().map(fs::create_dir_all).transpose()?;
+                    fs::write(marker, "")?;
+                }
                 Arc::new(Claim { volumes: self.clone(), directory: directory.into(), is_temporary })
             }
         };
@@ -106,6 +113,24 @@ impl Volumes {
             fs::set_permissions(fd_path(&made), Permissions::from_mode(DIRECTORY_MODE))?;
         }
         Ok(claim)
+    }
+}
+
+fn marker_of(volume: &Path) -> PathBuf {
+    volume.with_file_name(TEMPORARY).join(volume.file_name().unwrap_or_default())
+}
+
+/// Removes a temporary volume. This blocks.
+fn remove(volume: &Path) {
+    if let Err(error) = execd_layers::remove_tree(volume).and_then(|()| fs::remove_file(marker_of(volume))) {
+        tracing::warn!(%error, ?volume, "a volume stays until the next start");
+    }
+}
+
+/// Removes the temporary volumes that an earlier daemon's sandboxes left in `directory`. This blocks.
+pub fn remove_temporary(directory: &Path) {
+    for marker in fs::read_dir(directory.join(TEMPORARY)).into_iter().flatten().flatten() {
+        remove(&directory.join(marker.file_name()));
     }
 }
 
@@ -158,8 +183,8 @@ impl Drop for Claim {
                 return;
             }
             in_use.remove(&directory);
-            if is_temporary && let Err(error) = execd_layers::remove_tree(&directory) {
-                tracing::warn!(%error, ?directory, "a volume stays");
+            if is_temporary {
+                remove(&directory);
             }
         });
     }

@@ -10,7 +10,7 @@ impl Session {
         self.0.paused.load(SeqCst) && self.0.summary.borrow().status == Status::Active
     }
 
-    pub(crate) fn check_not_paused(&self) -> Result<(), Error> {
+    pub fn check_not_paused(&self) -> Result<(), Error> {
         if self.is_paused() {
             Err(Error::Busy("the sandbox is paused; resume it first".into()))
         } else {

@@ -76,9 +76,11 @@ impl FileOps {
         Ok(ModeAndOwner { uid: users.id(owner.as_deref())?, gid: groups.id(group.as_deref())?, mode: *mode })
     }
 
-    /// What a session creates is its own, whichever owner the request names.
+    /// What a session creates is its own, whichever owner the request names. One on an image has other users,
+    /// unless its user namespace maps only its own id.
     pub(crate) fn change_for_new(&self, permissions: &Permissions) -> Result<ModeAndOwner> {
-        match self.confinement() {
+        let sandbox = self.confinement().map(|confinement| &confinement.sandbox);
+        match sandbox.filter(|sandbox| !sandbox.has_own_accounts || sandbox.identity.mapped) {
             Some(_) => Ok(ModeAndOwner { mode: permissions.mode, ..ModeAndOwner::default() }),
             None => self.change(permissions),
         }

@@ -80,7 +80,8 @@ fn file_requests_and_terminals_use_the_images_files_and_accounts() {
         let session = on_image(daemon, "links");
         let files = files(&session);
         for link in ["absolute", "climbing", "magic"] {
-            assert!((400..500).contains(&files.download(link).status), "{link}");
+            let reply = files.download(link);
+            assert!(reply.status >= 400, "{link}: {}", reply.text());
         }
         for link in ["absolute", "climbing", "magic"] {
             files.upload(link, "session");

@@ -107,7 +107,9 @@ fn a_pause_stops_the_processes_and_all_work() {
         assert_eq!(sandbox.status()["state"], "Paused");
         sandbox.manage("POST", "/pause", json!({})).assert_error(409, "SESSION_BUSY", "Paused");
         sandbox.get("/ping").assert_error(409, "SESSION_BUSY", "Paused");
-        assert_eq!(daemon.get(&format!("{}/proxy/80/", sandbox.url)).status, 409);
+        for prefix in [&sandbox.url, &sandbox.session] {
+            assert_eq!(daemon.get(&format!("{prefix}/proxy/80/")).status, 409);
+        }
         let branching = ["checkpoints", "fork", "reset"].map(|route| (route, json!({})));
         for (route, body) in branching.into_iter().chain([("run", json!({ "code": "true" }))]) {
             let reply = daemon.post(&format!("{}/{route}", sandbox.session), body);
@@ -191,4 +193,44 @@ fn after_a_restart_a_sandbox_is_terminated_and_its_files_can_start_another() {
     daemon.delete(&sandbox.url).json(204);
     assert_eq!(daemon.get(&sandbox.session).status, 404);
     assert_eq!(create(&daemon, json!({ "snapshotId": snapshot["id"] })).ok("cat /file"), "kept\n");
+}
+
+#[test]
+fn a_pause_straight_after_a_fork_or_a_reset_does_not_end_the_sandbox() {
+    let daemon = start(Daemon::builder());
+    let sandbox = create(&daemon, json!({ "entrypoint": ["sleep", "600"] }));
+    for _ in 0..10 {
+        let forks = daemon.post(&format!("{}/fork", sandbox.session), json!({})).json(201);
+        let fork = Sandbox::with_id(&daemon, forks["sessions"][0]["session_id"].as_str().unwrap());
+        for _ in 0..2 {
+            fork.manage("POST", "/pause", json!({})).json(202);
+            fork.manage("POST", "/resume", json!({})).json(202);
+            fork.ok("ps -o args | grep ^sleep");
+            daemon.post(&format!("{}/reset", fork.session), json!({})).json(200);
+        }
+        daemon.delete(&fork.url).json(204);
+    }
+}
+
+#[test]
+fn a_sandbox_from_a_snapshot_has_its_variables_and_needs_an_image() {
+    let daemon = start(Daemon::builder());
+    let sandbox = create(&daemon, json!({ "env": { "A": "b", "EXECD_LINE_ENDINGS": "strip" } }));
+    let snapshot = sandbox.manage("POST", "/snapshots", json!({})).json(202);
+    assert_eq!(create(&daemon, json!({ "snapshotId": snapshot["id"] })).ok("echo $A"), "b");
+
+    let on_host = daemon.session("").0.post("/snapshots", json!({})).json(201);
+    let refused = try_create(&daemon, json!({ "snapshotId": on_host["snapshot_id"] }));
+    refused.assert_error(400, "INVALID_REQUEST_BODY", "the host's root");
+}
+
+#[test]
+fn without_a_token_a_page_from_a_sandbox_does_not_get_the_daemons_origin() {
+    for token in ["", "token"] {
+        let daemon = start(Daemon::builder().env("EXECD_ACCESS_TOKEN", token));
+        let sandbox = create(&daemon, json!({ "entrypoint": ["httpd", "-f", "-h", "/etc"] }));
+        let page = || daemon.get(&format!("{}/proxy/80/group", sandbox.url));
+        eventually("it serves", || page().status == 200);
+        assert_eq!(page().headers.contains_key("content-security-policy"), token.is_empty());
+    }
 }

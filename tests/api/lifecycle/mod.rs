@@ -8,15 +8,13 @@ mod volumes;
 
 use serde_json::{Value, json};
 
-use crate::support::{Builder, Daemon, Reply, Transcript, eventually};
+use crate::support::{Builder, Daemon, Reply, Transcript, eventually, test_image};
 
 const IMAGE: &str = "busybox";
 
 fn start(builder: Builder) -> Daemon {
     let daemon = builder.start();
-    let archive =
-        std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/target/test-images/busybox.tar")).unwrap();
-    daemon.request("POST", &format!("/v1/images/load?uri={IMAGE}"), &[], &archive).json(200);
+    daemon.load(IMAGE, &std::fs::read(test_image("busybox.tar")).unwrap());
     daemon
 }
 

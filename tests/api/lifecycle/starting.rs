@@ -123,7 +123,11 @@ fn a_slow_start_is_pending_until_it_ends() {
     sandbox.get("/ping").assert_error(409, "SESSION_BUSY", "Pending");
     std::fs::write(directory.join("go"), "").unwrap();
     sandbox.wait_for("Running");
-    sandbox.ok("true");
+    sandbox.ok("rm /in/go");
+    daemon.post(&format!("{}/reset", sandbox.session), json!({})).json(200);
+    sandbox.manage("POST", "/pause", json!({})).assert_error(409, "SESSION_BUSY", "Pending");
+    std::fs::write(directory.join("go"), "").unwrap();
+    sandbox.wait_for("Running");
 
     let registry = TcpListener::bind("127.0.0.1:0").unwrap();
     let image = json!({ "image": { "uri": format!("{}/slow:1", registry.local_addr().unwrap()) } });
@@ -138,5 +142,6 @@ fn a_slow_start_is_pending_until_it_ends() {
         }
     });
     assert!(failing.wait_for("Failed")["message"].as_str().unwrap().contains("slow"));
+    failing.get("/ping").assert_error(403, "FORBIDDEN", "slow");
     daemon.delete(&failing.url).json(204);
 }

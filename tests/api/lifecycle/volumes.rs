@@ -64,7 +64,7 @@ fn a_named_volume_is_shared_and_outlives_its_sandboxes() {
 
 #[test]
 fn a_temporary_volume_goes_with_its_last_sandbox() {
-    let daemon = start(Daemon::builder());
+    let mut daemon = start(Daemon::builder());
     let claim = |name| with(json!({ "pvc": { "claimName": name, "deleteOnSandboxTermination": true } }));
     let lasting = create(&daemon, with(json!({ "pvc": { "claimName": "lasting" } })));
     daemon.delete(&lasting.url).json(204);
@@ -76,5 +76,9 @@ fn a_temporary_volume_goes_with_its_last_sandbox() {
     second.ok("test -e /data/file");
     daemon.delete(&second.url).json(204);
     eventually("it is removed", || !daemon.path("state/volumes/brief").exists());
-    assert!(daemon.path("state/volumes/lasting").exists());
+
+    create(&daemon, claim("brief"));
+    daemon.signal(rustix::process::Signal::KILL);
+    let daemon = daemon.builder.clone().start();
+    assert!(daemon.path("state/volumes/lasting").exists() && !daemon.path("state/volumes/brief").exists());
 }
