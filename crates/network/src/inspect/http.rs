@@ -6,6 +6,7 @@
 use super::{Host, Step, TLS_START, UNREADABLE};
 
 const MAX_LINE_BYTES: usize = 64 << 10;
+/// A first word that is longer passes for a method only if it has none but a token's characters.
 const MAX_METHOD_BYTES: usize = 32;
 
 #[derive(Default)]
@@ -100,8 +101,9 @@ impl Requests {
         let mut words = line.split_ascii_whitespace();
         let Some(method) = words.next() else { return Some(Step::Continue) };
         let target = words.next().unwrap_or_default();
-        let is_version = |word: &str| word.get(..6).is_some_and(|start| start.eq_ignore_ascii_case("HTTP/1"));
-        if !words.any(is_version) {
+        let is_version = |word: &str| word.get(..5).is_some_and(|start| start.eq_ignore_ascii_case("HTTP/"));
+        let is_http2 = (method, target) == ("PRI", "*");
+        if is_http2 || !words.any(is_version) {
             return Some(Step::End(None));
         }
         if line.contains('\r') {
@@ -138,5 +140,7 @@ impl Requests {
 /// Whether `start` can be the beginning of a request line, which is a method and then a space.
 fn may_start_request(start: &[u8]) -> bool {
     let method = start.trim_ascii_start().split(u8::is_ascii_whitespace).next().unwrap_or_default();
-    method.len() <= MAX_METHOD_BYTES && method.iter().all(u8::is_ascii_graphic)
+    let is_token = |byte: &u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte);
+    method.iter().all(u8::is_ascii_graphic)
+        && (method.len() <= MAX_METHOD_BYTES || method.iter().all(is_token))
 }

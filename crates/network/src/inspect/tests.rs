@@ -54,6 +54,15 @@ fn every_request_is_read_and_no_body_is() {
 }
 
 #[test]
+fn an_odd_method_or_version_hides_no_host() {
+    let long_method = format!("{} / HTTP/1.1", "X".repeat(40));
+    for line in ["GET / HTTP/01.1", "GET / HTTP/0.9", "GET / HTTP/2.0", &long_method] {
+        let stream = format!("{line}\r\nHost: a.test\r\n\r\nGET / HTTP/1.1\r\nHost: b.test\r\n\r\n");
+        assert_eq!(findings(stream.as_bytes()), ["a.test", "b.test"], "{line}");
+    }
+}
+
+#[test]
 fn an_ambiguous_request_is_unreadable() {
     let long = format!("Cookie: {}", "x".repeat(70_000));
     for headers in [
@@ -78,7 +87,7 @@ fn an_ambiguous_request_is_unreadable() {
 #[test]
 fn other_protocols_are_left_alone() {
     let streams: [&[u8]; 5] =
-        [b"SSH-2.0-OpenSSH_9.2\r\n", b"GET key\r\n", b"PRI * HTTP/2.0\r\n", b"\0\0\0\x08", &[b'x'; 40]];
+        [b"SSH-2.0-OpenSSH_9.2\r\n", b"GET key\r\n", b"PRI * HTTP/2.0\r\n", b"\0\0\0\x08", &[b'{'; 40]];
     for mut stream in streams {
         let mut inspector = Inspector::default();
         assert_eq!(inspector.next_finding(&mut stream), None);
