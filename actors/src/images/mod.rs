@@ -198,11 +198,8 @@ impl Images {
         let name = given.or(stored_name).map(|reference| reference.to_string());
         let slot = IMAGE_TRANSFERS.try_reserve(1)?;
         let timer = Timer::start_transfer("save");
-        let prepare = move || {
-            let export = store.export(&image)?;
-            Ok(Archive { export, name, timer, _image: image, _slot: slot })
-        };
-        spawn_blocking(prepare).await?
+        let export = store.export(image.clone()).await?;
+        Ok(Archive { export, name, timer, _image: image, _slot: slot })
     }
 
     pub fn list(&self) -> Result<Vec<Listed>, Error> {

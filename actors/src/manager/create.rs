@@ -25,7 +25,7 @@ use crate::pool::{
     self, Checkpoint, Claimed, Factory, ImagePlan, ReadySandbox, SandboxKey, SessionPlan, SnapshotPlan,
     Stage, image_config, sandbox_config,
 };
-use crate::session::{Cause, Session, Shared};
+use crate::session::{Cause, Purpose, Session, Shared};
 use crate::spec::{self, EnvSpec, RequestError, SessionImage, SessionSpec, caches};
 use crate::store::{DiskReserve, Manifest};
 
@@ -124,7 +124,7 @@ impl Sessions {
             let mut plan = sessions.plan(&spec, &[]).map_err(refuse_override)?;
             let checkpoint = match known {
                 Some(checkpoint) => checkpoint,
-                None => parent.capture(false).await?,
+                None => parent.capture(Purpose::Fork).await?,
             };
             // The parent may have made the account that the fork is to have.
             if let Some(root) = spec.root_index().filter(|_| spec.uid.is_some()) {

@@ -49,7 +49,10 @@ impl Sessions {
 
     /// Sessions that began from it go on.
     pub async fn delete_snapshot(&self, id_or_name: &str) -> Result<(), Error> {
-        let id = self.find_snapshot(id_or_name)?.snapshot().map(|snapshot| snapshot.description.id);
+        let listed =
+            self.find_snapshot(id_or_name).ok().and_then(|image| Some(image.snapshot()?.description.id));
+        // One that is damaged is not listed, but the log gives its id.
+        let id = listed.or_else(|| id_or_name.parse().ok());
         let missing = || Error::NoSnapshot(id_or_name.into());
         let (store, id) = self.shared.store().zip(id).ok_or_else(missing)?;
         if !spawn_blocking(move || store.images.remove_snapshot(id)).await?? {

@@ -45,6 +45,7 @@ pub struct ImageUser {
     pub gid: u32,
     pub groups: Vec<u32>,
     pub home: PathBuf,
+    pub has_account: bool,
 }
 
 /// The variables may hold secrets.
@@ -87,7 +88,7 @@ impl ImagePlan {
         let user = ImageUser::resolve(accounts, &config.user, spec.uid, spec.gid).map_err(Error::Invalid)?;
 
         let mut new_directories = Vec::new();
-        if user.uid != 0 && accounts.user(user.uid).is_none() {
+        if user.uid != 0 && !user.has_account {
             new_directories.push(NewDirectory { path: user.home.clone(), is_owned: true });
         }
         if !contents.has_directory {
@@ -193,7 +194,7 @@ impl ImageUser {
             None if uid != 0 => format!("/home/{uid}").into(),
             _ => "/".into(),
         };
-        Ok(Self { uid, gid: gid.unwrap_or(login_gid), groups, home })
+        Ok(Self { uid, gid: gid.unwrap_or(login_gid), groups, home, has_account: account.is_some() })
     }
 }
 
@@ -223,7 +224,7 @@ mod tests {
         let passwd = b"root:x:0:0::/root:/bin/sh\napp:x:1000:100::/home/app:/bin/sh\n";
         let accounts = Accounts::parse(passwd, b"users:x:100:\nwheel:x:10:app\n");
         let resolve = |named, uid, gid| {
-            let ImageUser { uid, gid, groups, home } = ImageUser::resolve(&accounts, named, uid, gid)?;
+            let ImageUser { uid, gid, groups, home, .. } = ImageUser::resolve(&accounts, named, uid, gid)?;
             Ok::<_, String>(format!("{uid} {gid} {groups:?} {}", home.display()))
         };
         for (named, uid, gid, expected) in [

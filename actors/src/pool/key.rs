@@ -47,7 +47,7 @@ pub fn sandbox_config(
 
 /// The same, for a sandbox on an image.
 pub fn image_config(settings: &Settings, user: ImageUser, mode: UidMode, limits: Limits) -> SandboxConfig {
-    let ImageUser { uid, gid, groups, home } = user;
+    let ImageUser { uid, gid, groups, home, .. } = user;
     let identity = Identity { uid, gid, mapped: mode == UidMode::Userns };
     SandboxConfig { groups, ..config_on(Root::Image, identity, Some(home), settings, limits) }
 }

@@ -1,5 +1,6 @@
 //! What a snapshot decides about a session beyond its root: its other overlays and its shell's state.
 
+use std::collections::HashSet;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -30,7 +31,11 @@ impl SnapshotPlan {
         let directories = spec.mounts.iter().map(|mount| {
             image.snapshot().filter(|_| mount.is_from_snapshot)?.directories_at(&mount.path).map(Into::into)
         });
-        let given = spec.env.variables.keys().cloned().collect();
+        // Without an image, the snapshot's own `ENV` is among the session's variables.
+        let own: HashSet<_> = image.config().env.iter().filter_map(|entry| entry.split_once('=')).collect();
+        let given =
+            spec.env.variables.iter().filter(|(name, value)| !own.contains(&(name.as_str(), value.as_str())));
+        let given = given.map(|(name, _)| name.clone()).collect();
         Ok(Some(Self { id: image.id().into(), directories: directories.collect(), given }))
     }
 

@@ -26,14 +26,25 @@ const RESET_TIMEOUT: Duration = Duration::from_secs(2);
 /// A saved state up to this size is ordinary, and is not what has used up `SHELL_STATE`.
 const SMALL_STATE_BYTES: usize = 16 << 10;
 
+/// Why a checkpoint is taken.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    /// It is listed among the session's.
+    Checkpoint,
+    /// It lasts only as long as the forks need it.
+    Fork,
+    /// It outlasts the session, so its copies count against the daemon's total, not the session's cap.
+    Snapshot,
+}
+
 impl Session {
     pub async fn checkpoint(&self) -> Result<Arc<Checkpoint>, Error> {
         let session = self.clone();
-        self.run_operation("checkpoint", async move { session.capture(true).await }).await
+        self.run_operation("checkpoint", async move { session.capture(Purpose::Checkpoint).await }).await
     }
 
-    /// Takes a checkpoint. Unless it is `listed` among the session's, it lasts only as long as its forks need it.
-    pub(crate) async fn capture(&self, listed: bool) -> Result<Arc<Checkpoint>, Error> {
+    pub(crate) async fn capture(&self, purpose: Purpose) -> Result<Arc<Checkpoint>, Error> {
+        let listed = purpose == Purpose::Checkpoint;
         self.0.shared.check_room()?;
         let mut admission = self.exclude(Work::Exclusive).await?;
         let limit = self.0.shared.settings.get().max_checkpoints;
@@ -67,7 +78,7 @@ impl Session {
         if let Some(shell) = admission.shell() {
             shell.step_out().await;
         }
-        let kept = match self.take_snapshots(&mut admission, &sandbox, ready).await {
+        let kept = match self.take_snapshots(&mut admission, &sandbox, ready, purpose).await {
             Ok(snapshots) => keep(snapshots).await,
             Err(error) => Err(error),
         };
@@ -89,6 +100,7 @@ impl Session {
         admission: &mut Admission,
         sandbox: &Arc<Sandbox>,
         mut snapshots: Vec<Option<LayerSnapshot>>,
+        purpose: Purpose,
     ) -> Result<Vec<Option<LayerSnapshot>>, Error> {
         let indices = self.overlays(None)?;
         let is_in_use = pause_and_list_users(admission, sandbox, &indices).await?;
@@ -101,7 +113,7 @@ impl Session {
                 snapshots[index] = self.rotate_upper(admission, sandbox, index).await?;
             }
             if snapshots[index].is_none() {
-                snapshots[index] = Some(self.copy(admission.layer(index)?).await?);
+                snapshots[index] = Some(self.copy(admission.layer(index)?, purpose).await?);
             }
         }
         Ok(snapshots)
@@ -153,7 +165,10 @@ impl Session {
         Ok(remounted.map(|_| None)?)
     }
 
-    async fn copy(&self, layer: Layer) -> Result<LayerSnapshot, Error> {
+    async fn copy(&self, layer: Layer, purpose: Purpose) -> Result<LayerSnapshot, Error> {
+        if purpose == Purpose::Snapshot {
+            return block_in_place(|| self.copy_for_snapshot(&layer));
+        }
         let room = self.meter().max_bytes().saturating_sub(self.meter().scan().await);
         let host = &self.0.shared.host;
         let budget = SnapshotSpace { layer_store: &self.store()?.layer_store, room };

@@ -53,6 +53,7 @@ use uuid::Uuid;
 
 pub use self::admission::Admission;
 use self::admission::Work;
+pub(crate) use self::branch::Purpose;
 pub use self::commit::CommitRequest;
 pub use self::diff::DiffFormat;
 pub use self::ending::Cause;

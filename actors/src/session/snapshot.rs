@@ -12,10 +12,11 @@ use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
 use super::admission::Work;
-use super::{Session, Status};
+use super::{Purpose, Session, Status};
 use crate::error::Error;
-use crate::pool::Checkpoint;
-use crate::spec::MountSpec;
+use crate::pool::{Checkpoint, ImagePlan};
+use crate::spec::{MountSpec, SessionSpec};
+use crate::store::Store;
 
 /// An overlay that would have more lower layers than this is copied into one.
 const MAX_SHARED_LAYERS: usize = 16;
@@ -38,7 +39,7 @@ impl Session {
         self.0.shared.check_room()?;
         let checkpoint = match checkpoint {
             Some(id) => self.find_checkpoint(&id).await?,
-            None if self.summary().status == Status::Active => self.capture(false).await?,
+            None if self.summary().status == Status::Active => self.capture(Purpose::Snapshot).await?,
             None => self.capture_ended().await?,
         };
         let on_host = checkpoint.layer_snapshots.iter().zip(0..).filter(|(_, index)| !spec.is_stored(*index));
@@ -59,6 +60,13 @@ impl Session {
         shared.settings.get().upper_total_max_bytes.ceiling().saturating_sub(used)
     }
 
+    /// This blocks.
+    pub(super) fn copy_for_snapshot(&self, layer: &Layer) -> Result<LayerSnapshot, Error> {
+        let protected = self.0.shared.host.protected(&layer.origin.workspace);
+        let space = SnapshotSpace { layer_store: &self.store()?.layer_store, room: self.room_left() };
+        layer.snapshot_by_copy(&protected, space).map_err(explain_total)
+    }
+
     /// The layers of a session whose sandbox and shell are gone. A commit may still change its upper
     /// layers, so they are copied.
     async fn capture_ended(&self) -> Result<Arc<Checkpoint>, Error> {
@@ -76,11 +84,7 @@ impl Session {
             let store = session.store()?;
             let capture = |layer: Layer| match layer.snapshot_if_unchanged(&store.layer_store)? {
                 Some(unchanged) => Ok(unchanged),
-                None => {
-                    let protected = session.0.shared.host.protected(&layer.origin.workspace);
-                    let space = SnapshotSpace { layer_store: &store.layer_store, room: session.room_left() };
-                    layer.snapshot_by_copy(&protected, space).map_err(explain_total)
-                }
+                None => session.copy_for_snapshot(&layer),
             };
             let layer_snapshots = layers
                 .into_iter()
@@ -123,10 +127,10 @@ impl Session {
         let PortableState { exported, statements } =
             checkpoint.saved_state.as_ref().map(SavedState::to_portable).unwrap_or_default();
         let given = spec.env.variables.iter().map(|(name, value)| (name.clone(), Some(value.clone())));
-        let user = spec.image.as_ref().and(spec.uid).map(|uid| match spec.gid {
-            Some(gid) => format!("{uid}:{gid}"),
-            None => uid.to_string(),
-        });
+        let user = parent.as_ref().filter(|_| spec.image.is_some()).zip(spec.uid);
+        let user = user.map(|(image, uid)| user_of(&*self.store()?, spec, image, &root, uid)).transpose()?;
+        // A copy of a host's directory already lacks them.
+        let hide = spec.hide.iter().filter(|path| parent.is_some() && path.parent().is_some());
         let description = Description {
             id: Uuid::new_v4(),
             name,
@@ -134,6 +138,7 @@ impl Session {
             created_at: SystemTime::now(),
             image: spec.image.as_ref().map(|image| image.uri.clone()),
             overlays: facts,
+            hide: hide.map(|path| path.components().collect()).collect(),
         };
         let variables = given.chain(exported).collect();
         let room = self.room_left();
@@ -157,6 +162,21 @@ impl Session {
         let space = SnapshotSpace { layer_store: &self.store()?.layer_store, room: self.room_left() };
         Ok(vec![layers.copy_whole(&protected, space).map_err(explain_total)?])
     }
+}
+
+/// The `USER` that gives new sessions the ids which this one got for its `uid`. `root` are its own layers.
+fn user_of(
+    store: &Store,
+    spec: &SessionSpec,
+    image: &Arc<Image>,
+    root: &[Arc<LowerLayer>],
+    uid: u32,
+) -> Result<String, Error> {
+    let own_layers: Vec<_> = root.iter().map(|layer| layer.files()).collect();
+    let (_, user) = ImagePlan::new(store, spec, image, &own_layers)?;
+    // A group in `USER` would cost an account its other groups, and without one an unknown uid gets group 0.
+    let needs_group = spec.gid.is_some() || !user.has_account;
+    Ok(if needs_group { format!("{uid}:{}", user.gid) } else { uid.to_string() })
 }
 
 fn explain_total(error: LayerError) -> Error {

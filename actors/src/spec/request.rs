@@ -71,7 +71,9 @@ fn check(request: &CreateRequest) -> Result<(), RequestError> {
         return Err(RequestError::Invalid("a session starts from `image` or `snapshot_id`, not both".into()));
     }
     if mounts == 0 && request.image.is_none() && request.snapshot_id.is_none() {
-        return Err(RequestError::Invalid("`workspace` or `overlays` is required".into()));
+        return Err(RequestError::Invalid(
+            "`workspace` or `overlays` is required, unless `image` or `snapshot_id` is given".into(),
+        ));
     }
     let binds = request.binds.iter().flatten().count() + request.extra_writable.iter().flatten().count();
     let keys = request.env_passthrough.iter().flat_map(|env| env.keys.iter().flatten()).count();

@@ -34,6 +34,9 @@ impl SessionSpec {
     pub(crate) fn start_from(&mut self, image: &Arc<Image>) {
         let Some(description) = image.snapshot().map(|snapshot| &snapshot.description) else { return };
         self.snapshot = Some(SessionImage::resolved(description.id.to_string(), image.clone()));
+        self.hide.extend(description.hide.iter().cloned());
+        self.hide.sort();
+        self.hide.dedup();
         for OverlayFacts { path, map_owner } in description.overlays.iter().cloned() {
             if self.mounts.iter().all(|mount| mount.path != path) {
                 // The first mount is the workspace, so the image stays last.

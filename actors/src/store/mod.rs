@@ -27,6 +27,7 @@ use crate::spec::SessionSpec;
 const FORMAT_VERSION: &str = "1";
 /// Present once nothing writes to a session's layers and all of them is on disk.
 const FLUSHED: &str = "flushed";
+const NOT_FLUSHED: &str = "the host went down before they were flushed to disk";
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -137,7 +138,8 @@ impl Store {
         for id in self.ids()? {
             match self.load(id, default_retention) {
                 Ok(Some(stored)) => {
-                    all_read &= stored.damage.is_none();
+                    // One that was not flushed will never be served, so it needs no layer.
+                    all_read &= stored.damage.as_deref().is_none_or(|cause| cause == NOT_FLUSHED);
                     sessions.push(stored);
                 }
                 Ok(None) => {
@@ -184,7 +186,7 @@ impl Store {
         });
         let (layers, damage) = match layers.collect::<io::Result<Vec<_>>>() {
             _ if !manifest.is_of_this_boot() && !path.join(FLUSHED).exists() => {
-                (Vec::new(), Some("the host went down before they were flushed to disk".into()))
+                (Vec::new(), Some(NOT_FLUSHED.into()))
             }
             _ if !has_image => {
                 (Vec::new(), Some("the image or snapshot under them is missing from the store".into()))

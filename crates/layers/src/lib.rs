@@ -36,6 +36,7 @@ mod git_index;
 mod inspector;
 mod layer;
 mod ledger;
+mod link_stage;
 mod lookup;
 mod lost;
 mod lower;

@@ -1,27 +1,24 @@
 //! Merges several layers into one by copying. It makes no hard link to the originals, since a session
 //! would see the link count.
 
-use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
 
 use execd_sys::IoContext;
 use execd_sys::fs::{Time, set_times};
 use execd_sys::process::SubordinateIds;
-use rustix::fs::{AtFlags, FileType, Mode, linkat, mkdirat, mknodat};
+use rustix::fs::{FileType, Mode, mkdirat, mknodat};
 
 use crate::copy::copy;
 use crate::directory::{Directory, Need};
 use crate::error::LayerError;
 use crate::frame::{Frame, Leaf};
+use crate::link_stage::LinkStage;
 use crate::markers::Markers;
 use crate::overlay::UPPER;
 use crate::tree;
 use crate::walk::{Visit, Walk};
-
-/// A directory with one name for each file that has hard links. It is removed once the copy is done.
-const LINKS: &str = "links";
 
 /// Fills the empty `upper` in `layer_dir` with all that `walk` reports, which may take up `room` bytes.
 pub fn squash(walk: Walk, markers: Markers, layer_dir: &Path, room: u64) -> Result<(), LayerError> {
@@ -30,12 +27,11 @@ pub fn squash(walk: Walk, markers: Markers, layer_dir: &Path, room: u64) -> Resu
 
 fn copy_all(mut walk: Walk, markers: Markers, layer_dir: &Path, room: u64) -> Result<(), LayerError> {
     let layer_dir = Directory::open(layer_dir, Need::Write)?;
-    mkdirat(&layer_dir, LINKS, Mode::RWXU).map_err(io::Error::from)?;
-    let links = layer_dir.existing_child(LINKS.as_ref(), Need::Write)?;
-    let mut copier = Copier { markers, links, linked: HashMap::new(), bytes: 0, stack: vec![layer_dir] };
+    let links = LinkStage::create(&layer_dir)?;
+    let mut copier = Copier { markers, links, bytes: 0, stack: vec![layer_dir] };
     while let Some(visit) = walk.next()? {
         copier.bytes += match &visit {
-            Visit::Leaf(leaf) if leaf.link_key().is_none_or(|key| !copier.linked.contains_key(&key)) => {
+            Visit::Leaf(leaf) if leaf.link_key().is_none_or(|key| !copier.links.has(key)) => {
                 tree::weight(leaf.meta.allocated)
             }
             Visit::Enter => tree::weight(walk.frame().meta.allocated),
@@ -47,13 +43,12 @@ fn copy_all(mut walk: Walk, markers: Markers, layer_dir: &Path, room: u64) -> Re
         }
         copier.take(&walk, visit).context(format_args!("copy {:?}", Path::new(".").join(walk.path())))?;
     }
-    Ok(tree::remove(&copier.stack[0], LINKS.as_ref())?)
+    Ok(copier.links.remove(&copier.stack[0])?)
 }
 
 struct Copier {
     markers: Markers,
-    links: Directory,
-    linked: HashMap<(usize, u64), OsString>,
+    links: LinkStage<(usize, u64)>,
     bytes: u64,
     stack: Vec<Directory>,
 }
@@ -108,12 +103,7 @@ impl Copier {
             }
             return Ok(());
         };
-        if !self.linked.contains_key(&key) {
-            let name = OsString::from(self.linked.len().to_string());
-            copy(leaf, &self.links, &name)?;
-            self.linked.insert(key, name);
-        }
-        Ok(linkat(&self.links, &self.linked[&key], here, &leaf.name, AtFlags::empty())?)
+        self.links.link(key, here, &leaf.name, |to, name| copy(leaf, to, name).map(drop))
     }
 }
 

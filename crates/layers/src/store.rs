@@ -150,10 +150,19 @@ impl LowerLayer {
         self.store.path.join(&self.name)
     }
 
+    /// Counts `bytes` more while it is being filled, unless that takes the store past `ceiling`.
+    pub(super) fn grow(&mut self, bytes: u64, ceiling: u64) -> bool {
+        let add = |total: u64| total.checked_add(bytes).filter(|total| *total <= ceiling);
+        let fits = self.store.bytes.fetch_update(Relaxed, Relaxed, add).is_ok();
+        self.bytes += if fits { bytes } else { 0 };
+        fits
+    }
+
     /// Counts it as in use, with this size.
     pub(super) fn share(mut self, bytes: u64) -> Arc<Self> {
+        // The addition wraps too, so this also subtracts.
+        self.store.bytes.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
         self.bytes = bytes;
-        self.store.bytes.fetch_add(bytes, Relaxed);
         let layer = Arc::new(self);
         layer.store.in_use().insert(layer.name.clone(), Arc::downgrade(&layer));
         layer

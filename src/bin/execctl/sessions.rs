@@ -138,6 +138,7 @@ pub fn create(client: &Client, options: CreateOptions, json: bool) -> Result<()>
     let retained =
         |seconds| Persist::Retained { enabled: None, retain_seconds: Some(seconds), max_size_bytes: None };
     let has_files = options.image.is_some() || options.snapshot.is_some();
+    let snapshot_id = options.snapshot.map(|name| snapshots::completed(client, name));
     let path = match options.directory.or_else(|| (!has_files).then(|| ".".into())) {
         Some(directory) if options.mkdir => Some(absolute(&std::path::absolute(directory)?)?),
         Some(directory) => {
@@ -148,17 +149,17 @@ pub fn create(client: &Client, options: CreateOptions, json: bool) -> Result<()>
         None if options.mode.is_some() || options.mkdir || options.map_owner => {
             bail!("with --image or --snapshot, the options --mode, --mkdir and --map-owner need a directory")
         }
-        None if options.snapshot.is_some() && options.retain.is_some() => {
-            bail!("with --snapshot, --retain needs the directory to which it applies")
-        }
-        None => options.image.is_some().then(|| "/".into()),
+        None => match snapshot_id.as_ref().filter(|_| options.retain.is_some()) {
+            Some(snapshot) => Some(snapshots::first_path(client, snapshot)?),
+            None => options.image.is_some().then(|| "/".into()),
+        },
     };
     let mode = variant(options.mode)?;
     options.image.iter().try_for_each(|uri| supply::pull_if_missing(client, uri))?;
     let common = options.common;
     let (session, reply) = client.create(&CreateRequest {
         image: options.image.map(ImageRequest::Reference),
-        snapshot_id: options.snapshot.map(|name| snapshots::completed(client, name)),
+        snapshot_id,
         workspace: path.map(|path| MountRequest {
             path,
             mode,

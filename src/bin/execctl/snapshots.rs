@@ -9,7 +9,7 @@ use indicatif::HumanBytes;
 use serde_json::json;
 
 use crate::branches;
-use crate::client::{Client, Verbatim, complete};
+use crate::client::{Client, Verbatim, complete, encoded};
 use crate::show::{self, ago, plain, short_id};
 
 #[derive(Args)]
@@ -59,6 +59,21 @@ fn find(client: &Client, name: &str) -> Result<String> {
 pub fn completed(client: &Client, name: String) -> String {
     let may_be_id = name.len() >= 4 && name.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
     may_be_id.then(|| find(client, &name).ok()).flatten().unwrap_or(name)
+}
+
+/// Whether the daemon takes `source` for a snapshot.
+pub fn exists(client: &Client, source: &str) -> bool {
+    describe(client, source).is_ok()
+}
+
+fn describe(client: &Client, id_or_name: &str) -> Result<Snapshot> {
+    client.get(&paths::fill(paths::SNAPSHOT, &[&encoded(id_or_name).replace('+', "%20")]))
+}
+
+/// The path of the overlay that stands for its sessions' workspace.
+pub fn first_path(client: &Client, id_or_name: &str) -> Result<String> {
+    let snapshot = describe(client, id_or_name)?;
+    Ok(snapshot.paths.first().map_or_else(|| "/".into(), |path| path.to_string_lossy().into_owned()))
 }
 
 pub fn take(client: &Client, options: TakeOptions, json: bool) -> Result<()> {

@@ -7,10 +7,14 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use super::checkpoints::lower_layers;
+use crate::files::client::Files;
+use crate::support::images::TestImage;
 use crate::support::{Builder, Daemon, Fault, host};
 
 /// A disk image, since a state directory knows its workspaces by inode and time of birth.
 const FORMAT_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/state-format-1.ext4.gz");
+const FORMAT_1_IMAGES: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/state-format-1-images.ext4.gz");
 
 /// A daemon whose state lies on the image `disk`, which it alone sees at `/mnt`.
 fn on_disk(builder: Builder) -> Daemon {
@@ -33,6 +37,47 @@ fn a_state_directory_of_format_1_still_opens() {
     assert_eq!(session.diff_names(), ["committed", "edited", ".wh.gone", "made/", "made/x"]);
     session.post("/commit", json!({ "strategy": "fail-on-conflict" })).json(200);
     assert_eq!(look(), "./committed:host ./edited:new ./made/x:frozen\n");
+}
+
+#[test]
+fn a_state_directory_with_images_still_opens() {
+    let builder = Daemon::builder();
+    host(&builder.path(""), &format!("zcat {FORMAT_1_IMAGES} >disk"));
+    let daemon = on_disk(builder);
+    let read = |session: &str, path: &str| {
+        daemon.get(&format!("/v1/isolated/session/{session}/files/download?path={path}")).text()
+    };
+    let start = |body| daemon.create(body).created["session_id"].as_str().unwrap().to_owned();
+    assert_eq!(read(&start(json!({ "image": "app" })), "/f"), "image");
+
+    let sandbox = daemon.get("/v1/sandboxes").json(200)["items"][0].take();
+    assert_eq!(sandbox["metadata"], json!({ "a": "b" }));
+    let snapshots = format!("/v1/sandboxes/{}/snapshots", sandbox["id"].as_str().unwrap());
+    daemon.post(&snapshots, json!({ "name": "retained" })).json(202);
+    for (snapshot, content) in [("ready", "snapshot"), ("retained", "sandbox")] {
+        let session = start(json!({ "snapshot_id": snapshot }));
+        assert_eq!([read(&session, "/f"), read(&session, "/kept")], [content, "image"]);
+    }
+}
+
+#[test]
+#[ignore = "writes the fixture, which must never change once its format is released"]
+fn write_the_fixture_with_images() {
+    let builder = Daemon::builder();
+    host(&builder.path(""), "truncate -s 4M disk; mkfs.ext4 -q -N 1024 -I 256 -O ^has_journal disk");
+    let mut daemon = on_disk(builder);
+    daemon.load("app", &TestImage::of(&["file f text=image; file kept text=image"]).archive());
+    let body = json!({ "image": { "uri": "app" }, "metadata": { "a": "b" } });
+    let session = daemon.attach(json!({ "session_id": daemon.post("/v1/sandboxes", body).json(202)["id"] }));
+    Files::of(&session).write("/f", "snapshot");
+    session.post("/snapshots", json!({ "name": "ready" })).json(201);
+    Files::of(&session).write("/f", "sandbox");
+    // This stands in for a shutdown, which would also start the retention.
+    daemon.in_namespace("cd /mnt/state/sessions/*; touch flushed; test -e sandbox.json");
+    let disk = fs::File::open(format!("/proc/{}/root/mnt", daemon.pid())).unwrap();
+    daemon.signal(Signal::KILL);
+    rustix::fs::syncfs(&disk).unwrap();
+    host(&daemon.path(""), &format!("gzip -9n <disk >{FORMAT_1_IMAGES}"));
 }
 
 #[test]

@@ -33,7 +33,8 @@ fn a_snapshot_is_taken_listed_saved_and_deleted() {
     let table = user.ok("execctl snapshots");
     assert!(table.starts_with("SNAPSHOT ") && table.contains(short) && table.contains(" later "), "{table}");
     let read = |name: &str| user.ok(&format!("execctl run $(execctl create --snapshot {name}) cat f"));
-    assert_eq!([read(short), read("later")], ["old\n", "new\n"]);
+    assert_eq!([read(short), read("later --retain 1h")], ["old\n", "new\n"]);
+    user.fails("execctl push later", 1, "needs a name in the registry");
 
     user.ok(&format!(
         "execctl save {short} -o old.tar; execctl snapshots -d {short}; execctl snapshots -d later"

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::{count, look, on_busybox, restart, start_from, take};
-use crate::support::{Daemon, Fault, assert_same, eventually};
+use crate::support::{Daemon, Fault, assert_same, eventually, host};
 
 /// Checks each listed snapshot, and deletes it. Returns how many there were.
 fn check_and_delete(daemon: &Daemon, context: &str) -> usize {
@@ -89,4 +89,26 @@ fn an_acknowledged_snapshot_survives_a_crash_of_the_host() {
         daemon = restart(daemon);
         assert_same(&look(&start_from(&daemon, &id), "/"), &seen, "after the crash");
     }
+}
+
+#[test]
+fn a_session_that_a_crash_of_the_host_took_keeps_no_snapshot() {
+    let mut daemon = Daemon::builder().env("EXECD_POOL_SIZE", "0").start();
+    let id = take(&daemon.session("echo a >a").0, json!({}));
+    daemon.signal(rustix::process::Signal::KILL);
+    host(&daemon.path("state"), r#"sed -i 's/"boot_id":"/&earlier/' sessions/*/session.json"#);
+    let daemon = restart(daemon);
+    assert_eq!(daemon.delete(&format!("/v1/snapshots/{id}")).status, 204);
+    eventually("its layer is gone", || count(&daemon, "frozen") == 0);
+}
+
+#[test]
+fn a_damaged_snapshot_can_be_deleted() {
+    let daemon = Daemon::start();
+    let id = take(&daemon.session("echo a >a").0, json!({}));
+    host(&daemon.path("state"), "rm -r frozen/*");
+    let daemon = restart(daemon);
+    assert!(daemon.log().contains(&id));
+    assert_eq!(daemon.delete(&format!("/v1/snapshots/{id}")).status, 204);
+    assert_eq!(count(&daemon, "images/snapshots"), 0);
 }

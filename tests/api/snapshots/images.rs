@@ -132,11 +132,9 @@ fn a_retained_session_gives_a_snapshot_after_a_restart() {
     drop((first, session));
 
     let daemon = restart(daemon);
-    let sandbox = created["session_id"].as_str().unwrap();
-    let taken =
-        daemon.post(&format!("/v1/sandboxes/{sandbox}/snapshots"), json!({ "name": "rescued" })).json(202);
-    assert_eq!((&taken["sandboxId"], &taken["status"]["state"]), (&json!(sandbox), &json!("Ready")));
-    daemon.attach(created).delete("?purge=true").json(200);
+    let retained = daemon.attach(created);
+    take(&retained, json!({ "name": "rescued" }));
+    retained.delete("?purge=true").json(200);
     assert_same(&look(&start_from(&daemon, "rescued"), "/"), &seen, "the retained layers");
 }
 
@@ -184,4 +182,42 @@ fn an_archive_that_only_claims_to_be_a_snapshot_is_refused() {
     // Asking for an image must never give the host's root.
     load(daemon.path("w").to_str().unwrap(), "w", Value::Null).json(200);
     daemon.try_create(json!({ "image": "forged" })).assert_error(400, "INVALID_REQUEST_BODY", "snapshot_id");
+}
+
+/// podman would list such a whiteout as a file that cannot be opened.
+#[test]
+fn a_saved_layer_has_no_whiteout_where_nothing_lies_below() {
+    let daemon = Daemon::start();
+    let session = on_busybox(&daemon);
+    session.ok("mkdir -p /d/e; touch /d/f /d/e/f");
+    session.checkpoint();
+    session.ok("rm /d/f /d/e/f /bin/vi");
+    fs::write(daemon.path("saved.tar"), save(&daemon, &take(&session, json!({})))).unwrap();
+    let manifest: Value =
+        serde_json::from_str(&host(&daemon.path(""), "tar xOf saved.tar manifest.json")).unwrap();
+    let list = format!("tar xOf saved.tar {} | tar tz | grep -F .wh. | xargs", manifest[0]["Layers"][1]);
+    assert_eq!(host(&daemon.path(""), &list), "bin/.wh.vi d/.wh..wh..opq\n");
+    eventually("the packed layer is gone", || count(&daemon, "images/blobs") == 1);
+}
+
+#[test]
+fn a_snapshot_keeps_its_sessions_user_and_hidden_paths() {
+    let (daemon, other) = (Daemon::start(), Daemon::start());
+    on_busybox(&daemon);
+    on_busybox(&other);
+    let session = daemon.create(json!({ "image": "busybox", "uid": 7, "hide": ["/etc/group"] }));
+    let probe = "id -u; id -g; cat /etc/group 2>/dev/null | wc -c";
+    assert_eq!(session.ok(probe), "7\n7\n0\n");
+    let id = take(&start_from(&daemon, &take(&session, json!({}))), json!({}));
+    carry(&daemon, &id, &other);
+    assert_eq!([&daemon, &other].map(|daemon| start_from(daemon, &id).ok(probe)), ["7\n7\n0\n"; 2]);
+}
+
+#[test]
+fn the_copy_for_a_busy_session_does_not_count_against_its_cap() {
+    let daemon = Daemon::builder().args(["--upper-max-bytes", "4MiB"]).start();
+    let session = on_busybox(&daemon);
+    session.ok("head -c 3000000 /dev/urandom >/large; sleep 600 >>/large 2>&1 &");
+    assert_eq!(start_from(&daemon, &take(&session, json!({}))).ok("wc -c </large"), "3000000\n");
+    session.ok("touch /more");
 }

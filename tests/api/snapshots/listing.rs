@@ -28,12 +28,13 @@ fn snapshots_are_listed_in_pages_filtered_and_deleted() {
     let pagination =
         json!({ "page": 1, "pageSize": 2, "totalItems": 3, "totalPages": 2, "hasNextPage": true });
     assert_eq!(list("pageSize=2")["pagination"], pagination);
+    daemon.get("/v1/snapshots?state=Asleep").assert_error(400, "INVALID_REQUEST_BODY", "Asleep");
     daemon.get("/v1/snapshots?page=0").assert_error(400, "INVALID_REQUEST_BODY", "page");
 
     let unnamed = daemon.get(&format!("/v1/snapshots/{}", ids[1])).json(200);
     assert_eq!(unnamed, list("")["items"][1]);
     assert!(unnamed.as_object().unwrap().values().all(|value| !value.is_null()), "{unnamed}");
-    assert!(daemon.get("/metrics/prometheus").text().contains("snapshots 3\n"));
+    assert!(daemon.get("/metrics/prometheus").text().contains("execd_images{kind=\"snapshot\"} 3\n"));
 
     for content in ["2\n", "1\n"] {
         let session = start_from(&daemon, "a b");

@@ -12,14 +12,15 @@ use serde_json::{Value, json};
 
 use crate::support::{Daemon, Session, test_image};
 
-/// Prints all that a snapshot must keep of the files under the current directory. BusyBox can run it.
-const LOOK: &str = r"list() {
+/// Prints all that a snapshot must keep of the files under the current directory. BusyBox can run it. Its own
+/// link count is left out, since an overlay goes on counting the deleted names of a lower layer's file.
+const LOOK: &str = r#"list() {
     find . \( -path ./proc -o -path ./sys -o -path ./dev -o -path ./run -o -path ./etc/hosts -o -path ./etc/hostname \
-        -o -path ./etc/resolv.conf -o -path ./etc/mtab \) -prune -o $@
+        -o -path ./etc/resolv.conf -o -path ./etc/mtab \) -prune -o "$@"
 }
 { list -type d -exec stat -c '%n %a %u:%g' {} +
-  list ! -type d -exec stat -c '%N %F %a %u:%g %h %s %Y' {} +
-  list -type f -size -64 -exec md5sum {} +; } | sort";
+  list ! -type d -exec stat -c '%N %F %a %u:%g %h %s %Y' {} + | sed -E '/^..bin/s/(:0) [0-9]+/\1/'
+  list -type f -size -64 -exec md5sum {} +; } | sort"#;
 
 fn look(session: &Session, directory: &str) -> String {
     session.ok(&format!("(cd {directory} && {LOOK})"))

@@ -7,7 +7,8 @@ use crate::support::Daemon;
 
 const SET: &str = r#"cd d; export PATH="/opt/venv/bin:$PATH" ODD='a "b" $c\
 é'"'"; plain=1; unset DROPPED; umask 027
-export HF_TOKEN=hunter1; PGPASSWORD=hunter2; export signing_key=hunter3; readonly signing_key; export TOKENIZERS=4"#;
+export HF_TOKEN=hunter1; PGPASSWORD=hunter2; export signing_key=hunter3; readonly signing_key; export TOKENIZERS=4
+export DATABASE=postgres://user:hunter5@host/name"#;
 const SHOW: &str =
     r#"echo "${PWD##*/} ${PATH%%:*} $plain ${DROPPED-unset} $(umask) $TOKENIZERS"; printenv ODD"#;
 const SHOWN: &str = "d /opt/venv/bin 1 unset 0027 4\na \"b\" $c\\\né'\n";
@@ -45,4 +46,14 @@ fn the_state_travels_without_secrets_and_without_the_daemons_variables() {
             }
         }
     }
+}
+
+#[test]
+fn a_later_snapshot_replaces_the_variables_of_an_earlier_one() {
+    let daemon = Daemon::start();
+    let (first, _) = daemon.session("");
+    first.ok("export X=1 Z=1");
+    let second = start_from(&daemon, &take(&first, json!({})));
+    second.ok("readonly X=2; export -n Z; Z=2");
+    assert_eq!(start_from(&daemon, &take(&second, json!({}))).ok("echo $X $Z"), "2 2\n");
 }

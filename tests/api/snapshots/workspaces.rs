@@ -121,3 +121,18 @@ fn a_snapshot_that_cannot_be_taken_says_why_and_leaves_nothing() {
     assert_eq!(daemon.get("/v1/snapshots").json(200)["items"], json!([]));
     eventually("the copy is gone", || count(&daemon, "frozen") == 0);
 }
+
+#[test]
+fn simultaneous_copies_share_the_total() {
+    let daemon = Daemon::builder().env("EXECD_UPPER_TOTAL_MAX_BYTES", "6MiB").start();
+    let files = "for n in $(seq 100); do head -c 40000 /dev/urandom >$n; done";
+    let sessions: Vec<_> = (0..4).map(|_| daemon.session(files).0).collect();
+    let statuses = std::thread::scope(|scope| {
+        let requests: Vec<_> = sessions
+            .iter()
+            .map(|session| scope.spawn(|| session.post("/snapshots", json!({})).status))
+            .collect();
+        requests.into_iter().map(|request| request.join().unwrap()).collect::<Vec<_>>()
+    });
+    assert!(statuses.iter().filter(|status| **status == 429).count() >= 3, "{statuses:?}");
+}

@@ -27,8 +27,8 @@ pub const MAX_ENV_KEYS: usize = 4096;
 pub struct CreateRequest {
     /// Holds the other fields in the nested form.
     pub isolation: Option<Box<CreateRequest>>,
-    /// `strict` has a private /tmp; `balanced` shares the host's.
-    #[schemars(extend("enum" = ["strict", "balanced", "", null]))]
+    /// `strict` has a private /tmp; `balanced` shares the host's; `container` is like a default Docker container.
+    #[schemars(extend("enum" = ["strict", "balanced", "container", "", null]))]
     pub profile: Option<String>,
     /// The session's root, in place of the host's. It is pulled if it is missing.
     pub image: Option<ImageRequest>,

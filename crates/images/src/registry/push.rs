@@ -62,7 +62,7 @@ impl Push<'_> {
         target: &Reference,
         progress: &Progress,
     ) -> Result<Digest> {
-        let export = spawn_blocking(move || store.export(&image)).await??;
+        let export = store.export(image).await?;
         let digest = Digest::of(&export.manifest);
         if target.digest().is_some_and(|named| *named != digest) {
             return Err(RegistryError::new(

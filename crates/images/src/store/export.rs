@@ -7,6 +7,8 @@ use std::sync::Arc;
 use execd_sys::IoContext;
 use serde_json::json;
 use tar::Header;
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
 
 use super::Store;
 use super::image::{Image, Record};
@@ -27,11 +29,18 @@ pub struct Export {
 }
 
 impl Store {
-    /// What was pulled or loaded keeps its bytes, and so its digests.
-    pub fn export(&self, image: &Image) -> Result<Export, ImageError> {
+    /// What was pulled or loaded keeps its bytes, and so its digests. Dropping the future stops the packing
+    /// of a snapshot's layers.
+    pub async fn export(self: Arc<Self>, image: Arc<Image>) -> Result<Export, ImageError> {
+        let cancel = CancellationToken::new();
+        let _cancel_on_drop = cancel.clone().drop_guard();
+        spawn_blocking(move || self.export_until(&image, &cancel)).await.map_err(io::Error::from)?
+    }
+
+    fn export_until(&self, image: &Image, cancel: &CancellationToken) -> Result<Export, ImageError> {
         let record = Record::read(image.record.path()).context("read the image's record")?;
         let (config, layers) = match record.snapshot {
-            Some(own) => self.export_snapshot(image, &record.config, own)?,
+            Some(own) => self.export_snapshot(image, &record.config, own, cancel)?,
             None => (record.config.into_bytes(), image.layers.iter().map(|(blob, _)| blob.clone()).collect()),
         };
         let manifest = record.manifest.map_or_else(|| oci_manifest(&config, &layers), String::into_bytes);

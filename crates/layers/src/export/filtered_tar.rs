@@ -1,7 +1,6 @@
 //! Exports the differences that the filters select as an OCI layer. It has no opaque directory, which would
 //! also delete what they leave out.
 
-use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -9,7 +8,7 @@ use execd_sys::IoContext;
 use rustix::fs::FileType;
 use tar::EntryType;
 
-use super::oci_tar::{Archive, HardLinks, SizeLimit, WHITEOUT_PREFIX, write_gzipped};
+use super::oci_tar::{Archive, HardLinks, SizeLimit, write_gzipped};
 use crate::compare::Comparison;
 use crate::error::LayerError;
 use crate::selection::{Scope, Selection};
@@ -49,11 +48,6 @@ impl FilteredExport {
     }
 }
 
-fn append_whiteout(archive: &mut Archive<impl Write>, name: &Path) -> io::Result<()> {
-    let marker = [WHITEOUT_PREFIX.as_ref(), name.file_name().unwrap_or_default()].join(OsStr::new(""));
-    archive.append_marker(&name.with_file_name(marker))
-}
-
 fn append_deletions(
     archive: &mut Archive<impl Write>,
     comparison: &Comparison,
@@ -71,7 +65,7 @@ fn append_deletions(
             .peek()
             .is_some_and(|(next, chosen)| next.starts_with(path) && chosen.new_bytes.is_some());
         if chosen.new_bytes.is_none() && !holds_new_entry {
-            append_whiteout(archive, comparison.name(path))?;
+            archive.append_whiteout(comparison.name(path))?;
             covering = Some(path);
         } else if chosen.new_bytes.is_some() && !chosen.is_new_directory {
             covering = Some(path);
@@ -114,7 +108,7 @@ fn append_entries(
                 }
                 // Tar has no sockets, but what one replaced is gone all the same.
                 if leaf.meta.kind == FileType::Socket {
-                    append_whiteout(archive, name)?;
+                    archive.append_whiteout(name)?;
                     continue;
                 }
                 let earlier = links.earlier_name(&leaf, name);

@@ -21,7 +21,7 @@ use crate::layer::Layer;
 use crate::ledger::{Ledger, Stamp};
 use crate::walk::{Visit, Walk};
 
-pub(super) const WHITEOUT_PREFIX: &str = ".wh.";
+const WHITEOUT_PREFIX: &str = ".wh.";
 pub(super) const OPAQUE_MARKER: &str = ".wh..wh..opq";
 const BLOCK_BYTES: u64 = 512;
 
@@ -169,9 +169,7 @@ impl Export {
                 Visit::Deleted(name, _)
                 | Visit::Leaf(Leaf { name, meta: Meta { kind: FileType::Socket, .. }, .. }) => {
                     limit.admit(&directory.join(&name), 0)?;
-                    archive.append_marker(
-                        &directory.join([WHITEOUT_PREFIX.as_ref(), &*name].join(OsStr::new(""))),
-                    )?;
+                    archive.append_whiteout(&directory.join(name))?;
                 }
                 Visit::Leaf(leaf) => {
                     let path = directory.join(&leaf.name);
@@ -252,6 +250,12 @@ impl<W: Write> Archive<W> {
 
     pub(super) fn append_marker(&mut self, path: &Path) -> io::Result<()> {
         self.append_named(blank_header(EntryType::Regular), path, b"", Vec::new(), io::empty())
+    }
+
+    /// Marks `path` as deleted.
+    pub(super) fn append_whiteout(&mut self, path: &Path) -> io::Result<()> {
+        let name = [WHITEOUT_PREFIX.as_ref(), path.file_name().unwrap_or_default()].join(OsStr::new(""));
+        self.append_marker(&path.with_file_name(name))
     }
 
     /// Names go in as raw bytes, since the crate's setters would tidy a link's target.

@@ -1,16 +1,14 @@
 //! Exports layers that never change again as the tar of one OCI layer. The same layers give the same bytes.
 
-use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
 use execd_sys::fs::{Meta, may_mount};
 use execd_sys::process::SubordinateIds;
-use rustix::fs::FileType;
 use tar::{Builder, EntryType};
 
-use super::oci_tar::{Archive, HardLinks, OPAQUE_MARKER, SizeLimit, WHITEOUT_PREFIX};
+use super::oci_tar::{Archive, HardLinks, OPAQUE_MARKER, SizeLimit};
 use crate::error::LayerError;
 use crate::stack::{Stack, Step};
 
@@ -40,10 +38,6 @@ pub fn write_stack(
         let is_root = inner.as_os_str().is_empty();
         let path = prefix.map_or_else(|| inner.to_owned(), |prefix| prefix.join(inner));
         SizeLimit::check_name(&path)?;
-        let whiteout = || {
-            let name = [WHITEOUT_PREFIX.as_ref(), path.file_name().unwrap_or_default()].join(OsStr::new(""));
-            path.with_file_name(name)
-        };
         let appended = match step {
             Step::Enter { directory, is_opaque } => {
                 let name = if path.as_os_str().is_empty() { "./".into() } else { path.join("") };
@@ -61,19 +55,11 @@ pub fn write_stack(
                 }
                 Ok(())
             }
-            // Tar has no sockets, but what one replaced is gone all the same.
-            Step::Leaf(leaf) if leaf.meta.kind == FileType::Socket => {
-                if prefix.is_some() {
-                    Ok(())
-                } else {
-                    archive.append_marker(&whiteout())
-                }
-            }
             Step::Leaf(mut leaf) => {
                 leaf.meta = owned(leaf.meta);
                 archive.append_leaf(&leaf, &path, links.earlier_name(&leaf, &path))
             }
-            Step::Deleted => archive.append_marker(&whiteout()),
+            Step::Deleted => archive.append_whiteout(&path),
             Step::Leave(_) | Step::Skipped(_) => Ok(()),
         };
         Ok(appended.context(format_args!("export {path:?}"))?)

@@ -1,7 +1,6 @@
 //! Copies a stack into one new layer. The filesystem shares the content with the originals if it can.
 
-use std::collections::HashMap;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -10,7 +9,7 @@ use std::{fs, io};
 use execd_sys::IoContext;
 use execd_sys::fs::{may_mount, set_times};
 use execd_sys::process::{SubordinateIds, own_ids};
-use rustix::fs::{AtFlags, FileType, Mode, linkat, mkdirat, mknodat};
+use rustix::fs::{FileType, Mode, mkdirat, mknodat};
 
 use super::{Stack, Step};
 use crate::attributes::{Attributes, is_privileged_xattr};
@@ -18,15 +17,13 @@ use crate::copy::copy_with;
 use crate::directory::{Directory, Need};
 use crate::error::LayerError;
 use crate::frame::Leaf;
+use crate::link_stage::LinkStage;
 use crate::lookup::{LevelDir, Lookup};
 use crate::markers::Markers;
 use crate::overlay::UPPER;
 use crate::snapshot::{LayerSnapshot, SnapshotSpace};
 use crate::store::LowerLayer;
 use crate::tree;
-
-/// A directory with one name for each file that has hard links. It is removed once the copy is done.
-const LINKS: &str = "links";
 
 impl LayerSnapshot {
     /// The path at which its overlay was mounted.
@@ -66,34 +63,34 @@ pub fn merge_layers(layers: &[Arc<LowerLayer>], space: SnapshotSpace) -> Result<
 }
 
 fn copy_stack(stack: Stack, space: SnapshotSpace) -> Result<Arc<LowerLayer>, LayerError> {
-    let reserved = space.layer_store.reserve();
-    fs::create_dir_all(reserved.directory().join(LINKS)).context("make a layer")?;
+    // The store counts the copy as it grows, so that simultaneous ones share the room.
+    let ceiling = space.layer_store.bytes().saturating_add(space.room);
+    let mut reserved = space.layer_store.reserve();
+    fs::create_dir_all(reserved.directory()).context("make a layer")?;
     let layer_dir = Directory::open(&reserved.directory(), Need::Write)?;
     let mut copier = Copier {
         markers: stack.lookup.markers,
         has_deletions: !stack.is_whole,
-        is_root: may_mount(),
-        links: layer_dir.existing_child(LINKS.as_ref(), Need::Write)?,
-        linked: HashMap::new(),
+        owners: Owners { is_root: may_mount() },
+        links: LinkStage::create(&layer_dir)?,
         parents: vec![layer_dir],
     };
-    let mut bytes = 0;
     SubordinateIds::with_access(|| {
         stack.visit(|path, step| {
-            bytes += match &step {
-                Step::Leaf(Leaf { meta, .. }) if !copier.linked.contains_key(&(meta.dev, meta.inode)) => {
+            let added = match &step {
+                Step::Leaf(Leaf { meta, .. }) if !copier.links.has((meta.dev, meta.inode)) => {
                     tree::weight(meta.allocated)
                 }
                 Step::Leave(_) => 0,
                 _ => tree::weight(0),
             };
-            if bytes > space.room {
+            if !reserved.grow(added, ceiling) {
                 return Err(LayerError::OverQuota);
             }
             let name = path.file_name().unwrap_or(UPPER.as_ref());
             Ok(copier.take(name, step).context(format_args!("copy {:?}", Path::new(".").join(path)))?)
         })?;
-        Ok::<_, LayerError>(tree::remove(&copier.parents[0], LINKS.as_ref())?)
+        Ok::<_, LayerError>(copier.links.remove(&copier.parents[0])?)
     })?;
     let bytes = tree::usage(&reserved.files());
     Ok(reserved.share(bytes))
@@ -102,10 +99,9 @@ fn copy_stack(stack: Stack, space: SnapshotSpace) -> Result<Arc<LowerLayer>, Lay
 struct Copier {
     markers: Markers,
     has_deletions: bool,
-    is_root: bool,
-    links: Directory,
+    owners: Owners,
     /// By device and inode.
-    linked: HashMap<(u64, u64), OsString>,
+    links: LinkStage<(u64, u64)>,
     /// The layer's own directory comes first.
     parents: Vec<Directory>,
 }
@@ -131,7 +127,7 @@ impl Copier {
             }
             Step::Leave(original) => {
                 let mut directory = self.parents.pop().expect("each leave follows an enter");
-                directory.set_attributes(&self.settable(original.attributes()?))?;
+                directory.set_attributes(&self.owners.settable(original.attributes()?))?;
                 set_times(&directory, original.meta()?.times())?;
             }
             Step::Leaf(leaf) => match self.leaf(leaf) {
@@ -152,25 +148,28 @@ impl Copier {
             // No session can open one.
             return Ok(());
         }
-        (leaf.meta.uid, leaf.meta.gid) = self.owner(leaf.meta.uid, leaf.meta.gid);
+        let owners = self.owners;
+        (leaf.meta.uid, leaf.meta.gid) = owners.owner(leaf.meta.uid, leaf.meta.gid);
         let copy = |to: &Directory, name: &OsStr| {
-            copy_with(&leaf, to, name, |file, attributes| self.settable(attributes).apply(file).map(drop))
+            copy_with(&leaf, to, name, |file, attributes| owners.settable(attributes).apply(file).map(drop))
                 .map(drop)
         };
+        let here = self.parents.last().expect("the layer's directory is never left");
         if leaf.meta.links < 2 {
-            return copy(self.here(), &leaf.name);
+            return copy(here, &leaf.name);
         }
-        let key = (leaf.meta.dev, leaf.meta.inode);
-        if !self.linked.contains_key(&key) {
-            let name = OsString::from(self.linked.len().to_string());
-            copy(&self.links, &name)?;
-            self.linked.insert(key, name);
-        }
-        Ok(linkat(&self.links, &self.linked[&key], self.here(), &leaf.name, AtFlags::empty())?)
+        self.links.link((leaf.meta.dev, leaf.meta.inode), here, &leaf.name, copy)
     }
+}
 
+#[derive(Clone, Copy)]
+struct Owners {
+    is_root: bool,
+}
+
+impl Owners {
     /// Without root, the daemon keeps for itself what it cannot give to the same owner.
-    fn owner(&self, uid: u32, gid: u32) -> (u32, u32) {
+    fn owner(self, uid: u32, gid: u32) -> (u32, u32) {
         if self.is_root {
             return (uid, gid);
         }
@@ -179,7 +178,7 @@ impl Copier {
         (inside.0.map_or(own_uid, |_| uid), inside.1.map_or(own_gid, |_| gid))
     }
 
-    fn settable(&self, mut attributes: Attributes) -> Attributes {
+    fn settable(self, mut attributes: Attributes) -> Attributes {
         (attributes.uid, attributes.gid) = self.owner(attributes.uid, attributes.gid);
         attributes.xattrs.retain(|(name, _)| self.is_root || !is_privileged_xattr(name));
         attributes

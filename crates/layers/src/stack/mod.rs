@@ -5,7 +5,6 @@
 
 mod copy;
 
-use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -67,9 +66,9 @@ impl Stack {
         let mut path = PathBuf::new();
         let root = MergedDir::new(lookup, roots);
         take(&path, Step::Enter { directory: top(&root), is_opaque: false })?;
-        let mut frames: Vec<(std::vec::IntoIter<OsString>, MergedDir)> =
-            vec![(root.names()?.into_iter(), root)];
-        while let Some((names, here)) = frames.last_mut() {
+        // Where nothing shows from below there is nothing to delete, and podman would list a whiteout as a file.
+        let mut frames = vec![(root.names()?.into_iter(), root, is_whole)];
+        while let Some(&mut (ref mut names, ref here, hides_lowers)) = frames.last_mut() {
             let Some(name) = names.next() else {
                 take(&path, Step::Leave(top(here)))?;
                 frames.pop();
@@ -77,8 +76,10 @@ impl Stack {
                 continue;
             };
             let inner = path.join(&name);
-            match here.entry(&name).context(format_args!("read {inner:?}"))? {
-                None if is_whole => {}
+            let entry = here.entry(&name).context(format_args!("read {inner:?}"))?;
+            // A socket is of no use without its process, but what it replaced is gone all the same.
+            match entry.filter(|(_, meta)| !meta.kind.is_socket()) {
+                None if hides_lowers => {}
                 None => take(&inner, Step::Deleted)?,
                 Some((_, meta)) if meta.is_mount_point || skipped.contains(&inner) => {
                     take(&inner, Step::Skipped(meta))?;
@@ -88,7 +89,7 @@ impl Stack {
                 }
                 Some(_) => {
                     let merged = lookup.child(&here.dirs, &name).context(format_args!("read {inner:?}"))?;
-                    let is_opaque = !is_whole && merged.hiding_level.is_some();
+                    let is_opaque = !hides_lowers && merged.hiding_level.is_some();
                     let child = MergedDir::new(lookup, merged.dirs);
                     // A workspace's directory may go at any time.
                     if !child.exists() {
@@ -100,7 +101,8 @@ impl Stack {
                         )));
                     }
                     take(&inner, Step::Enter { directory: top(&child), is_opaque })?;
-                    frames.push((child.names().context(format_args!("read {inner:?}"))?.into_iter(), child));
+                    let names = child.names().context(format_args!("read {inner:?}"))?;
+                    frames.push((names.into_iter(), child, hides_lowers || is_opaque));
                     path = inner;
                 }
             }

@@ -16,8 +16,8 @@ use serde_json::json;
 use ureq::SendBody;
 
 use crate::client::{Client, Verbatim, encoded};
-use crate::copy;
 use crate::show::{self, ago, plain};
+use crate::{copy, snapshots};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -130,6 +130,7 @@ fn save(client: &Client, SaveOptions { source, output, name }: SaveOptions, json
     let output = output.filter(|path| path.as_os_str() != "-");
     ensure!(output.is_some() || !stdout.is_terminal(), "an archive is not for a terminal; give --output");
     ensure!(output.is_some() || !json, "an archive is not JSON; give --output");
+    let source = snapshots::completed(client, source);
     let query = format!("source={}&uri={}", encoded(&source), encoded(&name.unwrap_or_default()));
     // A snapshot's layers are packed before the reply begins.
     let response =

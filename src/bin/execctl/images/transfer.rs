@@ -12,6 +12,7 @@ use indicatif::{MultiProgress, ProgressBar};
 use super::short_digest;
 use crate::client::{Client, Response, events};
 use crate::show::{self, plain};
+use crate::snapshots;
 
 #[derive(Args)]
 pub struct PullOptions {
@@ -26,7 +27,7 @@ pub struct PullOptions {
 pub struct PushOptions {
     /// An image, or a snapshot's id or name
     source: String,
-    /// Its name in the registry [default: SOURCE]
+    /// Its name in the registry [default: an image's own]
     #[arg(value_name = "IMAGE")]
     target: Option<String>,
     #[command(flatten)]
@@ -72,6 +73,12 @@ pub fn pull(client: &Client, options: PullOptions, json: bool) -> Result<()> {
 
 /// Ctrl-C needs no handler: the daemon stops a push whose client has left.
 pub fn push(client: &Client, PushOptions { source, target, login }: PushOptions, json: bool) -> Result<()> {
+    let source = snapshots::completed(client, source);
+    // As a reference, a snapshot's name would mean a repository on Docker Hub.
+    ensure!(
+        target.is_some() || !snapshots::exists(client, &source),
+        "a snapshot needs a name in the registry: execctl push SNAPSHOT REGISTRY/NAME:TAG"
+    );
     let uri = target.unwrap_or_else(|| source.clone());
     let summary =
         follow(client.submit(paths::PUSH_IMAGE, &PushRequest { source, uri, auth: login.read()? })?, json)?;

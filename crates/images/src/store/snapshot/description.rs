@@ -1,5 +1,6 @@
 //! What is written down about a snapshot: in its record, and in the config of one that is saved or pushed.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -16,6 +17,8 @@ pub(super) const CONFIG_FIELD: &str = "execd_snapshot";
 const MAX_NAME_BYTES: usize = 256;
 /// As many as a session has.
 const MAX_OVERLAYS: usize = 32;
+/// Each snapshot of a chain may add those of one request.
+const MAX_HIDDEN: usize = 4096;
 /// The start of the year 10000, which RFC 3339 cannot write.
 const END_OF_TIME: Duration = Duration::from_secs(253_402_300_800);
 
@@ -29,6 +32,9 @@ pub struct Description {
     pub image: Option<String>,
     /// Those beside the image.
     pub overlays: Vec<OverlayFacts>,
+    /// What its session could not see of layers that it shares. Its sessions cannot either.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hide: Vec<PathBuf>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -52,6 +58,15 @@ pub(crate) struct StoredStatement {
 enum Code {
     Text(String),
     Bytes(Vec<u8>),
+}
+
+impl StoredStatement {
+    pub fn text(&self) -> Cow<'_, str> {
+        match &self.code {
+            Code::Text(text) => text.into(),
+            Code::Bytes(bytes) => String::from_utf8_lossy(bytes),
+        }
+    }
 }
 
 impl From<Statement> for StoredStatement {
@@ -122,13 +137,19 @@ impl Exported {
         let Some(exported) = execd_snapshot.filter(|found| found.layers == rootfs.diff_ids.len()) else {
             return Ok(None);
         };
-        let Description { name, created_at, overlays, image, .. } = &exported.description;
+        let Description { name, created_at, overlays, image, hide, .. } = &exported.description;
         name.as_deref().map_or(Ok(()), check_snapshot_name).map_err(ImageError::Invalid)?;
         if *created_at >= SystemTime::UNIX_EPOCH + END_OF_TIME {
             invalid!("the snapshot's time is past the year 9999");
         }
         if overlays.len() > MAX_OVERLAYS || overlays.len() != exported.places.len() {
             invalid!("a snapshot has at most {MAX_OVERLAYS} overlays, and a layer for each");
+        }
+        if hide.len() > MAX_HIDDEN {
+            invalid!("a snapshot has at most {MAX_HIDDEN} hidden paths");
+        }
+        if let Some(path) = hide.iter().find(|path| !path.strip_prefix("/").is_ok_and(is_plain)) {
+            invalid!("the snapshot's hidden path {path:?} is no plain path below the root");
         }
         if overlays.is_empty() && image.is_none() {
             invalid!("the snapshot has neither an image nor an overlay");

@@ -9,6 +9,7 @@ use execd_conf::is_daemon_variable;
 use execd_layers::{Placement, Stored, write_stack};
 use flate2::write::GzEncoder;
 use serde_json::{Map, Value, json};
+use tokio_util::sync::CancellationToken;
 
 use super::description::CONFIG_FIELD;
 use super::{Exported, OwnLayer, OwnRecord, Snapshot, set_variables};
@@ -34,6 +35,14 @@ fn stays_here(name: &str) -> bool {
     upper.split('_').any(is_secret) || execd_conf::is_secret_variable(name) || is_daemon_variable(name)
 }
 
+/// Whether `text` holds a URL with a password, as in `postgres://user:password@host`.
+fn has_password(text: &str) -> bool {
+    text.split("://").skip(1).any(|rest| {
+        let authority = rest.split(['/', ' ', '\n']).next().unwrap_or_default();
+        authority.rsplit_once('@').is_some_and(|(user, _)| user.contains(':'))
+    })
+}
+
 impl Store {
     /// The config, and the layers with the bottom one first. `config` and `own` are from the image's record.
     pub(in crate::store) fn export_snapshot(
@@ -41,13 +50,14 @@ impl Store {
         image: &Image,
         config: &str,
         own: OwnRecord,
+        cancel: &CancellationToken,
     ) -> Result<(Vec<u8>, Vec<Arc<Blob>>), ImageError> {
         let snapshot = image.snapshot().expect("its record is a snapshot's");
         oci::check_layer_count(image.layers.len() + snapshot.generations.len() + snapshot.overlays.len())?;
         let allowance = Allowance::new(self.settings.get().max_image_bytes.ceiling(), u64::MAX);
         let mut layers: Vec<_> = image.layers.iter().map(|(blob, _)| blob.clone()).collect();
         for generation in &snapshot.generations {
-            layers.push(self.blob_of(generation, None, &allowance)?);
+            layers.push(self.blob_of(generation, None, (&allowance, cancel))?);
         }
         let paths: Vec<&Path> =
             snapshot.description.overlays.iter().map(|facts| facts.path.as_path()).collect();
@@ -59,7 +69,7 @@ impl Store {
             let (real, parents) = locate(image, snapshot, paths[index])?;
             let parents = parents.iter().map(|(path, meta)| (path.as_path(), meta.clone())).collect();
             let placement = Placement { directory: &real, parents };
-            let blob = self.blob_of(&snapshot.overlays[index].own, Some(placement), &allowance)?;
+            let blob = self.blob_of(&snapshot.overlays[index].own, Some(placement), (&allowance, cancel))?;
             places[index] = (layers.len(), real);
             layers.push(blob);
         }
@@ -77,17 +87,17 @@ impl Store {
         &self,
         own: &OwnLayer,
         placement: Option<Placement>,
-        allowance: &Allowance,
+        bounds: Bounds,
     ) -> Result<Arc<Blob>, ImageError> {
         let mut made = own.blob.lock();
-        if let Some(blob) = &*made {
-            return Ok(blob.clone());
+        if let Some(blob) = made.upgrade() {
+            return Ok(blob);
         }
         let file = self.files.reserve(BLOBS);
         let write = || {
             let compressed = Hashing::new(File::create_new(file.path())?, None);
             let encoder = GzEncoder::new(compressed, flate2::Compression::new(4));
-            let mut tar = BufWriter::with_capacity(BUFFER_BYTES, Hashing::new(encoder, Some(allowance)));
+            let mut tar = BufWriter::with_capacity(BUFFER_BYTES, Hashing::new(encoder, Some(bounds)));
             if let Err(error) = write_stack(&own.directories(), placement, &mut tar) {
                 return Err(tar.get_mut().refusal.take().unwrap_or_else(|| error.into()));
             }
@@ -101,7 +111,9 @@ impl Store {
             })
         };
         let facts = write().inspect_err(|_: &ImageError| file.remove_now())?;
-        Ok(made.insert(Arc::new(Blob { file: file.counted(facts.size), facts })).clone())
+        let blob = Arc::new(Blob { file: file.counted(facts.size), facts });
+        *made = Arc::downgrade(&blob);
+        Ok(blob)
     }
 }
 
@@ -142,7 +154,10 @@ fn write_config(
 ) -> Result<Vec<u8>, ImageError> {
     let mut document: Map<String, Value> = oci::parse("image's config", base.as_bytes())?;
     let mut env = Config::parse(base.as_bytes())?.env;
-    set_variables(&mut env, variables.iter().filter(|(name, value)| value.is_none() || !stays_here(name)));
+    let travels = |name: &str, text: &str| !stays_here(name) && !has_password(text);
+    let travelling =
+        variables.iter().filter(|(name, value)| value.as_ref().is_none_or(|text| travels(name, text)));
+    set_variables(&mut env, travelling);
     let mut config = document.get("config").and_then(Value::as_object).cloned().unwrap_or_default();
     config.insert("Env".into(), env.into());
     config.extend(user.map(|user| ("User".into(), user.into())));
@@ -162,34 +177,43 @@ fn write_config(
     let diff_ids: Vec<_> = layers.iter().map(|blob| &blob.facts.diff_id).collect();
     document.insert("rootfs".into(), json!({"type": "layers", "diff_ids": diff_ids}));
 
-    shell.retain(|statement| !statement.variable.as_deref().is_some_and(stays_here));
+    shell.retain(|statement| {
+        statement.variable.as_deref().is_none_or(|name| travels(name, &statement.text()))
+    });
     let exported = Exported { description, layers: layers.len(), places, shell };
     document.insert(CONFIG_FIELD.into(), serde_json::to_value(exported).map_err(io::Error::from)?);
     Ok(Value::Object(document).to_string().into_bytes())
 }
+
+/// What ends the writing of a tar early.
+type Bounds<'a> = (&'a Allowance, &'a CancellationToken);
 
 /// Hashes and counts what is written through it.
 struct Hashing<'a, W> {
     sink: W,
     hasher: Hasher,
     size: u64,
-    allowance: Option<&'a Allowance>,
+    bounds: Option<Bounds<'a>>,
     /// The tar's writer would pass this off as its own.
     refusal: Option<ImageError>,
 }
 
 impl<'a, W> Hashing<'a, W> {
-    fn new(sink: W, allowance: Option<&'a Allowance>) -> Self {
-        Self { sink, hasher: Hasher::default(), size: 0, allowance, refusal: None }
+    fn new(sink: W, bounds: Option<Bounds<'a>>) -> Self {
+        Self { sink, hasher: Hasher::default(), size: 0, bounds, refusal: None }
     }
 }
 
 impl<W: Write> Write for Hashing<'_, W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if let Some(Err(refusal)) = self.allowance.map(|allowance| allowance.spend_bytes(bytes.len() as u64))
-        {
-            self.refusal = Some(refusal);
-            return Err(io::ErrorKind::FileTooLarge.into());
+        if let Some((allowance, cancel)) = self.bounds {
+            if cancel.is_cancelled() {
+                return Err(io::Error::other("the export was cancelled"));
+            }
+            if let Err(refusal) = allowance.spend_bytes(bytes.len() as u64) {
+                self.refusal = Some(refusal);
+                return Err(io::ErrorKind::FileTooLarge.into());
+            }
         }
         self.sink.write_all(bytes)?;
         self.hasher.update(bytes);

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use execd_layers::{Directory, LayerStore, LowerLayer, Need};
 use execd_sys::IoContext;
@@ -55,8 +55,8 @@ struct Overlay {
 struct OwnLayer {
     /// Newest first.
     lowers: Vec<Arc<LowerLayer>>,
-    /// Made when it is first needed.
-    blob: Mutex<Option<Arc<Blob>>>,
+    /// It lasts as long as a push or a save needs it, since it would take the room of pulled images.
+    blob: Mutex<Weak<Blob>>,
 }
 
 impl OwnLayer {
@@ -263,7 +263,9 @@ impl Store {
     /// Returns false if there is no such snapshot. Its layers go once nothing uses them.
     pub fn remove_snapshot(&self, id: Uuid) -> io::Result<bool> {
         let _writing = self.writing.lock();
-        if !self.catalog.lock().snapshots.contains_key(&id) {
+        // One that is damaged has only its file.
+        let is_listed = self.catalog.lock().snapshots.contains_key(&id);
+        if !is_listed && !self.snapshot_path(id).try_exists()? {
             return Ok(false);
         }
         // It must be gone from the disk before any of its layers is.
