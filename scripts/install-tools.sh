@@ -36,7 +36,6 @@ if [ "$1" = test ]; then
     need mariadb-server-core test -x /usr/sbin/mariadbd
     need openssh-client command -v ssh
     need openssl command -v openssl
-    need openssl command -v openssl
     need procps command -v pgrep
     need python3-pip-whl ls /usr/share/python-wheels/pip-*.whl
     need shellcheck command -v shellcheck

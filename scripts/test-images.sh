@@ -6,7 +6,7 @@
 set -eu
 
 out=$(realpath -m "$1")
-rm -rf "$out"/*
+rm -rf "${out:?}"/*
 mkdir -p "$out"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT

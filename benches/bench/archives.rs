@@ -5,11 +5,11 @@ use std::process::Command;
 
 use crate::baselines::{bash, succeed};
 use crate::daemon::{Daemon, memory_kb};
+use crate::podman::built_image;
 use crate::report::{Samples, header, row};
 
 const ROUNDS: usize = 7;
 const LARGE_ROUNDS: usize = 3;
-const IMAGES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/test-images");
 
 /// Times a load by a new daemon, and returns the most memory that it had resident, in MB.
 fn time_load(archive: &Path, samples: &mut Samples) -> u64 {
@@ -25,8 +25,9 @@ fn time_load(archive: &Path, samples: &mut Samples) -> u64 {
 /// `prepare` makes each of `archives`, and their only layer as `layer.tar.gz`.
 fn compare(image: &str, prepare: &str, archives: &[(&str, &str)], rounds: usize) {
     let scratch = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let run =
-        |code: &str| succeed(bash(&format!("set -e; {code}")).env("IMAGES", IMAGES).current_dir(&scratch));
+    let run = |code: &str| {
+        succeed(bash(&format!("set -e; {code}")).env("IMAGES", built_image("")).current_dir(&scratch))
+    };
     run(prepare);
     let mut baseline = Samples::default();
     let mut loads: Vec<_> = archives.iter().map(|_| Samples::default()).collect();

@@ -58,6 +58,7 @@ fn large_files_stream_in_flat_memory() {
     fastrand::Rng::with_seed(1).fill(&mut block);
     let content = block.repeat(48);
     under_each_prefix("head -c 48M /dev/zero >line", |files, _| {
+        let peak_before = files.daemon.memory_kb("VmHWM");
         files.write("big", &content);
         assert!(files.download("big").body == content);
         let url = files.url("/files/download", "big", &[]);
@@ -66,7 +67,11 @@ fn large_files_stream_in_flat_memory() {
                 == content[7..=900_000]
         );
         assert_eq!(files.get("/files/download", "line", &[("limit", "1")]).body.len(), 48 << 20);
-        assert!(files.daemon.memory_kb("RssAnon") < 24 << 10 && files.daemon.memory_kb("VmHWM") < 48 << 10);
+        let (heap, peak) = (files.daemon.memory_kb("RssAnon"), files.daemon.memory_kb("VmHWM"));
+        assert!(
+            heap < 24 << 10 && peak < peak_before + (24 << 10),
+            "{heap} kB; {peak_before} kB, then {peak} kB"
+        );
     });
 }
 

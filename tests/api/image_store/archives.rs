@@ -6,8 +6,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{builder, counts, names, remove, shown, wait_for_counts};
-use crate::support::images::{TestImage, archive_of, built_image, gzip, layer};
-use crate::support::{Daemon, Reply, host};
+use crate::support::images::{TestImage, archive_of, gzip, layer};
+use crate::support::{Daemon, Reply, host, test_image};
 
 fn load_unnamed(daemon: &Daemon, archive: &[u8]) -> Reply {
     daemon.request("POST", "/v1/images/load", &[], archive)
@@ -34,7 +34,7 @@ fn an_archive_names_its_images_or_is_given_a_name() {
     let two = docker_archive(&[(json!(["a:1", "a:2"]), "file f text=a"), (json!(["b:1"]), "file f text=b")]);
     daemon.try_load("both", &two).assert_error(400, "INVALID_IMAGE", "several images");
     assert_eq!(load_unnamed(&daemon, &two).json(200)["images"].as_array().unwrap().len(), 3);
-    load_unnamed(&daemon, &fs::read(built_image("busybox-docker.tar")).unwrap()).json(200);
+    load_unnamed(&daemon, &fs::read(test_image("busybox-docker.tar")).unwrap()).json(200);
     for unnamed in [docker_archive(&[(Value::Null, "file f")]), TestImage::of(&["file f"]).archive()] {
         load_unnamed(&daemon, &unnamed).assert_error(400, "INVALID_IMAGE", "give it a name with `uri`");
         daemon.load("given", &unnamed);

@@ -29,6 +29,7 @@ fn assert_refused(daemon: &Daemon, archive: &[u8], status: u16, cause: &str) {
         413 => "LIMIT_EXCEEDED",
         _ => "RUNTIME_ERROR",
     };
+    eprintln!("expecting: {cause}");
     daemon.try_load("app", archive).assert_error(status, code, cause);
     assert_eq!((digest(), names(daemon).len()), (before, 1), "{cause}");
     wait_for_counts(daemon, [1; 4]);
@@ -63,7 +64,7 @@ fn a_malformed_entry_is_refused() {
         ("file 0x610062", "NUL byte"),
         ("file f owner=4294967295:0", "malformed owner"),
         ("file f time=soon", "malformed time"),
-        ("file f system.posix_acl_access=junk!", "extended attribute is malformed"),
+        ("file f system.posix_acl_access=0x0200000001", "extended attribute is malformed"),
         (long_name.as_str(), "longer than 255"),
         (long_path.as_str(), "a path than 4095"),
         (huge_header.as_str(), "name and attributes exceed"),

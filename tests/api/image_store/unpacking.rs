@@ -10,8 +10,8 @@ use execd_sys::fs::xattr;
 use rustix::fs::{Mode, OFlags};
 
 use super::{builder, counts, in_root, remove, shown, wait_for_counts};
-use crate::support::images::{TestImage, built_image, gzip};
-use crate::support::{Daemon, FIRST_SUBORDINATE_ID, UNPRIVILEGED, assert_same, host, seeds};
+use crate::support::images::{TestImage, gzip};
+use crate::support::{Daemon, FIRST_SUBORDINATE_ID, UNPRIVILEGED, assert_same, host, seeds, test_image};
 
 /// `cap_net_raw` and capability 1 and 3, which together are a newline.
 const CAPABILITY: &str = "0x010000020a200000000000000000000000000000";
@@ -124,8 +124,9 @@ fn describe(root: &Path, ids: Ids, owner: impl Fn(u32) -> u32) -> BTreeMap<PathB
 #[track_caller]
 fn assert_equal(daemon: &Daemon, ids: Ids, image: &str, model: &Path, directories: &[&str], context: &str) {
     let text = |lines: BTreeMap<PathBuf, String>| {
-        let is_supplied =
-            |path: &Path| ["hosts", "hostname", "resolv.conf"].iter().any(|name| path == Path::new(name));
+        let is_supplied = |path: &Path| {
+            ["hosts", "hostname", "resolv.conf", "mtab"].iter().any(|name| path == Path::new(name))
+        };
         lines
             .into_iter()
             .filter(|(path, _)| !is_supplied(path))
@@ -179,10 +180,10 @@ fn every_format_gives_umocis_tree_with_any_ids() {
 #[test]
 fn debian_gives_umocis_tree() {
     let daemon = Ids::All.start();
-    daemon.load("debian", &fs::read(built_image("debian.tar")).unwrap());
+    daemon.load("debian", &fs::read(test_image("debian.tar")).unwrap());
     let peak_kb = daemon.memory_kb("VmHWM");
     assert!(peak_kb < 100 << 10, "the daemon took {peak_kb} kB");
-    host(&daemon.path(""), &format!("umoci raw unpack --image {:?}:debian model", built_image("layout")));
+    host(&daemon.path(""), &format!("umoci raw unpack --image {:?}:debian model", test_image("layout")));
     assert_equal(&daemon, Ids::All, "debian", &daemon.path("model"), &["etc", "usr", "var"], "Debian");
 }
 
@@ -217,6 +218,10 @@ fn random_layers(seed: u64) -> Vec<String> {
                 }
                 _ => (format!("dir {path} {attributes}"), "nothing".into(), Some("dir")),
             };
+            // Engines disagree on a directory that only a whiteout in it implies, if the same layer deletes it.
+            if step == 1 && entries.starts_with(&format!("file {emptied}")) {
+                continue;
+            }
             kinds.retain(|known, _| !known.starts_with(&emptied));
             kinds.extend(kind.map(|kind| (path, kind)));
             entries += &format!("{entry}\n");

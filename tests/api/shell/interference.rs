@@ -136,14 +136,19 @@ fn code_that_the_shell_never_reached_does_not_succeed() {
     let daemon = HostDaemon::start();
     for (trap, code) in traps.iter().flat_map(|trap| ["touch ran", "touch ran$NONE"].map(|code| (trap, code)))
     {
-        let runner = daemon.runner(Route::Session);
-        runner.ok(&format!("echo $$ >pid; {trap}"));
-        runner.ok("true");
-        eventually("the shell waits for its next run", || {
-            host(&runner.directory, "cut -d' ' -f2 /proc/$(cat pid)/syscall") == "0x1d\n"
-        });
-        fs::write(runner.directory.join("armed"), "").unwrap();
-        let (status, output) = answer(&runner, code);
+        let attempt = || {
+            let runner = daemon.runner(Route::Session);
+            runner.ok(&format!("echo $$ >pid; {trap}"));
+            runner.ok("true");
+            eventually("the shell waits for its next order", || {
+                host(&runner.directory, "cut -d' ' -f2 /proc/$(cat pid)/syscall") == "0x1d\n"
+            });
+            fs::write(runner.directory.join("armed"), "").unwrap();
+            let (status, output) = answer(&runner, code);
+            // If that order was to save its state, the trap struck then, and a new shell has run the code.
+            (status != 0 || !runner.directory.join("ran").exists()).then_some((runner, status, output))
+        };
+        let (runner, status, output) = (0..10).find_map(|_| attempt()).expect("the code ran each time");
         assert!(status == 126 && output.contains("not run"), "`{code}` after `{trap}`: {status}, {output:?}");
         assert!(!runner.directory.join("ran").exists());
         assert_eq!(runner.ok("echo ok"), "ok\n");

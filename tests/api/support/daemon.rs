@@ -215,6 +215,13 @@ impl Daemon {
         self.descendants() == self.descendants_named("execd-forks")
     }
 
+    /// The lines of `/proc/PID/cgroup` that name a session's cgroup, for each shell. Inside, it is the root.
+    pub fn session_cgroups(&self) -> String {
+        let read = |pid| fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
+        let all: String = self.descendants_named("bash").into_iter().map(read).collect();
+        all.split_inclusive('\n').filter(|line| line.contains("execd-session-")).collect()
+    }
+
     pub fn log(&self) -> String {
         self.log.lock().unwrap().clone()
     }

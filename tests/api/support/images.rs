@@ -2,20 +2,12 @@
 
 use std::fs;
 use std::io::Write;
-use std::path::{Path, PathBuf};
 
 use execd_images::Digest;
 use serde_json::{Value, json};
 use tar::{EntryType, Header};
 
-use super::{Daemon, Reply, host};
-
-/// A file that `scripts/test-images.sh` has built.
-pub fn built_image(name: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/test-images").join(name);
-    assert!(path.exists(), "THESE TESTS NEED {path:?}: run them with `make test`");
-    path
-}
+use super::{Daemon, Reply, host, test_image};
 
 /// A layer's tar, with one entry for each line or `;` of `entries`, exactly as written:
 /// `KIND PATH [KEY=VALUE]...`. The kinds are dir, file, symlink, link, fifo, char and block. The keys are mode,
@@ -78,7 +70,7 @@ pub fn scripted_layer(script: &str) -> Vec<u8> {
     let scratch = tempfile::tempdir().unwrap();
     let mut prelude = String::new();
     if script.contains("BUSYBOX") {
-        let archive = built_image("busybox-docker.tar");
+        let archive = test_image("busybox-docker.tar");
         prelude = format!(
             "mkdir base; tar xOf {archive:?} --wildcards --no-wildcards-match-slash '*.tar' | tar xC base
             BUSYBOX=$PWD/base/bin/busybox"
@@ -182,12 +174,4 @@ impl Daemon {
     pub fn load(&self, name: &str, archive: &[u8]) -> Value {
         self.try_load(name, archive).json(200)["images"][0].take()
     }
-}
-
-/// Loads an image with this `config`, such as `{"User": "1"}`, and a `scripted_layer` for each script.
-#[track_caller]
-pub fn load_scripts(daemon: &Daemon, name: &str, config: Value, scripts: &[&str]) {
-    let mut image = TestImage::new(scripts.iter().copied().map(scripted_layer));
-    image.config["config"] = config;
-    daemon.load(name, &image.archive());
 }

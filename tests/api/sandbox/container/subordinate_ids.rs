@@ -60,7 +60,7 @@ fn other_users_files_go_through_every_operation() {
         format!("{}\n{UNPRIVILEGED}\n", FIRST_ID + 65533)
     );
     session.delete("").json(200);
-    let others = format!("find state ! -uid {UNPRIVILEGED} 2>&1; :");
+    let others = format!("find state ! -uid {UNPRIVILEGED} 2>&1 || :");
     eventually("the layers are removed", || host(&daemon.path(""), &others).is_empty());
 }
 

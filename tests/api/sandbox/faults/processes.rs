@@ -107,7 +107,7 @@ fn a_session_with_limits_is_paused_by_its_cgroup() {
     a_commit_pauses_a_process_that_wakes_itself(&daemon, limits.clone());
 
     let session = daemon.create(json!({ "workspace": { "path": daemon.workspace("") }, "limits": limits }));
-    assert!(session.ok("grep ^0:: /proc/self/cgroup").contains("execd-session-"), "THIS TEST NEEDS cgroup2");
+    assert!(daemon.session_cgroups().contains("0::"), "THIS TEST NEEDS cgroup2");
     session.ok("trap 'touch /tmp/signalled' CONT; touch f; sleep 300 &");
     session.commit();
     let checkpoint = session.checkpoint();

@@ -89,10 +89,8 @@ fn daemons_with_the_same_pid_keep_their_cgroups_apart() {
     let sessions = daemons.each_ref().map(|daemon| {
         daemon.create(json!({ "workspace": { "path": daemon.workspace("") }, "limits": { "pids": 10 } }))
     });
-    let groups = sessions
-        .each_ref()
-        .map(|session| session.ok("grep -o 'execd-session-1-.*' /proc/self/cgroup | uniq"));
-    assert!(!groups[0].is_empty() && groups[0] != groups[1], "{groups:?}");
+    let groups = daemons.each_ref().map(Daemon::session_cgroups);
+    assert!(groups[0].contains("execd-session-1-") && groups[0] != groups[1], "{groups:?}");
     for session in sessions {
         session.delete("").json(200);
     }
