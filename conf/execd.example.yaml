@@ -11,7 +11,13 @@
 # Port to listen on; 0 picks a free one (restart)
 #port: 44772
 
-# Token that every request must carry [default: none]
+# PEM file of the port's certificate, then its chain. With it, the port takes only TLS [default: none] (restart)
+#tls_cert_file: /etc/execd/tls.crt
+
+# PEM file of that certificate's private key [default: none] (restart)
+#tls_key_file: /etc/execd/tls.key
+
+# Token that every request must carry, or sha256: and its hash in hexadecimal [default: none]
 #access_token: change-me
 
 # Bearer token that can read the metrics and nothing else [default: none]
@@ -47,7 +53,7 @@
 # Output kept for all commands, background runs and terminals; 0 is unlimited
 #logs_total_max_bytes: 256MiB
 
-# Most open connections; past it, only /ping and DELETE are served
+# Most open connections; past it, only /ping, /ready and DELETE are served
 #max_connections: 8192
 
 # Most connections that the relay holds for all sessions' networks together
@@ -149,6 +155,9 @@
 # (restart)
 #cgroup_root: /sys/fs/cgroup/execd
 
+# Whether to make a container's read-only cgroup writable, and clear its memory.oom.group (restart)
+#claim_cgroup: false
+
 # System calls that sessions and hardened processes may not make; replaces the built-in list (restart)
 #seccomp_deny: [mount, unshare, ptrace, bpf]
 
@@ -240,6 +249,12 @@
 # How long init waits between SIGTERM and SIGKILL (restart)
 #init_grace: 10s
 
+# Whether the API, the hooks and the entrypoint wait for POST /internal/init, which needs no token (restart)
+#runtime_init: false
+
+# Whether POST /internal/init needs the token in force even under runtime_init (restart)
+#init_auth: false
+
 # Whether host processes lose their capabilities and get the seccomp deny list (restart)
 #hardening: false
 
@@ -278,6 +293,12 @@
 # Headers of each export, as name=value,name=value [default: none] (restart)
 #otlp_headers: authorization=Bearer%20change-me
 
+# Headers of each export, in place of otlp_headers [default: none] (restart)
+#otlp_metrics_headers: authorization=Bearer%20change-me
+
+# PEM file of certificate authorities that are trusted for the collector, besides the system's [default: none] (restart)
+#otlp_ca_file: /etc/execd/collector-ca.pem
+
 # Milliseconds between exports, at least 100 (restart)
 #otlp_interval_ms: 60000
 
@@ -291,6 +312,9 @@
 
 # Token of the Jupyter server (restart)
 #jupyter_token: change-me
+
+# PEM file of certificate authorities that are trusted for Jupyter, besides the system's [default: none] (restart)
+#jupyter_ca_file: /etc/execd/jupyter-ca.pem
 
 # Accepted for compatibility; nothing is polled (restart)
 #jupyter_idle_poll_interval: 100ms

@@ -67,9 +67,10 @@ trust_in_jdk() {
 
 trust_in_jdk_stores() {
     jdk_status=0
-    for jdk in "$JAVA_HOME" /usr/lib/jvm/* /usr/java/* /opt/java/*; do
+    java_on_path=$(readlink -f "$(command -v java)")
+    for jdk in "$JAVA_HOME" "${java_on_path%/bin/java}" /usr/lib/jvm/* /usr/java/* /opt/java/* /opt/jdk*; do
         for jdk_store in "$jdk/lib/security/cacerts" "$jdk/jre/lib/security/cacerts"; do
-            if [ -x "$jdk/bin/keytool" ] && [ -f "$jdk_store" ]; then
+            if [ -n "$jdk" ] && [ -x "$jdk/bin/keytool" ] && [ -f "$jdk_store" ]; then
                 trust_in_jdk "$jdk/bin/keytool" "$jdk_store" || jdk_status=1
             fi
         done
@@ -120,12 +121,26 @@ stop() {
     wait "$1" 2>/dev/null
 }
 
+has_hooks() {
+    [ -n "$OPENSANDBOX_LIFECYCLE$EXECD_LIFECYCLE_CONFIG" ] || [ -e "$HOME/.execd/lifecycle.toml" ]
+}
+
+# The daemon sends USR1 once preStart has succeeded, which ends the wait at once. It exits if that hook fails.
+wait_for_pre_start() {
+    while [ -z "$is_ready" ]; do
+        if ! kill -0 "$daemon_pid" 2>/dev/null; then
+            warn "the daemon has exited, so the workload does not start"
+            exit 1
+        fi
+        sleep 1 >/dev/null 2>&1 &
+        wait "$!"
+    done
+    trap - USR1
+}
+
 # The kernel gives PID 1 only the signals that it handles.
 trap 'exit 0' TERM INT
 
-case $OPENSANDBOX_LIFECYCLE in
-*'"command"'*) warn "OPENSANDBOX_LIFECYCLE asks for hooks, which this execd does not run" ;;
-esac
 if is_true "$OPENSANDBOX_EGRESS_MITMPROXY_TRANSPARENT"; then
     trust_egress_ca
 fi
@@ -149,7 +164,9 @@ fi
 if [ -n "$BOOTSTRAP_CMD" ]; then
     set -- "$(workload_shell)" -c "$BOOTSTRAP_CMD"
 elif [ "$1" = -c ]; then
-    set -- "$(workload_shell)" "$@"
+    shift
+    IFS=' '
+    set -- "$(workload_shell)" -c "$*"
 elif [ $# = 0 ]; then
     set -- "$(workload_shell)"
 fi
@@ -165,11 +182,19 @@ fi
 
 # A child that is forked under a trap can miss a signal that comes before its exec.
 trap - TERM INT
-"$EXECD" &
+if has_hooks; then
+    is_ready=
+    trap 'is_ready=1' USR1
+    "$EXECD" --notify-pid "$$" &
+else
+    is_ready=1
+    "$EXECD" &
+fi
 daemon_pid=$!
-unset EXECD_ACCESS_TOKEN
+unset EXECD_ACCESS_TOKEN OPENSANDBOX_LIFECYCLE EXECD_LIFECYCLE_CONFIG EXECD_RUNTIME_INIT EXECD_INIT_AUTH
 # $! is the workload, once there is one. The API stays up while that stops.
 trap 'trap "" TERM INT; stop "$!"; stop "$daemon_pid"; exit 0' TERM INT
+wait_for_pre_start
 # A background job would otherwise read /dev/null.
 { "$@" <&3 3<&- & } 3<&0
 wait "$!"

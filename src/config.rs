@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 
-use execd_conf::{Cli, ConfigError, Settings, Sources};
+use execd_actors::Hooks;
+use execd_conf::{Cli, ConfigError, HooksConfig, HooksSource, Settings, Sources};
 use execd_sys::process::host::InvalidSetting;
 
 use crate::hardening::Protections;
@@ -12,7 +13,8 @@ use crate::telemetry::Collector;
 const MIN_FDS: usize = 128;
 
 pub fn checked(sources: &Sources) -> Result<Settings, ConfigError> {
-    let settings = sources.settings()?;
+    let mut settings = sources.settings()?;
+    crate::memory_limit::fit_default_caps(sources, &mut settings);
     let unlimited = Settings::default();
     for (key, memory_bytes, cpus, pids) in [
         ("session_memory", settings.session_memory.map(|size| size.0), None, None),
@@ -31,6 +33,12 @@ pub fn checked(sources: &Sources) -> Result<Settings, ConfigError> {
         Err((key, cause)) if !sources.is_overridden(key) => Err(sources.blame(key, cause)),
         _ => Ok(settings),
     }
+}
+
+/// The container's hooks, checked and as they were given.
+pub fn hooks(source: &HooksSource) -> Result<(Hooks, HooksConfig), ConfigError> {
+    let given = source.read()?;
+    Ok((Hooks::of_container(&given).map_err(|cause| source.blame(cause))?, given))
 }
 
 /// Reports an invalid hardening setting with the file and line that it comes from.
@@ -56,8 +64,10 @@ pub fn exposures(sources: &Sources) -> impl Iterator<Item = String> {
 /// Carries out `--check-config` or `--print-config`. Neither writes a file or opens a port.
 pub fn inspect(cli: &Cli, sources: &Sources, settings: &Settings) -> anyhow::Result<()> {
     set_up_hardening(sources, settings)?;
+    hooks(&cli.hooks())?;
+    crate::reload::certificate::read(settings)?;
     let export = Collector::find(settings).err().map(|(key, cause)| format!("{key}: {cause}"));
-    for warning in exposures(sources).chain(export) {
+    for warning in exposures(sources).chain(export).chain(cli.warnings.clone()) {
         eprintln!("execd: warning: {warning}");
     }
     let report = match cli.print_config {

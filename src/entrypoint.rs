@@ -5,7 +5,6 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::Context;
-use execd_conf::Settings;
 use execd_sys::process::{Exit, Process, ProcessSpec, host};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
@@ -23,9 +22,8 @@ impl Entrypoint {
         let streams = [std::io::stdin().as_fd(), std::io::stdout().as_fd(), std::io::stderr().as_fd()]
             .map(|fd| fd.try_clone_to_owned());
         // It starts Jupyter and the database, so it needs their credentials even under hardening.
-        let token = Settings::variable("access_token");
         let spec = ProcessSpec {
-            env: std::env::vars_os().filter(|(name, _)| name.to_str() != token).collect(),
+            env: execd_sys::environment::variables(),
             fds: (0..).zip(streams).map(|(number, fd)| Ok((number, fd?))).collect::<std::io::Result<_>>()?,
             ..ProcessSpec::new(argv)
         };

@@ -30,12 +30,9 @@ impl Protections {
             // Otherwise a workload of the same uid could read the token out of our memory or environment.
             set_dumpable_behavior(DumpableBehavior::NotDumpable).context("cannot become non-dumpable")?;
         }
-        // Without hardening only the access token is withheld, since programs may need the other
+        // No child ever gets the access token. Without hardening, programs may need the other
         // secrets, such as Jupyter's token or a collector's headers.
-        withhold_variables(match settings.hardening {
-            true => Settings::secret_variables().collect(),
-            false => Vec::from_iter(Settings::variable("access_token")),
-        });
+        withhold_variables(Settings::secret_variables().filter(|_| settings.hardening).collect());
         let HardeningReport { cap_drop, seccomp, landlock } = install_hardening(HardeningSettings {
             keep_capabilities: settings.hardening.then_some(&settings.keep_capabilities),
             seccomp_deny: settings.seccomp_deny.as_deref(),

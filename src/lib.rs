@@ -5,11 +5,14 @@ mod entrypoint;
 mod hardening;
 mod http;
 mod logging;
+mod memory_limit;
 mod reload;
 mod routes;
+mod runtime_init;
 mod telemetry;
+mod workload;
 
-use std::ffi::OsString;
+use std::num::NonZeroUsize;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,11 +23,10 @@ use execd_actors::{Commands, Interpreter, Sandboxes, Sessions, Supervisor};
 use execd_conf::{Cli, LiveSettings};
 use execd_sys::process::host;
 use futures_util::future::OptionFuture;
-use rustix::process::Signal;
-use tokio::net::TcpListener;
+use rustix::process::{Pid, Signal};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
 
-use crate::entrypoint::Entrypoint;
 use crate::hardening::Protections;
 use crate::http::{Acceptor, Server};
 #[doc(hidden)]
@@ -33,6 +35,7 @@ pub use crate::http::{
     transfer::{Multipart, boundary, first_range},
 };
 use crate::telemetry::{Exporter, HostSampler};
+use crate::workload::{InitCall, Startup, Workload};
 
 /// How long shutdown waits for the last events to reach their clients, and for layers to be removed.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
@@ -50,6 +53,7 @@ struct App {
     pub host_metrics: HostSampler,
     pub hardening: Protections,
     pub host_interpreter: Arc<Interpreter>,
+    pub init_calls: mpsc::Sender<InitCall>,
 }
 
 pub fn main() -> ExitCode {
@@ -65,16 +69,26 @@ pub fn main() -> ExitCode {
 fn run() -> anyhow::Result<ExitCode> {
     let cli = Cli::from_process();
     let sources = cli.read()?;
-    let settings = config::checked(&sources)?;
+    let mut settings = config::checked(&sources)?;
     if cli.check_config.is_some() || cli.print_config.is_some() {
         return config::inspect(&cli, &sources, &settings).map(|()| ExitCode::SUCCESS);
     }
+    let hooks_source = cli.hooks();
+    let (hooks, given_hooks) = config::hooks(&hooks_source)?;
+    hooks_source.save(&given_hooks)?;
+    // A hook's command may hold a secret.
+    settings.sources.extend(hooks_source.saved_file().map(Into::into));
     if settings.clone3_compat {
         // Before any thread starts, so that all inherit it.
         execd_sys::process::Seccomp::hide_clone3().context("cannot apply clone3_compat")?;
     }
     let (_flush_logs_on_exit, log_level) = logging::start(&settings)?;
-    config::exposures(&sources).for_each(|warning| tracing::warn!("{warning}"));
+    config::exposures(&sources).chain(cli.warnings.clone()).for_each(|warning| tracing::warn!("{warning}"));
+    if settings.claim_cgroup
+        && let Err(error) = execd_bwrap::container::claim()
+    {
+        tracing::warn!("claim_cgroup: {error}");
+    }
     execd_sys::fd::raise_fd_limit();
     let hardening = config::set_up_hardening(&sources, &settings)?;
     let (_flush_audit_on_exit, audit) = execd_audit::start(&execd_audit::Config {
@@ -84,27 +98,33 @@ fn run() -> anyhow::Result<ExitCode> {
         max_sessions: settings.max_sessions,
     });
     let entrypoint = Some(cli.command.clone()).filter(|argv| settings.init && !argv.is_empty());
+    let startup = Startup { hooks, entrypoint, notified: cli.notify_pid.and_then(Pid::from_raw) };
     execd_budget::configure(&settings);
     let live = LiveSettings::new(settings);
     reload::start(cli, sources, live.clone(), log_level);
     let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(worker_threads())
         .max_blocking_threads(MAX_BLOCKING_THREADS)
         .enable_all()
         .build()
         .context("cannot start the runtime")?;
-    let served = runtime.block_on(serve(live, hardening.with_audit(audit), entrypoint));
+    let served = runtime.block_on(serve(live, hardening.with_audit(audit), startup));
     runtime.shutdown_timeout(EXIT_GRACE);
+    execd_bwrap::restore_cgroup();
     served
 }
 
-async fn serve(
-    live: LiveSettings,
-    hardening: Protections,
-    entrypoint: Option<Vec<OsString>>,
-) -> anyhow::Result<ExitCode> {
+/// tokio would panic at a bad value in its variable, which may be meant for the workload.
+fn worker_threads() -> usize {
+    let given = std::env::var("TOKIO_WORKER_THREADS").ok().and_then(|count| count.parse().ok());
+    given.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
+}
+
+async fn serve(live: LiveSettings, hardening: Protections, startup: Startup) -> anyhow::Result<ExitCode> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let settings = live.get();
+    let certificate = reload::certificate::follow(settings.clone())?;
     let supervisor = Supervisor::start().await?;
     let sessions = Arc::new(Sessions::start(live.clone(), supervisor.clone()).await?);
     let commands =
@@ -117,21 +137,32 @@ async fn serve(
     for shortcoming in sessions.capabilities().shortcomings().into_iter().chain(hardening.shortcomings()) {
         tracing::warn!("{shortcoming}");
     }
+    let find_warnings = {
+        let settings = settings.clone();
+        let sessions = sessions.clone();
+        move || memory_limit::warnings(&settings, &sessions)
+    };
+    for warning in tokio::task::spawn_blocking(find_warnings).await? {
+        tracing::warn!("{warning}");
+    }
     if let (None, Err(cause)) = (settings.access_token.expose(), sessions.peers().support()) {
         tracing::warn!("{cause}, so without an access token a session can call the daemon");
     }
-    if settings.access_token.expose().is_none() && !settings.host.is_loopback() {
+    if settings.runtime_init && !settings.init_auth {
+        tracing::warn!("without init_auth, whoever reaches /internal/init can replace the token at any time");
+    } else if settings.access_token.expose().is_none() && !settings.host.is_loopback() {
         tracing::warn!("no access token is set: whoever reaches this port controls this machine");
     }
 
     let address = (settings.host, settings.port);
-    let listener = TcpListener::bind(address)
+    let listener = http::listen(address.0, address.1)
         .await
         .with_context(|| format!("cannot listen on {}:{}", address.0, address.1))?;
     let address = listener.local_addr()?;
     execd_network::protect_port(address.port());
-    let acceptor = Acceptor::new(listener, live.clone());
+    let acceptor = Acceptor::new(listener, certificate, live.clone());
     tracing::info!(%address, version = env!("CARGO_PKG_VERSION"), "listening");
+    let (init_calls, calls) = mpsc::channel(1);
     let app = Arc::new(App {
         settings: live.clone(),
         sessions: sessions.clone(),
@@ -141,6 +172,7 @@ async fn serve(
         host_metrics: HostSampler::start(),
         host_interpreter: interpreter.clone(),
         hardening,
+        init_calls,
     });
     let server = Server::new(live.clone(), sessions.clone(), sandboxes, routes::table(&app));
     let exporter = Exporter::start(&live.get(), sessions.clone(), app.host_metrics.clone());
@@ -148,23 +180,26 @@ async fn serve(
     if settings.init {
         tokio::spawn(host::reap_orphans());
     }
-    let mut entrypoint = OptionFuture::from(entrypoint.map(Entrypoint::start)).await.transpose()?;
+    let mut workload = Workload::new(app, startup);
     // The API stays up while the entrypoint stops.
     let until_the_end = async {
         let signal = tokio::select! {
-            Some(code) = OptionFuture::from(entrypoint.as_mut().map(Entrypoint::wait)) => return code,
+            biased;
+            end = Box::pin(workload.run(calls)) => return end,
             _ = terminate.recv() => Signal::TERM,
             _ = interrupt.recv() => Signal::INT,
         };
-        let stopping = entrypoint.as_mut().map(|entrypoint| entrypoint.stop(signal, settings.init_grace.0));
-        OptionFuture::from(stopping).await.unwrap_or(0)
+        Ok(workload.stop(signal).await)
     };
-    let code = tokio::select! {
+    let end = tokio::select! {
+        // With nothing to start, the daemon is then ready before its first request.
+        biased;
+        end = until_the_end => end,
         never = server.accept(acceptor) => match never {},
-        code = until_the_end => code,
     };
 
     tracing::info!("shutting down");
+    workload.stop_hooks().await;
     tokio::select! {
         () = server.drain(live.get().graceful_shutdown_timeout.0) => {}
         _ = interrupt.recv() => {}
@@ -177,6 +212,6 @@ async fn serve(
     }
     host::dismiss_watchdog();
     server.drain(EXIT_GRACE).await;
-    let _ = tokio::time::timeout(EXIT_GRACE, OptionFuture::from(exporter.map(Exporter::finish))).await;
-    Ok(code.into())
+    OptionFuture::from(exporter.map(Exporter::finish)).await;
+    Ok(end?.into())
 }

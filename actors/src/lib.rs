@@ -40,6 +40,7 @@ pub use self::command::{
     Command, CommandRequest, Commands, FollowError, Invocation, Offsets, OutputReader, ShellRun,
 };
 pub use self::error::Error;
+pub use self::hooks::{Hooks, HostHooks};
 pub use self::images::{Archive, Images, Transfer};
 pub use self::lifecycle::{Load, ManagedSandbox, Sandboxes};
 pub use self::manager::{OneShot, Sessions};

@@ -19,7 +19,7 @@ mod subcommand;
 mod usage;
 
 pub use self::backend::{Bubblewrap, Isolator, Native};
-pub use self::cgroup::{Cgroups, Controller, Group, Limits, Usage};
+pub use self::cgroup::{Cgroups, Controller, Group, Limits, Usage, container, restore_cgroup};
 pub use self::config::{Access, HOST_NAME, Mount, MountPlan, NewDirectory, SandboxConfig};
 pub use self::layout::{
     Bind, Host, Layout, PathError, Policy, Workspace, git_directory_of, is_path_conflict, usable_cache,

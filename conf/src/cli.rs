@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::files::ConfigError;
+use crate::hooks::HooksSource;
 use crate::settings::Overrides;
 use crate::sources::Sources;
 
@@ -19,6 +20,12 @@ pub struct Cli {
     /// OpenSandbox's TOML file of isolation settings
     #[arg(long, env = "EXECD_ISOLATION_CONFIG")]
     isolation_config: Option<PathBuf>,
+    /// File of the container's hooks, where OPENSANDBOX_LIFECYCLE is saved [default: ~/.execd/lifecycle.toml]
+    #[arg(long, env = "EXECD_LIFECYCLE_CONFIG")]
+    lifecycle_config: Option<PathBuf>,
+    /// For bootstrap.sh: the process that gets SIGUSR1 once the entrypoint may start.
+    #[arg(long, hide = true, value_parser = clap::value_parser!(i32).range(1..))]
+    pub notify_pid: Option<i32>,
     /// Check the settings, with FILE in place of --config if it is given, and exit
     #[arg(long, value_name = "FILE")]
     pub check_config: Option<Option<PathBuf>>,
@@ -30,6 +37,9 @@ pub struct Cli {
     /// The entrypoint in init mode. Otherwise it is ignored: Docker appends the container's command.
     #[arg(trailing_var_arg = true, hide = true)]
     pub command: Vec<OsString>,
+    /// A warning for each variable that was taken to be another program's.
+    #[arg(skip)]
+    pub warnings: Vec<String>,
 }
 
 impl Cli {
@@ -54,8 +64,22 @@ impl Cli {
                 argument
             }
         });
+        let mut warnings = Vec::new();
+        let command = command.mut_args(|argument| match why_foreign(&argument) {
+            Some(warning) => {
+                warnings.push(warning);
+                argument.env(None)
+            }
+            None => argument,
+        });
         let arguments = with_double_dashes(&command, std::env::args_os());
-        Self::from_arg_matches(&command.get_matches_from(arguments)).unwrap_or_else(|error| error.exit())
+        let parsed = Self::from_arg_matches(&command.get_matches_from(arguments));
+        Self { warnings, ..parsed.unwrap_or_else(|error| error.exit()) }
+    }
+
+    /// This blocks.
+    pub fn hooks(&self) -> HooksSource {
+        HooksSource::find(self.lifecycle_config.as_deref())
     }
 
     /// Reads the configuration files as they are now. This blocks.
@@ -64,6 +88,20 @@ impl Cli {
         let yaml = inspected.chain(&self.config).next().map(PathBuf::as_path);
         Sources::read(self.overrides.clone(), yaml, self.isolation_config.as_deref())
     }
+}
+
+/// The daemon shares its environment with the workload, and a variable that was set for that must not stop it.
+/// The warning quotes no value, which may be a secret.
+fn why_foreign(argument: &clap::Arg) -> Option<String> {
+    let name = argument.get_env()?.to_str()?;
+    let value = std::env::var_os(name)?;
+    if name == "EXECD_PORT" && value.to_string_lossy().contains("://") {
+        return Some(format!("{name} is ignored: it is the URL of a Service or a link named execd"));
+    }
+    let is_invalid =
+        || clap::Command::new("execd").arg(argument.clone()).try_get_matches_from(["execd"]).is_err();
+    (!name.starts_with("EXECD_") && is_invalid())
+        .then(|| format!("{name} is ignored: it is no valid value for {}", argument.get_id()))
 }
 
 fn parse_switch(text: &str) -> Result<bool, &'static str> {

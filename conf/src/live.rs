@@ -23,6 +23,11 @@ impl LiveSettings {
         self.0.send_replace(Arc::new(settings));
     }
 
+    /// Tells the subscribers to rebuild what they have made, though no setting has changed.
+    pub fn renew(&self) {
+        self.0.send_modify(|settings| *settings = Arc::new(Settings::clone(settings)));
+    }
+
     pub fn subscribe(&self) -> watch::Receiver<Arc<Settings>> {
         self.0.subscribe()
     }

@@ -18,7 +18,11 @@ settings! {
     fixed host: IpAddr = default_host(), (env = "EXECD_HOST");
     /// Port to listen on; 0 picks a free one [default: 44772]
     fixed port: u16 = 44772, (env = "EXECD_PORT");
-    /// Token that every request must carry [default: none]
+    /// PEM file of the port's certificate, then its chain. With it, the port takes only TLS [default: none]
+    fixed tls_cert_file: PathBuf, (env = "EXECD_TLS_CERT_FILE");
+    /// PEM file of that certificate's private key [default: none]
+    fixed tls_key_file: PathBuf, (env = "EXECD_TLS_KEY_FILE");
+    /// Token that every request must carry, or sha256: and its hash in hexadecimal [default: none]
     live access_token: Secret = Secret::default(), (env = "EXECD_ACCESS_TOKEN");
     /// Bearer token that can read the metrics and nothing else [default: none]
     live metrics_token: Secret = Secret::default(), (env = "EXECD_METRICS_TOKEN");
@@ -42,7 +46,7 @@ settings! {
     live streams_total_max_bytes: Size = Size(128 << 20), (env = "EXECD_STREAMS_TOTAL_MAX_BYTES");
     /// Output kept for all commands, background runs and terminals; 0 is unlimited [default: 256MiB]
     live logs_total_max_bytes: Size = Size(256 << 20), (env = "EXECD_LOGS_TOTAL_MAX_BYTES");
-    /// Most open connections; past it, only /ping and DELETE are served [default: 8192]
+    /// Most open connections; past it, only /ping, /ready and DELETE are served [default: 8192]
     live max_connections: usize = 8192, (env = "EXECD_MAX_CONNECTIONS");
     /// Most connections that the relay holds for all sessions' networks together [default: 16384]
     live max_relayed_connections: usize = 16384, (env = "EXECD_MAX_RELAYED_CONNECTIONS");
@@ -109,10 +113,12 @@ settings! {
     live create_wait: Span = Span::seconds(25), (env = "EXECD_CREATE_WAIT");
     /// A delegated cgroup v2 directory for the sessions' groups [default: the daemon's own cgroup]
     fixed cgroup_root: PathBuf, (env = "EXECD_CGROUP_ROOT");
+    /// Whether to make a container's read-only cgroup writable, and clear its memory.oom.group [default: false]
+    fixed claim_cgroup: bool = false, (env = "EXECD_CLAIM_CGROUP");
     /// System calls that sessions and hardened processes may not make; replaces the built-in list
     fixed seccomp_deny: List<String>, (env = "EXECD_SECCOMP_DENY");
     /// A compiled seccomp filter, loaded on top of the deny list if it exists [default: /etc/execd/seccomp.bpf]
-    fixed seccomp_profile: PathBuf = "/etc/execd/seccomp.bpf".into(), (env = "EXECD_SECCOMP_PROFILE");
+    fixed seccomp_profile: PathBuf = crate::DEFAULT_SECCOMP_PROFILE.into(), (env = "EXECD_SECCOMP_PROFILE");
     /// Idle timeout of a session that names none; 0 is none [default: by request form]
     live idle_timeout: Span, (env = "EXECD_IDLE_TIMEOUT");
     /// Timeout of a run that names none; 0 is none [default: by request form]
@@ -170,6 +176,10 @@ settings! {
     fixed init: bool = false, (env = "EXECD_INIT");
     /// How long init waits between SIGTERM and SIGKILL [default: 10s]
     fixed init_grace: Span = Span::seconds(10), (env = "EXECD_INIT_GRACE");
+    /// Whether the API, the hooks and the entrypoint wait for POST /internal/init, which needs no token [default: false]
+    fixed runtime_init: bool = false, (env = "EXECD_RUNTIME_INIT");
+    /// Whether POST /internal/init needs the token in force even under runtime_init [default: false]
+    fixed init_auth: bool = false, (env = "EXECD_INIT_AUTH");
     /// Whether host processes lose their capabilities and get the seccomp deny list [default: false]
     fixed hardening: bool = false, (env = "EXECD_HARDENING");
     /// Capabilities that host processes keep under hardening [default: none]
@@ -195,6 +205,10 @@ settings! {
     fixed otlp_metrics_endpoint: String, (env = "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT");
     /// Headers of each export, as name=value,name=value [default: none]
     fixed otlp_headers: Secret = Secret::default(), (env = "OTEL_EXPORTER_OTLP_HEADERS");
+    /// Headers of each export, in place of otlp_headers [default: none]
+    fixed otlp_metrics_headers: Secret = Secret::default(), (env = "OTEL_EXPORTER_OTLP_METRICS_HEADERS");
+    /// PEM file of certificate authorities that are trusted for the collector, besides the system's [default: none]
+    fixed otlp_ca_file: PathBuf, (env = "OTEL_EXPORTER_OTLP_CERTIFICATE");
     /// Milliseconds between exports, at least 100 [default: 60000]
     fixed otlp_interval_ms: u32 = 60_000, (env = "OTEL_METRIC_EXPORT_INTERVAL");
     /// Attributes of every exported point, each as name=value [default: none]
@@ -204,6 +218,8 @@ settings! {
     fixed jupyter_host: String, (env = "JUPYTER_HOST");
     /// Token of the Jupyter server
     fixed jupyter_token: Secret = Secret::default(), (env = "JUPYTER_TOKEN");
+    /// PEM file of certificate authorities that are trusted for Jupyter, besides the system's [default: none]
+    fixed jupyter_ca_file: PathBuf, (env = "EXECD_JUPYTER_CA_FILE");
     /// Accepted for compatibility; nothing is polled
     fixed jupyter_idle_poll_interval: Span, (env = "EXECD_JUPYTER_IDLE_POLL_INTERVAL");
     /// How long creating a context waits for Jupyter to come up [default: 20s]

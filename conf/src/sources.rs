@@ -6,6 +6,7 @@ use crate::files::{ConfigError, Text};
 use crate::hiding::{Hiding, hide};
 use crate::settings::{Overrides, Settings};
 use crate::values::HIDDEN;
+use crate::verifier::Verifier;
 use crate::{isolation_file, yaml};
 
 /// The YAML file's name, when `--config` gives a directory.
@@ -55,8 +56,14 @@ impl Sources {
     }
 
     pub fn settings(&self) -> Result<Settings, ConfigError> {
-        let sources = self.files.iter().flat_map(|file| file.hiding.paths.clone()).collect();
-        let settings = Settings { sources, ..self.merge(self.given.clone()) };
+        let mut settings = self.merge(self.given.clone());
+        let key = settings.tls_key_file.iter().flat_map(|file| hide(&absolute(file), None).paths);
+        settings.sources = self.files.iter().flat_map(|file| file.hiding.paths.clone()).chain(key).collect();
+        match (&settings.tls_cert_file, &settings.tls_key_file) {
+            (Some(_), None) => return Err(self.blame("tls_cert_file", "it needs tls_key_file too")),
+            (None, Some(_)) => return Err(self.blame("tls_key_file", "it needs tls_cert_file too")),
+            _ => {}
+        }
         let allowlists = [
             ("allowed_writable", Some(&settings.allowed_writable)),
             ("tenant_roots", Some(&settings.tenant_roots)),
@@ -72,6 +79,10 @@ impl Sources {
             if text == HIDDEN {
                 return Err(self.blame(key, "this is what --print-config shows in place of a secret"));
             }
+            if key == "access_token" && Verifier::is_meant(text) {
+                text.parse::<Verifier>().map_err(|cause| self.blame(key, cause))?;
+                continue;
+            }
             let is_sendable = text.trim() == text && !text.contains(char::is_control);
             if matches!(key, "access_token" | "metrics_token") && !is_sendable {
                 return Err(self.blame(key, "no header can carry a line break, or a space at either end"));
@@ -83,6 +94,11 @@ impl Sources {
     /// Whether a flag or a variable sets `key`, so that no file can.
     pub fn is_overridden(&self, key: &str) -> bool {
         self.given.has(key)
+    }
+
+    /// Whether any source sets `key`.
+    pub fn is_set(&self, key: &str) -> bool {
+        self.is_overridden(key) || self.files.iter().any(|file| file.overrides.has(key))
     }
 
     /// An error that names the file and line from which `key` has its value.

@@ -11,6 +11,8 @@ metadata:
     app.kubernetes.io/name: execd
 spec:
   clusterIP: None
+  # A pod that is not ready keeps its DNS name, so that its clients can still delete their sessions.
+  publishNotReadyAddresses: true
   selector:
     app.kubernetes.io/name: execd
   ports:
@@ -31,7 +33,10 @@ data:
     # Below the volume's sizeLimit, past which the kubelet evicts the pod.
     upper_total_max_bytes: 32GiB
     upper_max_bytes: 4GiB
-    # Scratch files count against the container's memory.
+    # Gives each session a cgroup, and stops the kernel from killing the whole container for memory.
+    claim_cgroup: true
+    # A process that passes this is killed, and nothing outside its session notices. Scratch files count too.
+    session_memory: 1GiB
     scratch_max_bytes: 1GiB
 ---
 apiVersion: apps/v1
@@ -56,7 +61,7 @@ spec:
     spec:
       # Sessions can read the container's files, and would find the credentials there.
       automountServiceAccountToken: false
-      # A Service named execd that has a cluster IP would otherwise set EXECD_PORT to a URL.
+      # Sessions would otherwise inherit the address of every Service in the namespace.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 60
       containers:
@@ -76,6 +81,9 @@ spec:
                   optional: true
             - name: EXECD_CONFIG
               value: /etc/execd/execd.yaml
+            # IPv4 and IPv6.
+            - name: EXECD_HOST
+              value: "::"
           # As PID 1 it must reap orphans.
           args: [--init=true]
           ports:
@@ -89,6 +97,8 @@ spec:
               type: Unconfined
             appArmorProfile:
               type: Unconfined
+            seLinuxOptions:
+              type: spc_t
             capabilities:
               drop: [ALL]
               add:
@@ -111,21 +121,24 @@ spec:
                 # Finding and stopping other users' processes
                 - KILL
                 - SYS_PTRACE
-          # It listens only once it has recovered its layers.
+          # /ready needs no token, and no limit refuses it. The daemon listens once it has recovered its layers.
           startupProbe:
-            tcpSocket:
+            httpGet:
+              path: /ready
               port: http
             periodSeconds: 1
+            timeoutSeconds: 5
             failureThreshold: 120
-          # An httpGet probe cannot take the token from a Secret.
           readinessProbe:
-            exec:
-              command: [execctl, ls, -q]
+            httpGet:
+              path: /ready
+              port: http
             timeoutSeconds: 5
           # A restart ends every session, so this one is patient.
           livenessProbe:
-            exec:
-              command: [execctl, ls, -q]
+            httpGet:
+              path: /ready
+              port: http
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 6

@@ -85,6 +85,8 @@ class DaemonProcess:
             "graceful_shutdown_timeout": 0,
             "log_format": "text",
             "log_level": "info",
+            # The hooks in the home directory are those of the container's own daemon.
+            "lifecycle_config": os.devnull,
             **settings,
         }
         self.token = str(settings.pop("access_token", None) or secrets.token_urlsafe())

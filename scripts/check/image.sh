@@ -46,13 +46,12 @@ setting() {
 defaults=$(setting '"--chdir \(.WorkingDir)", (.Env[] | "--setenv \(sub("="; " "))")')
 entrypoint=$(setting '.Entrypoint[]')
 
-# The pod's capabilities, arguments and probe are the manifest's.
+# The pod's capabilities and arguments are the manifest's.
 manifest=deploy/kubernetes/execd.yaml
 capabilities=$(sed -n 's/^ *- \([A-Z_]*\)$/\1/p' "$manifest")
 arguments=$(sed -n 's/^ *args: \[\(.*\)\]/\1/p' "$manifest" | tr -d ,)
-probe=$(sed -n 's/^ *command: \[\(.*\)\]/\1/p' "$manifest" | tr -d , | uniq)
 # shellcheck disable=SC2086 # Lists of words.
-CHECK_PRIVATE_NETWORK=1 CHECK_COMMAND="EXECD_ACCESS_TOKEN=check-token $probe" job_in_container \
+CHECK_PRIVATE_NETWORK=1 CHECK_COMMAND="EXECD_ACCESS_TOKEN=check-token execctl ls -q" job_in_container \
     "the image, as a pod" "$image" "$capabilities" $defaults $entrypoint $arguments
 # shellcheck disable=SC2086 # Lists of words.
 CHECK_COMMAND="/execd-ebpf --version" job_in_container "the image, with the command that Docker appends" \

@@ -1,22 +1,27 @@
 //! Accepts connections, and still serves ping, stop and delete when there are too many.
 //!
 //! A connection that comes past `max_connections`, or while fds are short, is *over the limit*. It
-//! has a moment to send one request, which is refused unless it is a ping or frees something.
+//! has a moment to send one request, which is refused unless it is a probe or frees something.
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
+use execd_api::paths;
 use execd_budget::{CONNECTIONS, DESCRIPTORS};
 use execd_conf::LiveSettings;
 use hyper::{Method, Request};
 use rustix::io::Errno;
+use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::connection::Connection;
 use super::error::ApiError;
+use super::socket::Socket;
+use crate::reload::certificate::LiveCertificate;
 
 /// Spare fds that are closed when fds run out. They are enough to accept some deletes and carry them out.
 const RESERVED_FDS: usize = 24;
@@ -24,6 +29,18 @@ const RESERVED_FDS: usize = 24;
 const MAX_OVER_LIMIT: usize = 256;
 /// The polling interval, since no event says when fds are free again.
 const ACCEPT_RETRY: Duration = Duration::from_millis(50);
+
+/// `::` stands for every address, also on a kernel without IPv6.
+pub async fn listen(host: IpAddr, port: u16) -> io::Result<TcpListener> {
+    match TcpListener::bind((host, port)).await {
+        Err(error)
+            if host == Ipv6Addr::UNSPECIFIED && Errno::from_io_error(&error) == Some(Errno::AFNOSUPPORT) =>
+        {
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).await
+        }
+        bound => bound,
+    }
+}
 
 #[derive(Clone, Copy)]
 pub enum Shortage {
@@ -36,7 +53,9 @@ impl Shortage {
         let method = request.method();
         let path = super::endpoints::within_sandbox(request.uri().path());
         // Every stop and every delete is a DELETE.
-        if path == "/ping" || method == Method::DELETE && !super::proxy::is_proxied(path) {
+        if matches!(path, paths::PING | paths::READY)
+            || method == Method::DELETE && !super::proxy::is_proxied(path)
+        {
             return None;
         }
         let budget = match self {
@@ -55,6 +74,7 @@ pub struct OverLimit {
 
 pub struct Acceptor {
     listener: TcpListener,
+    certificate: Option<LiveCertificate>,
     settings: LiveSettings,
     /// Empty while fds are short.
     reserve: Vec<OwnedFd>,
@@ -63,8 +83,9 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(listener: TcpListener, settings: LiveSettings) -> Self {
-        let mut acceptor = Self { listener, settings, reserve: Vec::new(), over_limit: VecDeque::new() };
+    pub fn new(listener: TcpListener, certificate: Option<LiveCertificate>, settings: LiveSettings) -> Self {
+        let mut acceptor =
+            Self { listener, certificate, settings, reserve: Vec::new(), over_limit: VecDeque::new() };
         acceptor.reserve_fds();
         acceptor
     }
@@ -78,7 +99,12 @@ impl Acceptor {
         !self.reserve.is_empty()
     }
 
-    pub async fn next(&mut self) -> (Connection, Option<OverLimit>) {
+    /// What a new connection must make its handshake with, if the port takes TLS.
+    pub fn tls(&self) -> Option<Arc<ServerConfig>> {
+        self.certificate.as_ref().map(|current| current.borrow().clone())
+    }
+
+    pub async fn next(&mut self) -> (Socket, Option<OverLimit>) {
         let stream = self.accept().await;
         let slot = match self.reserve_fds() {
             true => CONNECTIONS.reserve_if_room(1).ok_or(Shortage::Connections),
@@ -92,7 +118,7 @@ impl Acceptor {
             self.over_limit.push_back(displaced.clone().drop_guard());
             OverLimit { shortage, displaced }
         });
-        (Connection::new(stream, slot.ok(), self.settings.clone()), over_limit)
+        (Socket::new(stream, slot.ok(), self.settings.clone()), over_limit)
     }
 
     async fn accept(&mut self) -> TcpStream {

@@ -9,17 +9,19 @@ use execd_budget::DESCRIPTORS;
 use execd_bwrap::Peers;
 use execd_conf::Settings;
 use hyper::body::Incoming;
-use hyper::header::{AUTHORIZATION, HOST, HeaderValue, ORIGIN};
+use hyper::header::{AUTHORIZATION, HOST, HeaderValue, ORIGIN, WWW_AUTHENTICATE};
 use hyper::{Request, StatusCode, Uri};
-use subtle::ConstantTimeEq;
+use serde_json::json;
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 use warp::Reply;
-use warp::reply::Response;
+use warp::reply::{Response, with_header};
 
+use super::credential::Credential;
 use super::error::ApiError;
 use super::fds;
 use super::reply::json_reply;
+use crate::runtime_init::Readiness;
 
 /// The most that `Peers::may_be_session` has open at once. Without them it says yes.
 const PEER_CHECK_FDS: usize = 2;
@@ -53,6 +55,17 @@ impl Caller {
     }
 }
 
+/// Until a runtime init has succeeded, only the routes for a control plane are served, whatever the token.
+pub fn gate_refusal(path: &str) -> Option<Response> {
+    if Readiness::current() != Readiness::Gated || matches!(path, paths::PING | paths::READY | paths::INIT) {
+        return None;
+    }
+    let error = format!("the daemon is waiting for a runtime init to succeed: POST {}", paths::INIT);
+    // A control plane reads `error`, and other clients the usual two fields.
+    let body = json!({ "error": error, "code": ErrorCode::ServiceUnavailable, "message": error });
+    Some(json_reply(StatusCode::SERVICE_UNAVAILABLE, &body))
+}
+
 pub async fn refusal(
     settings: &Settings,
     peers: &Arc<Peers>,
@@ -60,11 +73,21 @@ pub async fn refusal(
     request: &Request<Incoming>,
 ) -> Option<Response> {
     let headers = request.headers();
-    if let Some(token) = settings.access_token.expose() {
-        let matches =
-            |name| headers.get(name).is_some_and(|given| given.as_bytes().ct_eq(token.as_bytes()).into());
-        return (!matches(TOKEN_HEADER) && !matches(API_KEY_HEADER) && !is_scrape(settings, request))
-            .then(|| unauthorized(request.uri().path()));
+    let path = request.uri().path();
+    let credential = Credential::in_force(settings);
+    // A control plane that sets a verifier or the gate probes with no token.
+    let is_ping_open = settings.runtime_init || matches!(credential, Some(Credential::Verifier(_)));
+    if path == paths::READY || path == paths::PING && is_ping_open {
+        return None;
+    }
+    if let Some(credential) = credential {
+        if credential.find_in(headers).is_some() || is_scrape(settings, credential, request) {
+            return None;
+        }
+        // An open init goes on to the checks of a daemon that has no token.
+        if !(path == paths::INIT && settings.runtime_init && !settings.init_auth) {
+            return Some(unauthorized(path));
+        }
     }
     let may_be_session = match caller.may_be_session(peers).await {
         Ok(verdict) => verdict,
@@ -90,21 +113,23 @@ fn unauthorized(path: &str) -> Response {
     let message =
         is_lifecycle.then(|| format!("the {API_KEY_HEADER} or {TOKEN_HEADER} header is missing or wrong"));
     let code = is_lifecycle.then(|| "INVALID_API_KEY".into());
-    json_reply(StatusCode::UNAUTHORIZED, &Unauthorized { error, code, message })
+    let reply = json_reply(StatusCode::UNAUTHORIZED, &Unauthorized { error, code, message });
+    with_header(reply, WWW_AUTHENTICATE, format!(r#"ApiKey realm="execd", header="{TOKEN_HEADER}""#))
+        .into_response()
 }
 
 /// Prometheus can send a token only as `Authorization: Bearer`. That opens the metrics alone.
-fn is_scrape(settings: &Settings, request: &Request<Incoming>) -> bool {
+fn is_scrape(settings: &Settings, credential: Credential, request: &Request<Incoming>) -> bool {
     let authorization = request.headers().get(AUTHORIZATION).map(HeaderValue::as_bytes);
     let Some((scheme, given)) = authorization.and_then(|value| value.split_at_checked("Bearer ".len()))
     else {
         return false;
     };
-    let mut tokens =
-        [&settings.metrics_token, &settings.access_token].into_iter().flat_map(|token| token.expose());
+    let mut credentials =
+        settings.metrics_token.expose().map(Credential::Token).into_iter().chain([credential]);
     scheme.eq_ignore_ascii_case(b"Bearer ")
         && matches!(request.uri().path(), paths::METRICS | paths::METRICS_PROMETHEUS)
-        && tokens.any(|token| given.ct_eq(token.as_bytes()).into())
+        && credentials.any(|credential| credential.accepts(given))
 }
 
 fn is_local(value: &HeaderValue) -> bool {

@@ -3,6 +3,7 @@
 mod accept;
 mod auth;
 mod connection;
+mod credential;
 mod endpoints;
 mod error;
 pub mod events;
@@ -15,11 +16,13 @@ pub mod request;
 mod request_id;
 mod routing;
 mod server;
+mod socket;
 pub mod transfer;
 pub mod websocket;
 
-pub use self::accept::Acceptor;
+pub use self::accept::{Acceptor, listen};
 pub use self::connection::MIN_READ_BYTES;
+pub use self::credential::Credential;
 pub use self::endpoints::InSandbox;
 pub use self::error::{ApiError, terminal_error_code};
 pub use self::log_reply::log_reply;

@@ -26,6 +26,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use warp::Reply;
 use warp::reply::{Response, with_status};
 
+use super::credential::Credential;
 use super::fds;
 use super::reply_body::Producer;
 
@@ -51,6 +52,13 @@ pub struct Destination {
     /// The id of the session on whose loopback it listens. `None` is the host.
     pub session: Option<String>,
     pub port: u16,
+}
+
+/// How a request reached the daemon.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub address: IpAddr,
+    pub uses_tls: bool,
 }
 
 /// Takes the proxy's prefixes off `request`. `None` means that it is for this daemon, which then serves
@@ -198,7 +206,7 @@ impl Proxy {
         mut request: Request<Incoming>,
         loopback: Loopback,
         port: u16,
-        peer: IpAddr,
+        origin: Origin,
         settings: &Settings,
     ) -> Result<hyper::Response<ProxyBody>, ProxyError> {
         STREAMS.check().map_err(|refusal| ProxyError(StatusCode::TOO_MANY_REQUESTS, refusal.to_string()))?;
@@ -225,7 +233,7 @@ impl Proxy {
             return Ok(response);
         }
 
-        set_forwarding_headers(request.headers_mut(), peer, settings);
+        set_forwarding_headers(request.headers_mut(), origin, settings);
         *request.version_mut() = Version::HTTP_11;
         let sent = match &loopback {
             Loopback::Host => self.0.send(request).await,
@@ -234,7 +242,7 @@ impl Proxy {
         let mut response = sent.map_err(|error| upstream_error(&error.root_cause().to_string()))?;
         strip_hop_by_hop(response.headers_mut());
         response.extensions_mut().insert(Producer::Proxy);
-        if matches!(loopback, Loopback::Of { .. }) && settings.access_token.expose().is_none() {
+        if matches!(loopback, Loopback::Of { .. }) && Credential::in_force(settings).is_none() {
             // With the daemon's origin, a session's page could have a browser run commands on the host.
             let policy = HeaderValue::from_static("sandbox allow-scripts allow-forms");
             response.headers_mut().append(hyper::header::CONTENT_SECURITY_POLICY, policy);
@@ -251,21 +259,24 @@ impl Proxy {
 }
 
 /// Tells the server who is calling, and keeps the daemon's token from it.
-fn set_forwarding_headers(headers: &mut HeaderMap, peer: IpAddr, settings: &Settings) {
+fn set_forwarding_headers(headers: &mut HeaderMap, origin: Origin, settings: &Settings) {
+    let credential = Credential::in_force(settings);
     for name in [TOKEN_HEADER, API_KEY_HEADER] {
-        let is_token =
-            |value: &HeaderValue| settings.access_token.expose().is_some_and(|token| value == token);
+        let is_token = |value: &HeaderValue| credential.is_some_and(|own| own.accepts(value.as_bytes()));
         if headers.get_all(name).iter().any(is_token) {
             headers.remove(name);
         }
     }
     let forwarded_for = HeaderName::from_static("x-forwarded-for");
-    let peer = peer.to_canonical().to_string();
+    let peer = origin.address.to_canonical().to_string();
     let chain = list(headers, &forwarded_for).chain([peer.as_str()]).collect::<Vec<_>>().join(", ");
     if let Ok(chain) = HeaderValue::try_from(chain) {
         headers.insert(forwarded_for, chain);
     }
-    headers.insert("x-forwarded-proto", HeaderValue::from_static("http"));
+    headers.insert(
+        "x-forwarded-proto",
+        HeaderValue::from_static(if origin.uses_tls { "https" } else { "http" }),
+    );
     headers.remove("x-forwarded-host");
     headers.append(VIA, HeaderValue::from_static(OUR_VIA));
 }

@@ -1,7 +1,6 @@
 //! Accepts connections and hands their requests to `auth`, then to the proxy or a route.
 
 use std::convert::Infallible;
-use std::net::IpAddr;
 use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use execd_actors::{Sandboxes, Sessions};
+use execd_api::ErrorCode;
 use execd_budget::BodyCharge;
 use execd_conf::LiveSettings;
 use execd_sys::failpoint;
@@ -21,6 +21,7 @@ use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use rustls::ServerConfig;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use warp::Reply;
@@ -31,10 +32,11 @@ use super::auth;
 use super::connection::{Connection, MIN_READ_BYTES};
 use super::endpoints::{self, InSandbox};
 use super::error::ApiError;
-use super::proxy::{self, Destination, Loopback, Proxy, ProxyBody};
+use super::proxy::{self, Destination, Loopback, Origin, Proxy, ProxyBody};
 use super::reply_body::{self, ReplyBody};
 use super::request_id::RequestId;
 use super::routing::Table;
+use super::socket::Socket;
 use crate::telemetry::RequestTimer;
 
 /// For the headers of the one request that a connection over the limit may make.
@@ -61,7 +63,7 @@ impl RequestContext {
         &self,
         request: Request<Incoming>,
         Destination { session, port }: Destination,
-        peer: IpAddr,
+        origin: Origin,
     ) -> Result<hyper::Response<ProxyBody>, Response> {
         let refuse = |error| ApiError::from(error).into_response();
         let loopback = match session {
@@ -74,7 +76,7 @@ impl RequestContext {
             }
         };
         let settings = self.settings.get();
-        self.proxy.forward(request, loopback, port, peer, &settings).await.map_err(Reply::into_response)
+        self.proxy.forward(request, loopback, port, origin, &settings).await.map_err(Reply::into_response)
     }
 }
 
@@ -95,22 +97,23 @@ impl Server {
     /// Serves until it is dropped.
     pub async fn accept(&self, mut acceptor: Acceptor) -> Infallible {
         loop {
-            let (connection, over_limit) = acceptor.next().await;
-            self.serve(connection, over_limit);
+            let (socket, over_limit) = acceptor.next().await;
+            self.serve(socket, acceptor.tls(), over_limit);
         }
     }
 
-    fn serve(&self, connection: Connection, over_limit: Option<OverLimit>) {
-        let stream = &connection.stream;
+    fn serve(&self, socket: Socket, tls: Option<Arc<ServerConfig>>, over_limit: Option<OverLimit>) {
+        let stream = &socket.stream;
         // Events are small, and each should leave at once.
         let _ = stream.set_nodelay(true);
         let context = self.context.clone();
         let (Ok(own), Ok(peer)) = (stream.local_addr(), stream.peer_addr()) else { return };
         let caller = auth::Caller::new(own, peer);
+        let origin = Origin { address: peer.ip(), uses_tls: tls.is_some() };
         let asked =
             over_limit.as_ref().map(|over_limit| (over_limit.shortage, Arc::new(AtomicBool::new(false))));
         let has_asked = asked.as_ref().map(|(_, has_asked)| has_asked.clone());
-        let state = connection.state.clone();
+        let state = socket.state.clone();
         let service = service_fn(move |mut request: Request<Incoming>| {
             tracing::debug!(method = %request.method(), path = request.uri().path(), "request");
             let context = context.clone();
@@ -127,8 +130,9 @@ impl Server {
             async move {
                 let RequestContext { settings, sessions, sandboxes, table, .. } = &*context;
                 let request_id = RequestId::of(&request);
-                let refusal = match overload {
-                    Some(overload) => Some(overload.into_response()),
+                let refusal = overload.map(Reply::into_response);
+                let refusal = match refusal.or_else(|| auth::gate_refusal(request.uri().path())) {
+                    Some(refusal) => Some(refusal),
                     None if endpoints::has_own_token(&request, sandboxes) => None,
                     None => auth::refusal(&settings.get(), sessions.peers(), &caller, &request).await,
                 };
@@ -160,7 +164,7 @@ impl Server {
                         reply.map(Either::Left)
                     }
                     (None, Ok(Some(destination))) => {
-                        match context.forward(request, destination, peer.ip()).await {
+                        match context.forward(request, destination, origin).await {
                             Ok(reply) => reply.map(Either::Right),
                             Err(failure) => failure.map(Either::Left),
                         }
@@ -186,8 +190,16 @@ impl Server {
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).keep_alive(over_limit.is_none());
             builder.header_read_timeout(Some(header_timeout).filter(|timeout| !timeout.is_zero()));
-            let mut serving = builder.serve_connection(TokioIo::new(connection), service).with_upgrades();
             let close = over_limit.map_or(closing, |over_limit| over_limit.displaced);
+            let connection = match tls {
+                None => Connection::plain(socket),
+                // The box keeps the handshake's state out of the task of every connection.
+                Some(config) => match Box::pin(handshake(socket, config, header_timeout, &close)).await {
+                    Some(connection) => connection,
+                    None => return,
+                },
+            };
+            let mut serving = builder.serve_connection(TokioIo::new(connection), service).with_upgrades();
             match close.run_until_cancelled(&mut serving).await {
                 None if has_asked.is_some_and(|has_asked| !has_asked.load(Relaxed)) => {}
                 None => {
@@ -196,12 +208,12 @@ impl Server {
                 }
                 Some(outcome) => {
                     let Some(http1::Parts { io, read_buf, .. }) = serving.into_parts() else { return };
-                    let connection = io.into_inner();
+                    let mut connection = io.into_inner();
                     // An idle connection just closes: its client would take a reply for that of its next request.
                     if outcome.as_ref().is_err_and(hyper::Error::is_timeout) && !read_buf.is_empty() {
                         let message =
                             format!("the headers took longer than header_timeout ({header_timeout:?})");
-                        connection.refuse("408 Request Timeout", &message);
+                        connection.refuse("408 Request Timeout", ErrorCode::LimitExceeded, &message);
                     }
                     drop(read_buf);
                     if connection.state.must_drain.load(Relaxed)
@@ -220,6 +232,19 @@ impl Server {
         self.connections.close();
         let _ = tokio::time::timeout(grace, self.connections.wait()).await;
     }
+}
+
+/// `None` if the handshake fails, outlasts a `limit` other than zero, or is cut short by `close`.
+async fn handshake(
+    socket: Socket,
+    config: Arc<ServerConfig>,
+    limit: Duration,
+    close: &CancellationToken,
+) -> Option<Connection> {
+    let limit = if limit.is_zero() { Duration::MAX } else { limit };
+    let secured = tokio::time::timeout(limit, Connection::secure(socket, config));
+    let secured = close.run_until_cancelled(secured).await?.unwrap_or_else(|late| Err(late.into()));
+    secured.inspect_err(|error| tracing::debug!(%error, "a TLS handshake failed")).ok()
 }
 
 fn panicked() -> Response {

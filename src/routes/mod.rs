@@ -9,6 +9,7 @@ mod isolated;
 mod metrics;
 mod outcome;
 mod pty;
+mod runtime_init;
 mod sandboxes;
 mod scoped;
 mod snapshots;
@@ -38,6 +39,7 @@ fn groups(app: &Arc<App>) -> Vec<Group> {
         pty::routes(app),
         images::routes(app),
         snapshots::routes(app),
+        runtime_init::routes(app),
     ]);
     groups.extend(files::routes(app));
     groups

@@ -1,5 +1,6 @@
 """Runs bootstrap.sh as PID 1 with the real daemon, in a private network under a read-only root."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -97,6 +98,7 @@ def test_the_daemon_has_the_token_and_the_workload_does_not(box, init):
 
 def test_the_workload_is_the_variable_or_the_text_or_a_shell(box):
     assert box.run("-c", "echo text", BOOTSTRAP_CMD="echo variable").stdout == "variable\n"
+    assert box.run("-c", "echo", "several", "words").stdout == "several words\n"
     assert box.run(stdin="echo typed").stdout == "typed\n"
     which_shell = 'echo "${BASH_VERSION:+bash}"'
     assert box.run("-c", which_shell).stdout == ("bash\n" if box.shell == "dash" else "\n")
@@ -138,11 +140,51 @@ def test_the_pre_script_sets_variables_for_the_daemon_and_the_workload(box):
     assert "/absent" in result.stderr
 
 
-def test_lifecycle_hooks_get_a_warning(box):
-    result = box.run("echo", "ran", OPENSANDBOX_LIFECYCLE='{"preStart": {"command": ["echo", "hook"]}}')
-    assert result.stdout == "ran\n"
-    assert "OPENSANDBOX_LIFECYCLE asks for hooks" in result.stderr
-    assert box.run("true", OPENSANDBOX_LIFECYCLE='{"periodic": []}').stderr == ""
+def pre_start(code):
+    return json.dumps({"preStart": {"command": ["sh", "-c", code]}})
+
+
+@both_modes
+def test_the_workload_waits_for_pre_start_at_every_start(box, init):
+    hooks = pre_start("sleep 0.2; echo hook")
+    code = 'echo "workload[$OPENSANDBOX_LIFECYCLE]"; exit 4'
+    # The second start has only the saved copy.
+    for variables in [{"OPENSANDBOX_LIFECYCLE": hooks}, {}]:
+        result = box.run("-c", code, EXECD_INIT=init, **variables)
+        assert (result.returncode, result.stdout, result.stderr) == (4, "hook\nworkload[]\n", "")
+
+
+@both_modes
+def test_a_failed_or_bad_hook_keeps_the_workload_from_starting(box, init):
+    for hooks, cause in [
+        (pre_start("exit 3"), "preStart exited with status 3"),
+        ("{", "OPENSANDBOX_LIFECYCLE"),
+    ]:
+        result = box.run("echo", "ran", EXECD_INIT=init, OPENSANDBOX_LIFECYCLE=hooks)
+        assert (result.returncode, result.stdout) == (1, "")
+        assert cause in result.stderr
+
+
+@both_modes
+def test_a_signal_during_pre_start_is_a_clean_exit(box, init):
+    hooks = pre_start("trap 'echo cancelled; exit' TERM; kill -TERM 1; while :; do sleep 0.05; done")
+    result = box.run("echo", "ran", EXECD_INIT=init, OPENSANDBOX_LIFECYCLE=hooks)
+    assert (result.returncode, result.stdout) == (0, "cancelled\n")
+
+
+def test_the_egress_certificate_reaches_the_jdk_on_the_path(box):
+    (box.directory / "mitmproxy-ca-cert.pem").write_text("END CERTIFICATE")
+    # Each keytool only notes its arguments.
+    for path in ["tools/bin/java", "tools/bin/keytool", "tools/lib/security/cacerts"]:
+        file = box.directory / path
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f'#!/bin/sh\necho "$@" >>{HOME}/calls\n')
+        file.chmod(0o755)
+    (box.directory / "links").mkdir()
+    (box.directory / "links/java").symlink_to(f"{HOME}/tools/bin/java")
+    box.run("true", OPENSANDBOX_EGRESS_MITMPROXY_TRANSPARENT="1", PATH=f"{HOME}/links:{box.path}")
+    imported = (box.directory / "calls").read_text().splitlines()[-1]
+    assert imported.startswith(f"-keystore {HOME}/tools/lib/security/cacerts") and "-importcert" in imported
 
 
 def test_the_egress_certificate_is_awaited_and_trusted(box):

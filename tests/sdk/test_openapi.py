@@ -96,6 +96,10 @@ def test_the_daemon(api):
     for path in ["/ping", "/metrics", "/metrics/prometheus", "/metrics/watch", "/v1/isolated/capabilities"]:
         api("GET", path)
     api("GET", "/v1/sandboxes/{sandbox_id}/endpoints/{port}")
+    api("GET", "/ready")
+    api("POST", "/internal/init", body={"sandboxId": "a", "generation": 1, "entrypointPolicy": "restart"})
+    api("POST", "/internal/init", 400, {"sandboxId": "a", "generation": 0})
+    assert api("GET", "/ready")["sandboxId"] == "a"
     api("GET", "/ping", 401, headers={"X-EXECD-ACCESS-TOKEN": "wrong"})
 
 

@@ -1,8 +1,11 @@
 """The daemon's metrics, as promtool, a real Prometheus and OpenTelemetry's own schema read them."""
 
 import contextlib
+import gzip
 import http.server
 import json
+import os
+import ssl
 import subprocess
 import sys
 import threading
@@ -10,9 +13,12 @@ from pathlib import Path
 
 import httpx
 import pytest
-from code_support import PATIENCE, Server, eventually
-from conftest import TOKEN, running_daemon
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from code_support import PATIENCE, Server, certify, eventually
+from conftest import BINARY, TOKEN, running_daemon
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
+    ExportMetricsServiceRequest,
+    ExportMetricsServiceResponse,
+)
 from opentelemetry.proto.metrics.v1 import metrics_pb2
 
 SESSION = "/v1/isolated/session"
@@ -171,11 +177,19 @@ def test_prometheus_scrapes_both_paths(tmp_path, workspace):
 
 class Collector(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
-        export = ExportMetricsServiceRequest.FromString(self.rfile.read(int(self.headers["Content-Length"])))
-        status = self.server.status
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        is_gzipped = self.headers["Content-Encoding"] == "gzip"
+        export = ExportMetricsServiceRequest.FromString(gzip.decompress(body) if is_gzipped else body)
+        status = self.server.script.pop(0) if self.server.script else self.server.status
         self.server.received.append((status, self.path, self.headers, export))
+        if status == "silence":
+            self.rfile.read()
+            return
         self.send_response(status)
+        for name, value in self.server.reply_headers.items():
+            self.send_header(name, value)
         self.end_headers()
+        self.wfile.write(self.server.reply)
 
     def log_message(self, *_):
         pass
@@ -185,6 +199,7 @@ class Collector(http.server.BaseHTTPRequestHandler):
 def collector():
     with http.server.HTTPServer(("127.0.0.1", 0), Collector) as server:
         server.status, server.received, server.url = 200, [], f"http://127.0.0.1:{server.server_port}"
+        server.script, server.reply_headers, server.reply = [], {}, b""
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.shutdown()
@@ -196,6 +211,13 @@ def attributes(holder):
 
 def metrics_of(export):
     return {metric.name: metric for metric in export.resource_metrics[0].scope_metrics[0].metrics}
+
+
+def pings(export):
+    requests = metrics_of(export).get("execd.http.request.duration", metrics_pb2.Metric())
+    return sum(
+        point.count for point in requests.histogram.data_points if attributes(point)["http_route"] == "/ping"
+    )
 
 
 def test_otlp_has_the_references_names_and_is_sent_at_shutdown(tmp_path, workspace, collector):
@@ -270,6 +292,23 @@ def test_otlp_has_the_references_names_and_is_sent_at_shutdown(tmp_path, workspa
     )
 
 
+def test_otlp_has_the_id_and_attributes_of_a_runtime_init(tmp_path, collector):
+    variables = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url,
+        "OPENSANDBOX_ID": "pool",
+        "OPENSANDBOX_EXECD_METRICS_EXTRA_ATTRS": "team=old,zone=a",
+    }
+    with daemon_client(tmp_path, "--host=127.0.0.1", **variables) as client:
+        telemetry = {"attributes": {"team": "new", "sandbox_id": "forged"}}
+        reply = client.post(
+            "/internal/init", json={"sandboxId": "box", "generation": 3, "telemetry": telemetry}
+        )
+        assert "sandbox_id" in reply.json()["warning"][0]
+
+    point = metrics_of(collector.received[-1][3])["execd.isolation.session.count"].gauge.data_points[0]
+    assert attributes(point) == {"sandbox_id": "box", "generation": "3", "team": "new", "zone": "a"}
+
+
 def test_otlp_counts_each_request_once_across_an_outage(tmp_path, workspace, collector):
     def await_exports():
         wanted = len(collector.received) + 2
@@ -291,16 +330,105 @@ def test_otlp_counts_each_request_once_across_an_outage(tmp_path, workspace, col
         )
 
     assert {path for _, path, _, _ in collector.received} == {"/exact"}
-    accepted = (metrics_of(export) for status, _, _, export in collector.received if status == 200)
-    requests = (metrics.get("execd.http.request.duration", metrics_pb2.Metric()) for metrics in accepted)
-    points = (point for metric in requests for point in metric.histogram.data_points)
-    assert sum(point.count for point in points if attributes(point)["http_route"] == "/ping") == 3
+    assert sum(pings(export) for status, _, _, export in collector.received if status == 200) == 3
+
+
+@pytest.mark.parametrize("collector_status", [400, 500, "silence"])
+def test_otlp_never_repeats_what_was_refused_or_may_have_been_counted(tmp_path, collector, collector_status):
+    collector.status = collector_status
+    variables = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "OTEL_EXPORTER_OTLP_TIMEOUT": "300"}
+    with daemon_client(tmp_path, "--otlp-interval-ms=100", **variables) as client:
+        client.get("/ping")
+        eventually(
+            "another export follows", lambda: any(pings(export) for *_, export in collector.received[:-1])
+        )
+    assert sum(pings(export) for *_, export in collector.received) == 1
+
+
+def test_otlp_obeys_retry_after(tmp_path, collector):
+    collector.status, collector.reply_headers = 429, {"Retry-After": "3600"}
+    with daemon_client(tmp_path, "--otlp-interval-ms=100", OTEL_EXPORTER_OTLP_ENDPOINT=collector.url):
+        eventually("an export comes", lambda: collector.received)
+    assert len(collector.received) == 1
+
+
+def test_otlp_logs_a_partial_success(tmp_path, collector):
+    partial = {"rejected_data_points": 2, "error_message": "too many labels"}
+    collector.reply = ExportMetricsServiceResponse(partial_success=partial).SerializeToString()
+    log = tmp_path / "log"
+    flags = ["--port=0", f"--upper-root={tmp_path}/state", "--pool-size=0", "--otlp-interval-ms=100"]
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            [BINARY, *flags, f"--otlp-endpoint={collector.url}"],
+            env={"PATH": os.environ["PATH"]},
+            stdout=output,
+        ) as daemon,
+    ):
+        try:
+            eventually("it is logged", lambda: "rejected 2 points: too many labels" in log.read_text())
+        finally:
+            daemon.terminate()
+
+
+def test_otlp_follows_opentelemetrys_variables_over_tls_and_retries_at_shutdown(tmp_path, collector):
+    ca_file, context = certify(tmp_path), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "tls.crt", tmp_path / "tls.key")
+    collector.get_request = lambda: (
+        context.wrap_socket(collector.socket.accept()[0], server_side=True),
+        None,
+    )
+    collector.script = [503]
+    variables = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url.replace("http", "https"),
+        "OTEL_EXPORTER_OTLP_HEADERS": "x-key=all",
+        "OTEL_EXPORTER_OTLP_METRICS_HEADERS": "x-key=metrics",
+        "OTEL_EXPORTER_OTLP_COMPRESSION": "none",
+        "OTEL_EXPORTER_OTLP_METRICS_COMPRESSION": "GZIP",
+        "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
+        "OTEL_EXPORTER_OTLP_TIMEOUT": "soon",
+        "OTEL_RESOURCE_ATTRIBUTES": "team=a%2Cb,service.name=workload",
+    }
+    with daemon_client(tmp_path, **variables):
+        pass
+    assert collector.received == []
+    with daemon_client(tmp_path, OTEL_EXPORTER_OTLP_CERTIFICATE=str(ca_file), **variables) as client:
+        client.get("/ping")
+    [_, (status, _, headers, export)] = collector.received
+    assert (status, headers["X-Key"], headers["Content-Encoding"], pings(export)) == (
+        200,
+        "metrics",
+        "gzip",
+        1,
+    )
+    resource = attributes(export.resource_metrics[0].resource)
+    assert resource["team"] == "a,b" and resource["service.name"].startswith("opensandbox-execd-")
+
+
+def test_otlp_can_be_cumulative(tmp_path, collector):
+    variables = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url,
+        "OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "Cumulative",
+    }
+    with daemon_client(tmp_path, "--otlp-interval-ms=100", **variables) as client:
+        for total in 1, 2:
+            client.get("/ping")
+            eventually(
+                "it is counted", lambda total=total: total in (pings(got[3]) for got in collector.received)
+            )
+    histogram = metrics_of(collector.received[-1][3])["execd.http.request.duration"].histogram
+    assert histogram.aggregation_temporality == metrics_pb2.AGGREGATION_TEMPORALITY_CUMULATIVE
+
+
+@pytest.mark.parametrize("variables", [{"OTEL_SDK_DISABLED": "True"}, {"OTEL_METRICS_EXPORTER": "none"}])
+def test_otlp_can_be_turned_off(tmp_path, collector, variables):
+    with daemon_client(tmp_path, OTEL_EXPORTER_OTLP_ENDPOINT=collector.url, **variables) as client:
+        client.get("/ping").raise_for_status()
+    assert collector.received == []
 
 
 def test_an_endpoint_meant_for_the_workload_does_not_stop_the_daemon(tmp_path, collector):
-    with daemon_client(
-        tmp_path, OTEL_EXPORTER_OTLP_ENDPOINT=collector.url.replace("http", "https")
-    ) as client:
+    with daemon_client(tmp_path, OTEL_EXPORTER_OTLP_ENDPOINT=collector.url.replace("http", "grpc")) as client:
         client.get("/ping").raise_for_status()
     assert collector.received == []
 

@@ -14,8 +14,9 @@ pub async fn prepare(scope: &Scope, cwd: &str) -> Result<PathBuf, Error> {
     let (known, base) = match place.session() {
         Some((session, activity)) => (activity.shell().1.into_iter().collect(), session.start_directory()),
         None => {
-            let known =
-                std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(is_daemon_variable));
+            let known = execd_sys::environment::variables()
+                .into_iter()
+                .filter(|(name, _)| !name.to_str().is_some_and(is_daemon_variable));
             (known.collect(), PathBuf::from("."))
         }
     };

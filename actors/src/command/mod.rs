@@ -142,7 +142,7 @@ impl Commands {
 
     /// For a sandbox that is gone.
     pub(crate) fn forget(&self, owner: Uuid) {
-        self.shared.records.forget(owner);
+        self.shared.records.forget(Some(owner));
     }
 
     /// Makes `cwd` if it is missing.
@@ -175,6 +175,12 @@ impl Commands {
 
     pub fn session(&self, scope: &Scope, id: &str) -> Option<ShellSession> {
         self.shared.sessions.find(id).filter(|session| session.owner() == scope.id())
+    }
+
+    /// As `shut_down`, and then forgets the host's commands and their output.
+    pub async fn clear(&self) {
+        self.shut_down().await;
+        self.shared.records.forget(None);
     }
 
     /// Ends every running command and every session.

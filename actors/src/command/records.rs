@@ -94,9 +94,9 @@ impl Records {
         });
     }
 
-    /// Forgets the commands of a sandbox that is gone, and frees their output.
-    pub fn forget(&self, owner: Uuid) {
-        for command in self.by_id.list().iter().filter(|command| command.owner == Some(owner)) {
+    /// Forgets the commands of a sandbox that is gone, or else the host's, and frees their output.
+    pub fn forget(&self, owner: Option<Uuid>) {
+        for command in self.by_id.list().iter().filter(|command| command.owner == owner) {
             self.by_id.remove(&command.id);
             if command.outcome().is_some() {
                 command.recording.discard();

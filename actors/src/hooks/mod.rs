@@ -1,14 +1,18 @@
 //! Hooks: a command that runs before the entrypoint, and commands that run on a schedule.
 
+mod host;
 mod schedule;
 
 use std::collections::HashSet;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use execd_api::lifecycle as api;
+use execd_conf::{HookConfig, HooksConfig};
 use futures_util::future::join_all;
 
+pub use self::host::HostHooks;
 use self::schedule::Schedule;
 use crate::command::{CommandRequest, Commands};
 use crate::error::Error;
@@ -33,7 +37,41 @@ struct Hook {
     timeout: Duration,
 }
 
+/// Where hooks run.
+pub(crate) enum Runner {
+    /// As the sandbox's commands.
+    Sandbox(Arc<Commands>, Scope),
+    Host(HostHooks),
+}
+
+impl Runner {
+    fn scope(&self) -> Option<&Scope> {
+        match self {
+            Self::Sandbox(_, scope) => Some(scope),
+            Self::Host(_) => None,
+        }
+    }
+}
+
 impl Hooks {
+    /// As `check`, for the daemon's own container.
+    pub fn of_container(config: &HooksConfig) -> Result<Self, String> {
+        if let Some(version @ 2..) = config.version {
+            return Err(format!("version {version} is not supported; the only one is 1"));
+        }
+        let pre_start = config
+            .pre_start
+            .clone()
+            .map(|HookConfig { command, timeout_seconds, .. }| api::StartHook { command, timeout_seconds });
+        let periodic = config.periodic.iter().flatten().cloned().map(|hook| api::PeriodicHook {
+            name: hook.name.unwrap_or_default(),
+            schedule: hook.schedule.unwrap_or_default(),
+            command: hook.command,
+            timeout_seconds: hook.timeout_seconds,
+        });
+        Self::check(&api::Hooks { pre_start, periodic: Some(periodic.collect()), ..api::Hooks::default() })
+    }
+
     /// The error names the field. This blocks.
     pub fn check(request: &api::Hooks) -> Result<Self, String> {
         for (field, given) in
@@ -67,25 +105,25 @@ impl Hooks {
         self.pre_start.is_some()
     }
 
-    pub async fn run_pre_start(&self, commands: &Commands, scope: &Scope) -> Result<(), Error> {
+    pub(crate) async fn run_pre_start(&self, runner: &Runner) -> Result<(), Error> {
         match &self.pre_start {
-            Some(hook) => hook.run(commands, scope).await,
+            Some(hook) => hook.run(runner).await,
             None => Ok(()),
         }
     }
 
     /// Runs the periodic hooks until it is dropped. A turn is skipped while the last one still runs.
-    pub async fn run_periodic(&self, commands: &Commands, scope: &Scope) -> Infallible {
+    pub(crate) async fn run_periodic(&self, runner: &Runner) -> Infallible {
         let repeat = async |(schedule, hook): &(Schedule, Hook)| {
             let mut due = SystemTime::now();
             // The timer and the clock may differ a little, which must not give one turn twice.
             while let Some(next) = schedule.next_after(due.max(SystemTime::now())) {
                 due = next;
                 tokio::time::sleep(due.duration_since(SystemTime::now()).unwrap_or_default()).await;
-                if !scope.is_paused()
-                    && let Err(error) = hook.run(commands, scope).await
+                if !runner.scope().is_some_and(Scope::is_paused)
+                    && let Err(error) = hook.run(runner).await
                 {
-                    let sandbox = scope.id().map(tracing::field::display);
+                    let sandbox = runner.scope().and_then(Scope::id).map(tracing::field::display);
                     tracing::warn!(sandbox, cause = ?error.to_string(), "a hook failed");
                 }
             }
@@ -100,6 +138,9 @@ impl Hook {
         if argv.first().is_none_or(|program| program.trim().is_empty()) {
             return Err(format!("{name} has no command"));
         }
+        if argv.iter().any(|word| word.contains('\0')) {
+            return Err(format!("{name} has a NUL character in its command"));
+        }
         if argv.iter().map(|word| word.len() + 1).sum::<usize>() + name.len() > MAX_HOOK_BYTES {
             return Err(format!("{name:.100} exceeds {MAX_HOOK_BYTES} bytes"));
         }
@@ -111,10 +152,17 @@ impl Hook {
         Ok(Self { name, argv: argv.into(), timeout })
     }
 
-    async fn run(&self, commands: &Commands, scope: &Scope) -> Result<(), Error> {
-        let request = CommandRequest { timeout: self.timeout, ..CommandRequest::argv(self.argv.clone()) };
-        let (command, _) = commands.run(scope, request).await?;
-        match command.failure().await {
+    async fn run(&self, runner: &Runner) -> Result<(), Error> {
+        let failure = match runner {
+            Runner::Sandbox(commands, scope) => {
+                let request =
+                    CommandRequest { timeout: self.timeout, ..CommandRequest::argv(self.argv.clone()) };
+                let (command, _) = commands.run(scope, request).await?;
+                command.failure().await
+            }
+            Runner::Host(host) => host.failure_of(self).await?,
+        };
+        match failure {
             Some(cause) => Err(Error::Invalid(format!("{} {cause}", self.name))),
             None => Ok(()),
         }

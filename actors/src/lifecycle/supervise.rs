@@ -14,6 +14,7 @@ use uuid::Uuid;
 use super::sandbox::{ManagedSandbox, START_FAILED};
 use crate::command::{Command, CommandRequest};
 use crate::error::Error;
+use crate::hooks::Runner;
 use crate::registry::Registry;
 use crate::scope::Scope;
 use crate::session::{Cause, Session, Status};
@@ -156,7 +157,8 @@ async fn run_once(
     restarts: u64,
     entrypoint: &mut Option<Arc<Command>>,
 ) -> (SandboxState, &'static str, String) {
-    *entrypoint = match start(sandbox, scope).await {
+    let runner = Runner::Sandbox(sandbox.services.commands.clone(), scope.clone());
+    *entrypoint = match start(sandbox, scope, &runner).await {
         Ok(started) => started,
         Err(error) => return (SandboxState::Failed, START_FAILED, error.to_string()),
     };
@@ -178,13 +180,17 @@ async fn run_once(
     };
     tokio::select! {
         end = exit => end,
-        never = sandbox.startup.hooks.run_periodic(&sandbox.services.commands, scope) => match never {},
+        never = sandbox.startup.hooks.run_periodic(&runner) => match never {},
     }
 }
 
-async fn start(sandbox: &ManagedSandbox, scope: &Scope) -> Result<Option<Arc<Command>>, Error> {
+async fn start(
+    sandbox: &ManagedSandbox,
+    scope: &Scope,
+    runner: &Runner,
+) -> Result<Option<Arc<Command>>, Error> {
     let commands = &sandbox.services.commands;
-    sandbox.startup.hooks.run_pre_start(commands, scope).await?;
+    sandbox.startup.hooks.run_pre_start(runner).await?;
     let Some(argv) = sandbox.record().program().map(Vec::from) else { return Ok(None) };
     let (command, _) =
         commands.run(scope, CommandRequest { background: true, ..CommandRequest::argv(argv) }).await?;

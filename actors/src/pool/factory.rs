@@ -150,6 +150,7 @@ impl Factory {
             seccomp.clone(),
             self.cgroups.clone(),
             self.host.clone(),
+            self.store.get().map(|store| store.layer_store.clone()),
         )
         .await?;
         let relay = match config.name_server {
@@ -166,7 +167,12 @@ impl Factory {
             return Arc::new(Launcher::new(sandbox, shell, env.clone()));
         }
         let uid = key.sandbox_config.identity.uid;
-        let mut env = identity::environment(std::env::vars_os(), &key.env, uid, sandbox.home());
+        let mut env = identity::environment(
+            execd_sys::environment::variables().into_iter(),
+            &key.env,
+            uid,
+            sandbox.home(),
+        );
         if key.in_repository {
             // The workspace is a mount, and git would look no further than its top.
             env.push(("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into()));

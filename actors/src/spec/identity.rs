@@ -51,7 +51,9 @@ fn own_home(root: &Root) -> Option<PathBuf> {
 pub fn allowed_variables(spec: &EnvSpec) -> impl Iterator<Item = (OsString, OsString)> {
     let is_listed =
         |name: &str| name != "HOME" && !is_daemon_variable(name) && spec.keys.iter().any(|key| key == name);
-    std::env::vars_os().filter(move |(name, _)| is_listed(&name.to_string_lossy()))
+    execd_sys::environment::variables()
+        .into_iter()
+        .filter(move |(name, _)| is_listed(&name.to_string_lossy()))
 }
 
 /// The variables that a session starts with, out of the daemon's `own`.

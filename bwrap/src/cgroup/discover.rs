@@ -1,17 +1,15 @@
 //! Finds the directories in which the daemon may make groups.
 
+use std::io;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use execd_sys::IoContext;
 use procfs::process::Process;
 use rustix::fs::{Access, access};
 
+use super::delegate::{self, OWN_LEAF};
 use super::{CgroupDir, Controller};
 use crate::mount_table::rebase;
-
-/// The child group into which the daemon moves, since a v2 group with controllers may hold no process.
-const OWN_LEAF: &str = "execd-daemon";
 
 /// In the order of `Controller::ALL`.
 pub fn parents(root: Option<&Path>) -> [Result<CgroupDir, String>; 4] {
@@ -21,21 +19,28 @@ pub fn parents(root: Option<&Path>) -> [Result<CgroupDir, String>; 4] {
         Controller::ALL.into_iter().filter(|controller| v1[*controller as usize].is_none()).collect();
     let v2 = root
         .map(Into::into)
-        .or_else(|| own_directory(None))
-        .map(|path| (delegate(&path, &wanted, root.is_none()), path));
+        .or_else(own_unified_directory)
+        .map(|path| (delegate::enable(&path, &wanted, root.is_some()), path));
     Controller::ALL.map(|controller| match (&v1[controller as usize], &v2) {
         (Some(path), _) => writable(path)
             .map(|()| CgroupDir { path: path.clone(), unified: false })
-            .map_err(|error| error.to_string()),
-        (None, Some((Ok(enabled), path))) if enabled.contains(&controller) => {
-            Ok(CgroupDir { path: path.clone(), unified: true })
-        }
-        (None, Some((Ok(_), path))) => {
-            Err(format!("the cgroup {path:?} has no {} controller", controller.name()))
-        }
+            .map_err(|error| format!("under cgroup v1, {error}")),
+        (None, Some((Ok(offered), path))) => match offered.iter().find(|(other, _)| *other == controller) {
+            Some((_, enabled)) => enabled.clone().map(|()| CgroupDir { path: path.clone(), unified: true }),
+            None => Err(format!("the cgroup {path:?} has no {} controller", controller.name())),
+        },
         (None, Some((Err(error), _))) => Err(error.to_string()),
         (None, None) => Err("no cgroup hierarchy is mounted".into()),
     })
+}
+
+/// A daemon that starts in the leaf of an earlier one uses the group above it, as that one did.
+fn own_unified_directory() -> Option<PathBuf> {
+    let mut path = own_directory(None)?;
+    if path.ends_with(OWN_LEAF) {
+        path.pop();
+    }
+    Some(path)
 }
 
 /// The v2 directory for the groups that pause a sandbox, if the daemon may move processes there.
@@ -49,7 +54,7 @@ pub fn freezer_parent(parents: &[Result<CgroupDir, String>]) -> Option<CgroupDir
 }
 
 /// The daemon's own group in the v1 hierarchy of `controller`, or else in the v2 one.
-fn own_directory(controller: Option<&str>) -> Option<PathBuf> {
+pub(super) fn own_directory(controller: Option<&str>) -> Option<PathBuf> {
     let myself = Process::myself().ok()?;
     let group = myself.cgroups().ok()?.into_iter().find(|group| match controller {
         Some(name) => group.controllers.iter().any(|listed| listed == name),
@@ -64,41 +69,6 @@ fn own_directory(controller: Option<&str>) -> Option<PathBuf> {
     paths.find(|path| path.join("cgroup.procs").exists())
 }
 
-fn writable(path: &Path) -> io::Result<()> {
+pub fn writable(path: &Path) -> io::Result<()> {
     access(path, Access::WRITE_OK).context(format_args!("write to the cgroup {path:?}"))
-}
-
-/// Lets the children of a v2 group use those of `wanted` that it has, and returns them.
-fn delegate(path: &Path, wanted: &[Controller], is_own: bool) -> io::Result<Vec<Controller>> {
-    let list = |name| fs::read_to_string(path.join(name)).context(format_args!("read the cgroup {path:?}"));
-    let has =
-        |list: &str, controller: &Controller| list.split_whitespace().any(|name| name == controller.name());
-    let offered = list("cgroup.controllers")?;
-    let enabled = list("cgroup.subtree_control")?;
-    let usable: Vec<_> = wanted.iter().copied().filter(|controller| has(&offered, controller)).collect();
-    let missing: Vec<_> = usable
-        .iter()
-        .filter(|controller| !has(&enabled, controller))
-        .map(|controller| format!("+{}", controller.name()))
-        .collect();
-    if !usable.is_empty() {
-        writable(path)?;
-    }
-    if missing.is_empty() {
-        return Ok(usable);
-    }
-    // Only the true root, which has no type, may have both processes and children with controllers.
-    if is_own && path.join("cgroup.type").exists() {
-        if list("cgroup.procs")?.trim() != std::process::id().to_string() {
-            let advice = "start the daemon in a cgroup of its own, or set cgroup_root to a delegated one";
-            return Err(io::Error::other(format!("other processes share the cgroup {path:?}; {advice}")));
-        }
-        let leaf = path.join(OWN_LEAF);
-        fs::create_dir_all(&leaf)
-            .and_then(|()| fs::write(leaf.join("cgroup.procs"), "0"))
-            .context(format_args!("move into {leaf:?}"))?;
-    }
-    fs::write(path.join("cgroup.subtree_control"), missing.join(" "))
-        .context(format_args!("enable controllers in {path:?}"))?;
-    Ok(usable)
 }

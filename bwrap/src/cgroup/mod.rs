@@ -5,6 +5,8 @@
 //! `Group::memory_kills`, which read the kernel's counters, may block.
 
 pub mod affinity;
+pub mod container;
+mod delegate;
 mod discover;
 
 use std::collections::HashSet;
@@ -21,6 +23,8 @@ use std::time::{Duration, Instant};
 use execd_sys::IoContext;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+
+pub use self::delegate::restore as restore_cgroup;
 
 const NAME_PREFIX: &str = "execd-session-";
 const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
@@ -163,6 +167,11 @@ fn remove_abandoned(parent: &Path, deadline: Instant) {
     }
 }
 
+fn is_swap_on() -> bool {
+    // The first line is a heading.
+    fs::read_to_string("/proc/swaps").is_ok_and(|table| table.lines().count() > 1)
+}
+
 /// One sandbox's groups. Dropping it removes them, so its processes must be gone by then.
 pub struct Group {
     dirs: [Option<CgroupDir>; 4],
@@ -192,16 +201,37 @@ impl Group {
     fn limit(&self, limits: Limits) -> io::Result<()> {
         if let Some(bytes) = limits.memory_bytes {
             self.set(Controller::Memory, ("memory.limit_in_bytes", "memory.max"), bytes)?;
-            // v1 counts memory and swap together. The file is missing where swap is not accounted.
-            let swap = if self.is_unified(Controller::Memory) { 0 } else { bytes };
-            let _ = self.set(Controller::Memory, ("memory.memsw.limit_in_bytes", "memory.swap.max"), swap);
+            self.limit_swap(bytes, is_swap_on)?;
         }
         if let Some(millicpus) = limits.millicpus {
             // The period is the default one in both versions.
             let quota = u64::from(millicpus) * CPU_PERIOD_MICROSECONDS / 1000;
-            self.set(Controller::Cpu, ("cpu.cfs_quota_us", "cpu.max"), quota)?;
+            match self.set(Controller::Cpu, ("cpu.cfs_quota_us", "cpu.max"), quota) {
+                // v1 refuses a quota above that of a group further up. That lower one binds, as in v2.
+                Err(error)
+                    if error.kind() == io::ErrorKind::InvalidInput && !self.is_unified(Controller::Cpu) => {}
+                set => set?,
+            }
         }
         limits.pids.map_or(Ok(()), |pids| self.set(Controller::Pids, ("pids.max", "pids.max"), pids))
+    }
+
+    /// Keeps the group from passing its memory limit of `bytes` by swapping.
+    fn limit_swap(&self, bytes: u64, is_swap_on: impl FnOnce() -> bool) -> io::Result<()> {
+        let names = ("memory.memsw.limit_in_bytes", "memory.swap.max");
+        // The file is missing where the kernel does not count swap.
+        let is_counted = self.file(Controller::Memory, names.0, names.1).is_some_and(|file| file.exists());
+        match (is_counted, self.is_unified(Controller::Memory)) {
+            (true, true) => self.set(Controller::Memory, names, 0),
+            // v1 counts memory and swap together.
+            (true, false) => self.set(Controller::Memory, names, bytes),
+            // At its limit, such a group then gives up only file pages.
+            (false, false) => self.set(Controller::Memory, ("memory.swappiness", ""), 0),
+            (false, true) if is_swap_on() => {
+                Err(io::Error::other("swap is on, and the kernel does not count it"))
+            }
+            (false, true) => Ok(()),
+        }
     }
 
     pub(crate) fn directories(&self) -> Vec<PathBuf> {
@@ -277,27 +307,18 @@ impl Drop for Group {
 mod tests {
     use super::*;
 
-    /// A plain directory stands in for a v2 tree: this checks file names and formats, not the kernel.
+    /// No kernel that the tests boot can be told not to count swap, so this group is an empty directory.
     #[test]
-    fn the_unified_hierarchy_gets_one_group_with_its_own_files() {
-        let root = tempfile::tempdir().unwrap();
-        fs::write(root.path().join("cgroup.controllers"), "cpuset cpu io memory pids\n").unwrap();
-        fs::write(root.path().join("cgroup.subtree_control"), "").unwrap();
-        let cgroups = Cgroups::find(Some(root.path()));
-        let read = |path: PathBuf| fs::read_to_string(path).unwrap();
-        assert_eq!(read(root.path().join("cgroup.subtree_control")), "+memory +cpu +pids");
-
-        let group = cgroups
-            .create(Limits { memory_bytes: Some(1 << 26), millicpus: Some(1500), pids: Some(9) })
-            .unwrap();
-        let [(dir, _, id)] = &group.held[..] else { panic!("there should be one directory") };
-        let written =
-            ["memory.max", "memory.swap.max", "cpu.max", "pids.max"].map(|name| read(dir.path.join(name)));
-        assert_eq!(written, ["67108864", "0", "150000", "9"]);
-        assert!(cgroups.has_id(*id));
-
-        fs::write(dir.path.join("memory.events"), "oom 3\noom_kill 2\noom_group_kill 0\n").unwrap();
-        fs::write(dir.path.join("cpu.stat"), "usage_usec 77\nuser_usec 70\n").unwrap();
-        assert_eq!((group.memory_kills(), group.usage().cpu_microseconds), (2, Some(77)));
+    fn where_swap_is_not_counted_it_is_shut_off_or_the_limit_is_refused() {
+        let directory = tempfile::tempdir().unwrap();
+        let group = |unified| Group {
+            dirs: [Some(CgroupDir { path: directory.path().into(), unified }), None, None, None],
+            held: Vec::new(),
+            ids: Arc::default(),
+        };
+        group(true).limit_swap(1 << 26, || false).unwrap();
+        assert!(group(true).limit_swap(1 << 26, || true).unwrap_err().to_string().contains("swap is on"));
+        group(false).limit_swap(1 << 26, || true).unwrap();
+        assert_eq!(fs::read_to_string(directory.path().join("memory.swappiness")).unwrap(), "0");
     }
 }

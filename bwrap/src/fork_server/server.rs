@@ -51,6 +51,10 @@ pub fn serve(arguments: &[OsString]) -> io::Result<()> {
     let socket = io::stdin();
     let mut incoming = Incoming::default();
     let has = |word: &str| arguments.iter().any(|argument| argument == word);
+    if !has(RESTARTED) {
+        // Every sandbox inherits it. Later, `/proc` is read-only.
+        let _ = execd_sys::process::WorkloadScore::get().apply_to_self();
+    }
     let context = match has(RESTARTED) {
         false => Err(restart(arguments).unwrap_err()),
         true => template::enter(has(IN_USER_NAMESPACE), has(CONTAINERS)),

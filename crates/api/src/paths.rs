@@ -1,6 +1,8 @@
 //! The path of every route. A `{name}` stands for one segment.
 
 pub const PING: &str = "/ping";
+pub const READY: &str = "/ready";
+pub const INIT: &str = "/internal/init";
 pub const OPENAPI: &str = "/openapi.json";
 pub const METRICS: &str = "/metrics";
 pub const METRICS_PROMETHEUS: &str = "/metrics/prometheus";

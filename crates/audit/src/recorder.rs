@@ -4,7 +4,7 @@ use std::io::{self, PipeReader, PipeWriter, Write};
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use execd_sys::IoContext;
+use execd_sys::{IoContext, environment};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -32,13 +32,12 @@ impl Recorder {
         let mut gaps = Vec::new();
         let (probe, labels) = Probe::attach(config, &mut gaps)?;
         let log = AuditLog::create(config.file)?;
-        let sandbox_id = std::env::var("OPENSANDBOX_ID").unwrap_or_default();
-        if sandbox_id.is_empty() {
+        if environment::sandbox_id().is_none() {
             gaps.push("OPENSANDBOX_ID is not set, so events have an empty sandbox_id".into());
         }
         let (stopped, stop) = io::pipe()?;
         let (finish, finished) = mpsc::channel();
-        let mut worker = Worker { probe, log, sandbox_id, reported: [0; 2], unwritten: None };
+        let mut worker = Worker { probe, log, reported: [0; 2], unwritten: None };
         let work = move || {
             worker.run(&stopped);
             let _ = finish.send(());
@@ -61,7 +60,6 @@ impl Drop for Recorder {
 struct Worker {
     probe: Probe,
     log: AuditLog,
-    sandbox_id: String,
     /// The probe's losses as of the last report.
     reported: [u64; 2],
     /// How many events the log has refused since then, and why.
@@ -103,12 +101,13 @@ impl Worker {
     /// Returns whether more records may be waiting.
     fn write_batch(&mut self, batch: &mut Vec<u8>) -> bool {
         let booted = boot_time();
+        let sandbox_id = environment::sandbox_id().unwrap_or_default();
         let mut events = 0;
         batch.clear();
         while batch.len() < BATCH_BYTES
             && let Some(record) = self.probe.records.next()
         {
-            let line = Line::decode(&record, &self.sandbox_id, booted).expect("probe.c writes whole records");
+            let line = Line::decode(&record, &sandbox_id, booted).expect("probe.c writes whole records");
             serde_json::to_writer(&mut *batch, &line).expect("a line is plain data");
             batch.push(b'\n');
             events += 1;

@@ -25,7 +25,7 @@ impl FileOps {
             expand_home(expand_variables(given, variable).into(), variable("HOME".as_ref()))
         };
         let path = match &self.resolver {
-            Resolver::Host => expand(&|name| std::env::var_os(name)),
+            Resolver::Host => expand(&|name| execd_sys::environment::variable(name)),
             Resolver::Identity { home } => expand_home(given.into(), Some(home.into())),
             Resolver::Session(confinement) => match &confinement.sandbox.variables {
                 Some(variables) => expand(&|name| variables.get(name).cloned()),

@@ -1,7 +1,11 @@
 //! The command line. A subcommand with many options declares them beside its code.
 
+use std::ffi::OsString;
+use std::path::Path;
+
 use clap::{Args, ColorChoice, Parser, Subcommand};
 
+use crate::client::Client;
 use crate::{branches, changes, images, network, run, sessions, shell, snapshots, try_command};
 
 const DEFAULT_PORT: &str = "44772";
@@ -30,10 +34,22 @@ pub struct Address {
     /// Its access token
     #[arg(long, global = true, help_heading = "Global options")]
     #[arg(env = "EXECD_ACCESS_TOKEN", hide_env_values = true)]
-    pub token: Option<String>,
+    token: Option<String>,
+    /// PEM file of certificate authorities that are trusted for an https URL, besides the system's
+    #[arg(long, global = true, help_heading = "Global options", env = "EXECD_CA_FILE", value_name = "FILE")]
+    ca_file: Option<OsString>,
 }
 
 impl Address {
+    pub fn client(&self) -> anyhow::Result<Client> {
+        let ca_file = self.ca_file.as_ref().filter(|path| !path.is_empty()).map(Path::new);
+        anyhow::ensure!(
+            !self.token.as_deref().is_some_and(execd_conf::Verifier::is_meant),
+            "a sha256: verifier is no token; give the token itself in EXECD_ACCESS_TOKEN or --token"
+        );
+        Client::new(&self.url(), self.token.clone(), ca_file)
+    }
+
     pub fn given_url(&self) -> Option<String> {
         self.url.clone().filter(|url| !url.is_empty())
     }
@@ -41,7 +57,7 @@ impl Address {
     /// By default, where a daemon with this environment would listen.
     pub fn url(&self) -> String {
         self.given_url().unwrap_or_else(|| {
-            let port = std::env::var("EXECD_PORT").ok().filter(|port| !port.is_empty());
+            let port = std::env::var("EXECD_PORT").ok().filter(|port| port.parse::<u16>().is_ok());
             format!("http://127.0.0.1:{}", port.as_deref().unwrap_or(DEFAULT_PORT))
         })
     }

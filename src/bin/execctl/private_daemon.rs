@@ -20,9 +20,10 @@ const OVERLAYFS_MAGIC: rustix::fs::FsWord = 0x794c_7630;
 /// Like the daemon's own variables, these would configure it, or have it report to someone.
 const FOREIGN_PREFIXES: [&str; 3] = ["OPENSANDBOX_", "OTEL_", "JUPYTER_"];
 /// These say how isolation works on this host, and how it reaches registries, so they pass.
-const HOST_SETTINGS: [&str; 8] = [
+const HOST_SETTINGS: [&str; 9] = [
     "EXECD_BWRAP_PATH",
     "EXECD_ISOLATOR",
+    "EXECD_SECCOMP_PROFILE",
     "EXECD_SHELL",
     "EXECD_ALLOWED_REGISTRIES",
     "EXECD_INSECURE_REGISTRIES",
@@ -96,6 +97,8 @@ impl PrivateDaemon {
         // The user's disk is the limit, and a pager may hold the output for as long as it likes.
         command.args(["--upper-max-bytes=0", "--upper-total-max-bytes=0", "--diff-max-bytes=0"]);
         command.args(["--stall-timeout=3650d", "--retain=3650d"]);
+        // The hooks in the home directory are those of the container's own daemon.
+        command.arg("--lifecycle-config=/dev/null");
         if !may_limit {
             // This directory is no cgroup, so the daemon leaves the real ones alone.
             command.arg("--cgroup-root").arg(&directory);
@@ -115,7 +118,7 @@ impl PrivateDaemon {
         drop(command);
 
         let mut log = BufReader::new(log);
-        let client = Client::new(&await_address(&mut log)?, Some(token))?;
+        let client = Client::new(&await_address(&mut log)?, Some(token), None)?;
         std::thread::spawn(move || io::copy(&mut log, &mut io::sink()));
         Ok(Self { client, directory, _watchdog: child })
     }

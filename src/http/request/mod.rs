@@ -37,6 +37,16 @@ impl Body {
         Self { bytes: Ok(bytes), ignored }
     }
 
+    /// For a route with a limit of its own.
+    pub fn at_most(self, limit: usize) -> Self {
+        match &self.bytes {
+            Ok(bytes) if bytes.len() > limit => {
+                Self { bytes: Err(ApiError::too_large(format!("the body exceeds {limit} bytes"))), ..self }
+            }
+            _ => self,
+        }
+    }
+
     /// Takes any content type. An empty body reads as `{}`. The reply will name the fields that `T` lacks.
     pub fn json<T: DeserializeOwned + JsonSchema + 'static>(self) -> Result<T, ApiError> {
         let bytes = self.bytes?;

@@ -20,10 +20,13 @@ An event stream is a series of JSON objects, each on one line and followed by a 
 Each sandbox serves `/ping`, `/metrics`, `/proxy` and the routes for files, commands, code and
 terminals below `/v1/sandboxes/{sandbox_id}/proxy/44772`.
 
+Under `runtime_init`, and during any runtime init, all but `/ping`, `/ready` and `/internal/init` give 503
+until one has succeeded.
+
 An unknown path gives 404 `NOT_FOUND`, and an unknown method 405 `METHOD_NOT_ALLOWED`.
 
-Past `max_connections`, or with no descriptors left, a new connection gets 429 for all but `/ping`
-and `DELETE`. So does work for a session in which `max_queued_per_session` requests wait.
+Past `max_connections`, or with no descriptors left, a new connection gets 429 for all but `/ping`,
+`/ready` and `DELETE`. So does work for a session in which `max_queued_per_session` requests wait.
 A body past `bodies_total_max_bytes` gets 429, as does a stream or a large reply past
 `streams_total_max_bytes`, and any request that lacks a descriptor.
 Headers that take longer than `header_timeout` get 408.

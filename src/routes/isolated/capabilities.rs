@@ -10,7 +10,7 @@ use hyper::StatusCode;
 use warp::reply::Response;
 
 use crate::App;
-use crate::http::json_reply;
+use crate::http::{Credential, json_reply};
 
 pub fn get(app: Arc<App>) -> Response {
     let found = app.sessions.capabilities();
@@ -69,7 +69,7 @@ pub fn get(app: Arc<App>) -> Response {
             cpus: found.cpu_limit.is_ok(),
             pids: found.pids_limit.is_ok(),
         },
-        session_guard: match (settings.access_token.expose(), app.sessions.peers().support()) {
+        session_guard: match (Credential::in_force(settings), app.sessions.peers().support()) {
             (Some(_), _) | (_, Ok(())) => Protection { message: None, state: ProtectionStatus::Active },
             (None, Err(cause)) => Protection {
                 message: Some(format!("{cause}; set an access token")),

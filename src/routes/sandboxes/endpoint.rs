@@ -11,7 +11,7 @@ use hyper::{HeaderMap, StatusCode};
 use super::find;
 use crate::App;
 use crate::http::request::Query;
-use crate::http::{Answer, ApiError, json_reply};
+use crate::http::{Answer, ApiError, Credential, json_reply};
 
 /// The id under which an SDK reaches the daemon's own host.
 const LOCAL: &str = "local";
@@ -34,8 +34,10 @@ pub fn get(id: String, port: String, query: Query, headers: HeaderMap, app: Arc<
         }
         None => {
             let endpoint = if port == API_PORT { host.into() } else { format!("{host}/proxy/{port}") };
-            // The caller has just shown that it knows the token.
-            (endpoint, app.settings.get().access_token.expose().map(Into::into))
+            // The caller has just sent the token, of which the daemon may know only the hash.
+            let settings = app.settings.get();
+            let token = Credential::in_force(&settings).and_then(|credential| credential.find_in(&headers));
+            (endpoint, token.map(|token| String::from_utf8_lossy(token.as_bytes()).into_owned()))
         }
     };
     let headers = token.map(|token| (TOKEN_HEADER.into(), token)).into_iter().collect();

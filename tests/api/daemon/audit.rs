@@ -98,6 +98,14 @@ fn listener(address: &str) -> (TcpListener, u16) {
 }
 
 #[test]
+fn events_have_the_id_of_a_runtime_init() {
+    let audited = Audited::with("", |builder| builder.env("EXECD_ACCESS_TOKEN", "sesame"));
+    audited.daemon.post("/internal/init", json!({ "sandboxId": "box-2", "generation": 1 })).json(200);
+    audited.run("ln -s /bin/true marker; ./marker");
+    assert_eq!(audited.event(json!({ "filename": "./marker" }))["sandbox_id"], "box-2");
+}
+
+#[test]
 fn an_exec_is_recorded_with_its_envelope() {
     let audited = Audited::start();
     assert_eq!(audited.state(), json!({ "state": "active" }));

@@ -9,7 +9,7 @@ fn capabilities(daemon: &Daemon) -> Value {
 }
 
 #[track_caller]
-fn assert_refuses_to_start(builder: Builder, cause: &str) {
+pub fn assert_refuses_to_start(builder: Builder, cause: &str) {
     let output = builder.command().output().unwrap();
     let message = String::from_utf8_lossy(&output.stderr);
     assert!(!output.status.success() && message.contains(cause), "no {cause:?} in {message:?}");
@@ -75,6 +75,34 @@ fn bad_settings_stop_the_start() {
     drop(running);
     std::fs::write(builder.path("state/format"), "99\n").unwrap();
     assert_refuses_to_start(builder, "format \"99\"");
+}
+
+#[test]
+fn a_variable_for_the_workload_does_not_stop_the_start() {
+    let foreign = [
+        ("EXECD_PORT", "tcp://192.0.2.1:44772"),
+        ("OTEL_METRIC_EXPORT_INTERVAL", "5s"),
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", "not a URL"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "no pairs"),
+        ("OTEL_EXPORTER_OTLP_CERTIFICATE", "/missing"),
+        ("JUPYTER_HOST", "0.0.0.0"),
+        ("HTTPS_PROXY", ":::"),
+        ("SSL_CERT_FILE", "/missing"),
+        ("DOCKER_CONFIG", "/etc/passwd"),
+        ("TOKIO_WORKER_THREADS", "auto"),
+        ("TMPDIR", "/missing"),
+    ];
+    let builder = foreign.iter().fold(Daemon::builder(), |builder, (name, value)| builder.env(name, value));
+    let daemon = builder.clone().args(["--port=0"]).start();
+    let code = json!({ "command": "echo $OTEL_METRIC_EXPORT_INTERVAL" });
+    assert_eq!(daemon.stream("/command", code).finish().stdout(), "5s\n");
+    for name in ["EXECD_PORT", "OTEL_METRIC_EXPORT_INTERVAL"] {
+        assert!(daemon.log().contains(&format!("{name} is ignored")));
+    }
+    let printed = builder.clone().args(["--print-config"]).command().output().unwrap().stdout;
+    assert!(String::from_utf8(printed).unwrap().contains("\nport: 44772\n"));
+    // A mistake in a variable of our own is still named.
+    assert_refuses_to_start(builder.env("EXECD_PORT", "http"), "--port");
 }
 
 #[test]

@@ -68,3 +68,15 @@ fn a_session_that_is_given_the_token_may_call() {
         "200"
     );
 }
+
+#[test]
+fn a_client_that_the_daemon_can_tell_from_no_session_needs_a_token() {
+    // As in a container on the host's network, where cgroup v1 leaves every process in one v2 group.
+    let contained = || Daemon::builder().prelude("set -- unshare --pid --kill-child --mount-proc \"$@\"");
+    let daemon = contained().start();
+    let _session = daemon.session("");
+    daemon.get("/ping").assert_error(403, "FORBIDDEN", "set an access token");
+
+    let daemon = contained().env("EXECD_ACCESS_TOKEN", "given").start();
+    assert_eq!(daemon.session("").0.ok("echo served"), "served\n");
+}

@@ -17,7 +17,10 @@ use std::path::Path;
 use nix::sched::CloneFlags;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::io::Errno;
-use rustix::process::{Gid, Pid, WaitOptions, chdir, getpid, ioctl_tiocsctty, setpgid, setsid, waitpid};
+use rustix::process::{
+    DumpableBehavior, Gid, Pid, WaitOptions, chdir, dumpable_behavior, getpid, ioctl_tiocsctty, setpgid,
+    setsid, waitpid,
+};
 use rustix::thread::set_thread_groups;
 
 use super::Role;
@@ -28,6 +31,8 @@ use super::watchdog::Watchdog;
 use crate::error::IoContext;
 use crate::process::exec::{Exec, FailurePipe, SHARE_MEMORY, start_child_noting_pid};
 use crate::process::executor::SpawnError;
+use crate::process::identity::own_ids;
+use crate::process::oom::WorkloadScore;
 use crate::process::privileges::{are_other_ids, restore_fd_limit, switch_ids};
 use crate::process::raw::default_signal_dispositions;
 use crate::process::spec::ProcessSpec;
@@ -54,6 +59,8 @@ struct Plan {
     has_terminal: bool,
     fd_limit: Option<u64>,
     role: Role,
+    /// The entrypoint has none, since its end is the daemon's.
+    oom_score: Option<&'static WorkloadScore>,
     hardening: Option<&'static Hardening>,
     ruleset: Option<Ruleset>,
 }
@@ -75,6 +82,7 @@ impl Plan {
             }),
             watchdog,
             role,
+            oom_score: (role == Role::User).then(WorkloadScore::get),
             hardening: Hardening::get(),
             ruleset: Hardening::get().map_or(Ok(None), Hardening::ruleset)?,
             fd_limit: crate::fd::raise_fd_limit(),
@@ -102,6 +110,7 @@ impl Plan {
         } else {
             setsid()?;
         }
+        let _ = self.oom_score.map(WorkloadScore::apply_to_self);
         // After `setsid`, since the watchdog kills the whole session of a marked process.
         if let Some(watchdog) = self.watchdog {
             watchdog.mark_caller();
@@ -154,7 +163,13 @@ pub fn spawn(
     let pid = started.context(&starting)?;
     let claim = start.finish();
 
-    let Some((step, errno)) = failures.receive() else { return Ok((pid, claim)) };
+    let Some((step, errno)) = failures.receive() else {
+        // Until its exec, the child of a daemon that is neither root nor dumpable cannot open its own file.
+        if own_ids().0 != 0 && dumpable_behavior() != Ok(DumpableBehavior::Dumpable) {
+            let _ = plan.oom_score.map(|score| score.apply_to(pid));
+        }
+        return Ok((pid, claim));
+    };
     let step = STEPS.get(usize::from(step)).copied().unwrap_or(Step::Exec);
     let _ = rustix::io::retry_on_intr(|| waitpid(Some(pid), WaitOptions::empty()));
     let doing = match (step, spec.user) {

@@ -28,8 +28,8 @@ pub use self::hardening::{
 };
 pub use self::reaper::{Claim, reap_orphans};
 pub use self::service::run_service_if_asked;
-pub use self::stop::{signal_group, stop_descendants, stop_shells};
-pub use self::watchdog::dismiss_watchdog;
+pub use self::stop::{signal_group, stop_descendants, stop_orphans, stop_shells};
+pub use self::watchdog::{dismiss_watchdog, kill_user_processes};
 use super::executor::{BoxFuture, Executor, SpawnError};
 use super::handle::{Exit, Process};
 pub use super::spec::Environment;
@@ -49,7 +49,9 @@ pub fn withhold_variables(names: Vec<&'static str>) {
 /// environment starts here, so a secret cannot come back through `$NAME` in a path or a file.
 pub fn inherited_environment() -> Environment {
     let withheld = WITHHELD.get().expect("the daemon names them before it serves a request");
-    std::env::vars_os().filter(|(name, _)| !withheld.iter().any(|secret| name == secret)).collect()
+    let mut variables = crate::environment::variables();
+    variables.retain(|name, _| !withheld.iter().any(|secret| name == secret));
+    variables
 }
 
 /// Runs processes directly on the host.

@@ -41,6 +41,11 @@ fn children() -> MutexGuard<'static, Children> {
     CHILDREN.lock()
 }
 
+/// Whether the daemon started this child itself.
+pub fn is_claimed(pid: i32) -> bool {
+    children().claimed.contains(&pid)
+}
+
 /// The right to reap one child. Take it before the child starts, and drop it once it is reaped.
 pub struct Claim(Option<i32>);
 

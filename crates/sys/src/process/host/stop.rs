@@ -6,6 +6,7 @@ use std::time::Duration;
 use procfs::process::Stat;
 use rustix::process::Signal;
 
+use super::reaper::is_claimed;
 use crate::process::handle::Process;
 use crate::process::stop::{self, Stop, StopScope};
 use crate::process::table::{GRACE, tag_limit};
@@ -42,6 +43,18 @@ pub async fn stop_descendants(grace: Duration) {
     let parent_of = |pid: &i32| Some(procfs::process::Process::new(*pid).ok()?.stat().ok()?.ppid);
     let is_member = move |_: &procfs::process::Process, stat: &Stat| {
         std::iter::successors(Some(stat.ppid), parent_of).any(|ancestor| ancestor == own)
+    };
+    drive(move || Stop::begin_where(grace, is_member)).await;
+}
+
+/// Ends the orphans that have come to the daemon in init mode, and all that descends from them.
+pub async fn stop_orphans(grace: Duration) {
+    let own = std::process::id().cast_signed();
+    let parent_of = |stat: &Stat| procfs::process::Process::new(stat.ppid).ok()?.stat().ok();
+    let is_member = move |_: &procfs::process::Process, stat: &Stat| {
+        let child = std::iter::successors(Some(stat.clone()), parent_of).find(|stat| stat.ppid == own);
+        // The daemon's helper processes are orphans too.
+        child.is_some_and(|child| !is_claimed(child.pid) && !child.comm.starts_with("execd-"))
     };
     drive(move || Stop::begin_where(grace, is_member)).await;
 }

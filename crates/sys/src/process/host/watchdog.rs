@@ -48,17 +48,17 @@ struct Slots {
     free: Vec<u64>,
 }
 
-/// Starts the watchdog unless it runs already. PID 1 needs none: the kernel does its job. This blocks.
+/// Starts the watchdog unless it runs already. This blocks.
 pub fn ensure_running() -> Option<&'static Watchdog> {
-    if getpid().is_init() {
-        return None;
-    }
     let start = || -> io::Result<_> {
         let watchdog = match WATCHDOG.get() {
             Some(watchdog) => watchdog,
             None => Watchdog::new().map(|new| WATCHDOG.get_or_init(|| new))?,
         };
-        SERVICE.connect(&mut watchdog.socket.lock(), || Ok(watchdog.file.try_clone()?.into()))?;
+        // When PID 1 dies the kernel does this job, so it needs only the mark, for `kill_user_processes`.
+        if !getpid().is_init() {
+            SERVICE.connect(&mut watchdog.socket.lock(), || Ok(watchdog.file.try_clone()?.into()))?;
+        }
         Ok(watchdog)
     };
     if let Err(error) = start() {
@@ -73,6 +73,13 @@ pub fn ensure_running() -> Option<&'static Watchdog> {
 pub fn dismiss_watchdog() {
     if let Some(socket) = WATCHDOG.get().and_then(|watchdog| watchdog.socket.lock().take()) {
         let _ = rustix::net::send(socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+    }
+}
+
+/// Kills what commands, shells, terminals and hooks have left running. The entrypoint's processes have no mark.
+pub async fn kill_user_processes() {
+    if let Some(watchdog) = WATCHDOG.get() {
+        let _ = tokio::task::spawn_blocking(|| kill_all(watchdog.mark, HashSet::new())).await;
     }
 }
 
@@ -133,13 +140,16 @@ fn serve() -> io::Result<()> {
     File::from(io::stdout().as_fd().try_clone_to_owned()?).read_to_end(&mut bytes)?;
     let mut words = bytes.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word));
     let mark = words.next().filter(|mark| *mark != 0);
-    let mut sessions = words.filter_map(|pid| pid.try_into().ok()).filter(|pid| *pid != 0).collect();
+    kill_all(mark, words.filter_map(|pid| pid.try_into().ok()).filter(|pid| *pid != 0).collect());
+    Ok(())
+}
+
+fn kill_all(mark: Option<u64>, mut sessions: HashSet<i32>) {
     let began = Instant::now();
     // A process may fork between being listed and being killed.
     while kill_members(mark, &mut sessions) && began.elapsed() < SIGNAL_TIMEOUT {
         std::thread::sleep(POLL_INTERVAL);
     }
-    Ok(())
 }
 
 /// Kills each process that has `mark`, is in one of `sessions` or is a child of such a process, and adds
