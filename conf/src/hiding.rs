@@ -1,4 +1,4 @@
-//! What sessions must not see, so that they cannot read a configuration file.
+//! What sessions must not see, so that they cannot read a configuration file or the TLS key.
 //!
 //! A mask is a mount, and the kernel removes it when its file is replaced, as an editor or the
 //! kubelet does. So a directory that is plainly ours is hidden whole.

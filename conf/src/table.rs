@@ -13,7 +13,7 @@ macro_rules! settings {
         #[derive(Clone, Debug, PartialEq)]
         pub struct Settings {
             $(#[doc = $doc] pub $key: settings!(@field $type $(, $default)?),)*
-            /// The files that these settings were read from, or their directories. Sessions cannot see them.
+            /// The configuration files and the TLS key, or their directories. Sessions cannot see them.
             pub sources: Vec<PathBuf>,
         }
 

@@ -8,6 +8,7 @@ from . import _daemon, errors, models, options
 from ._blocking_transport import BlockingTransport
 from ._local import Setting
 from ._sync import Daemon, Files, Forks, Images, Network, Run, Session, Snapshots, Watch
+from ._tls import CaFile
 from ._transport import finish
 from .errors import ExecdError
 from .models import RunResult
@@ -32,9 +33,12 @@ __all__ = [
 ]
 
 
-def connect(url: str | None = None, *, token: str | None = None) -> Daemon:
-    """Reaches a running daemon. The defaults are `EXECD_URL` or its usual port, and `EXECD_ACCESS_TOKEN`."""
-    return Daemon(finish(_daemon.connect(BlockingTransport(), url, token)))
+def connect(url: str | None = None, *, token: str | None = None, ca_file: CaFile | None = None) -> Daemon:
+    """Reaches a running daemon. The defaults are `EXECD_URL` or its usual port, and `EXECD_ACCESS_TOKEN`.
+
+    For an `https` URL, `ca_file` or `EXECD_CA_FILE` names authorities to trust besides the system's.
+    """
+    return Daemon(finish(_daemon.connect(BlockingTransport(), url, token, ca_file)))
 
 
 def local(**settings: Setting) -> Daemon:

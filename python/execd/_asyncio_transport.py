@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 import aiohttp
 from yarl import URL
 
+from ._tls import context_for
 from ._transport import CONNECT_TIMEOUT_SECONDS, SOCKET_OPTIONS, Body, ConnectFailed, ConnectionLost, Reply, T
 
 _pools: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, AsyncIterator[None]]] = {}
@@ -29,6 +30,8 @@ class _AsyncioReply:
 
 
 class AsyncioTransport:
+    authorities: str | None = None
+
     async def send(
         self,
         url: str,
@@ -46,6 +49,7 @@ class AsyncioTransport:
                 headers=headers,
                 data=body if body is None or isinstance(body, bytes) else _read_in_thread(body),
                 allow_redirects=False,
+                ssl=context_for(self.authorities) if self.authorities else True,
                 timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_SECONDS, sock_read=timeout),
             )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:

@@ -1,6 +1,7 @@
 """The transport of the sync API, on urllib3. All threads share one pool of connections to each daemon."""
 
 import os
+import ssl
 import time
 from collections.abc import Callable, Mapping
 from urllib.parse import urlsplit
@@ -8,6 +9,7 @@ from urllib.parse import urlsplit
 import urllib3
 from urllib3.exceptions import ConnectTimeoutError, HTTPError, SSLError
 
+from ._tls import context_for
 from ._transport import (
     CHUNK_BYTES,
     CONNECT_TIMEOUT_SECONDS,
@@ -26,16 +28,17 @@ _POOL_LIFETIME_SECONDS = 60
 
 
 class _Pool:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, authorities: str | None) -> None:
+        tls = {"ssl_context": context_for(authorities)} if authorities else {}
         self.connections = urllib3.connection_from_url(
-            url, maxsize=_MAX_IDLE_CONNECTIONS, socket_options=SOCKET_OPTIONS
+            url, maxsize=_MAX_IDLE_CONNECTIONS, socket_options=SOCKET_OPTIONS, **tls
         )
         self.prefix = urlsplit(url).path
         """The path that precedes every route, for a daemon behind a reverse proxy."""
         self.expires_at = time.monotonic() + _POOL_LIFETIME_SECONDS
 
 
-_pools: dict[str, _Pool] = {}
+_pools: dict[tuple[str, str | None], _Pool] = {}
 # A child that used its parent's connections would read the parent's replies.
 os.register_at_fork(after_in_child=_pools.clear)
 
@@ -58,6 +61,8 @@ class _BlockingReply:
 
 
 class BlockingTransport:
+    authorities: str | None = None
+
     async def send(
         self,
         url: str,
@@ -67,10 +72,10 @@ class BlockingTransport:
         body: Body,
         timeout: float | None,
     ) -> Reply:
-        pool = _pools.get(url)
+        pool = _pools.get((url, self.authorities))
         if pool is None or time.monotonic() >= pool.expires_at:
             # The old one closes its connections once its last reply has been dropped.
-            pool = _pools[url] = _Pool(url)
+            pool = _pools[url, self.authorities] = _Pool(url, self.authorities)
         try:
             response = pool.connections.urlopen(
                 method,
@@ -84,6 +89,8 @@ class BlockingTransport:
                 decode_content=False,
             )
         except (ConnectTimeoutError, SSLError) as error:
+            if isinstance(error.args[0], ssl.SSLEOFError):
+                raise ConnectionLost(error.args[0]) from error
             raise ConnectFailed(error.__cause__ or error) from error
         except HTTPError as error:
             raise ConnectionLost(error.args[-1]) from error
@@ -96,4 +103,4 @@ class BlockingTransport:
         return work()
 
     def forget(self, url: str) -> None:
-        _pools.pop(url, None)
+        _pools.pop((url, self.authorities), None)

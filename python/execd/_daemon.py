@@ -11,6 +11,7 @@ from ._images import AsyncImages, AsyncSnapshots
 from ._local import DaemonProcess, Setting
 from ._runs import MAX_OUTPUT_BYTES, Code, check_output_cap, collect, follow, run_request
 from ._session import AsyncSession
+from ._tls import CaFile, read_authorities
 from ._transport import CONNECT_TIMEOUT_SECONDS, Transport
 from .errors import ProtocolError
 from .models import Capabilities, RunResult, SessionBrief
@@ -98,10 +99,14 @@ class AsyncDaemon:
         await self.close()
 
 
-async def connect(transport: Transport, url: str | None, token: str | None) -> AsyncDaemon:
+async def connect(
+    transport: Transport, url: str | None, token: str | None, ca_file: CaFile | None = None
+) -> AsyncDaemon:
     if url is None:
         url = os.getenv("EXECD_URL") or f"http://127.0.0.1:{os.getenv('EXECD_PORT') or 44772}"
     client = Client(transport, url, os.getenv("EXECD_ACCESS_TOKEN") if token is None else token)
+    if client.url.startswith("https://") and (path := ca_file or os.getenv("EXECD_CA_FILE")):
+        transport.authorities = await transport.offload(lambda: read_authorities(path))
     daemon = AsyncDaemon(client)
     # This tells another kind of server from an old daemon.
     await daemon.capabilities()

@@ -45,6 +45,9 @@ class Reply(Protocol):
 
 
 class Transport(Protocol):
+    authorities: str | None
+    """PEM certificates that are trusted besides the system's."""
+
     async def send(
         self,
         url: str,

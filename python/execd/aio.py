@@ -14,6 +14,7 @@ from ._network import AsyncNetwork
 from ._runs import AsyncRun
 from ._session import AsyncForks, AsyncSession
 from ._streams import AsyncWatch
+from ._tls import CaFile
 
 __all__ = [
     "AsyncDaemon",
@@ -30,9 +31,11 @@ __all__ = [
 ]
 
 
-async def connect(url: str | None = None, *, token: str | None = None) -> AsyncDaemon:
+async def connect(
+    url: str | None = None, *, token: str | None = None, ca_file: CaFile | None = None
+) -> AsyncDaemon:
     """Like `execd.connect`."""
-    return await _daemon.connect(AsyncioTransport(), url, token)
+    return await _daemon.connect(AsyncioTransport(), url, token, ca_file)
 
 
 async def local(**settings: Setting) -> AsyncDaemon:

@@ -1,21 +1,23 @@
-//! A client's socket. It charges the budgets for the buffers that hyper or a WebSocket holds for it,
-//! and fails a write that the client does not read.
+//! A client's connection, as hyper or a WebSocket sees it. It charges the budgets for their buffers.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use execd_api::{ErrorBody, ErrorCode};
 use execd_budget::{BODIES, Reservation, STREAMS};
-use execd_conf::LiveSettings;
-use rustix::io::Errno;
+use rustls::ServerConfig;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
-use tokio::net::TcpStream;
-use tokio::time::{Instant, Sleep, sleep, timeout};
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+use tokio_util::either::Either;
+
+use super::socket::{Socket, length};
 
 /// Takes the place of `stall_timeout` while others need the memory that a stalled transfer holds.
 pub const STALL_TIMEOUT_UNDER_PRESSURE: Duration = Duration::from_secs(3);
@@ -33,6 +35,9 @@ const DRAIN_MAX_BYTES: usize = 1 << 30;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
 const DRAIN_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The first byte of a TLS handshake. No HTTP request begins with it.
+const TLS_HANDSHAKE_RECORD: u8 = 22;
+
 /// What the socket and the request in progress tell each other.
 #[derive(Default)]
 pub struct ConnectionState {
@@ -49,52 +54,64 @@ pub struct ConnectionState {
     pub awaits_flush: AtomicBool,
 }
 
-/// It holds its slot itself, so that it still counts as a WebSocket or a tunnel.
 pub struct Connection {
-    pub stream: TcpStream,
+    stream: Either<Socket, Box<TlsStream<Socket>>>,
     pub state: Arc<ConnectionState>,
-    settings: LiveSettings,
     /// For the read buffer beyond `MIN_READ_BYTES`. hyper keeps that buffer until the connection closes.
     read_buffer: Reservation,
-    blocked: Option<BlockedWrite>,
-    _slot: Option<Reservation>,
-}
-
-struct BlockedWrite {
-    /// The most that has waited. A buffer is not freed until its last byte is written.
-    charge: Reservation,
-    last_progress: Instant,
-    next_check: Pin<Box<Sleep>>,
+    /// For what waits to be encrypted. The socket charges only for what it is offered.
+    unencrypted: Option<Reservation>,
 }
 
 impl Connection {
-    pub fn new(stream: TcpStream, slot: Option<Reservation>, settings: LiveSettings) -> Self {
-        let read_buffer = BODIES.charge(0);
-        Self { stream, state: Arc::default(), settings, read_buffer, blocked: None, _slot: slot }
+    pub fn plain(socket: Socket) -> Self {
+        Self::new(socket.state.clone(), Either::Left(socket))
     }
 
-    /// Sends a 408 or 429 for a request that hyper has not parsed, and so will not answer.
-    pub fn refuse(&self, status: &str, message: &str) {
-        let body =
-            ErrorBody { code: ErrorCode::LimitExceeded, message: message.into(), conflicts: Vec::new() };
+    /// Makes the TLS handshake. The caller sets the timeout.
+    pub async fn secure(socket: Socket, config: Arc<ServerConfig>) -> io::Result<Self> {
+        let mut first = [0];
+        if socket.stream.peek(&mut first).await? == 1 && first != [TLS_HANDSHAKE_RECORD] {
+            let message = "this port takes only TLS; use https://";
+            let mut connection = Self::plain(socket);
+            connection.refuse("400 Bad Request", ErrorCode::InvalidRequestBody, message);
+            connection.drain().await;
+            return Err(io::Error::other(message));
+        }
+        let state = socket.state.clone();
+        Ok(Self::new(state, Either::Right(Box::new(TlsAcceptor::from(config).accept(socket).await?))))
+    }
+
+    fn new(state: Arc<ConnectionState>, stream: Either<Socket, Box<TlsStream<Socket>>>) -> Self {
+        Self { stream, state, read_buffer: BODIES.charge(0), unencrypted: None }
+    }
+
+    /// Answers a request that hyper has not parsed, and so will not answer. It does not wait for room.
+    pub fn refuse(&mut self, status: &str, code: ErrorCode, message: &str) {
+        let body = ErrorBody { code, message: message.into(), conflicts: Vec::new() };
         let body = serde_json::to_string(&body).expect("it is plain data");
         let head = format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-type: application/json");
         let reply = format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
-        let _ = self.stream.try_write(reply.as_bytes());
+        let _ =
+            Pin::new(&mut self.stream).poll_write(&mut Context::from_waker(Waker::noop()), reply.as_bytes());
     }
 
     /// Discards what the client still sends. Closing a socket with unread input resets it, and a client
     /// that writes its whole request first would then never read the reply.
     pub async fn drain(mut self) {
         self.read_buffer.shrink_to(0);
-        let _ = self.stream.shutdown().await;
         let discard = async {
+            let _ = self.stream.shutdown().await;
+            let stream = match &self.stream {
+                Either::Left(socket) => &socket.stream,
+                Either::Right(tls) => &tls.get_ref().0.stream,
+            };
             let mut total = 0;
             while total < DRAIN_MAX_BYTES
-                && matches!(timeout(DRAIN_IDLE_TIMEOUT, self.stream.readable()).await, Ok(Ok(())))
+                && matches!(timeout(DRAIN_IDLE_TIMEOUT, stream.readable()).await, Ok(Ok(())))
             {
                 tokio::task::consume_budget().await;
-                let read = self.stream.try_read(&mut [0; 32 << 10]);
+                let read = stream.try_read(&mut [0; 32 << 10]);
                 match read {
                     Ok(count @ 1..) => total += count,
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -114,42 +131,6 @@ impl Connection {
         let more = BODIES.reserve_if_below(self.read_limit() as u64 + 1, ceiling);
         more.map(|more| self.read_buffer.merge(more)).is_some()
     }
-
-    fn poll_blocked(&mut self, context: &mut Context, slices: &[IoSlice]) -> Poll<io::Result<usize>> {
-        let blocked = self.blocked.get_or_insert_with(|| BlockedWrite {
-            charge: STREAMS.charge(0),
-            last_progress: Instant::now(),
-            next_check: Box::pin(sleep(STALL_CHECK_INTERVAL)),
-        });
-        let amount = blocked.charge.amount().max(length(slices) as u64);
-        blocked.charge.resize(amount);
-        loop {
-            ready!(blocked.next_check.as_mut().poll(context));
-            // The kernel reports a socket as writable only when a third of its buffer is free. A write
-            // succeeds much sooner, which tells a slow reader from one that has stopped.
-            match rustix::io::writev(&self.stream, slices) {
-                Err(Errno::AGAIN) => {}
-                written => return Poll::Ready(Ok(written?)),
-            }
-            let stalled = blocked.last_progress.elapsed();
-            let timed_out =
-                !self.state.may_stall.load(Relaxed) && stalled >= self.settings.get().stall_timeout.0;
-            if timed_out || stalled >= STALL_TIMEOUT_UNDER_PRESSURE && STREAMS.is_under_pressure() {
-                let setting = if timed_out { "stall_timeout" } else { STREAMS.setting };
-                tracing::info!(setting, "a client stopped reading, and its connection was cut");
-                if !timed_out {
-                    // Memory is short, and a reset also frees what the kernel holds for this socket.
-                    let _ = rustix::net::sockopt::set_socket_linger(&self.stream, Some(Duration::ZERO));
-                }
-                return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
-            }
-            blocked.next_check.as_mut().reset(Instant::now() + STALL_CHECK_INTERVAL);
-        }
-    }
-}
-
-fn length(slices: &[IoSlice]) -> usize {
-    slices.iter().map(|slice| slice.len()).sum()
 }
 
 impl AsyncRead for Connection {
@@ -165,7 +146,7 @@ impl AsyncRead for Connection {
         let buffered = if in_headers { self.state.header_bytes.load(Relaxed) } else { 0 };
         // Headers may take half of the budget, so that they cannot lock out bodies.
         if buffered >= self.read_limit() && !self.raise_read_limit(BODIES.limit() / 2) {
-            self.refuse("429 Too Many Requests", &BODIES.refuse().to_string());
+            self.refuse("429 Too Many Requests", ErrorCode::LimitExceeded, &BODIES.refuse().to_string());
             self.state.must_drain.store(true, Relaxed);
             return Poll::Ready(Err(io::ErrorKind::OutOfMemory.into()));
         }
@@ -201,15 +182,17 @@ impl AsyncWrite for Connection {
         context: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let written = match Pin::new(&mut self.stream).poll_write_vectored(context, slices) {
-            Poll::Ready(written) => written?,
-            Poll::Pending => ready!(self.poll_blocked(context, slices))?,
-        };
-        self.blocked.take_if(|_| written == length(slices));
-        if let Some(blocked) = &mut self.blocked {
-            blocked.last_progress = Instant::now();
+        let written = Pin::new(&mut self.stream).poll_write_vectored(context, slices)?;
+        if matches!(self.stream, Either::Right(_)) {
+            let offered = length(slices);
+            if written == Poll::Ready(offered) {
+                self.unencrypted = None;
+            } else {
+                let charge = self.unencrypted.get_or_insert_with(|| STREAMS.charge(0));
+                charge.resize(charge.amount().max(offered as u64));
+            }
         }
-        Poll::Ready(Ok(written))
+        written.map(Ok)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -1,5 +1,7 @@
 //! Applies the configuration files again when they change. It has a thread of its own, and blocks.
 
+pub mod certificate;
+mod poll;
 mod watch;
 
 use execd_conf::{Cli, LiveSettings, Sources};
@@ -17,14 +19,13 @@ pub fn start(cli: Cli, sources: Sources, live: LiveSettings, log_level: LevelHan
         return;
     }
     let mut reloader = Reloader { cli, sources, live, log_level, failure: None };
-    let started = ConfigWatcher::new(files).map_err(std::io::Error::other).and_then(|mut watch| {
-        // The first round finds a change that came before the watch did.
-        std::thread::Builder::new().name("reload".into()).spawn(move || {
-            loop {
-                reloader.reload();
-                watch.wait();
-            }
-        })
+    let mut watch = ConfigWatcher::new(files);
+    // The first round finds a change that came before the watch did.
+    let started = std::thread::Builder::new().name("reload".into()).spawn(move || {
+        loop {
+            reloader.reload();
+            watch.wait();
+        }
     });
     if let Err(error) = started {
         tracing::warn!(%error, "cannot watch the configuration, so a change to it needs a restart");

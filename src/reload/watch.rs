@@ -8,12 +8,43 @@ use std::time::{Duration, Instant};
 use notify::event::{AccessKind, ModifyKind};
 use notify::{Config, Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 
+use super::poll::{Poller, is_remote};
+
 /// An editor saves in several steps, and no event marks the last.
 const DEBOUNCE: Duration = Duration::from_millis(50);
 /// The kernel's limit for one path.
 const MAX_SYMLINKS: usize = 40;
 
-pub struct ConfigWatcher {
+pub enum ConfigWatcher {
+    Events(Box<EventWatcher>),
+    Polling(Poller),
+}
+
+impl ConfigWatcher {
+    /// The paths are absolute.
+    pub fn new(files: Vec<PathBuf>) -> Self {
+        let cause = if files.iter().any(|file| is_remote(file)) {
+            "it hears nothing from this filesystem".into()
+        } else {
+            match EventWatcher::new(files.clone()) {
+                Ok(watcher) => return Self::Events(Box::new(watcher)),
+                Err(error) => error.to_string(),
+            }
+        };
+        tracing::info!(?files, cause, "inotify cannot watch these files, so they are polled");
+        Self::Polling(Poller::new(files))
+    }
+
+    /// Returns when a file may have changed, and is not in the middle of being written.
+    pub fn wait(&mut self) {
+        match self {
+            Self::Events(watcher) => watcher.wait(),
+            Self::Polling(poller) => poller.wait(),
+        }
+    }
+}
+
+pub struct EventWatcher {
     files: Vec<PathBuf>,
     watcher: RecommendedWatcher,
     events: Receiver<notify::Result<Event>>,
@@ -22,9 +53,8 @@ pub struct ConfigWatcher {
     watched: BTreeSet<PathBuf>,
 }
 
-impl ConfigWatcher {
-    /// The paths are absolute.
-    pub fn new(files: Vec<PathBuf>) -> notify::Result<Self> {
+impl EventWatcher {
+    fn new(files: Vec<PathBuf>) -> notify::Result<Self> {
         let (sender, events) = channel();
         let kinds = Config::default().with_event_kinds(EventKindMask::CORE | EventKindMask::ACCESS_CLOSE);
         let watcher = RecommendedWatcher::new(sender, kinds)?;
@@ -52,8 +82,7 @@ impl ConfigWatcher {
         }
     }
 
-    /// Returns when a file may have changed, and is not in the middle of being written.
-    pub fn wait(&mut self) {
+    fn wait(&mut self) {
         let mut due = None::<Instant>;
         let mut being_written = false;
         loop {

@@ -30,6 +30,18 @@ def eventually(what, holds):
         time.sleep(0.02)
 
 
+def certify(directory, authority="ca"):
+    """Writes tls.crt and tls.key for 127.0.0.1, from a new authority. Returns the authority's file."""
+    script = f"""
+        new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2'
+        $new -subj /CN={authority} -keyout ca.key -out {authority}.pem -addext keyUsage=keyCertSign
+        $new -subj /CN=server -keyout tls.key -out tls.crt -CA {authority}.pem -CAkey ca.key \
+            -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1
+    """
+    subprocess.run(["sh", "-ec", script], cwd=directory, check=True, capture_output=True)
+    return directory / f"{authority}.pem"
+
+
 class Server:
     """A process that can be stopped and started again on its port."""
 
@@ -86,7 +98,7 @@ class Jupyter(Server):
         (spec / "new").write_text(json.dumps(fields))
         (spec / "new").rename(spec / "kernel.json")
 
-    def start(self):
+    def start(self, *flags):
         return self.launch(
             [
                 *(sys.executable, "-m", "jupyter_server", "--allow-root", "--ip=127.0.0.1"),
@@ -95,6 +107,7 @@ class Jupyter(Server):
                 f"--IdentityProvider.token={JUPYTER_TOKEN}",
                 "--ZMQChannelsWebsocketConnection.limit_rate=False",
                 "--KernelRestarter.time_to_dead=0.3",
+                *flags,
             ],
             JUPYTER_DATA_DIR=str(self.directory / "data"),
         )

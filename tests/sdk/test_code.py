@@ -237,3 +237,13 @@ def test_shell_command_route_interrupts_a_context(execd):
 
 def test_shell_command_health_check_of_the_sdk(execd):
     assert CodeInterpreterSync.create(execd.sandbox).codes.run("'ready'", language="python").id
+
+
+def test_cleared_displays_are_not_results(execd):
+    start = "from IPython.display import clear_output\n"
+    for code, shown in [
+        ("for frame in range(5): clear_output(wait=True); display(frame)", ["4"]),
+        ("display(1); clear_output(); display(2); display(3)", ["2", "3"]),
+        ("display(1); clear_output(wait=True)", ["1"]),
+    ]:
+        assert [result["text"] for result in results(execd.events(start + code))] == shown

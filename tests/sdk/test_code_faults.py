@@ -178,7 +178,9 @@ def test_wrong_settings_are_named(jupyter, tmp_path):
             (jupyter.url, {"JUPYTER_TOKEN": ""}, "jupyter_token is not set"),
             (jupyter.url, {"JUPYTER_TOKEN": "wrong"}, "403 Forbidden: check jupyter_token"),
             (f"{jupyter.url}/wrong", {}, "check the path in jupyter_host"),
-            (jupyter.url.replace("http", "https"), {}, "jupyter_host is not a URL such as http://"),
+            # The resolver takes this for loopback, and Jupyter for a foreign name.
+            (jupyter.url.replace("127.0.0.1", "127.1"), {}, "that Jupyter takes this host name"),
+            (jupyter.url.replace("http", "ftp"), {}, "jupyter_host is not a URL such as http://"),
             (never_started.url, {}, f"{never_started.url} cannot be reached"),
         ]:
             with execd_for(tmp_path, "--jupyter-wait", "300ms", jupyter_url=url, **token) as execd:

@@ -3,6 +3,8 @@
 //! It follows no redirect and uses no proxy from the environment, since either could leak a token.
 
 mod connector;
+mod retry_after;
+mod stream;
 
 use std::error::Error as StdError;
 use std::fmt;
@@ -17,10 +19,11 @@ use hyper::{Request, Response};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::{self, Builder};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::net::TcpStream;
 
 use self::connector::Connector;
-pub use self::connector::connect;
+pub use self::connector::{Trust, connect};
+pub use self::retry_after::retry_after;
+pub use self::stream::Stream;
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_IDLE_CONNECTIONS_PER_SERVER: usize = 64;
@@ -44,13 +47,14 @@ where
     }
 
     /// Opens a connection for each request, and so holds no fd between them. The caller sets the timeout.
-    pub fn unpooled() -> Self {
+    pub fn unpooled(trust: Trust) -> Self {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
-        Self::without_pool(Connector::Any(connector))
+        connector.enforce_http(false);
+        Self::without_pool(Connector::Any(connector, Arc::new(trust)))
     }
 
-    /// As `unpooled`, but connects to the URL's port on the loopback of `executor`, whatever the URL's host.
+    /// As `unpooled`, but connects without TLS to the URL's port on the loopback of `executor`, whatever its host.
     pub fn on_loopback(executor: Arc<dyn Executor>) -> Self {
         Self::without_pool(Connector::Loopback(executor))
     }
@@ -59,16 +63,16 @@ where
         Self(Builder::new(TokioExecutor::new()).pool_max_idle_per_host(0).build(connector))
     }
 
-    /// Sends a request with an absolute `http://` URL. Returns when the head of the response has arrived.
+    /// Sends a request with an absolute URL. Returns when the head of the response has arrived.
     pub async fn send(&self, request: Request<B>) -> Result<Response<Incoming>, Error> {
         self.0.request(request).await.map_err(Error)
     }
 }
 
 /// The socket behind a 101 response from a [`Client`], and the bytes that were read past its head.
-pub async fn upgraded_socket(response: Response<Incoming>) -> hyper::Result<(TcpStream, Bytes)> {
+pub async fn upgraded_socket(response: Response<Incoming>) -> hyper::Result<(Stream, Bytes)> {
     let upgraded = hyper::upgrade::on(response).await?;
-    let parts = upgraded.downcast::<TokioIo<TcpStream>>().expect("the client connects with a TcpStream");
+    let parts = upgraded.downcast::<TokioIo<Stream>>().expect("the client connects with a Stream");
     Ok((parts.io.into_inner(), parts.read_buf))
 }
 

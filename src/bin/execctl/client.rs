@@ -5,23 +5,30 @@
 
 use std::io::{BufRead, BufReader, Read};
 use std::net::TcpStream;
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use execd_api::isolated::{self, CreateRequest, SessionBrief, SessionList};
 use execd_api::{ErrorBody, ErrorCode, IGNORED_FIELDS_HEADER, TOKEN_HEADER, paths};
+use execd_tls::PemFile;
+use rustls::ClientConfig;
 use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use tungstenite::WebSocket;
 use tungstenite::client::IntoClientRequest;
 use ureq::http::{HeaderValue, Request, Uri, request};
+use ureq::tls::{Certificate, TlsConfig};
 use ureq::{Agent, AsSendBody};
 use uuid::Uuid;
 
 use crate::show;
+use crate::stream::Stream;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const CA_OPTION: &str = "--ca-file";
 const MAX_ERROR_BYTES: u64 = 64 << 20;
 
 pub type Response = ureq::http::Response<ureq::Body>;
@@ -79,16 +86,27 @@ pub struct Client {
     /// With no trailing slash.
     pub url: String,
     token: Option<HeaderValue>,
+    /// For the connections that ureq does not make. `None` for an `http` URL.
+    tls: Option<Arc<ClientConfig>>,
 }
 
 impl Client {
-    pub fn new(url: &str, token: Option<String>) -> Result<Self> {
+    pub fn new(url: &str, token: Option<String>, ca_file: Option<&Path>) -> Result<Self> {
         let url = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
         let uri: Uri = url.parse().with_context(|| format!("{url:?} is not a URL"))?;
-        ensure!(uri.scheme_str() == Some("http"), "{url} is not an http:// URL; reach it through a tunnel");
+        let authorities = match uri.scheme_str() {
+            Some("http") => None,
+            Some("https") => Some(execd_tls::authorities(PemFile::given(CA_OPTION, ca_file))?),
+            _ => bail!("{url} is not an http:// or https:// URL"),
+        };
+        let roots = authorities.iter().flatten().map(|authority| Certificate::from_der(authority).to_owned());
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(execd_tls::provider())
+            .root_certs(roots.into());
         let token = token.filter(|token| !token.is_empty()).map(HeaderValue::try_from).transpose();
         // A proxy from the environment, or the target of a redirect, would learn the token.
         let config = Agent::config_builder()
+            .tls_config(tls.build())
             .proxy(None)
             .max_redirects(0)
             .http_status_as_error(false)
@@ -97,6 +115,7 @@ impl Client {
             agent: config.build().new_agent(),
             url: url.trim_end_matches('/').into(),
             token: token.context("the token cannot go in a header")?,
+            tls: authorities.map(|authorities| Arc::new(execd_tls::client_config(authorities))),
         })
     }
 
@@ -109,6 +128,9 @@ impl Client {
         self.agent.run(request.body(body)?).map_err(|error| match error {
             ureq::Error::Io(error) if error.kind() == std::io::ErrorKind::ConnectionRefused => {
                 NoDaemon(self.url.clone()).into()
+            }
+            ureq::Error::Io(error) => {
+                anyhow!("the request to {} failed: {}", self.url, execd_tls::explain(error, CA_OPTION))
             }
             error => anyhow!("the request to {} failed: {error}", self.url),
         })
@@ -172,15 +194,23 @@ impl Client {
             .with_context(|| format!("cannot read the reply from {}", self.url))
     }
 
-    pub fn websocket(&self, path: &str) -> Result<WebSocket<TcpStream>> {
+    /// Opens a connection for a request that will switch protocols.
+    pub fn connect(&self) -> Result<Stream> {
+        let uri: Uri = self.url.parse()?;
+        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+        let usual_port = if self.tls.is_some() { 443 } else { 80 };
+        let socket = TcpStream::connect((host, uri.port_u16().unwrap_or(usual_port)))?;
+        socket.set_nodelay(true)?;
+        let Some(config) = self.tls.clone() else { return Ok(Stream::plain(socket)) };
+        Ok(Stream::secure(socket, host, config).map_err(|error| execd_tls::explain(error, CA_OPTION))?)
+    }
+
+    pub fn websocket(&self, path: &str) -> Result<WebSocket<Stream>> {
         let mut request = format!("{}{path}", self.url.replacen("http", "ws", 1)).into_client_request()?;
         if let Some(token) = &self.token {
             request.headers_mut().insert(TOKEN_HEADER, token.clone());
         }
-        let host = request.uri().host().unwrap_or_default().trim_matches(['[', ']']);
-        let stream = TcpStream::connect((host, request.uri().port_u16().unwrap_or(80)))?;
-        stream.set_nodelay(true)?;
-        let connected = tungstenite::client(request, stream);
+        let connected = tungstenite::client(request, self.connect()?);
         Ok(connected.map_err(|error| anyhow!("cannot connect to the terminal: {error}"))?.0)
     }
 

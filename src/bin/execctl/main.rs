@@ -12,11 +12,13 @@ mod listing;
 mod network;
 mod private_daemon;
 mod relay;
+mod remedies;
 mod run;
 mod sessions;
 mod shell;
 mod show;
 mod snapshots;
+mod stream;
 mod try_command;
 mod try_session;
 mod watchdog;
@@ -55,7 +57,7 @@ fn main() -> ExitCode {
 
 fn dispatch(Cli { command, daemon, json, .. }: Cli) -> Result<u8> {
     match command {
-        Command::Try(options) => try_command::run(options, || Client::new(&daemon.url(), daemon.token), json),
+        Command::Try(options) => try_command::run(options, || daemon.client(), json),
         Command::Doctor { local } => doctor::run(&daemon, local, json),
         Command::Completions { shell } => {
             // The generator panics if a write fails.
@@ -63,7 +65,7 @@ fn dispatch(Cli { command, daemon, json, .. }: Cli) -> Result<u8> {
             clap_complete::generate(shell, &mut Cli::command(), "execctl", &mut script);
             Ok(io::stdout().write_all(&script).map(|()| 0)?)
         }
-        Command::Remote(command) => call(&Client::new(&daemon.url(), daemon.token)?, command, json),
+        Command::Remote(command) => call(&daemon.client()?, command, json),
     }
 }
 

@@ -14,6 +14,7 @@ use serde_json::json;
 
 use crate::client::{Client, Session};
 use crate::show::{self, note, plain};
+use crate::stream::Stream;
 
 const MAX_REFUSAL_BYTES: u64 = 64 << 10;
 const MAX_NOTED_DENIALS: usize = 10;
@@ -118,7 +119,7 @@ pub fn forward(client: &Client, options: ForwardOptions, json: bool) -> Result<(
 }
 
 /// The reader may hold the server's first bytes already.
-fn open_tunnel(client: &Client, path: &str) -> Result<BufReader<TcpStream>> {
+fn open_tunnel(client: &Client, path: &str) -> Result<BufReader<Stream>> {
     let request = client.request("GET", path).body(())?;
     let uri = request.uri();
     let authority = uri.authority().context("the daemon's URL has no host")?;
@@ -131,9 +132,7 @@ fn open_tunnel(client: &Client, path: &str) -> Result<BufReader<TcpStream>> {
         head.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
     }
     head.extend(b"\r\n");
-    let host = authority.host().trim_matches(['[', ']']);
-    let mut stream = TcpStream::connect((host, authority.port_u16().unwrap_or(80)))?;
-    stream.set_nodelay(true)?;
+    let mut stream = client.connect()?;
     stream.write_all(&head)?;
 
     let mut reader = BufReader::new(stream);
@@ -150,16 +149,16 @@ fn open_tunnel(client: &Client, path: &str) -> Result<BufReader<TcpStream>> {
     bail!(serde_json::from_str::<ErrorBody>(&body).map_or_else(|_| body.trim().into(), |error| error.message))
 }
 
-fn join(local: &TcpStream, mut tunnel: BufReader<TcpStream>) {
-    let Ok(remote) = tunnel.get_ref().try_clone() else { return };
+fn join(local: &TcpStream, tunnel: BufReader<Stream>) {
     let _ = local.set_nodelay(true);
+    let mut remote = tunnel.get_ref();
     // The end of one direction leaves the other open. A failure ends both.
-    let pass = |source: &mut dyn Read, mut sink: &TcpStream| match io::copy(source, &mut sink) {
-        Ok(_) => drop(sink.shutdown(Shutdown::Write)),
-        Err(_) => drop([local, &remote].map(|socket| socket.shutdown(Shutdown::Both))),
-    };
+    let end_both = move |_| drop([local, &remote.socket].map(|socket| socket.shutdown(Shutdown::Both)));
     thread::scope(|scope| {
-        scope.spawn(|| pass(&mut { local }, &remote));
-        pass(&mut tunnel, local);
+        scope.spawn(move || {
+            io::copy(&mut { local }, &mut remote).and_then(|_| remote.end_output()).map_err(end_both)
+        });
+        let copied = io::copy(&mut tunnel.buffer().chain(remote), &mut { local });
+        let _ = copied.and_then(|_| local.shutdown(Shutdown::Write)).map_err(end_both);
     });
 }

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,6 +19,7 @@ use signal_hook::low_level::signal_name;
 use tungstenite::{Error, Message, WebSocket};
 
 use crate::READER_LEFT;
+use crate::stream::Stream;
 
 const FORWARDED: [i32; 4] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM];
 const CHUNK_BYTES: usize = 64 << 10;
@@ -44,8 +44,8 @@ pub fn window() -> Option<(u16, u16)> {
 }
 
 /// Returns the remote shell's exit code.
-pub fn run(socket: WebSocket<TcpStream>, mode: StdioMode) -> Result<u8> {
-    socket.get_ref().set_nonblocking(true)?;
+pub fn run(socket: WebSocket<Stream>, mode: StdioMode) -> Result<u8> {
+    socket.get_ref().socket.set_nonblocking(true)?;
     let mut signals = Signals::catch()?;
     let mut relay = Relay { socket, takes_keys: false, all_to_stderr: false, reader_left: false };
     match mode {
@@ -84,7 +84,7 @@ fn copy_stdin(fifo: PathBuf, stop: UnixStream) -> io::Result<()> {
 }
 
 struct Relay {
-    socket: WebSocket<TcpStream>,
+    socket: WebSocket<Stream>,
     takes_keys: bool,
     all_to_stderr: bool,
     reader_left: bool,
@@ -104,7 +104,7 @@ impl Relay {
             let is_behind = matches!(unless_blocked(self.socket.flush()), Ok(None));
             let room = if is_behind { PollFlags::OUT } else { PollFlags::empty() };
             let mut ready = [
-                PollFd::new(self.socket.get_ref(), PollFlags::IN | room),
+                PollFd::new(&self.socket.get_ref().socket, PollFlags::IN | room),
                 PollFd::new(signals.delivery.get_read(), PollFlags::IN),
                 PollFd::new(&stdin, PollFlags::IN),
             ];

@@ -59,6 +59,8 @@ impl Table {
     }
 
     pub fn find(&self, method: &Method, path: &str, is_in_sandbox: bool) -> Option<&TableEntry> {
+        // hyper leaves the body out of the reply to a HEAD.
+        let method = if method == Method::HEAD { &Method::GET } else { method };
         let mut served = self.0.iter().filter(|entry| entry.serves_sandboxes || !is_in_sandbox);
         served.find(|entry| entry.method == method && parameters::matches(entry.pattern, path))
     }

@@ -4,12 +4,13 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::num::NonZeroU64;
 use std::ops::Range;
+use std::time::UNIX_EPOCH;
 
 use execd_api::ErrorCode;
 use execd_files::{Entry, Error, FileOps, copy_lines};
 use execd_sys::IoContext;
 use hyper::header::{
-    ACCEPT_RANGES, CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_RANGE, IF_RANGE, LAST_MODIFIED, RANGE,
+    ACCEPT_RANGES, CONTENT_DISPOSITION, CONTENT_LENGTH, CONTENT_RANGE, ETAG, IF_RANGE, LAST_MODIFIED, RANGE,
 };
 use hyper::{HeaderMap, StatusCode};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -18,7 +19,7 @@ use warp::reply::with_header;
 
 use super::target::Target;
 use crate::http::request::Query;
-use crate::http::transfer::{CHUNK_BYTES, ResponseWriter, first_range};
+use crate::http::transfer::{CHUNK_BYTES, ResponseWriter, first_range, is_in_bytes};
 use crate::http::{Answer, ApiError};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -39,20 +40,28 @@ pub async fn download(target: Target, query: Query, headers: HeaderMap) -> Answe
             copy_lines(file, offset.unwrap_or(1) - 1, limit.unwrap_or(u64::MAX), writer)
         } else {
             let modified = httpdate::fmt_http_date(entry.modified);
+            let tag = entity_tag(&entry);
             // The rest of a download that is being resumed is of no use if the file has changed.
-            let range =
-                headers.get(RANGE).filter(|_| headers.get(IF_RANGE).is_none_or(|date| *date == modified));
+            let is_same = headers.get(IF_RANGE).is_none_or(|known| *known == tag || *known == modified);
+            let range = headers.get(RANGE).filter(|range| is_same && is_in_bytes(range.as_bytes()));
             let range = match range.map(|range| first_range(range.to_str().ok()?, entry.size)) {
                 Some(None) => return Ok(unsatisfiable(entry.size)),
                 range => range.flatten(),
             };
             writer.header(LAST_MODIFIED, modified);
+            writer.header(ETAG, tag);
             send_bytes(file, &entry, range, writer)
         };
         sent.context(format_args!("send {:?}", entry.path)).map_err(Error::Io)?;
         writer.finish()
     };
     target.serve(send).await
+}
+
+/// Unlike the date, it tells apart two versions of one second, and one whose mtime was put back.
+fn entity_tag(entry: &Entry) -> String {
+    let changed = entry.changed.duration_since(UNIX_EPOCH).unwrap_or_default();
+    format!("\"{:x}-{:x}\"", changed.as_nanos(), entry.size)
 }
 
 fn send_bytes(

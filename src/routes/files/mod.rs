@@ -111,7 +111,7 @@ fn transfer_routes(app: &Arc<App>) -> Vec<Route> {
                 .query::<NonZeroU64>("offset", "The first line")
                 .query::<NonZeroU64>("limit", "How many lines")
                 .header("Range", "Not with `offset` or `limit`")
-                .header("If-Range", "The `Last-Modified` date")
+                .header("If-Range", "The `ETag`, or the `Last-Modified` date")
                 .response(200, whole)
                 .response(206, partial)
                 .status(404, MISSING)

@@ -1,4 +1,4 @@
-//! The part of OTLP's schema that we send, with its field numbers. See
+//! The part of OTLP's schema that we use, with its field numbers. See
 //! <https://github.com/open-telemetry/opentelemetry-proto/tree/main/opentelemetry/proto>.
 //!
 //! A member of a `oneof` is an optional field here, which is the same on the wire.
@@ -13,6 +13,20 @@ pub const CUMULATIVE: i32 = 2;
 pub struct ExportRequest {
     #[prost(message, required, tag = 1)]
     pub resource_metrics: ResourceMetrics,
+}
+
+#[derive(Message)]
+pub struct ExportResponse {
+    #[prost(message, optional, tag = 1)]
+    pub partial_success: Option<PartialSuccess>,
+}
+
+#[derive(Message)]
+pub struct PartialSuccess {
+    #[prost(int64, tag = 1)]
+    pub rejected_data_points: i64,
+    #[prost(string, tag = 2)]
+    pub error_message: String,
 }
 
 #[derive(Message)]

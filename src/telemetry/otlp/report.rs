@@ -6,6 +6,7 @@ use execd_actors::metrics::{EXECUTION_DURATION, OPERATION_DURATION};
 use execd_actors::{Sessions, Status};
 use prometheus::proto::{LabelPair, Metric as Series, MetricFamily};
 
+use super::options::Options;
 use super::proto::{
     CUMULATIVE, DELTA, ExportRequest, Histogram, HistogramPoint, KeyValue, Metric, NumberPoint, Numbers,
     Resource, ResourceMetrics, Scope, ScopeMetrics,
@@ -62,6 +63,7 @@ impl Reading {
 }
 
 pub struct Report<'a> {
+    pub options: &'a Options,
     /// Every point carries these.
     pub attributes: &'a [KeyValue],
     /// When the first reading was taken.
@@ -77,9 +79,11 @@ impl Report<'_> {
             HISTOGRAMS.into_iter().filter_map(|(name, ours, relabel)| self.histogram(name, ours, relabel));
         let service =
             KeyValue::text("service.name", concat!("opensandbox-execd-", env!("CARGO_PKG_VERSION")));
+        let mut attributes = [&[service], self.attributes].concat();
+        add_missing(&mut attributes, &self.options.resource);
         ExportRequest {
             resource_metrics: ResourceMetrics {
-                resource: Resource { attributes: [&[service], self.attributes].concat() },
+                resource: Resource { attributes },
                 scope_metrics: ScopeMetrics {
                     scope: Scope { name: "opensandbox/execd".into() },
                     metrics: histograms.chain(self.numbers(sessions, host)).collect(),
@@ -89,11 +93,7 @@ impl Report<'_> {
     }
 
     fn with_common(&self, mut own: Vec<KeyValue>) -> Vec<KeyValue> {
-        for common in self.attributes {
-            if own.iter().all(|attribute| attribute.key != common.key) {
-                own.push(common.clone());
-            }
-        }
+        add_missing(&mut own, self.attributes);
         own
     }
 
@@ -129,10 +129,11 @@ impl Report<'_> {
             })
         };
         let data_points: Vec<_> = self.now.series(ours).iter().filter_map(point).collect();
+        let aggregation_temporality = if self.options.is_cumulative { CUMULATIVE } else { DELTA };
         (!data_points.is_empty()).then(|| Metric {
             name: name.into(),
             unit: "ms".into(),
-            histogram: Some(Histogram { data_points, aggregation_temporality: DELTA }),
+            histogram: Some(Histogram { data_points, aggregation_temporality }),
             ..Metric::default()
         })
     }
@@ -195,6 +196,14 @@ impl Report<'_> {
         ]
         .into_iter()
         .flatten()
+    }
+}
+
+fn add_missing(attributes: &mut Vec<KeyValue>, more: &[KeyValue]) {
+    for candidate in more {
+        if attributes.iter().all(|attribute| attribute.key != candidate.key) {
+            attributes.push(candidate.clone());
+        }
     }
 }
 

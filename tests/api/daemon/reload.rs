@@ -4,8 +4,9 @@ use std::fs;
 use std::io::Write;
 
 use serde_json::json;
+use syscalls::Sysno;
 
-use crate::support::{Builder, Daemon, eventually, host};
+use crate::support::{Builder, Daemon, FILE_SERVER, eventually, host, refusing};
 
 const RELOADED: &str = "settings reloaded";
 const REFUSED: &str = "keeping the old settings";
@@ -200,4 +201,28 @@ fn a_running_session_cannot_read_a_rotated_token() {
         assert!(!is_safe || daemon.attach(created).ok(search).is_empty());
         assert!(!daemon.log().contains("-token"));
     }
+}
+
+#[test]
+fn a_file_that_inotify_cannot_watch_is_polled() {
+    const EMFILE: u32 = 24;
+    let no_instance = refusing(Sysno::inotify_init1, None, EMFILE);
+    for (prelude, directory) in [(FILE_SERVER, "share"), (&no_instance, "server")] {
+        let builder = Daemon::builder().prelude(prelude).args(["--config", &format!("{{dir}}/{directory}")]);
+        host(&builder.path(""), "mkdir server; echo 'access_token: old' >server/execd.yaml");
+        let daemon = builder.start();
+        host(&daemon.path("server"), "echo 'access_token: new' >draft; mv draft execd.yaml");
+        eventually("the new token applies", || accepts(&daemon, "new"));
+    }
+}
+
+#[test]
+fn the_files_are_polled_when_inotify_has_no_instance_left() {
+    // The limit belongs to the new user namespace.
+    let prelude =
+        r#"set -- unshare -Ur sh -ec 'echo 0 >/proc/sys/user/max_inotify_instances; exec "$@"' - "$@""#;
+    let daemon = configured("access_token: old").prelude(prelude).start();
+    assert!(daemon.log().contains("they are polled"), "{}", daemon.log());
+    save(&daemon, "pool_size: 0\naccess_token: new", RELOADED);
+    assert!(accepts(&daemon, "new") && !accepts(&daemon, "old"));
 }

@@ -35,10 +35,12 @@ fn downloads_come_whole_by_range_or_by_lines() {
             assert_eq!((reply.status, reply.text()), (206, text.into()));
             assert_eq!(reply.headers["content-range"], format!("bytes {served}/10"));
         }
-        for range in ["bytes=10-", "bytes=4-2", "bytes=-0", "bytes=x", "lines=1-2"] {
+        for range in ["bytes=10-", "bytes=4-2", "bytes=-0", "bytes=x", "bytes=99999999999999999999-"] {
             get(&[], &[("Range", range)]).assert_error(416, "INVALID_RANGE", "10 bytes");
         }
         assert_eq!(get(&[], &[("Range", "bytes=1-"), ("If-Range", "another date")]).status, 200);
+        assert_eq!(get(&[], &[("Range", "lines=1-2")]).text(), "0123456789");
+        assert_eq!(get(&[], &[("Range", "Bytes=8-99999999999999999999")]).text(), "89");
         get(&[("limit", "1")], &[("Range", "bytes=0-1")]).assert_error(400, "INVALID_REQUEST_BODY", "Range");
         get(&[("offset", "0")], &[]).assert_error(400, "INVALID_REQUEST_BODY", "offset");
 
@@ -233,4 +235,22 @@ fn transfers_exclude_a_commit_but_not_a_run_or_a_delete() {
     session.delete("").json(200);
     assert_eq!(upload.status(), "409");
     eventually("both have ended", || requests_in_progress(&daemon) == 0);
+}
+
+#[test]
+fn a_download_resumes_only_under_the_tag_of_the_same_content() {
+    let daemon = Daemon::start();
+    let workspace = daemon.workspace("printf 0123 >f; touch -d 2020-01-01 f");
+    let url = format!("/files/download?path={}/f", workspace.display());
+    let head = daemon.request("HEAD", &url, &[], b"");
+    assert_eq!((head.status, head.headers["content-length"].as_bytes()), (200, &b"4"[..]));
+    let tag = head.headers["etag"].to_str().unwrap();
+    let resume = || daemon.request("GET", &url, &[("Range", "bytes=2-"), ("If-Range", tag)], b"").text();
+    assert_eq!(resume(), "23");
+    // A kernel's clock for files may stand still for some milliseconds.
+    host(
+        &workspace,
+        "old=$(stat -c %z f); while [ \"$(stat -c %z f)\" = \"$old\" ]; do printf abcd >f; done; touch -d 2020-01-01 f",
+    );
+    assert_eq!(resume(), "abcd");
 }

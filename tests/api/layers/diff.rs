@@ -20,6 +20,17 @@ fn gnu_tar_restores_what_the_session_made() {
 }
 
 #[test]
+fn a_long_name_that_is_not_utf8_is_marked_as_binary() {
+    let daemon = Daemon::start();
+    let (session, _) = daemon.session("");
+    session.ok(r"long=$(printf 'n%.0s' {1..200}); touch $long $long$'\xff'");
+    let diff = session.save_diff();
+    let code =
+        format!("tar xzf {0}; ls -b | cut -c200-; zcat {0} | grep -ao 'hdrcharset=.*'", diff.display());
+    assert_eq!(host(&daemon.workspace(""), &code), "n\nn\\377\nhdrcharset=BINARY\n");
+}
+
+#[test]
 fn only_a_persisted_overlay_has_a_diff() {
     let daemon = Daemon::start();
     let path = daemon.workspace("");

@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use execd_tls::PemFile;
 use reqwest::redirect::Policy;
-use reqwest::{Certificate, Client, Url};
+use reqwest::{Client, Url};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
@@ -47,36 +48,18 @@ impl Clients {
 }
 
 fn build(kind: Kind, ca_file: Option<&Path>) -> Result<Client> {
-    // It fails only if it has been done before.
-    #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is far smaller than aws-lc")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let builder = || {
-        // `Repository` follows redirects, since it must decide which of them get the credentials.
-        let builder = Client::builder()
-            .redirect(Policy::none())
-            .user_agent(concat!("execd/", env!("CARGO_PKG_VERSION")))
-            .connect_timeout(CONNECT_TIMEOUT)
-            .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS_PER_HOST);
-        if kind == Kind::Remote { builder } else { builder.no_proxy() }
+    let authorities = match kind {
+        Kind::PlainLoopback => Vec::new(),
+        _ => execd_tls::authorities(PemFile::given("registry_ca_file", ca_file))
+            .map_err(|error| RegistryError::new(ErrorKind::Local, error.to_string()))?,
     };
-    let built = match (kind, ca_file) {
-        (Kind::PlainLoopback, _) => builder().tls_certs_only([]).build(),
-        (_, Some(path)) => builder().tls_certs_merge(read_authorities(path)?).build(),
-        // On a host with no certificate authorities, plain HTTP still works and no certificate is trusted.
-        (_, None) => builder().build().or_else(|_| builder().tls_certs_only([]).build()),
-    };
+    // `Repository` follows redirects, since it must decide which of them get the credentials.
+    let builder = Client::builder()
+        .redirect(Policy::none())
+        .user_agent(concat!("execd/", env!("CARGO_PKG_VERSION")))
+        .connect_timeout(CONNECT_TIMEOUT)
+        .pool_max_idle_per_host(MAX_IDLE_CONNECTIONS_PER_HOST)
+        .tls_backend_preconfigured(execd_tls::client_config(authorities));
+    let built = if kind == Kind::Remote { builder } else { builder.no_proxy() }.build();
     built.map_err(|error| RegistryError::new(ErrorKind::Local, format!("cannot set up TLS: {error:?}")))
-}
-
-fn read_authorities(path: &Path) -> Result<Vec<Certificate>> {
-    let failed = |cause: &dyn std::fmt::Display| {
-        RegistryError::new(ErrorKind::Local, format!("cannot use registry_ca_file {path:?}: {cause}"))
-    };
-    let text = execd_sys::text::to_utf8(&std::fs::read(path).map_err(|error| failed(&error))?);
-    let certificates = Certificate::from_pem_bundle(&text).unwrap_or_default();
-    if certificates.is_empty() {
-        Err(failed(&"it holds no certificate in PEM form"))
-    } else {
-        Ok(certificates)
-    }
 }

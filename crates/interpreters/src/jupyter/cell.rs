@@ -28,6 +28,8 @@ pub struct CellDecoder<'a> {
     held: Vec<Rich>,
     held_bytes: u64,
     max_held_bytes: u64,
+    /// The next output replaces the displays that are held.
+    is_clear_pending: bool,
     has_value: bool,
     has_raised: bool,
     reply: Option<Reply>,
@@ -40,6 +42,7 @@ impl<'a> CellDecoder<'a> {
             held: Vec::new(),
             held_bytes: 0,
             max_held_bytes,
+            is_clear_pending: false,
             has_value: false,
             has_raised: false,
             reply: None,
@@ -49,6 +52,11 @@ impl<'a> CellDecoder<'a> {
     pub async fn handle(&mut self, body: Body) {
         if self.cell.progress.borrow().began.is_none() {
             self.cell.progress.send_modify(|progress| progress.began = Some(Instant::now()));
+        }
+        let is_output =
+            matches!(body, Body::Printed(_) | Body::Value(_) | Body::Display(_) | Body::Raised(_));
+        if is_output && self.is_clear_pending {
+            self.clear_displays();
         }
         match body {
             Body::Printed(printed) if printed.text.is_empty() => {}
@@ -75,6 +83,8 @@ impl<'a> CellDecoder<'a> {
                     None => self.hold(update).await,
                 }
             }
+            Body::Clear(clear) if clear.wait => self.is_clear_pending = true,
+            Body::Clear(_) => self.clear_displays(),
             Body::Raised(exception) => self.raise(exception).await,
             Body::Dropped(fault) => self.raise(fault.into()).await,
             Body::Reply(mut reply) => {
@@ -100,6 +110,12 @@ impl<'a> CellDecoder<'a> {
         self.held_bytes += size(&display);
         self.held.push(display);
         self.flush_displays_if_due().await;
+    }
+
+    fn clear_displays(&mut self) {
+        self.is_clear_pending = false;
+        self.held.clear();
+        self.held_bytes = 0;
     }
 
     async fn flush_displays_if_due(&mut self) {

@@ -23,6 +23,7 @@ pub enum Body {
     Value(Rich),
     Display(Rich),
     Update(Rich),
+    Clear(Clear),
     Raised(Exception),
     Reply(Reply),
     Idle,
@@ -44,6 +45,13 @@ pub struct Rich {
     pub data: Bundle,
     pub execution_count: Option<u64>,
     pub transient: Option<Transient>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Clear {
+    /// Whether the earlier output stays until there is more.
+    pub wait: bool,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]
@@ -86,6 +94,7 @@ fn body(kind: &str, content: &str) -> serde_json::Result<Body> {
         "execute_result" => Body::Value(serde_json::from_str(content)?),
         "display_data" => Body::Display(serde_json::from_str(content)?),
         "update_display_data" => Body::Update(serde_json::from_str(content)?),
+        "clear_output" => Body::Clear(serde_json::from_str(content).unwrap_or_default()),
         "error" => Body::Raised(serde_json::from_str(content)?),
         "execute_reply" | "kernel_info_reply" => {
             Body::Reply(serde_json::from_str(content).unwrap_or_default())

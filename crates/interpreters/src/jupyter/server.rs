@@ -8,12 +8,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use execd_conf::LiveSettings;
-use execd_http_client::{Client, upgraded_socket};
+use execd_http_client::{Client, Trust, upgraded_socket};
 use execd_sys::process::Executor;
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::header::{AUTHORIZATION, CONNECTION, HOST, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_VERSION, UPGRADE};
 use hyper::{Method, Request, StatusCode, Uri};
 use serde_json::{Value, json};
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 use uuid::Uuid;
 
@@ -21,6 +22,8 @@ use super::socket::Socket;
 use crate::event::Fault;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long we listen for a session that Jupyter makes after its caller has given up.
+const LATE_SESSION_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_REPLY_BYTES: usize = 4 << 20;
 /// The polling interval. No event says that a server has begun to listen, or that a kernel is installed.
 pub const RETRY: Duration = Duration::from_millis(100);
@@ -40,7 +43,9 @@ pub struct Jupyter {
     http: Client,
     /// Host and port.
     address: String,
-    prefix: String,
+    /// With no trailing slash.
+    url: String,
+    is_local: bool,
     authorization: String,
     settings: LiveSettings,
     has_answered: AtomicBool,
@@ -52,7 +57,8 @@ impl Jupyter {
         let settings = live.get();
         let url = parse_host(settings.jupyter_host.as_deref(), "jupyter_host")?;
         let token = settings.jupyter_token.expose().ok_or_else(|| unset("jupyter_token"))?;
-        Ok(Self::at(Client::unpooled(), &url, token, live))
+        let trust = Trust::new("jupyter_ca_file", settings.jupyter_ca_file.clone());
+        Ok(Self::at(Client::unpooled(trust), &url, token, live))
     }
 
     /// The server on a sandbox's loopback that its `variable`s name.
@@ -62,10 +68,11 @@ impl Jupyter {
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Self, Fault> {
         let url = parse_host(variable("JUPYTER_HOST").as_deref(), "the sandbox's JUPYTER_HOST")?;
-        let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
-        if host != "localhost"
-            && !host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback() || ip.is_unspecified())
-        {
+        if is_https(&url) {
+            return Err(Fault::Jupyter("the sandbox's JUPYTER_HOST must be an http:// URL".into()));
+        }
+        let host = bare_host(&url);
+        if !is_loopback(host) && !host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified()) {
             return Err(Fault::Jupyter(format!(
                 "the sandbox's JUPYTER_HOST names {host:?}, not its own loopback"
             )));
@@ -79,10 +86,13 @@ impl Jupyter {
     }
 
     fn at(http: Client, url: &Uri, token: &str, settings: LiveSettings) -> Self {
+        let (scheme, usual_port) = if is_https(url) { ("https", 443) } else { ("http", 80) };
+        let address = format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(usual_port));
         Self {
             http,
-            address: format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(80)),
-            prefix: url.path().trim_end_matches('/').into(),
+            url: format!("{scheme}://{address}{}", url.path().trim_end_matches('/')),
+            address,
+            is_local: is_loopback(bare_host(url)),
             authorization: format!("Token {}", token.trim()),
             has_answered: AtomicBool::new(false),
             settings,
@@ -90,32 +100,50 @@ impl Jupyter {
     }
 
     fn fault(&self, what: impl std::fmt::Display) -> Fault {
-        Fault::Jupyter(format!("Jupyter at http://{}{} {what}", self.address, self.prefix))
+        Fault::Jupyter(format!("Jupyter at {} {what}", self.url))
     }
 
     fn request(&self, method: Method, path: &str) -> hyper::http::request::Builder {
         Request::builder()
             .method(method)
-            .uri(format!("http://{}{}/api/{path}", self.address, self.prefix))
+            .uri(format!("{}/api/{path}", self.url))
             .header(HOST, &self.address)
             .header(AUTHORIZATION, &self.authorization)
     }
 
     async fn exchange(&self, method: Method, path: &str, body: String) -> Result<(StatusCode, Value), Fault> {
+        self.exchange_within(REQUEST_TIMEOUT, method, path, body).await
+    }
+
+    async fn exchange_within(
+        &self,
+        limit: Duration,
+        method: Method,
+        path: &str,
+        body: String,
+    ) -> Result<(StatusCode, Value), Fault> {
         let exchange = async {
             let request = self.request(method, path).body(body.into())?;
             let (head, body) = self.http.send(request).await?.into_parts();
             let bytes = Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes();
             Ok::<_, AnyError>((head.status, serde_json::from_slice(&bytes).unwrap_or_default()))
         };
-        match timeout(REQUEST_TIMEOUT, exchange).await {
+        match timeout(limit, exchange).await {
             Ok(answer) => answer.map_err(|error| self.fault(format_args!("cannot be reached: {error}"))),
-            Err(_) => Err(self.fault(format_args!("gave no answer in {REQUEST_TIMEOUT:?}"))),
+            Err(_) => Err(self.no_answer(limit)),
         }
+    }
+
+    fn no_answer(&self, limit: Duration) -> Fault {
+        self.fault(format_args!("gave no answer in {limit:?}"))
     }
 
     fn refusal(&self, status: StatusCode, body: &Value) -> Fault {
         let detail = match status {
+            // Jupyter's reply is the same for both causes.
+            StatusCode::FORBIDDEN if !self.is_local => {
+                "check jupyter_token, and that Jupyter takes this host name (ServerApp.allow_remote_access)"
+            }
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => "check jupyter_token",
             StatusCode::NOT_FOUND => "check the path in jupyter_host",
             _ => body["message"].as_str().unwrap_or("it gave no reason"),
@@ -155,7 +183,7 @@ impl Jupyter {
         }
     }
 
-    pub async fn start_kernel(&self, language: &str, cwd: Option<&Path>) -> Result<Kernel, Fault> {
+    pub async fn start_kernel(self: &Arc<Self>, language: &str, cwd: Option<&Path>) -> Result<Kernel, Fault> {
         let spec = self.spec_for(language).await?;
         let name = Uuid::new_v4().simple().to_string();
         // Jupyter starts the kernel in the notebook's directory. The notebook is never written.
@@ -163,7 +191,21 @@ impl Jupyter {
         let session = json!({
             "name": name, "path": path.to_string_lossy(), "type": "notebook", "kernel": { "name": spec },
         });
-        let (status, body) = self.exchange(Method::POST, "sessions", session.to_string()).await?;
+        let (reply, replied) = oneshot::channel();
+        let jupyter = self.clone();
+        // Jupyter makes the session even if we hang up, and only its answer says what to delete.
+        tokio::spawn(async move {
+            if let Err(Ok(unwanted)) = reply.send(jupyter.create_session(session).await) {
+                jupyter.delete(&unwanted).await;
+            }
+        });
+        let answer = timeout(REQUEST_TIMEOUT, replied).await.ok().and_then(Result::ok);
+        answer.unwrap_or_else(|| Err(self.no_answer(REQUEST_TIMEOUT)))
+    }
+
+    async fn create_session(&self, session: Value) -> Result<Kernel, Fault> {
+        let (status, body) =
+            self.exchange_within(LATE_SESSION_TIMEOUT, Method::POST, "sessions", session.to_string()).await?;
         match (body["id"].as_str(), body["kernel"]["id"].as_str()) {
             (Some(session), Some(id)) => Ok(Kernel { session: session.into(), id: id.into() }),
             _ => Err(self.refusal(status, &body)),
@@ -211,11 +253,26 @@ fn unset(name: &str) -> Fault {
     Fault::Jupyter(format!("no Jupyter server is configured: {name} is not set"))
 }
 
+fn is_https(url: &Uri) -> bool {
+    url.scheme_str() == Some("https")
+}
+
+fn bare_host(url: &Uri) -> &str {
+    url.host().unwrap_or_default().trim_matches(['[', ']'])
+}
+
+fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}
+
 /// `name` says where the text comes from.
 fn parse_host(text: Option<&str>, name: &str) -> Result<Uri, Fault> {
     let host = text.map(str::trim).filter(|host| !host.is_empty()).ok_or_else(|| unset(name))?;
     let url = if host.contains("://") { host.into() } else { format!("http://{host}") };
-    let url = url.parse().ok().filter(|url: &Uri| url.scheme_str() == Some("http") && url.host().is_some());
+    let url = url
+        .parse()
+        .ok()
+        .filter(|url: &Uri| matches!(url.scheme_str(), Some("http" | "https")) && url.host().is_some());
     url.ok_or_else(|| Fault::Jupyter(format!("{name} is not a URL such as http://127.0.0.1:8888")))
 }
 

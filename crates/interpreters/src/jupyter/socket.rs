@@ -3,12 +3,16 @@
 //! A kernel sends all that a cell printed at once as one frame, of any size. `tungstenite`'s own
 //! reader would hold the whole of it, so only its frame codec is used.
 
+use std::future::poll_fn;
 use std::io::{self, Cursor};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use execd_http_client::Stream;
+use tokio::io::AsyncWrite;
+use tokio_util::io::{poll_read_buf, poll_write_buf};
 use tungstenite::protocol::frame::coding::{Control, Data, OpCode};
 use tungstenite::protocol::frame::{Frame, FrameHeader};
 
@@ -18,7 +22,7 @@ const MAX_CONTROL_BYTES: u64 = 125;
 const HEARTBEAT: Duration = Duration::from_secs(10);
 
 pub struct Socket {
-    stream: TcpStream,
+    stream: Stream,
     incoming: BytesMut,
     outgoing: BytesMut,
     /// How much of the current data frame is yet to come.
@@ -36,7 +40,7 @@ pub struct Piece {
 
 impl Socket {
     /// `early` is what arrived together with the handshake.
-    pub fn new(stream: TcpStream, early: &[u8]) -> Self {
+    pub fn new(stream: Stream, early: &[u8]) -> Self {
         Self {
             stream,
             incoming: early.into(),
@@ -73,26 +77,33 @@ impl Socket {
                 self.pong(Bytes::new());
             }
             self.incoming.reserve(READ_BYTES / 4);
-            let mut room = (&mut self.incoming).limit(READ_BYTES);
-            let (mut reader, mut writer) = self.stream.split();
-            tokio::select! {
-                biased;
-                written = writer.write_buf(&mut self.outgoing), if !self.outgoing.is_empty() => {
-                    written?;
-                    if self.outgoing.is_empty() {
-                        self.outgoing = BytesMut::new();
-                    }
-                }
-                read = reader.read_buf(&mut room) => {
-                    if read? == 0 {
-                        return Err(closed(b""));
-                    }
-                    // Jupyter leaves Nagle's algorithm on, so each of its messages waits for our
-                    // acknowledgement of the one before. A delayed one costs every cell 40 ms.
-                    self.stream.set_quickack(true)?;
-                }
+            let read = poll_fn(|context| {
+                // What cannot be sent yet must not hold up reading.
+                let _ = self.poll_send(context)?;
+                poll_read_buf(
+                    Pin::new(&mut self.stream),
+                    context,
+                    &mut (&mut self.incoming).limit(READ_BYTES),
+                )
+            });
+            if read.await? == 0 {
+                return Err(closed(b""));
+            }
+            // Jupyter leaves Nagle's algorithm on, so each of its messages waits for our
+            // acknowledgement of the one before. A delayed one costs every cell 40 ms.
+            self.stream.socket().set_quickack(true)?;
+        }
+    }
+
+    fn poll_send(&mut self, context: &mut Context) -> Poll<io::Result<()>> {
+        while !self.outgoing.is_empty() {
+            if ready!(poll_write_buf(Pin::new(&mut self.stream), context, &mut self.outgoing))? == 0 {
+                return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
         }
+        // This frees the room of a large cell.
+        self.outgoing = BytesMut::new();
+        Pin::new(&mut self.stream).poll_flush(context)
     }
 
     fn buffered_piece(&mut self) -> io::Result<Option<Piece>> {

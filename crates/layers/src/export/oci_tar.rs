@@ -278,6 +278,13 @@ impl<W: Write> Archive<W> {
                 records.push((key.into(), value.to_vec()));
             }
         }
+        // Without this, a reader takes the names in records for UTF-8, and libarchive fails.
+        if records
+            .iter()
+            .any(|(key, value)| matches!(key.as_str(), "path" | "linkpath") && str::from_utf8(value).is_err())
+        {
+            records.insert(0, ("hdrcharset".into(), "BINARY".into()));
+        }
         header.set_cksum();
         self.0.append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), value.as_slice())))?;
         self.0.append(&header, content)
