@@ -80,6 +80,8 @@ pub struct Setup {
     pub in_home: Vec<PathBuf>,
     /// The directories of the sandbox's cgroups.
     pub cgroups: Vec<PathBuf>,
+    /// If set, layers that belong in memory go into this directory of the host.
+    pub discarded_layers: Option<PathBuf>,
     pub account_names: AccountNames,
     pub seccomp: Seccomp,
     pub fd_limit: Option<u64>,

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use execd_layers::{LayerStore, LowerLayer, Markers};
 use execd_sys::fs::View;
 use execd_sys::process::terminal::{self, JobControl};
 use execd_sys::process::{BoxFuture, Executor, Process, ProcessSpec, Seccomp, SpawnError, StopScope};
@@ -47,17 +48,20 @@ pub struct Sandbox {
     outbound: Spool,
     view: Mutex<Option<Arc<View>>>,
     group: Weak<Group>,
+    discarded_layers: Option<PathBuf>,
     gone: watch::Receiver<()>,
     epoch: u64,
 }
 
 impl Sandbox {
+    /// Layers that belong in memory go to `layer_store` if a tmpfs cannot hold them.
     pub async fn start(
         isolator: Arc<dyn Isolator>,
         config: SandboxConfig,
         seccomp: Seccomp,
         cgroups: Arc<Cgroups>,
         host: Arc<Host>,
+        layer_store: Option<Arc<LayerStore>>,
     ) -> io::Result<Self> {
         let millicpus = config.limits.millicpus;
         let launch = move || {
@@ -71,11 +75,26 @@ impl Sandbox {
             let fd_limit = execd_sys::fd::raise_fd_limit();
             let account_names = AccountNames::of(&config);
             let cgroups = group.as_ref().map(Group::directories).unwrap_or_default();
-            let setup = Setup { config, in_home, cgroups, account_names, seccomp, fd_limit, has_freezer };
-            io::Result::Ok((launch, setup, epoch, group.map(Arc::new), procs_files))
+            // On a full disk, a tmpfs that serves most work is better than no sandbox.
+            let discarded = layer_store
+                .filter(|_| !Markers::fit_in_memory())
+                .and_then(|store| store.temporary_directory().ok());
+            let discarded_layers = discarded.as_deref().map(LowerLayer::directory);
+            let setup = Setup {
+                config,
+                in_home,
+                cgroups,
+                discarded_layers,
+                account_names,
+                seccomp,
+                fd_limit,
+                has_freezer,
+            };
+            io::Result::Ok((launch, setup, epoch, group.map(Arc::new), procs_files, discarded))
         };
-        let (Launch { socket, errors, process }, setup, epoch, group, procs_files) =
+        let (Launch { socket, errors, process }, setup, epoch, group, procs_files, discarded) =
             spawn_blocking(launch).await??;
+        let discarded_layers = setup.discarded_layers.clone();
         let (rpc, relay) = Rpc::new(socket)?;
 
         let prepared = rpc.call(Request::Prepare(setup), procs_files, None).await;
@@ -108,6 +127,7 @@ impl Sandbox {
             if network.is_some() || group.is_some() {
                 let _ = spawn_blocking(move || drop((network, group))).await;
             }
+            drop(discarded);
             drop(alive);
         });
         let inbound = Spool { handle: inbound, path: crate::init::inbound_path() };
@@ -120,6 +140,7 @@ impl Sandbox {
             outbound,
             view: Mutex::default(),
             group: weak_group,
+            discarded_layers,
             gone,
             epoch,
         })
@@ -133,6 +154,11 @@ impl Sandbox {
     /// The cgroups of a sandbox with limits.
     pub fn group(&self) -> Option<Arc<Group>> {
         self.group.upgrade()
+    }
+
+    /// Where its home and its other layers that are not stored lie, if they are on disk and not in memory.
+    pub fn discarded_layers(&self) -> Option<&Path> {
+        self.discarded_layers.as_deref()
     }
 
     /// The workload's home directory.

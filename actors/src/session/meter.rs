@@ -1,5 +1,6 @@
 //! Measures one session's layers against its cap.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -89,7 +90,12 @@ impl Meter {
     }
 
     pub fn has_layers(&self) -> bool {
-        self.summary.borrow().mounts.overlays().next().is_some()
+        self.summary.borrow().mounts.overlays().next().is_some() || self.discarded_layers().is_some()
+    }
+
+    /// No tmpfs bounds these, so all of them count against the cap, the home's too.
+    fn discarded_layers(&self) -> Option<PathBuf> {
+        self.mounts().sandbox.upgrade()?.discarded_layers().map(Into::into)
     }
 
     /// The size of the upper layers on disk.
@@ -127,6 +133,7 @@ impl Meter {
 
     fn has_layers_on_disk(&self) -> bool {
         self.summary.borrow().mounts.overlays().any(|(_, layer)| layer.directory().is_some())
+            || self.discarded_layers().is_some()
     }
 
     fn disk_used(&self) -> Option<u64> {
@@ -135,7 +142,8 @@ impl Meter {
 
     /// This reads the counters of a tmpfs, so it cannot block.
     pub fn memory_used(&self) -> u64 {
-        let Some(view) = self.mounts().sandbox.upgrade().and_then(|sandbox| sandbox.view()) else {
+        let sandbox = self.mounts().sandbox.upgrade().filter(|sandbox| sandbox.discarded_layers().is_none());
+        let Some(view) = sandbox.and_then(|sandbox| sandbox.view()) else {
             return 0;
         };
         view.memory.values().flat_map(fstatvfs).map(used).sum()
@@ -165,8 +173,9 @@ impl Meter {
                 failpoint::hit("walk");
                 mounts.layers.iter().flatten().for_each(Layer::note_directories);
                 let disk_level = meter.disk_level();
-                let bytes = mounts.layers.iter().flatten().map(Layer::usage).sum();
-                meter.stored().set(bytes);
+                let stored: u64 = mounts.layers.iter().flatten().map(Layer::usage).sum();
+                let discarded = meter.discarded_layers().map_or(0, |path| execd_layers::usage(&path));
+                meter.stored().set(stored + discarded);
                 meter.disk_baseline.store(disk_level, Relaxed);
             });
             walk.await?;

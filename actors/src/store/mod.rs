@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 
 use execd_bwrap::MountPoints;
 use execd_conf::LiveSettings;
-use execd_layers::{Journals, Layer, LayerStore, remove_tree};
+use execd_layers::{Journals, Layer, LayerStore, Markers, remove_tree};
 use execd_sys::IoContext;
 use uuid::Uuid;
 
@@ -81,6 +81,11 @@ impl Store {
             return Err(StoreError::Foreign(format!(
                 "another execd uses upper_root {root:?}; give this one its own"
             )));
+        }
+        if !Markers::of_this_daemon().fit_on(&lock) {
+            let cause = "its filesystem lacks the extended attributes that an overlay needs, as a tmpfs does \
+                         before Linux 6.6 unless the daemon is the host's root";
+            Err(io::Error::other(cause)).context(step)?;
         }
         let format = match fs::read(root.join("format")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),

@@ -10,9 +10,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use execd_layers::{Layers, Upper};
-use execd_sys::IoContext;
 use execd_sys::fd::fd_path;
 use execd_sys::fs::stat;
+use execd_sys::{IoContext, user_namespace};
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 use rustix::io::Errno;
@@ -20,13 +20,14 @@ use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
 
 use super::context::InitContext;
+use super::discarded::{DiscardedLayer, DiscardedLayers};
 use super::etc::{self, Account};
 use super::idmap::IdMap;
 use super::mounting::{self, clone_tree, open_exact, place, place_on};
 use super::scratch;
 use crate::config::{Mount, MountPlan, MountSource};
 use crate::mount_table::MountTable;
-use crate::protocol::Reply;
+use crate::protocol::{Reply, Setup};
 
 const REMOUNT: &str = "cannot remount the overlay";
 
@@ -45,6 +46,7 @@ pub struct Mounts<'a> {
     account: Option<(Account, Vec<OwnedFd>)>,
     id_maps: Vec<IdMap>,
     memory_limit: Option<u64>,
+    discarded_layers: Option<DiscardedLayers>,
     /// Present if the root is an image.
     in_image: Option<image::InImage>,
 }
@@ -52,14 +54,15 @@ pub struct Mounts<'a> {
 struct Attached {
     mount: OwnedFd,
     is_overlay: bool,
-    /// The tmpfs that holds its layer.
+    /// The tmpfs that holds its layer, or the directory that takes the place of one.
     memory: Option<OwnedFd>,
+    _discarded: Option<DiscardedLayer>,
     /// Set once it is known that nothing is mounted inside it.
     is_leaf: bool,
 }
 
 impl<'a> Mounts<'a> {
-    pub fn new(host: &'a InitContext, memory_limit: Option<u64>) -> io::Result<Self> {
+    pub fn new(host: &'a InitContext, setup: &Setup) -> io::Result<Self> {
         Ok(Self {
             host,
             own_namespace: File::open("/proc/self/ns/mnt")?,
@@ -68,7 +71,8 @@ impl<'a> Mounts<'a> {
             home: None,
             account: None,
             id_maps: Vec::new(),
-            memory_limit,
+            memory_limit: setup.config.limits.memory_bytes,
+            discarded_layers: setup.discarded_layers.clone().map(DiscardedLayers::new),
             in_image: None,
         })
     }
@@ -279,7 +283,6 @@ impl<'a> Mounts<'a> {
         memory: impl FnOnce(u64) -> io::Result<OwnedFd>,
     ) -> io::Result<Attached> {
         let path = &mount.host_path;
-        let in_user_namespace = self.host.in_user_namespace;
         let id_map = self.id_maps.iter().find(|known| Some(known.owners) == mount.owner_map);
         let (Layers { upper, lower_layers, stored }, nested) = match &mount.source {
             MountSource::Bind { writable } => {
@@ -289,13 +292,20 @@ impl<'a> Mounts<'a> {
                 id_map
                     .map_or(Ok(()), |id_map| id_map.apply(&mount))
                     .context(format_args!("bind {path:?}"))?;
-                return Ok(Attached { mount, is_overlay: false, memory: None, is_leaf: false });
+                return Ok(Attached {
+                    mount,
+                    is_overlay: false,
+                    memory: None,
+                    _discarded: None,
+                    is_leaf: false,
+                });
             }
             MountSource::Overlay { layers, nested } => (layers, nested),
         };
         let bottom = stored.as_deref().unwrap_or(std::slice::from_ref(path));
+        let is_in_memory = matches!(upper, Upper::Memory { .. }) && self.discarded_layers.is_none();
         if id_map.is_some()
-            || matches!(upper, Upper::Memory { .. }) && mounting::layers_must_be_attached()
+            || is_in_memory && mounting::layers_must_be_attached()
             || lower_layers.len() + bottom.len() > mounting::MAX_SHORT_LOWERS
         {
             // Other inits share the copy of the host's namespace, so the layers are attached in a temporary one.
@@ -303,28 +313,31 @@ impl<'a> Mounts<'a> {
         }
         let open = |path: &PathBuf| open_exact(path).context(format_args!("open {path:?}"));
         let lowers = lower_layers.iter().chain(bottom).map(open).collect::<io::Result<Vec<_>>>()?;
-        let overlay = match (upper, id_map) {
-            (Upper::Memory { max_bytes }, Some(id_map)) => id_map
-                .overlay_in_memory(&lowers, memory(*max_bytes)?)
-                .map(|(mount, memory)| (mount, Some(memory))),
-            (Upper::Disk(layer), Some(id_map)) => {
-                id_map.overlay(&lowers, &open(layer)?).map(|mount| (mount, None))
+        let on_disk = |layer: &OwnedFd| match id_map {
+            Some(id_map) => id_map.overlay(&lowers, layer),
+            None => mounting::overlay(&lowers, layer),
+        };
+        let mut discarded = None;
+        let overlay = match (upper, &self.discarded_layers) {
+            (Upper::Disk(layer), _) => on_disk(&open(layer)?).map(|mount| (mount, None)),
+            (Upper::Memory { .. }, Some(layers)) => {
+                let (layer, directory) = layers.add(&lowers[0])?;
+                discarded = Some(layer);
+                on_disk(&directory).map(|mount| (mount, Some(directory)))
             }
-            (Upper::Memory { max_bytes }, None) => {
-                mounting::overlay_in_memory(&lowers, memory(*max_bytes)?, in_user_namespace)
-                    .map(|(mount, memory)| (mount, Some(memory)))
+            (Upper::Memory { max_bytes }, None) => match id_map {
+                Some(id_map) => id_map.overlay_in_memory(&lowers, memory(*max_bytes)?),
+                None => mounting::overlay_in_memory(&lowers, memory(*max_bytes)?),
             }
-            (Upper::Disk(layer), None) => {
-                mounting::overlay(&lowers, &open(layer)?, in_user_namespace).map(|mount| (mount, None))
-            }
+            .map(|(mount, memory)| (mount, Some(memory))),
         };
         let overlay = overlay.and_then(|(mount, memory)| {
             if self.host.is_container {
                 mounting::allow_setuid(&mount)?;
             }
-            Ok(Attached { mount, is_overlay: true, memory, is_leaf: false })
+            Ok(Attached { mount, is_overlay: true, memory, _discarded: discarded, is_leaf: false })
         });
-        match nested.first().filter(|_| in_user_namespace) {
+        match nested.first().filter(|_| overlay.is_err() && !user_namespace::is_initial()) {
             Some(inner) => overlay
                 .context(format_args!("overlay {path:?} without root, as {inner:?} is mounted inside it")),
             None => overlay.context(format_args!("mount an overlay on {path:?}")),

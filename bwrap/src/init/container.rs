@@ -6,9 +6,9 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
-use execd_sys::IoContext;
 use execd_sys::fd::fd_path;
 use execd_sys::fs::set_mount_flags;
+use execd_sys::{Failure, IoContext};
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
@@ -58,7 +58,7 @@ fn mount_sys() -> io::Result<()> {
     let sys = match new_filesystem("sysfs", &[]) {
         // Without root, only a network's owner may mount one. The host's is read-only, and the
         // workload may read no more of it than the daemon's user.
-        Err(error) if Errno::from_io_error(&error) == Some(Errno::PERM) => return Ok(()),
+        Err(error) if Failure::from(&error).errno == Some(libc::EPERM) => return Ok(()),
         made => made?,
     };
     set_mount_flags(&sys, libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOEXEC, 0, false)?;

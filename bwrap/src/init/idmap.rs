@@ -72,7 +72,7 @@ impl IdMap {
         };
         let lowers = lowers.iter().map(|lower| mapped(clone_tree(lower, false)?));
         let lowers = lowers.collect::<io::Result<Vec<_>>>()?;
-        mounting::overlay(&lowers, &mapped(layer)?, false).map_err(unsupported)
+        mounting::overlay(&lowers, &mapped(layer)?).map_err(unsupported)
     }
 }
 

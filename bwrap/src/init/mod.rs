@@ -11,6 +11,7 @@
 mod attach;
 mod container;
 mod context;
+mod discarded;
 pub mod etc;
 mod fixtures;
 mod freezer;
@@ -129,7 +130,7 @@ impl<'a> Init<'a> {
                 container::mount_masked_sys()?;
             }
         }
-        let mut mounts = Mounts::new(context, setup.config.limits.memory_bytes)?;
+        let mut mounts = Mounts::new(context, &setup)?;
         let fixtures = fixtures::install(&mut mounts, &setup, workload.owner())?;
         let pidfd =
             pidfd_open(getpid(), PidfdFlags::empty()).context("open a pidfd (Linux 5.12 is needed)")?;

@@ -7,9 +7,10 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::{fs, io};
 
-use execd_sys::IoContext;
+use execd_layers::Markers;
 use execd_sys::fd::fd_path;
 use execd_sys::fs::set_mount_flags;
+use execd_sys::{Failure, IoContext};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags, fstat, fstatvfs, openat2};
 use rustix::io::Errno;
 use rustix::mount::{
@@ -33,6 +34,9 @@ pub fn allow_setuid(mount: impl AsFd) -> io::Result<()> {
 pub const MAX_SHORT_LOWERS: usize = 63;
 /// A mount point that can never be a workspace.
 const STAGING: &str = "/proc/sys";
+/// For a refusal that the kernel explains only in its own log, as it does all before Linux 6.5.
+const UNEXPLAINED: &str = "`dmesg` has the kernel's reason; usually the directory is case-insensitive or \
+    lies on two overlays already, or upper_root is on NFS or on ZFS before 2.2";
 
 /// Opens a path that was resolved earlier. A symlink in it now means that someone swapped it.
 pub fn open_exact(path: &Path) -> Result<OwnedFd, Errno> {
@@ -69,17 +73,34 @@ pub fn set_read_only(mount: impl AsFd, recursive: bool) -> io::Result<()> {
 
 pub fn new_filesystem(kind: &str, options: &[(&str, &str)]) -> io::Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    fsconfig_set_string(&context, "source", kind)?;
-    for (key, value) in options {
+    let set = |(key, value): &(&str, &str)| {
         if value.is_empty() {
             fsconfig_set_flag(&context, *key)
         } else {
             fsconfig_set_string(&context, *key, *value)
-        }?;
-    }
-    fsconfig_create(&context)?;
+        }
+    };
+    let created =
+        [("source", kind)].iter().chain(options).try_for_each(set).and_then(|()| fsconfig_create(&context));
+    created.map_err(|errno| with_kernel_message(errno, &context))?;
     let attributes = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NODEV;
     Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
+}
+
+/// Adds the last error that the kernel has logged on this filesystem context, if there is one.
+fn with_kernel_message(errno: Errno, context: &OwnedFd) -> io::Error {
+    let mut buffer = [0; 1024];
+    let mut last = None;
+    while let Ok(length @ 1..) = rustix::io::read(context, &mut buffer) {
+        if let Some(message) = buffer[..length].strip_prefix(b"e ") {
+            last = Some(String::from_utf8_lossy(message).trim().to_owned());
+        }
+    }
+    last.map_or_else(|| errno.into(), |message| with_cause(&errno.into(), &message))
+}
+
+fn with_cause(error: &io::Error, cause: &str) -> io::Error {
+    Failure { message: format!("{error}: {cause}"), ..error.into() }.into()
 }
 
 /// A `max_bytes` of 0 leaves the size to the kernel.
@@ -92,13 +113,12 @@ pub fn tmpfs(mode: &str, max_bytes: u64) -> io::Result<OwnedFd> {
 /// go to the kernel as fds, so no character in them can be taken for an option. This may
 /// change the current directory. With more than `MAX_SHORT_LOWERS`, call it only in a namespace that
 /// nothing else uses.
-pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd, in_user_namespace: bool) -> io::Result<OwnedFd> {
+pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd) -> io::Result<OwnedFd> {
     // An option has little room, so the names are as short as can be.
     chdir("/proc/self/fd")?;
     let lower = lowers.iter().map(|lower| lower.as_raw_fd().to_string()).collect::<Vec<_>>().join(":");
-    let layer = fd_path(layer);
-    let upper = layer.join(execd_layers::UPPER);
-    let work = layer.join(execd_layers::WORK);
+    let upper = fd_path(layer).join(execd_layers::UPPER);
+    let work = fd_path(layer).join(execd_layers::WORK);
     let options = [
         ("lowerdir", &*lower),
         ("upperdir", &*upper.to_string_lossy()),
@@ -106,15 +126,32 @@ pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd, in_user_namespace: bool) -> 
         // Diff and commit rely on each changed file being whole, under its own name.
         ("index", "off"),
         ("metacopy", "off"),
+        // Some kernels turn it on by default, and it forbids any change to the workspace underneath.
+        ("xino", "off"),
         // Without this, unmounting syncs the whole filesystem under the layer.
         ("volatile", ""),
         // Redirects let a lower directory be renamed; the kernel allows them only to real root.
-        if in_user_namespace { ("userxattr", "") } else { ("redirect_dir", "on") },
+        match Markers::of_this_daemon() {
+            Markers::Trusted => ("redirect_dir", "on"),
+            Markers::User => ("userxattr", ""),
+        },
     ];
-    let mount = match lowers.len() {
-        ..=MAX_SHORT_LOWERS => new_filesystem("overlay", &options)?,
-        _ => overlay_with_long_options(&options)?,
+    let attempt = || match lowers.len() {
+        ..=MAX_SHORT_LOWERS => new_filesystem("overlay", &options),
+        _ => overlay_with_long_options(&options),
     };
+    let mount = match attempt() {
+        // After a failed write to its disk, the kernel mounts no volatile overlay until a sync has reported that.
+        Err(error) if Failure::from(&error).errno == Some(libc::EIO) => {
+            let _ = rustix::fs::syncfs(fs::File::open(fd_path(layer))?);
+            attempt()
+        }
+        outcome => outcome,
+    };
+    let mount = mount.map_err(|error| match Errno::from_io_error(&error) {
+        Some(Errno::INVAL) => with_cause(&error, UNEXPLAINED),
+        _ => error,
+    })?;
     // The kernel falls back to a read-only mount if it cannot make its work directory.
     if fstatvfs(&mount)?.f_flag.contains(StatVfsMountFlags::RDONLY) {
         return Err(io::Error::other("its work directory cannot be made; the disk may be full"));
@@ -143,17 +180,13 @@ pub fn layers_must_be_attached() -> bool {
 
 /// An overlay whose changes go to `memory`, a detached and empty tmpfs. If
 /// `layers_must_be_attached`, call it only in a namespace that nothing else uses.
-pub fn overlay_in_memory(
-    lowers: &[OwnedFd],
-    memory: OwnedFd,
-    in_user_namespace: bool,
-) -> io::Result<(OwnedFd, OwnedFd)> {
+pub fn overlay_in_memory(lowers: &[OwnedFd], memory: OwnedFd) -> io::Result<(OwnedFd, OwnedFd)> {
     execd_layers::init_memory_layer(&fd_path(&memory), &fd_path(&lowers[0]))?;
     if !layers_must_be_attached() {
-        return Ok((overlay(lowers, &memory, in_user_namespace)?, memory));
+        return Ok((overlay(lowers, &memory)?, memory));
     }
     place_on(&memory, open_exact(Path::new(STAGING))?)?;
-    let merged = overlay(lowers, &memory, in_user_namespace);
+    let merged = overlay(lowers, &memory);
     detach(&memory)?;
     Ok((merged?, memory))
 }
@@ -197,4 +230,16 @@ pub fn make_directories(path: &Path) -> io::Result<()> {
 
 pub fn detach(mount: &OwnedFd) -> io::Result<()> {
     Ok(unmount(fd_path(mount), UnmountFlags::DETACH)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_mount_gives_the_kernels_reason() {
+        let error = new_filesystem("tmpfs", &[("size", "many")]).unwrap_err();
+        assert!(error.to_string().contains("Bad value for 'size'"), "THIS TEST NEEDS ROOT, and got: {error}");
+        assert_eq!(Failure::from(&error).errno, Some(libc::EINVAL));
+    }
 }

@@ -5,9 +5,12 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
+use std::sync::LazyLock;
 
 use execd_sys::fs::{Time, may_mount};
-use rustix::fs::{self, XattrFlags};
+use execd_sys::user_namespace;
+use rustix::fs::{self, MemfdFlags, XattrFlags};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::reader::xattr;
@@ -25,9 +28,26 @@ pub enum Markers {
 }
 
 impl Markers {
-    /// Those of the overlays that this daemon mounts.
+    /// Those of the overlays that this daemon mounts. Root in a user namespace may not use trusted ones, so a
+    /// sandbox's init gets the same answer as its daemon.
     pub fn of_this_daemon() -> Self {
-        if may_mount() { Self::Trusted } else { Self::User }
+        if may_mount() && user_namespace::is_initial() { Self::Trusted } else { Self::User }
+    }
+
+    /// Whether the filesystem of this open file can hold them. The kernel mounts an overlay on one that
+    /// cannot, and then gives EIO when a lower directory is removed or replaced.
+    pub fn fit_on(self, file: impl AsFd) -> bool {
+        fs::fgetxattr(file, self.key("opaque"), &mut [0_u8; 1]) != Err(Errno::NOTSUP)
+    }
+
+    /// Whether a tmpfs can hold this daemon's. It takes `user.*` attributes only since Linux 6.6.
+    pub fn fit_in_memory() -> bool {
+        // A memfd is a file in a tmpfs, and needs no right to mount.
+        static FITS: LazyLock<bool> = LazyLock::new(|| {
+            fs::memfd_create("markers", MemfdFlags::CLOEXEC)
+                .is_ok_and(|file| Markers::of_this_daemon().fit_on(file))
+        });
+        *FITS
     }
 
     fn key(self, name: &str) -> OsString {

@@ -94,6 +94,13 @@ impl LayerStore {
         LowerLayer { store: self.clone(), name: random_name(), bytes: 0 }
     }
 
+    /// An empty directory, which is removed when the result is dropped, or else at the next start.
+    pub fn temporary_directory(self: &Arc<Self>) -> io::Result<Arc<LowerLayer>> {
+        let reserved = self.reserve().share(0);
+        fs::DirBuilder::new().mode(0o700).create(reserved.directory())?;
+        Ok(reserved)
+    }
+
     pub fn load(self: &Arc<Self>, name: String) -> io::Result<Arc<LowerLayer>> {
         let known = self.in_use().get(&name).and_then(Weak::upgrade);
         if let Some(layer) = known {

@@ -6,3 +6,4 @@ mod host_kinds;
 mod isolation;
 mod isolators;
 mod limits;
+mod overlay_mounts;

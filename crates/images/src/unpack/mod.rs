@@ -90,9 +90,11 @@ pub fn unpack(
 ) -> Result<Unpacked, ImageError> {
     let layers = [&[root.to_owned()], lowers.unwrap_or_default()].concat();
     let owners = Owners::of_this_daemon();
+    let markers = Markers::of_this_daemon();
     let unpacker = Unpacker {
         root: Directory::open(root, Need::Write)?,
-        stack: Merged::open(&layers, owners.markers())?,
+        stack: Merged::open(&layers, markers)?,
+        markers,
         owners,
         layers,
         is_alone: lowers.is_none(),
@@ -127,6 +129,7 @@ struct Unpacker<'a> {
     layers: Vec<PathBuf>,
     stack: Merged,
     owners: Owners,
+    markers: Markers,
     is_alone: bool,
     allowance: &'a Allowance,
     /// The last entry's parent, by the name that the entry gave it.
@@ -279,7 +282,7 @@ impl Unpacker<'_> {
                 self.remove(parent, name)?;
                 fs::mkdirat(&parent.fd, name, Mode::RWXU)?;
                 // What it replaces hid the lower layers.
-                Ok(self.owners.markers().make_opaque(open_child(parent, name)?)?)
+                Ok(self.markers.make_opaque(open_child(parent, name)?)?)
             }
             made => Ok(made?),
         }
@@ -291,7 +294,7 @@ impl Unpacker<'_> {
             self.stack.drop_lowers();
             return Ok(());
         }
-        Ok(self.owners.markers().make_opaque(&directory.fd)?)
+        Ok(self.markers.make_opaque(&directory.fd)?)
     }
 
     /// Hides `name` in the lower layers. What this layer has there stays.
@@ -300,7 +303,7 @@ impl Unpacker<'_> {
             invalid!("a whiteout must name an entry of its directory");
         }
         match stat(&parent.fd, name) {
-            Ok(meta) if meta.is_dir() => Ok(self.owners.markers().make_opaque(open_child(parent, name)?)?),
+            Ok(meta) if meta.is_dir() => Ok(self.markers.make_opaque(open_child(parent, name)?)?),
             Ok(_) => Ok(()),
             Err(Errno::NOENT) => self.replace_with_whiteout(parent, name),
             Err(errno) => Err(errno.into()),
@@ -311,7 +314,7 @@ impl Unpacker<'_> {
         let create = || Ok(fs::mknodat(&parent.fd, name, FileType::CharacterDevice, Mode::empty(), 0)?);
         self.replace(parent, name, create)?;
         // Without this mark, an overlay lists the whiteouts of a directory that merges with no other.
-        Ok(self.owners.markers().mark_as_copy(&parent.fd)?)
+        Ok(self.markers.mark_as_copy(&parent.fd)?)
     }
 
     /// Calls `create`, and again after removing whatever has the name.

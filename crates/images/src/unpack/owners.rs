@@ -2,14 +2,15 @@
 
 use std::io;
 
-use execd_layers::{Attributes, Markers};
+use execd_layers::Attributes;
 use execd_sys::fs::may_mount;
 use execd_sys::process::{SubordinateIds, own_ids};
+use execd_sys::user_namespace;
 
 #[derive(Clone, Copy)]
 pub enum Owners {
-    /// The daemon is root, and keeps the layer's ids.
-    Kept,
+    /// The daemon is root, and keeps the layer's ids. In a user namespace it has only so many uids and gids.
+    Kept { counts: (u32, u32) },
     /// The kernel maps them to the daemon's user and its subordinate ids.
     Mapped(&'static SubordinateIds),
     /// Sandboxes have only the daemon's own id, which owns every file.
@@ -19,7 +20,10 @@ pub enum Owners {
 impl Owners {
     /// It is wrong inside `enter`, where the daemon looks like root.
     pub fn of_this_daemon() -> Self {
-        if may_mount() { Self::Kept } else { SubordinateIds::get().map_or(Self::Daemon, Self::Mapped) }
+        if may_mount() {
+            return Self::Kept { counts: user_namespace::id_counts() };
+        }
+        SubordinateIds::get().map_or(Self::Daemon, Self::Mapped)
     }
 
     /// Runs `work` where the layer's ids have their own numbers.
@@ -30,13 +34,9 @@ impl Owners {
         }
     }
 
-    pub fn markers(self) -> Markers {
-        if matches!(self, Self::Kept) { Markers::Trusted } else { Markers::User }
-    }
-
     /// The uid and gid that an image's root user has on disk.
     pub fn root(self) -> (u32, u32) {
-        if matches!(self, Self::Kept) { (0, 0) } else { own_ids() }
+        if matches!(self, Self::Kept { .. }) { (0, 0) } else { own_ids() }
     }
 
     /// The uid and gid to set inside `enter`, if any, and the mode. Root takes the place of an id that
@@ -46,7 +46,7 @@ impl Owners {
         &Attributes { mut mode, mut uid, mut gid, .. }: &Attributes,
     ) -> (Option<(u32, u32)>, u32) {
         let (uids, gids) = match self {
-            Self::Kept => return (Some((uid, gid)), mode),
+            Self::Kept { counts } => counts,
             Self::Daemon => return (None, mode),
             Self::Mapped(ids) => ids.counts(),
         };
