@@ -19,6 +19,9 @@ if [ "$1" = test ]; then
     need python3-venv python3 -c 'import ensurepip'
     need acl command -v setfacl
     need attr command -v getfattr
+    need btrfs-progs command -v mkfs.btrfs
+    need xfsprogs command -v mkfs.xfs
+    need python3-fusepy /usr/bin/python3 -c 'import fusepy'
     need busybox command -v busybox
     need clang command -v clang
     need curl command -v curl
@@ -57,6 +60,10 @@ elif [ "$1" = dist ]; then
     need curl command -v curl
     need libcap-dev test -f /usr/include/sys/capability.h
     need xz-utils command -v xz
+    if [ "${DIST_ARCH:-}" = aarch64 ] && [ "$(uname -m)" != aarch64 ]; then
+        need gcc-aarch64-linux-gnu command -v aarch64-linux-gnu-gcc
+        need libc6-dev-arm64-cross test -f /usr/aarch64-linux-gnu/lib/libc.a
+    fi
 elif [ "$1" = check ]; then
     need buildah command -v buildah
     need busybox command -v busybox

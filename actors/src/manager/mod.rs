@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use execd_budget::Counter;
 use execd_bwrap::{Bubblewrap, Cgroups, Host, Isolator, Native, Peers, Root};
-use execd_conf::{IsolatorChoice, LiveSettings, Settings};
+use execd_conf::{DEFAULT_SECCOMP_PROFILE, IsolatorChoice, LiveSettings, Settings};
 use execd_sys::process::Seccomp;
 use futures_util::future::OptionFuture;
 use ractor::ActorRef;
@@ -65,7 +65,8 @@ impl Sessions {
         let settings = live.get();
         crate::spec::limits(&settings, None, None, None).map_err(io::Error::other)?;
         let found = settings.clone();
-        let Parts { host, peers, store_slot, factory } = spawn_blocking(move || find_parts(&found)).await?;
+        let Parts { host, peers, store_slot, mut factory } =
+            spawn_blocking(move || find_parts(&found)).await?;
         let shared = Arc::new(Shared {
             settings: live.clone(),
             supervisor: supervisor.clone(),
@@ -82,8 +83,8 @@ impl Sessions {
             Err(fatal) => return Err(io::Error::other(fatal)),
         };
         let probe = async {
-            match &factory {
-                Ok(factory) => pool::probe(factory, &settings, store).await,
+            match &mut factory {
+                Ok(factory) => probe_with_fallback(factory, &settings, store).await,
                 Err(error) => Capabilities::none(&error.to_string()),
             }
         };
@@ -193,6 +194,41 @@ fn find_isolator(settings: &Settings) -> io::Result<Arc<dyn Isolator>> {
     Ok(Arc::new(Native::default()))
 }
 
+/// Under `auto`, a bubblewrap that starts no session gives way to the native isolator. A security module
+/// may confine that program, and not the daemon.
+async fn probe_with_fallback(
+    factory: &mut Factory,
+    settings: &Settings,
+    store: io::Result<()>,
+) -> Capabilities {
+    let store = || store.as_ref().copied().map_err(|error| io::Error::new(error.kind(), error.to_string()));
+    let capabilities = pool::probe(factory, settings, store()).await;
+    let native = Native::default();
+    match capabilities.available() {
+        Err(error)
+            if settings.isolator == IsolatorChoice::Auto && factory.isolator.name() != native.name() =>
+        {
+            tracing::info!(error, "bubblewrap starts no session; using the native isolator");
+            factory.isolator = Arc::new(native);
+            pool::probe(factory, settings, store()).await
+        }
+        _ => capabilities,
+    }
+}
+
+fn load_seccomp(settings: &Settings) -> io::Result<Seccomp> {
+    let deny = settings.seccomp_deny.as_deref();
+    let profile = &settings.seccomp_profile;
+    // The default lies beside the system daemon's secrets, in a directory that other users cannot enter.
+    if profile == DEFAULT_SECCOMP_PROFILE
+        && profile.symlink_metadata().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    {
+        tracing::warn!(?profile, "the directory is closed to this user, so a filter there does not apply");
+        return Seccomp::deny_list(deny);
+    }
+    Seccomp::new(deny, profile)
+}
+
 fn find_parts(settings: &Settings) -> Parts {
     // First, since the stored layers may hold files with subordinate ids.
     if let Err(cause) = container::users() {
@@ -203,7 +239,7 @@ fn find_parts(settings: &Settings) -> Parts {
     let cgroups = Arc::new(Cgroups::find(settings.cgroup_root.as_deref()));
     let peers = Arc::new(Peers::new(cgroups.clone()));
     let factory = find_isolator(settings).and_then(|isolator| {
-        let seccomp = Seccomp::new(settings.seccomp_deny.as_deref(), &settings.seccomp_profile)?;
+        let seccomp = load_seccomp(settings)?;
         Ok(Factory {
             isolator,
             container_isolator: Arc::new(Native::for_containers()),

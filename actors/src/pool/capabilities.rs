@@ -10,15 +10,17 @@ use execd_network::RelaySockets;
 use execd_shell::{Ending, Script};
 use execd_sys::process::own_ids;
 use rustix::fs::statfs;
-use tokio::task::spawn_blocking;
+use tokio::task::{block_in_place, spawn_blocking};
 
 use super::factory::{Factory, ReadySandbox, SessionPlan};
 use super::key::SandboxKey;
+use super::obstacle;
 use crate::error::Error;
 use crate::spec::{EnvSpec, SessionSpec, identity};
 
 const OVERLAYFS_MAGIC: rustix::fs::FsWord = 0x794c_7630;
 const NOBODY: u32 = 65534;
+const TRIAL_LIMITS: Limits = Limits { memory_bytes: Some(256 << 20), millicpus: Some(1000), pids: Some(64) };
 
 /// Whether something works, and if not, why.
 pub type Support = Result<(), String>;
@@ -166,6 +168,14 @@ struct Trial {
     share_net: bool,
     access: Access,
     persist: bool,
+    limits: Limits,
+}
+
+impl Trial {
+    fn plain(mode: UidMode) -> Self {
+        let limits = Limits::default();
+        Self { mode, uid: None, share_net: true, access: Access::ReadOnly, persist: false, limits }
+    }
 }
 
 /// `store` says whether there is a state directory.
@@ -175,16 +185,23 @@ pub async fn probe(factory: &Factory, settings: &Settings, store: io::Result<()>
     };
     // If a mode works with a private network, it works without one too.
     let attempt_mode = async |mode| {
-        let plain = Trial { mode, uid: None, share_net: true, access: Access::ReadOnly, persist: false };
+        let plain = Trial::plain(mode);
         let net = attempt(Trial { share_net: false, ..plain }).await;
         (if net.is_ok() { Ok(()) } else { attempt(plain).await }, net)
     };
     let ((setpriv, setpriv_net), (userns, userns_net)) =
         tokio::join!(attempt_mode(UidMode::Setpriv), attempt_mode(UidMode::Userns));
 
+    let isolator = Some((factory.isolator.name(), factory.isolator.version().into()));
+    let seccomp_profile_sha256 = factory.seccomp.profile_sha256().map(Into::into);
+    if let (Err(cause), Err(_)) = (&setpriv, &userns) {
+        let cause = block_in_place(|| obstacle::explain(cause));
+        return Capabilities { isolator, seccomp_profile_sha256, ..Capabilities::none(&cause) };
+    }
+
     let mode = working_mode(&setpriv);
-    let overlaid = Trial { mode, uid: None, share_net: true, access: Access::CopyOnWrite, persist: false };
-    let (network, identity_switch, overlay, persist) = tokio::join!(
+    let overlaid = Trial { access: Access::CopyOnWrite, ..Trial::plain(mode) };
+    let (network, identity_switch, overlay, persist, [memory_limit, cpu_limit, pids_limit]) = tokio::join!(
         try_network(factory, settings, Trial { share_net: false, access: Access::ReadOnly, ..overlaid }),
         async {
             if !execd_sys::fs::may_mount() {
@@ -195,10 +212,11 @@ pub async fn probe(factory: &Factory, settings: &Settings, store: io::Result<()>
         },
         attempt(overlaid),
         persist(factory, settings, mode, store),
+        try_limits(factory, settings, mode),
     );
     let mut capabilities = Capabilities {
-        isolator: Some((factory.isolator.name(), factory.isolator.version().into())),
-        seccomp_profile_sha256: factory.seccomp.profile_sha256().map(Into::into),
+        isolator,
+        seccomp_profile_sha256,
         setpriv,
         userns,
         identity_switch,
@@ -208,9 +226,9 @@ pub async fn probe(factory: &Factory, settings: &Settings, store: io::Result<()>
         overlay,
         persist: Ok(()),
         persist_lacks_space: false,
-        memory_limit: factory.cgroups.support(Controller::Memory),
-        cpu_limit: factory.cgroups.support(Controller::Cpu),
-        pids_limit: factory.cgroups.support(Controller::Pids),
+        memory_limit,
+        cpu_limit,
+        pids_limit,
     };
     capabilities.set_persist(persist);
     capabilities
@@ -232,7 +250,7 @@ pub async fn persist(
     // Not every step reports an errno, so the disk is asked, also beforehand in case it is freed meanwhile.
     let is_disk_full = || factory.store.get().is_some_and(|store| store.reserve.is_disk_full());
     let was_full = is_disk_full();
-    let trial = Trial { mode, uid: None, share_net: true, access: Access::CopyOnWrite, persist: true };
+    let trial = Trial { access: Access::CopyOnWrite, persist: true, ..Trial::plain(mode) };
     match try_session(factory, settings, trial).await {
         Ok(_) => Ok(()),
         Err(Error::Io(error)) if is_lack_of_space(&error) => Err(error),
@@ -241,6 +259,31 @@ pub async fn persist(
         }
         Err(error) => Err(io::Error::other(error)),
     }
+}
+
+/// Memory, CPU and processes. The right to make a cgroup is not the right to move a process into it.
+async fn try_limits(factory: &Factory, settings: &Settings, mode: UidMode) -> [Support; 3] {
+    let attempt = async |[memory, cpu, pids]: [bool; 3]| {
+        let limits = Limits {
+            memory_bytes: TRIAL_LIMITS.memory_bytes.filter(|_| memory),
+            millicpus: TRIAL_LIMITS.millicpus.filter(|_| cpu),
+            pids: TRIAL_LIMITS.pids.filter(|_| pids),
+        };
+        let ready = try_session(factory, settings, Trial { limits, ..Trial::plain(mode) }).await;
+        // Its cgroups go with it, and a daemon that is killed right after its start should leave none.
+        let gone = ready.map_err(|error| error.to_string())?.launcher.executor().gone();
+        gone.await;
+        Support::Ok(())
+    };
+    let mut found =
+        [Controller::Memory, Controller::Cpu, Controller::Pids].map(|kind| factory.cgroups.support(kind));
+    let offered = found.each_ref().map(Result::is_ok);
+    if offered.contains(&true) && attempt(offered).await.is_err() {
+        for (index, support) in found.iter_mut().enumerate().filter(|(_, support)| support.is_ok()) {
+            *support = attempt(std::array::from_fn(|other| other == index)).await;
+        }
+    }
+    found
 }
 
 /// The kernel checks the redirect's rules as they are added, so this needs no traffic.
@@ -271,7 +314,7 @@ async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Re
             groups: Vec::new(),
             home,
             scratch_bytes,
-            limits: Limits::default(),
+            limits: trial.limits,
         };
         let layout = host.lay_out(
             &Policy { workspaces: None, writable: &[], volumes: None, hidden: &[] },

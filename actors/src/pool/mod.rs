@@ -16,6 +16,7 @@ mod checkpoint;
 mod factory;
 mod image;
 mod key;
+mod obstacle;
 mod snapshot;
 
 use std::collections::VecDeque;

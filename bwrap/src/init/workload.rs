@@ -19,7 +19,7 @@ use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::SigSet;
 use nix::unistd::{setfsgid, setfsuid};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
-use rustix::io::Errno;
+use rustix::io::{Errno, write};
 use rustix::process::{
     DumpableBehavior, Gid, WaitId, WaitIdOptions, fchdir, ioctl_tiocsctty, set_dumpable_behavior, setsid,
     waitid,
@@ -33,6 +33,7 @@ use crate::protocol::Setup;
 /// What the child reports to have failed at.
 const STEP_OTHER: u8 = 0;
 const STEP_DIRECTORY: u8 = 1;
+const STEP_CGROUP: u8 = 2;
 
 /// Init keeps only what it needs to mount, switch ids and signal. An overlay copies files up with
 /// the capabilities of whoever mounted it, hence `MKNOD` and `SETFCAP`. Without `DAC_READ_SEARCH`, a file
@@ -142,6 +143,7 @@ impl Workload {
             Ok(Err((STEP_DIRECTORY, error))) => {
                 return Err(SpawnError::Directory(spec.cwd.unwrap_or_default(), error));
             }
+            Ok(Err((STEP_CGROUP, error))) => return Ok(Err(error).context("join the session's cgroup")?),
             Ok(Err((_, error))) | Err(error) => error,
         };
         Ok(Err(error).context(format_args!("start {:?} as uid {uid} and gid {gid}", spec.program))?)
@@ -166,6 +168,9 @@ impl Workload {
         let failures = FailurePipe::new()?;
         #[allow(unsafe_code)]
         let mut child = || {
+            if let Err(errno) = self.procs_files.iter().try_for_each(|file| write(file, b"0").map(drop)) {
+                return failures.send(STEP_CGROUP, errno);
+            }
             let confined =
                 self.confine(user, &groups).and_then(|()| Ok(terminal.map_or(Ok(()), ioctl_tiocsctty)?));
             if let Err(error) = confined {
@@ -193,9 +198,6 @@ impl Workload {
     /// Runs in the child. Each step needs a privilege that a later one takes away.
     fn confine(&self, user: &Credentials, groups: &[Gid]) -> io::Result<()> {
         let Credentials { uid, gid, .. } = *user;
-        for procs_file in &self.procs_files {
-            rustix::io::write(procs_file, b"0")?;
-        }
         if self.shows_own_cgroups {
             unshare(CloneFlags::CLONE_NEWCGROUP)?;
         }

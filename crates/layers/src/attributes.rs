@@ -14,7 +14,8 @@ use crate::reader;
 
 /// Whether an attribute belongs to the file's filesystem, and must not follow the file elsewhere.
 fn is_filesystem_xattr(name: &OsStr) -> bool {
-    let prefixes: [&[u8]; 3] = [b"trusted.overlay.", b"user.overlay.", b"security.selinux"];
+    // NFSv4 lists its access control list on every file, and refuses to remove it.
+    let prefixes: [&[u8]; 4] = [b"trusted.overlay.", b"user.overlay.", b"security.selinux", b"system.nfs4_"];
     prefixes.iter().any(|prefix| name.as_bytes().starts_with(prefix))
 }
 

@@ -2,7 +2,7 @@
 //! ends, however that ends: SIGKILL and a closed terminal included.
 
 use std::ffi::OsString;
-use std::fs::DirBuilder;
+use std::fs::{DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ use std::process::{Command, ExitCode, Stdio};
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, setsid};
+use rustix::stdio::{dup2_stderr, dup2_stdout};
 
 use crate::show;
 
@@ -48,10 +49,16 @@ fn watch(directory: &Path, mut daemon: Command, arguments: Vec<OsString>) -> Res
     let pid = Pid::from_child(&daemon);
     // The first execctl holds the other end, so this pipe closes when that process ends.
     let parent_pipe = io::stdin();
-    let waited = pidfd_open(pid, PidfdFlags::empty()).and_then(|exit| {
-        let mut either = [PollFd::new(&parent_pipe, PollFlags::IN), PollFd::new(&exit, PollFlags::IN)];
-        rustix::io::retry_on_intr(|| poll(&mut either, None))
-    });
+    // gVisor and old kernels have no pidfd, and `doctor` must work there.
+    let exit = pidfd_open(pid, PidfdFlags::empty()).ok();
+    let mut either = vec![PollFd::new(&parent_pipe, PollFlags::IN)];
+    either.extend(exit.as_ref().map(|exit| PollFd::new(exit, PollFlags::IN)));
+    if exit.is_none() {
+        // The first execctl then learns of a failed start only by the end of the daemon's log.
+        let null = File::options().write(true).open("/dev/null")?;
+        dup2_stdout(&null).and_then(|()| dup2_stderr(&null))?;
+    }
+    let waited = rustix::io::retry_on_intr(|| poll(&mut either, None));
     kill_process(pid, Signal::TERM)?;
     daemon.wait()?;
     waited.map(drop).context("cannot watch the daemon")

@@ -230,6 +230,20 @@ fn landlock_allows_its_list_and_nothing_else() {
 }
 
 #[test]
+fn an_old_landlock_is_reported_with_what_it_lacks() {
+    for (version, cause) in [(1, "gives EXDEV"), (2, "before Linux 6.2")] {
+        let call = "landlock_create_ruleset";
+        let old = format!(
+            "set -- strace -D -o /dev/null --trace={call} --inject={call}:retval={version}:when=1 \"$@\""
+        );
+        let daemon = Daemon::builder().prelude(&old).args(["--landlock", "--init"]).start();
+        let found = layer(&daemon, "landlock");
+        assert!(found["state"] == "degraded" && found["message"].to_string().contains(cause), "{found}");
+        assert!(command(&daemon, "ls /var").1.contains("Permission denied"));
+    }
+}
+
+#[test]
 fn a_command_gets_its_streams_though_it_may_not_move_them() {
     let builder = with_toml("[hardening]\nenabled = true\n[seccomp]\ndeny = [\"dup2\", \"dup3\"]");
     let daemon = builder.start();

@@ -1,6 +1,7 @@
 //! The command-line client, run from a shell as its users run it.
 
 mod choosing;
+mod doctor;
 mod images;
 mod interactive;
 mod on_image;

@@ -3,6 +3,7 @@
 mod commit;
 mod commit_faults;
 mod diff;
+mod filesystems;
 mod filters;
 mod model;
 

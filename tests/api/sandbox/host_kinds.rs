@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use syscalls::Sysno;
 
-use crate::support::{Daemon, host};
+use crate::support::{Daemon, host, refusing};
 
 const DOCKERS_AND_SYS_ADMIN: &str = "-all,+chown,+dac_override,+fowner,+fsetid,+kill,+setgid,+setuid,+setpcap,\
     +net_bind_service,+net_raw,+sys_chroot,+mknod,+audit_write,+setfcap,+sys_admin";
@@ -22,7 +22,7 @@ fn on_its_host(daemon: &Daemon, code: &str) -> String {
 }
 
 /// Edit, branch, look at the changes and commit them.
-fn main_job(daemon: &Daemon, workspace: &str) {
+pub fn main_job(daemon: &Daemon, workspace: &str) {
     let fill =
         format!("mkdir -p {workspace}/d {workspace}/gone; cd {workspace}; echo old | tee a d/x >gone/x");
     on_its_host(daemon, &fill);
@@ -92,13 +92,8 @@ fn a_kernel_that_gives_an_old_version() {
 
 /// A daemon to which this call looks missing.
 fn without(call: Sysno) -> Daemon {
-    let (number, missing, allow) = (call.id(), 0x5_0000 | 38, 0x7fff_0000);
-    let load = format!(
-        r#"$f = pack("(SCCL)*", 0x20,0,0,0, 0x15,0,1,{number}, 6,0,0,{missing}, 6,0,0,{allow});
-        $p = pack("S x![P] P", 4, $f); syscall({}, 22, 2, $p) == 0 or die $!; exec @ARGV"#,
-        Sysno::prctl.id()
-    );
-    Daemon::builder().prelude(&format!("set -- perl -e '{load}' \"$@\"")).start()
+    const ENOSYS: u32 = 38;
+    Daemon::builder().prelude(&refusing(call, None, ENOSYS)).start()
 }
 
 #[test]
@@ -125,5 +120,24 @@ fn a_host_that_hides_newer_system_calls() {
         assert_eq!(on_its_host(&daemon, "echo works"), "works\n", "without {call}");
         let download = daemon.get(&format!("/files/download?path={}/a", workspace.display()));
         assert_eq!(download.text(), host(&workspace, "cat a"), "without {call}");
+    }
+}
+
+#[test]
+fn a_user_who_cannot_enter_the_system_daemons_directory() {
+    let private_etc = "mkdir -p etc; mount -t tmpfs t etc; mkdir etc/{upper,work}
+        mount -t overlay o -o lowerdir=/etc,upperdir=etc/upper,workdir=etc/work /etc; rm -rf /etc/execd";
+    let user = |code: &str| Daemon::builder().unprivileged(true).prelude(&format!("{private_etc}; {code}"));
+    let daemon = user("mkdir -m 700 /etc/execd").start();
+    daemon.session("").0.ok("true");
+    assert!(daemon.log().contains("a filter there does not apply"));
+
+    // A filter that is named, or is known to exist, is never left out.
+    for builder in [
+        user("mkdir -m 700 /etc/execd").args(["--seccomp-profile", "/etc/execd/other.bpf"]),
+        user("install -D -m 600 /dev/null /etc/execd/seccomp.bpf"),
+    ] {
+        let found = capabilities(&builder.start());
+        assert!(found["available"] == false && found["message"].to_string().contains("denied"), "{found}");
     }
 }

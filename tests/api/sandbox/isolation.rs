@@ -166,18 +166,19 @@ fn the_deny_list_covers_the_other_ways_in() {
 }
 
 #[test]
-fn io_uring_looks_missing_and_perf_events_are_denied() {
+fn io_uring_looks_missing_and_perf_events_and_the_newest_mount_call_are_denied() {
     // These arguments are invalid, so an allowed call gives another errno.
     let io_uring_setup = 425;
     let perf_event_open = if cfg!(target_arch = "x86_64") { 298 } else { 241 };
-    let calls = [io_uring_setup, io_uring_setup + 1, io_uring_setup + 2, perf_event_open];
+    let open_tree_attr = 467;
+    let calls = [io_uring_setup, io_uring_setup + 1, io_uring_setup + 2, perf_event_open, open_tree_attr];
     let code = format!(
         "python3 -c 'import ctypes, errno
 libc = ctypes.CDLL(None, use_errno=True)
 for call in {calls:?}:
     libc.syscall(call, -1, 0, 0, 0, -1, 0); print(errno.errorcode[ctypes.get_errno()], end=\" \")'"
     );
-    assert_eq!(Daemon::start().session("").0.ok(&code), "ENOSYS ENOSYS ENOSYS EACCES ");
+    assert_eq!(Daemon::start().session("").0.ok(&code), "ENOSYS ENOSYS ENOSYS EACCES EACCES ");
 }
 
 #[test]

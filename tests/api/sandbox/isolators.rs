@@ -64,12 +64,33 @@ fn both_isolators_look_the_same_from_inside() {
 }
 
 #[test]
-fn auto_takes_the_native_isolator_only_where_there_is_no_bubblewrap() {
+fn auto_takes_the_native_isolator_where_there_is_no_bubblewrap() {
     for (path, expected) in [("bwrap", "bwrap"), ("no-such-bwrap", "native")] {
         let daemon = Daemon::builder().args(["--isolator", "auto", "--bwrap-path", path]).start();
         assert_eq!(daemon.get("/v1/isolated/capabilities").json(200)["isolator"], expected);
         daemon.session("").0.ok("touch a");
     }
+}
+
+#[test]
+fn auto_gives_up_a_bubblewrap_that_starts_no_session() {
+    // As AppArmor's profile for bubblewrap does, this leaves init no capabilities.
+    let prelude =
+        r#"printf '#!/bin/sh\nexec %s --cap-drop ALL "$@"' $(command -v bwrap) >confined; chmod +x confined"#;
+    let start = |isolator| {
+        Daemon::builder()
+            .prelude(prelude)
+            .args(["--isolator", isolator, "--bwrap-path", "{dir}/confined"])
+            .start()
+    };
+    let found = start("bwrap").get("/v1/isolated/capabilities").json(200);
+    assert!(found["available"] == false && found["isolator"] == "bwrap", "{found}");
+    let daemon = start("auto");
+    assert_eq!(daemon.get("/v1/isolated/capabilities").json(200)["isolator"], "native");
+    let (session, workspace) = daemon.session("");
+    session.ok("touch a");
+    session.commit();
+    assert!(workspace.join("a").exists());
 }
 
 #[test]

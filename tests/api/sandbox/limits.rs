@@ -1,8 +1,9 @@
 //! Resource limits, and paths that a session must not read.
 
 use serde_json::{Value, json};
+use syscalls::Sysno;
 
-use crate::support::{Daemon, Session, eventually, host};
+use crate::support::{Daemon, Session, eventually, host, refusing};
 
 fn limited(daemon: &Daemon, limits: Value) -> Session<'_> {
     daemon.create(json!({ "workspace": { "path": daemon.workspace("") }, "limits": limits }))
@@ -80,6 +81,23 @@ fn a_busy_loop_is_throttled() {
 }
 
 #[test]
+fn a_cpu_limit_may_exceed_the_daemons_own() {
+    // Only v1 objects, so elsewhere the daemon stays where it is.
+    let prelude = "if tree=$(findmnt -rnt cgroup -O cpu -o TARGET); then
+        group=$tree$(sed -nE 's/^[0-9]+:(.*,)?cpu(,.*)?://p' /proc/self/cgroup)/execd-test-$$
+        mkdir $group; echo $group >group; echo 200000 >$group/cpu.cfs_quota_us; echo $$ >$group/cgroup.procs
+    fi";
+    let mut daemon = unpooled().prelude(prelude).start();
+    let session = limited(&daemon, json!({ "cpus": 4 }));
+    session.ok("true");
+    assert_eq!(session.get("").json(200)["limits"]["cpus"], 4.0);
+    session.delete("").json(200);
+    daemon.signal(rustix::process::Signal::TERM);
+    let remove = "test ! -e group || find $(cat group) -type d -delete 2>&1 || true";
+    eventually("the daemon's group is removed", || host(&daemon.path(""), remove).is_empty());
+}
+
+#[test]
 fn the_next_daemon_removes_a_crashed_ones_cgroups() {
     let mut daemon = unpooled().start();
     limited(&daemon, json!({ "pids": 10 }));
@@ -94,10 +112,13 @@ fn the_next_daemon_removes_a_crashed_ones_cgroups() {
 
 #[test]
 fn limits_that_cannot_be_enforced_are_refused() {
+    const CLONE_NEWCGROUP: u32 = 0x0200_0000;
     let hosts = [
         (Daemon::builder().unprivileged(true), "cgroup"),
         (Daemon::builder().prelude("for tree in $(findmnt -rnt cgroup,cgroup2 -o TARGET); do mount -o remount,bind,ro $tree; done"), "Read-only"),
         (Daemon::builder().args(["--cgroup-root", "{dir}/home"]), "cannot read the cgroup"),
+        // The groups can be made, and only a session shows that its shell cannot start in them.
+        (Daemon::builder().prelude(&refusing(Sysno::unshare, Some(CLONE_NEWCGROUP), 1)), "not permitted"),
     ];
     for (builder, cause) in hosts {
         let daemon = builder.start();

@@ -3,6 +3,8 @@
 use std::io::{BufRead, BufReader, Read};
 use std::process::{Child, ChildStderr, Command, Stdio};
 
+use syscalls::Sysno;
+
 use super::daemon::Daemon;
 
 pub struct Fault {
@@ -45,4 +47,17 @@ impl Fault {
         self.strace.wait().unwrap();
         trace.contains("(INJECTED)")
     }
+}
+
+/// A prelude under which `call` fails with `errno`: always, or only with this first argument.
+pub fn refusing(call: Sysno, argument: Option<u32>, errno: u32) -> String {
+    let (number, refuse, allow) = (call.id(), 0x5_0000 | errno, 0x7fff_0000);
+    // Any argument is at least 0.
+    let comparison = argument.map_or("0x35,0,1,0".into(), |value| format!("0x15,0,1,{value}"));
+    let load = format!(
+        r#"$f = pack("(SCCL)*", 0x20,0,0,0, 0x15,0,3,{number}, 0x20,0,0,16, {comparison}, 6,0,0,{refuse}, 6,0,0,{allow});
+        $p = pack("S x![P] P", 6, $f); syscall({}, 22, 2, $p) == 0 or die $!; exec @ARGV"#,
+        Sysno::prctl.id()
+    );
+    format!("set -- perl -e '{load}' \"$@\"")
 }

@@ -15,7 +15,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use self::daemon::{Builder, Daemon, FIRST_SUBORDINATE_ID, UNPRIVILEGED};
-pub use self::fault::Fault;
+pub use self::fault::{Fault, refusing};
 pub use self::http::{Events, Reply, Transcript};
 pub use self::registry::{PASSWORD, Registry, USERNAME};
 pub use self::runner::{HostDaemon, Route, Runner, Shell};
@@ -25,6 +25,14 @@ pub use self::trees::{RENAME, apply_layer, assert_same, seeds, tree};
 
 /// Generous, because it bounds a hang and measures nothing.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A prelude that runs `file_server.py` for as long as the daemon lives.
+pub const FILE_SERVER: &str = concat!(
+    "mkdir -p server share; echo 0 >lag; setpriv --pdeathsig KILL /usr/bin/python3 '",
+    env!("CARGO_MANIFEST_DIR"),
+    "/tests/api/support/file_server.py' >&2 &
+    until mountpoint -q share; do kill -0 $!; sleep .02; done"
+);
 
 /// Runs `test` with a daemon and a `uid_mode`: both modes as root, then unprivileged.
 pub fn each_identity(test: impl Fn(&Daemon, &str)) {

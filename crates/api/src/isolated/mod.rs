@@ -7,6 +7,7 @@ mod checkpoints;
 mod create;
 mod labels;
 mod layers;
+mod obstacle;
 mod runs;
 mod session;
 mod snapshots;
@@ -26,6 +27,7 @@ pub use self::layers::{
     Change, ChangeKind, ChangeList, CommitReport, CommitRequest, Dropped, FileType, Filters, Strategy,
     WatchEvent,
 };
+pub use self::obstacle::Obstacle;
 pub use self::runs::{RunOnceRequest, RunRequest, RunStatus};
 pub use self::session::{
     Artifacts, EnvPassthrough, Isolation, Limits, Mount, Session, SessionBrief, SessionList, SessionStatus,

@@ -20,9 +20,10 @@ use crate::error::LayerError;
 use crate::fingerprint::Fingerprint;
 use crate::flush::Flush;
 
-/// If `strict`, a file that has changed since the plan is a conflict.
+/// `top` is the path of the target from the workspace. If `strict`, a file that has changed since the plan is a conflict.
 pub fn apply(
     target: &CommitTarget,
+    top: &Path,
     steps: &[Step],
     strict: bool,
     report: &mut CommitReport,
@@ -33,7 +34,7 @@ pub fn apply(
     let workspace = target.open()?;
     let stage = workspace.existing_child(&target.stage_name(), Need::Write)?;
     let mut applier =
-        Applier { stage, stack: vec![workspace], path: PathBuf::new(), flush: Flush::default(), report };
+        Applier { stage, stack: vec![workspace], path: top.into(), flush: Flush::default(), report };
     for step in steps {
         if let Some(name) = applier.find_change_since_plan(step)?.filter(|_| strict) {
             return Err(LayerError::Conflict { count: 1, paths: vec![applier.path.join(name)] });

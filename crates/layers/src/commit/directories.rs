@@ -125,9 +125,15 @@ impl Planner<'_> {
         // The session may have had "no such directory" cached, and made its own.
         let is_recent = inherited.is_none()
             && workspace_dir.btime.is_some_and(|btime| btime > self.fresh_at(walk.path()));
+        // Without a btime, any directory that has changed may be new. Only its older entries were surely seen.
+        let may_be_recent = inherited.is_none()
+            && workspace_dir.btime.is_none()
+            && history.is_some_and(|history| history.changed > self.fresh_at(walk.path()));
         let was_moved_here = history.is_some_and(|history| history.moved > until);
         Ok(if is_recent || was_moved_here || self.previous.was_hidden(walk.path()) {
             Time::MIN
+        } else if may_be_recent {
+            self.fresh_at(walk.path())
         } else {
             until
         })

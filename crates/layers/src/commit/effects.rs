@@ -4,6 +4,7 @@
 //! The planner collects [`Effects`]. The commit then stores them in two places: in the session's
 //! baselines, for its own later commits, and in the daemon's memory, for those of other sessions.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -27,7 +28,7 @@ pub fn last_removal(path: &Path) -> Option<Time> {
 /// What one commit changes. Each `Time` in it is that of the last foreign change before the commit.
 #[derive(Default)]
 pub struct Effects {
-    /// One for each `Step::Put`, in their order, with the file's digest.
+    /// One for each `Step::Put`, in the order of their slots, with the file's digest.
     pub puts: Vec<(PathBuf, Time, u128)>,
     pub directories: Vec<ChangedDirectory>,
     /// The inodes of removed files that have other names.
@@ -49,15 +50,16 @@ pub struct ChangedDirectory {
 
 impl Effects {
     /// Moves the baselines of the paths that `steps` wrote.
-    pub fn note_in(&self, baselines: &mut Baselines, steps: &[Step], now: Time) {
+    pub fn note_in<'a>(&self, baselines: &mut Baselines, steps: impl Iterator<Item = &'a Step>, now: Time) {
         if !self.removed.is_empty() {
             baselines.note_removals(now);
         }
-        let staged = steps.iter().filter_map(|step| match step {
-            Step::Put { new, .. } => Some(*new),
+        let staged = steps.filter_map(|step| match step {
+            Step::Put { slot, new, .. } => Some((slot.0, *new)),
             _ => None,
         });
-        for ((path, foreign, digest), new) in self.puts.iter().zip(staged) {
+        let staged = BTreeMap::from_iter(staged);
+        for ((path, foreign, digest), new) in self.puts.iter().zip(staged.into_values()) {
             baselines.note_write(path, now, *foreign, new.map(|new| (new, *digest)));
         }
         for ChangedDirectory { path, before, gets_attributes, .. } in

@@ -28,7 +28,7 @@ use crate::random_name::{is_random_name, random_name};
 use crate::tree;
 use crate::workspace::DirectoryId;
 
-/// Where one layer is being committed. This is part of the state directory's format.
+/// Where one layer, or one of its regions, is being committed. This is part of the state directory's format.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CommitTarget {
     workspace: PathBuf,
@@ -60,6 +60,20 @@ impl CommitTarget {
         })
     }
 
+    /// The target of the region at `path` in this workspace.
+    pub fn for_region(&self, path: &Path) -> Result<Self, LayerError> {
+        let top = self.open()?.existing_child(path.as_os_str(), Need::Read)?.meta()?;
+        Ok(Self {
+            workspace: self.workspace.join(path),
+            identity: (top.inode, top.btime),
+            times: top.times(),
+            layer: self.layer.clone(),
+            token: random_name(),
+            has_steps: true,
+            device: Some(top.dev),
+        })
+    }
+
     /// Opens the workspace for writing. Refuses if it has been removed or replaced.
     pub fn open(&self) -> Result<Directory, LayerError> {
         let (inode, btime) = self.identity;
@@ -76,8 +90,8 @@ impl CommitTarget {
     }
 
     /// Installs the new ledger if the commit `is_done`, and otherwise undoes its steps. Then it removes the
-    /// staging directory. Repeating this does no harm.
-    fn conclude(&self, steps: &[Step], is_done: bool) -> Result<(), LayerError> {
+    /// staging directory. Repeating this does no harm. `is_nested` is set for a region below the root.
+    fn conclude(&self, steps: &[Step], is_done: bool, is_nested: bool) -> Result<(), LayerError> {
         let draft = self.ledger_draft();
         let settled = match is_done {
             true => fs::rename(draft, self.layer.join(ledger::FILE_NAME))
@@ -93,12 +107,14 @@ impl CommitTarget {
         }
         let name = self.stage_name();
         let stage = self.open()?.child(&name, Need::Write)?;
+        let undo_began = (stage.is_some() && !is_done).then(Time::strict_mark);
+        // Without this, the next commit only errs on the side of keeping files.
+        let note_undo =
+            || undo_began.map(|began| Ledger::note_undo(&self.layer, &self.ledger_draft(), began));
         if let Some(stage) = stage.as_ref().filter(|_| !is_done) {
-            let began = Time::strict_mark();
             undo(self.open()?, stage, steps).context("undo the commit")?;
             if !steps.is_empty() {
-                // Without this, the next commit only errs on the side of keeping files.
-                let _ = Ledger::note_undo(&self.layer, &self.ledger_draft(), began);
+                note_undo();
             }
         }
         let root = self.open()?;
@@ -111,6 +127,10 @@ impl CommitTarget {
         }
         tree::remove(&root, &discarded).context("remove the staging directory")?;
         let _ = set_times(&root, times);
+        if is_nested {
+            // That has changed its ctime, which would pass for someone's chmod or move.
+            note_undo();
+        }
         Ok(flush(&root)?)
     }
 }
@@ -145,7 +165,8 @@ impl Journal {
     /// Undoes the commit unless it is done, and removes all trace of it.
     pub fn conclude(self) -> Result<(), LayerError> {
         for (index, target) in self.targets.iter().enumerate().rev() {
-            target.conclude(self.steps.get(index).map_or(&[], Vec::as_slice), self.is_done)?;
+            let is_nested = self.targets[..index].iter().any(|earlier| earlier.layer == target.layer);
+            target.conclude(self.steps.get(index).map_or(&[], Vec::as_slice), self.is_done, is_nested)?;
         }
         Ok(fs::remove_file(&self.path).context("remove the journal")?)
     }

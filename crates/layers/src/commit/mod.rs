@@ -5,7 +5,7 @@
 //!    to move.
 //! 3. `plan` compares the layer with the ledger and the workspace. It asks `conflict` about each path, and
 //!    if there is any conflict, [`commit`] refuses before it writes to a workspace.
-//! 4. `stage` copies the new files into a hidden staging directory in the workspace.
+//! 4. `stage` copies the new files into a hidden staging directory in the workspace, or in each of its `regions`.
 //! 5. `apply` exchanges them with the old ones. Only this changes what the workspace shows.
 //!
 //! The `journal` records all of it ahead of time. Until it says that the commit is done, a failure
@@ -22,12 +22,14 @@ mod journal;
 mod plan;
 mod privilege;
 mod recent;
+mod regions;
 mod removal;
 mod stage;
 mod step;
 mod undo;
 mod visibility;
 
+use std::mem::take;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -37,6 +39,7 @@ use execd_sys::fs::Time;
 pub use self::journal::Journals;
 use self::journal::{CommitTarget, Journal};
 use self::plan::Plan;
+use self::regions::Region;
 use crate::compare::{Comparison, relative_name};
 use crate::error::LayerError;
 use crate::filter::Filters;
@@ -179,8 +182,9 @@ fn commit_parts(
     }
 
     let drafts: Vec<_> = targets.iter().map(CommitTarget::ledger_draft).collect();
+    let regions = divide(&mut plans, &mut targets, &mut report)?;
     let mut journal = journals.begin(targets)?;
-    let outcome = stage_and_apply(&mut journal, parts, &mut plans, options, &mut report);
+    let outcome = stage_and_apply(&mut journal, parts, &mut plans, regions, options, &mut report);
     let concluded = journal.conclude();
     let committed_at = outcome.as_ref().ok().copied();
     let until = Time::strict_mark();
@@ -205,26 +209,55 @@ fn commit_parts(
     }
 }
 
+/// Moves the plans' steps into regions, and adds a target for each region below a workspace's root.
+/// Returns each target's region, with the index of its plan.
+fn divide(
+    plans: &mut [Plan],
+    targets: &mut Vec<CommitTarget>,
+    report: &mut CommitReport,
+) -> Result<Vec<(usize, Region)>, LayerError> {
+    let mut roots = Vec::new();
+    let mut nested = Vec::new();
+    for (index, plan) in plans.iter_mut().enumerate() {
+        if plan.steps.is_empty() {
+            roots.push((index, Region::default()));
+            continue;
+        }
+        let regions =
+            regions::divide(targets[index].open()?, take(&mut plan.steps), take(&mut plan.files), report);
+        let mut regions = regions.context("read the workspace")?.into_iter().map(|region| (index, region));
+        roots.extend(regions.next());
+        nested.extend(regions);
+    }
+    for (index, region) in &nested {
+        targets.push(targets[*index].for_region(&region.path)?);
+    }
+    roots.append(&mut nested);
+    Ok(roots)
+}
+
 /// Returns the time of the commit.
 fn stage_and_apply(
     journal: &mut Journal,
     parts: &[CommitPart],
     plans: &mut [Plan],
+    mut regions: Vec<(usize, Region)>,
     options: &CommitOptions,
     report: &mut CommitReport,
 ) -> Result<Time, LayerError> {
-    for ((part, plan), target) in parts.iter().zip(&mut *plans).zip(journal.targets()) {
-        stage::fill(target, part, plan, options.privileged, report)?;
+    for ((index, region), target) in regions.iter_mut().zip(journal.targets()) {
+        stage::fill(target, &parts[*index], &plans[*index].selection, region, options, report)?;
     }
-    journal.record_steps(plans.iter_mut().map(|plan| std::mem::take(&mut plan.steps)).collect())?;
-    for (target, steps) in journal.targets().iter().zip(journal.steps()) {
-        apply::apply(target, steps, options.strategy != Strategy::Overwrite, report)?;
+    journal.record_steps(regions.iter_mut().map(|(_, region)| take(&mut region.steps)).collect())?;
+    for ((target, steps), (_, region)) in journal.targets().iter().zip(journal.steps()).zip(&regions) {
+        apply::apply(target, &region.path, steps, options.strategy != Strategy::Overwrite, report)?;
     }
     // A write that shared its time with this commit's would look like no change to the next.
     let now = Time::strict_mark();
-    for ((plan, target), steps) in plans.iter_mut().zip(journal.targets()).zip(journal.steps()) {
+    for (index, (plan, target)) in plans.iter_mut().zip(journal.targets()).enumerate() {
         let Plan { ledger, effects, is_whole, .. } = plan;
-        effects.note_in(&mut ledger.baselines, steps, now);
+        let own = regions.iter().zip(journal.steps()).filter(|((of_plan, _), _)| *of_plan == index);
+        effects.note_in(&mut ledger.baselines, own.flat_map(|(_, steps)| steps), now);
         if *is_whole {
             effects.repositories.note_whole_commit(&mut ledger.baselines, now);
         }

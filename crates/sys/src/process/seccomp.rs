@@ -28,8 +28,8 @@ const DENIED_AS_MISSING: [Sysno; 3] =
     [Sysno::io_uring_setup, Sysno::io_uring_enter, Sysno::io_uring_register];
 
 /// Denying `mount` means little while these work.
-const NEWER_MOUNT_CALLS: [&str; 7] =
-    ["fsopen", "fsconfig", "fsmount", "fspick", "open_tree", "move_mount", "mount_setattr"];
+const NEWER_MOUNT_CALLS: [&str; 8] =
+    ["fsopen", "fsconfig", "fsmount", "fspick", "open_tree", "open_tree_attr", "move_mount", "mount_setattr"];
 
 const MAX_INSTRUCTIONS: usize = 4096;
 const ARCHITECTURE_CHECK_STEPS: usize = 3;

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities, set_keep_capabilities, set_no_new_privs};
 
-use super::landlock::{Landlock, Ruleset};
+use super::landlock::{Landlock, Ruleset, kernel_state};
 use crate::process::privileges::{Ambient, keep_capabilities, trim_bounding_set};
 use crate::process::seccomp::Seccomp;
 
@@ -99,12 +99,12 @@ pub fn install_hardening(settings: HardeningSettings) -> io::Result<HardeningRep
             Err(error) => report.seccomp = ProtectionState::Unsupported(error.to_string()),
         }
     }
-    match settings.landlock.map(|paths| Landlock::new(&paths)) {
-        Some(Ok(landlock)) => {
+    match settings.landlock.map(|paths| (kernel_state(), Landlock::new(&paths))) {
+        Some((state, Ok(landlock))) => {
             hardening.landlock = Some(landlock);
-            report.landlock = ProtectionState::Active;
+            report.landlock = state;
         }
-        Some(Err(state)) => report.landlock = state,
+        Some((_, Err(state))) => report.landlock = state,
         None => {}
     }
     if hardening.kept.is_some() || hardening.landlock.is_some() {

@@ -30,6 +30,24 @@ fn rule(path: &Path, access: BitFlags<AccessFs>) -> Result<(OwnedFd, BitFlags<Ac
     Ok((fd, if is_directory { access } else { access & AccessFs::from_file(VERSION) }))
 }
 
+/// What this kernel's Landlock does, where it has one at all.
+#[allow(unsafe_code)]
+pub fn kernel_state() -> ProtectionState {
+    const ASK_VERSION: u32 = 1;
+    // SAFETY: with this flag the call reads no memory.
+    let version = unsafe {
+        libc::syscall(libc::SYS_landlock_create_ruleset, std::ptr::null::<u8>(), 0_usize, ASK_VERSION)
+    };
+    let truncation = "any file that a process's uid may write can be truncated";
+    match version {
+        1 => ProtectionState::Degraded(format!(
+            "before Linux 5.19, every rename or link between two directories gives EXDEV, and {truncation}"
+        )),
+        2 => ProtectionState::Degraded(format!("before Linux 6.2, {truncation}")),
+        _ => ProtectionState::Active,
+    }
+}
+
 impl Landlock {
     /// Fails with the state to report.
     pub fn new(paths: &LandlockPaths) -> Result<Self, ProtectionState> {
