@@ -332,9 +332,11 @@ fn plan(shared: &Shared, spec: &SessionSpec, own_layers: &[PathBuf]) -> Result<S
             layout.map_stored_owner(index, &top.metadata()?, &sandbox_config);
         }
     }
-    if let Some(path) = layout.first_mapped().filter(|_| !execd_sys::fs::may_mount()) {
+    let is_hosts_root = || execd_sys::fs::may_mount() && execd_sys::user_namespace::is_initial();
+    if let Some(path) = layout.first_mapped().filter(|_| !is_hosts_root()) {
         return Err(Error::NotSupported(format!(
-            "map_owner is unavailable for {path:?}, which has another owner: the daemon is not root with CAP_SYS_ADMIN"
+            "map_owner is unavailable for {path:?}, which has another owner: the daemon is not root with \
+             CAP_SYS_ADMIN on the host"
         )));
     }
     let key = if image.is_some() {

@@ -27,6 +27,9 @@ fn root_in_a_user_namespace_has_overlays_and_images() {
     main_job(&daemon, daemon.path("w").to_str().unwrap());
     assert_eq!(daemon.session(TREE).0.ok(REPLACE), "./d ./d/new\n");
 
+    let mapped = json!({ "workspace": { "path": daemon.workspace(""), "map_owner": true }, "uid": 5001 });
+    daemon.try_create(mapped).assert_error(503, "NOT_SUPPORTED", "on the host");
+
     let layers =
         ["dir d; file d/old", "file d/.wh..wh..opq; file d/near owner=7:8; file d/far owner=70000:9"];
     let busybox = host(
