@@ -33,13 +33,13 @@ class BinariesHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
             return
-        machine = platform.machine()
         if static := os.getenv("WHEEL_BINARIES"):
             binaries = Path(static).resolve()
+            machine = os.getenv("DIST_ARCH") or platform.machine()
             platforms = f"manylinux_2_17_{machine}.musllinux_1_1_{machine}"
             build_data["extra_metadata"][str(binaries / "licenses")] = "licenses"
         else:
             binaries = build_with_cargo(Path(self.root))
-            platforms = f"linux_{machine}"
+            platforms = f"linux_{platform.machine()}"
         build_data["shared_scripts"].update({str(binaries / program): program for program in PROGRAMS})
         build_data.update(pure_python=False, tag=f"py3-none-{platforms}")
