@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::sync::Arc;
 
 use execd_actors::{Hooks, HostHooks};
+use execd_conf::Verifier;
 use execd_sys::process::host;
 use futures_util::future::{OptionFuture, join_all};
 use rustix::process::{Pid, Signal, kill_process};
@@ -11,10 +12,16 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::App;
 use crate::entrypoint::Entrypoint;
+use crate::runtime_init::revocation::{self, Revoked};
 use crate::runtime_init::{Binding, Init, Readiness};
 
-/// The answer is the warnings, or why it failed.
-pub type InitCall = (Init, oneshot::Sender<anyhow::Result<Vec<String>>>);
+pub struct InitCall {
+    pub init: Init,
+    /// The bound verifier when the request's token was checked.
+    pub admitted_under: Option<Verifier>,
+    /// Gets the warnings, or why it failed.
+    pub reply: oneshot::Sender<anyhow::Result<Vec<String>>>,
+}
 
 /// What the container was started with.
 pub struct Startup {
@@ -51,12 +58,15 @@ impl Workload {
             let _ = kill_process(script, Signal::USR1);
         }
         loop {
-            let (init, reply) = tokio::select! {
+            let InitCall { init, admitted_under, reply } = tokio::select! {
                 biased;
                 Some(code) = OptionFuture::from(self.entrypoint.as_mut().map(Entrypoint::wait)) => return Ok(code),
                 call = calls.recv() => call.expect("the app has a sender"),
             };
-            let _ = reply.send(self.initialize(init).await);
+            let settings = self.app.settings.get();
+            let needs_token = !settings.runtime_init || settings.init_auth;
+            let is_revoked = needs_token && admitted_under != Binding::current_verifier();
+            let _ = reply.send(if is_revoked { Err(Revoked.into()) } else { self.initialize(init).await });
         }
     }
 
@@ -92,8 +102,12 @@ impl Workload {
                     .push("with preserveRuntimeState, lifecycle and entrypointPolicy have no effect".into());
             }
             self.bind(Some(binding.clone()));
+            if binding.verifier != previous.and_then(|previous| previous.verifier) {
+                revocation::revoke();
+            }
         } else {
             Readiness::Gated.install();
+            revocation::revoke();
             self.end_processes(restarts_entrypoint).await;
             self.bind(Some(binding.clone()));
             let hooks = hooks.unwrap_or_else(|| self.startup.hooks.clone());

@@ -101,7 +101,9 @@ pub async fn refusal(
     // Any web page can make a browser call loopback, or point its own name there.
     let foreign = [HOST, ORIGIN]
         .into_iter()
-        .find(|name| settings.host.is_loopback() && !headers.get_all(name).iter().all(is_local))?;
+        .find(|name| settings.host.is_loopback() && !headers.get_all(name).iter().all(is_local))
+        // Only a browser sends this, and none is a control plane.
+        .or_else(|| (path == paths::INIT && headers.contains_key(ORIGIN)).then_some(ORIGIN))?;
     let message = format!("the {foreign} header names another site; set an access token to allow that");
     Some(ApiError::of(ErrorCode::Forbidden, message).into_response())
 }

@@ -18,7 +18,7 @@ pub enum Credential<'a> {
 impl<'a> Credential<'a> {
     /// The verifier of a runtime init, or else `access_token`. `None` means that no token is needed.
     pub fn in_force(settings: &'a Settings) -> Option<Self> {
-        if let Some(verifier) = Binding::current().and_then(|binding| binding.verifier) {
+        if let Some(verifier) = Binding::current_verifier() {
             return Some(Self::Verifier(verifier));
         }
         // Settings with a malformed verifier are never applied.

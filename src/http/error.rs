@@ -13,6 +13,7 @@ use warp::reply::Response;
 
 use super::fds;
 use super::reply::json_reply;
+use crate::runtime_init::revocation::Revoked;
 
 /// Longer messages come only from echoing a huge input.
 const MAX_MESSAGE_BYTES: usize = 4096;
@@ -156,6 +157,12 @@ impl From<execd_files::Error> for ApiError {
             Error::Io(_) => ErrorCode::RuntimeError,
         };
         Self::of(code, error.to_string())
+    }
+}
+
+impl From<Revoked> for ApiError {
+    fn from(error: Revoked) -> Self {
+        Self::of(ErrorCode::Forbidden, error.to_string())
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use execd_actors::{Sandboxes, Sessions};
-use execd_api::ErrorCode;
+use execd_api::{ErrorCode, paths};
 use execd_budget::BodyCharge;
 use execd_conf::LiveSettings;
 use execd_sys::failpoint;
@@ -37,6 +37,7 @@ use super::reply_body::{self, ReplyBody};
 use super::request_id::RequestId;
 use super::routing::Table;
 use super::socket::Socket;
+use crate::runtime_init::revocation::{self, Revoked};
 use crate::telemetry::RequestTimer;
 
 /// For the headers of the one request that a connection over the limit may make.
@@ -130,6 +131,9 @@ impl Server {
             async move {
                 let RequestContext { settings, sessions, sandboxes, table, .. } = &*context;
                 let request_id = RequestId::of(&request);
+                // Runtime inits take turns, so one does not end another.
+                let revoked =
+                    (request.uri().path() != paths::INIT).then(revocation::signal).unwrap_or_default();
                 let refusal = overload.map(Reply::into_response);
                 let refusal = match refusal.or_else(|| auth::gate_refusal(request.uri().path())) {
                     Some(refusal) => Some(refusal),
@@ -149,27 +153,34 @@ impl Server {
                     (Ok(None), None) => RequestTimer::start_unmatched(request.method()),
                     _ => RequestTimer::start_proxied(request.method()),
                 };
-                let mut reply = match (refusal, destination) {
-                    (Some(refusal), _) => refusal.map(Either::Left),
-                    (None, Ok(None)) => {
-                        let routing = AssertUnwindSafe(async {
-                            failpoint::hit("route");
-                            match route {
-                                Some(route) => BodyCharge::scope(route.answer(request)).await,
-                                None => table.unmatched(request.uri().path(), is_in_sandbox),
-                            }
-                        });
-                        let reply = routing.catch_unwind().await.unwrap_or_else(|_| panicked());
-                        let reply = if is_safe { reply_body::admit(reply) } else { reply };
-                        reply.map(Either::Left)
-                    }
-                    (None, Ok(Some(destination))) => {
-                        match context.forward(request, destination, origin).await {
-                            Ok(reply) => reply.map(Either::Right),
-                            Err(failure) => failure.map(Either::Left),
+                let answer = async {
+                    match (refusal, destination) {
+                        (Some(refusal), _) => refusal.map(Either::Left),
+                        (None, Ok(None)) => {
+                            let routing = AssertUnwindSafe(async {
+                                failpoint::hit("route");
+                                match route {
+                                    Some(route) => BodyCharge::scope(route.answer(request)).await,
+                                    None => table.unmatched(request.uri().path(), is_in_sandbox),
+                                }
+                            });
+                            let reply = routing.catch_unwind().await.unwrap_or_else(|_| panicked());
+                            let reply = if is_safe { reply_body::admit(reply) } else { reply };
+                            reply.map(Either::Left)
                         }
+                        (None, Ok(Some(destination))) => {
+                            match context.forward(request, destination, origin).await {
+                                Ok(reply) => reply.map(Either::Right),
+                                Err(failure) => failure.map(Either::Left),
+                            }
+                        }
+                        (None, Err(failure)) => failure.map(Either::Left),
                     }
-                    (None, Err(failure)) => failure.map(Either::Left),
+                };
+                let mut reply = tokio::select! {
+                    biased;
+                    () = revoked.cancelled() => ApiError::from(Revoked).into_response().map(Either::Left),
+                    reply = answer => reply,
                 };
                 request_id.write_to(reply.headers_mut());
                 // An error may come before the body is read. hyper skips only what it has of it already.

@@ -8,6 +8,7 @@ use execd_conf::{Cli, LiveSettings, Sources};
 
 use self::watch::ConfigWatcher;
 use crate::logging::LevelHandle;
+use crate::runtime_init::Binding;
 use crate::{config, telemetry};
 
 /// `sources` is the reading that `live` was made from.
@@ -86,6 +87,9 @@ impl Reloader {
             if !keys.is_empty() {
                 tracing::warn!(keys = keys.join(","), "{warning}");
             }
+        }
+        if changed.contains(&"access_token") && Binding::current_verifier().is_some() {
+            tracing::warn!("the new access_token has no effect, since a runtime init has bound a hash");
         }
         config::exposures(&sources).for_each(|warning| tracing::warn!("{warning}"));
         tracing::info!(changed = changed.join(","), "settings reloaded");

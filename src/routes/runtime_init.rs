@@ -5,6 +5,7 @@ use std::sync::Arc;
 use execd_actors::Error;
 use execd_api::daemon::{InitReply, InitRequest, InitStatus, Ready};
 use execd_api::{ErrorCode, paths};
+use execd_conf::Verifier;
 use hyper::StatusCode;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
@@ -15,7 +16,9 @@ use super::{body, with};
 use crate::App;
 use crate::http::request::Body;
 use crate::http::{Answer, ApiError, Credential, Group, Route, json_reply};
+use crate::runtime_init::revocation::Revoked;
 use crate::runtime_init::{Binding, Init, Readiness};
+use crate::workload::InitCall;
 
 const MAX_BODY_BYTES: usize = 1 << 20;
 
@@ -28,7 +31,8 @@ pub fn routes(app: &Arc<App>) -> Group {
             .json::<Ready>(503, "`preStart` or a runtime init has yet to succeed")
             .never_over_limit()
     });
-    let init = Route::post(paths::INIT, body(app).and(with(app)).then(init), |doc| {
+    let admitted_under = warp::any().map(Binding::current_verifier);
+    let init = Route::post(paths::INIT, admitted_under.and(body(app)).and(with(app)).then(init), |doc| {
         doc.id("init")
             .summary("Bind the daemon to a sandbox's id, token and variables")
             .description(
@@ -52,7 +56,7 @@ fn ready() -> Response {
     json_reply(status, &Ready { initialized, sandbox_id, generation })
 }
 
-async fn init(body: Body, app: Arc<App>) -> Answer {
+async fn init(admitted_under: Option<Verifier>, body: Body, app: Arc<App>) -> Answer {
     let settings = app.settings.get();
     // Anyone could otherwise set a token, and so lock the daemon's users out.
     if !settings.runtime_init && Credential::in_force(&settings).is_none() {
@@ -65,8 +69,9 @@ async fn init(body: Body, app: Arc<App>) -> Answer {
     let generation = init.binding.generation;
     let (reply, outcome) = oneshot::channel();
     // If this fails, `reply` is dropped.
-    let _ = app.init_calls.send((init, reply)).await;
+    let _ = app.init_calls.send(InitCall { init, admitted_under, reply }).await;
     let warning = match outcome.await {
+        Ok(Err(error)) if error.is::<Revoked>() => return Err(Revoked.into()),
         Ok(outcome) => outcome.map_err(|error| ApiError::runtime(format!("{error:#}")))?,
         Err(_) => return Err(ApiError::of(ErrorCode::ServiceUnavailable, "the daemon is shutting down")),
     };

@@ -27,6 +27,10 @@ impl Binding {
         CURRENT.read().clone()
     }
 
+    pub fn current_verifier() -> Option<Verifier> {
+        CURRENT.read().as_ref()?.verifier
+    }
+
     pub fn install(binding: Option<Arc<Self>>) {
         // Held throughout, so that no request passes under the new token and then gets the old variables.
         let mut current = CURRENT.write();

@@ -5,6 +5,7 @@
 mod binding;
 mod readiness;
 mod request;
+pub mod revocation;
 
 pub use self::binding::Binding;
 pub use self::readiness::Readiness;

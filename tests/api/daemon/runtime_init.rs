@@ -1,6 +1,8 @@
 //! The gate, and binding a running daemon with `/internal/init`.
 
 use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 
 use serde_json::{Value, json};
 
@@ -183,6 +185,8 @@ fn only_the_gate_opens_the_route() {
 fn an_open_route_still_refuses_sessions_and_web_pages() {
     let mut daemon = gated().start();
     init(&daemon, json!({ "accessTokenHash": hashed("sesame") })).json(200);
+    let local_page = daemon.request("POST", "/internal/init", &[("Origin", "http://localhost")], b"{}");
+    local_page.assert_error(403, "FORBIDDEN", "another site");
     let body = r#"{"sandboxId": "other", "generation": 2}"#;
     let from_page =
         daemon.request("POST", "/internal/init", &[("Origin", "https://example.com")], body.as_bytes());
@@ -194,4 +198,34 @@ fn an_open_route_still_refuses_sessions_and_web_pages() {
     );
     assert_eq!(daemon.session("").0.ok(&call), "403");
     assert_eq!(daemon.get("/ready").json(200)["sandboxId"], "box");
+}
+
+#[test]
+fn a_request_that_holds_its_body_back_does_not_outlive_its_token() {
+    let takeover = json!({ "sandboxId": "old", "generation": 9, "accessTokenHash": hashed("first") });
+    for preserves in [false, true] {
+        let mut daemon = gated().env("EXECD_INIT_AUTH", "true").start();
+        init(&daemon, json!({ "accessTokenHash": hashed("first") })).json(200);
+        let requests =
+            [("/command", json!({ "command": "touch ran" })), ("/internal/init", takeover.clone())];
+        let held = requests.map(|(path, body)| {
+            let body = body.to_string();
+            let mut stream = TcpStream::connect(&daemon.address).unwrap();
+            let headers = "Host: localhost\r\nX-EXECD-ACCESS-TOKEN: first\r\nExpect: 100-continue";
+            write!(stream, "POST {path} HTTP/1.1\r\n{headers}\r\nContent-Length: {}\r\n\r\n", body.len())
+                .unwrap();
+            stream.read_exact(&mut [0; "HTTP/1.1 100 Continue\r\n\r\n".len()]).unwrap();
+            (stream, body)
+        });
+        daemon.token = Some("first".into());
+        init(&daemon, json!({ "accessTokenHash": hashed("second"), "preserveRuntimeState": preserves }))
+            .json(200);
+        for (mut stream, body) in held {
+            let mut status = [0; 12];
+            stream.write_all(body.as_bytes()).and_then(|()| stream.read_exact(&mut status)).unwrap();
+            assert_eq!(String::from_utf8_lossy(&status), "HTTP/1.1 403");
+        }
+        assert!(!daemon.path("ran").exists());
+        assert_only_token(&mut daemon, "second", &["first"]);
+    }
 }

@@ -265,8 +265,14 @@ impl Daemon {
 
 impl Drop for Daemon {
     fn drop(&mut self) {
-        // The sandboxes end with it.
+        // The sandboxes end with it, but outside a container an entrypoint would not.
+        let is_running = self.child.try_wait().is_ok_and(|status| status.is_none());
+        let is_init = self.builder.args.iter().any(|arg| arg == "--init");
+        let workload = if is_running && is_init { self.descendants() } else { Vec::new() };
         self.signal(Signal::KILL);
+        for pid in workload.into_iter().filter_map(Pid::from_raw) {
+            let _ = kill_process(pid, Signal::KILL);
+        }
         if std::thread::panicking() {
             eprintln!("--- daemon log ---\n{}", self.log());
         }
