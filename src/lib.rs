@@ -76,6 +76,7 @@ fn run() -> anyhow::Result<ExitCode> {
     let hooks_source = cli.hooks();
     let (hooks, given_hooks) = config::hooks(&hooks_source)?;
     hooks_source.save(&given_hooks)?;
+    let _claimed_hooks = hooks_source.claim();
     // A hook's command may hold a secret.
     settings.sources.extend(hooks_source.saved_file().map(Into::into));
     if settings.clone3_compat {

@@ -1,7 +1,7 @@
 //! Where the hooks of the daemon's own container come from: a variable, or the copy that was saved of it.
 
 use std::ffi::OsString;
-use std::fs::DirBuilder;
+use std::fs::{DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt};
 use std::path::{Path, PathBuf};
@@ -65,7 +65,8 @@ impl HooksSource {
             return from_json(text).map_err(|cause| self.blame(cause));
         }
         // A home that this user cannot enter has no hooks either.
-        let Some(file) = self.file.clone().filter(|file| self.is_named || file.exists()) else {
+        let Some(file) = self.file.clone().filter(|file| self.is_named || file.exists() && !is_in_use(file))
+        else {
             return Ok(HooksConfig::default());
         };
         let text = Text::read_if_present(file)?;
@@ -86,6 +87,12 @@ impl HooksSource {
         }
     }
 
+    /// Marks the saved copy as this daemon's, until the result is dropped. A daemon that a command starts has
+    /// the same home, and must not run the container's hooks again.
+    pub fn claim(&self) -> Option<File> {
+        File::open(self.saved_file()?).ok().filter(|file| file.try_lock().is_ok())
+    }
+
     /// If `hooks` came from the variable, keeps them for a start that lacks it.
     pub fn save(&self, hooks: &HooksConfig) -> Result<(), ConfigError> {
         let cause = match (&self.variable, &self.file) {
@@ -98,6 +105,10 @@ impl HooksSource {
         };
         Err(self.blame(format!("{cause}; set EXECD_LIFECYCLE_CONFIG to a writable path, or to /dev/null")))
     }
+}
+
+fn is_in_use(file: &Path) -> bool {
+    File::open(file).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }
 
 fn from_json(text: &str) -> Result<HooksConfig, String> {

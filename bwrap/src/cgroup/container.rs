@@ -7,6 +7,7 @@ use execd_sys::IoContext;
 use execd_sys::fs::set_mount_flags;
 use procfs::process::Process;
 
+use super::delegate::OWN_LEAF;
 use super::discover::own_directory;
 
 /// With 1 in this v2 file, the OOM killer ends every process of the group at once. The kubelet sets it.
@@ -14,12 +15,14 @@ const OOM_GROUP: &str = "memory.oom.group";
 /// v1 writes "no limit" as a number just below 2^63.
 const MAX_REAL_LIMIT: u64 = 1 << 62;
 
-/// Makes the read-only cgroup mounts writable, and has the OOM killer end single processes. The first takes
+/// Makes the read-only mounts of its own cgroups writable, and has the OOM killer end single processes. The first takes
 /// `CAP_SYS_ADMIN`. Call it before `Cgroups::find`.
 pub fn claim() -> io::Result<()> {
     let mounts = Process::myself().and_then(|myself| myself.mountinfo()).map_err(io::Error::other)?;
     for mount in mounts {
-        if matches!(&*mount.fs_type, "cgroup" | "cgroup2") && mount.mount_options.contains_key("ro") {
+        let is_cgroup = matches!(&*mount.fs_type, "cgroup" | "cgroup2");
+        // With the host's cgroup namespace, a mount may show the host's whole tree.
+        if is_cgroup && mount.mount_options.contains_key("ro") && holds_daemon(&mount.mount_point) {
             fs::File::open(&mount.mount_point)
                 .and_then(|top| set_mount_flags(top, 0, libc::MOUNT_ATTR_RDONLY, false))
                 .context(format_args!("make {:?} writable", mount.mount_point))?;
@@ -29,6 +32,14 @@ pub fn claim() -> io::Result<()> {
         Some(group) => fs::write(group.join(OOM_GROUP), "0").context(format_args!("clear {OOM_GROUP}")),
         None => Ok(()),
     }
+}
+
+fn holds_daemon(group: &Path) -> bool {
+    let own_pid = std::process::id().to_string();
+    [group.into(), group.join(OWN_LEAF)].iter().any(|group: &PathBuf| {
+        fs::read_to_string(group.join("cgroup.procs"))
+            .is_ok_and(|pids| pids.lines().any(|pid| pid == own_pid))
+    })
 }
 
 /// The lowest memory limit on the daemon and its children together.

@@ -23,7 +23,11 @@ impl Options {
         let is_unwanted = read("OTEL_METRICS_EXPORTER", |list| {
             Some(list.split(',').all(|name| !name.trim().eq_ignore_ascii_case("otlp")))
         });
-        if is_disabled == Some(true) || is_unwanted == Some(true) {
+        // An endpoint that was given to the daemon alone is not the workload's to switch off.
+        let shares_endpoint = ["OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT"]
+            .iter()
+            .any(|name| std::env::var_os(name).is_some_and(|url| !url.is_empty()));
+        if shares_endpoint && (is_disabled == Some(true) || is_unwanted == Some(true)) {
             tracing::info!("OTEL_SDK_DISABLED or OTEL_METRICS_EXPORTER turns the export of metrics off");
             return None;
         }

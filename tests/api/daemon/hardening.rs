@@ -41,7 +41,7 @@ fn only_hardening_withholds_more_than_the_access_token() {
     let plain = with_secrets(Daemon::builder()).start();
     assert_eq!(
         command(&plain, list).1,
-        "EXECD_METRICS_TOKEN EXECD_SQL_URL JUPYTER_TOKEN OTEL_EXPORTER_OTLP_HEADERS\n"
+        "EXECD_METRICS_TOKEN EXECD_SQL_URL JUPYTER_TOKEN OTEL_EXPORTER_OTLP_HEADERS OTEL_EXPORTER_OTLP_METRICS_HEADERS\n"
     );
     let (session, _) = plain.session("");
     assert_eq!(session.ok(list), "\n");

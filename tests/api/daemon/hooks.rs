@@ -135,3 +135,12 @@ fn periodic_hooks_repeat_without_overlap_and_end_with_the_daemon() {
     assert_eq!(read(&daemon, "slow").lines().count(), 1);
     host(&daemon.path(""), "test ! -e /proc/$(cat slow)");
 }
+
+#[test]
+fn a_second_daemon_in_the_same_home_runs_no_hook() {
+    let first = with_hooks(json!({ "preStart": { "command": sh("echo once >>ran") } })).start();
+    eventually("it is ready", || first.get("/ready").status == 200);
+    let second = Daemon::builder().env("HOME", first.path("home").to_str().unwrap()).start();
+    eventually("the second is ready", || second.get("/ready").status == 200);
+    assert_eq!([read(&first, "ran"), read(&second, "ran")], ["once\n", ""]);
+}

@@ -83,7 +83,11 @@ fn without_cgroups_the_start_warns_and_a_hog_dies_alone() {
 #[test]
 fn a_claimed_cgroup_gives_each_session_its_limit() {
     let container = Container::new();
-    let daemon = container.builder("").args(["--claim-cgroup", "--session-memory=64MiB"]).start();
+    let start =
+        |prelude: &str| container.builder(prelude).args(["--claim-cgroup", "--session-memory=64MiB"]).start();
+    assert!(start("").log().contains("sessions have no cgroups"), "it has claimed the host's whole tree");
+    // As a container engine does, this shows only the container's own group.
+    let daemon = start(&format!("mount --bind {0:?} $(findmnt -no TARGET -T {0:?})", container.0));
     assert!(!daemon.log().contains("sessions have no cgroups"));
     let session = daemon.session("").0;
     assert_eq!(session.run(&allocate(128)).last()["reason"], "memory");
