@@ -164,10 +164,14 @@ impl Journal {
 
     /// Undoes the commit unless it is done, and removes all trace of it.
     pub fn conclude(self) -> Result<(), LayerError> {
+        // One target that has gone must not leave the others half committed.
+        let mut outcome = Ok(());
         for (index, target) in self.targets.iter().enumerate().rev() {
             let is_nested = self.targets[..index].iter().any(|earlier| earlier.layer == target.layer);
-            target.conclude(self.steps.get(index).map_or(&[], Vec::as_slice), self.is_done, is_nested)?;
+            let steps = self.steps.get(index).map_or(&[][..], Vec::as_slice);
+            outcome = outcome.and(target.conclude(steps, self.is_done, is_nested));
         }
+        outcome?;
         Ok(fs::remove_file(&self.path).context("remove the journal")?)
     }
 }
