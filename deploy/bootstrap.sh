@@ -166,7 +166,11 @@ if [ -n "$BOOTSTRAP_CMD" ]; then
 elif [ "$1" = -c ]; then
     shift
     IFS=' '
-    set -- "$(workload_shell)" -c "$*"
+    case $1 in
+    # Code that reads its parameters takes the other words as those.
+    *'$'[0-9@*#]* | *'${'[0-9@*#]*) set -- "$(workload_shell)" -c "$@" ;;
+    *) set -- "$(workload_shell)" -c "$*" ;;
+    esac
 elif [ $# = 0 ]; then
     set -- "$(workload_shell)"
 fi

@@ -99,6 +99,7 @@ def test_the_daemon_has_the_token_and_the_workload_does_not(box, init):
 def test_the_workload_is_the_variable_or_the_text_or_a_shell(box):
     assert box.run("-c", "echo text", BOOTSTRAP_CMD="echo variable").stdout == "variable\n"
     assert box.run("-c", "echo", "several", "words").stdout == "several words\n"
+    assert box.run("-c", 'echo "[$1]"', "sh", "a b").stdout == "[a b]\n"
     assert box.run(stdin="echo typed").stdout == "typed\n"
     which_shell = 'echo "${BASH_VERSION:+bash}"'
     assert box.run("-c", which_shell).stdout == ("bash\n" if box.shell == "dash" else "\n")

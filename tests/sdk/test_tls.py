@@ -79,15 +79,16 @@ def test_timeouts_cut_a_stalled_handshake_request_or_download(tmp_path):
     with (tmp_path / "big").open("wb") as file:
         file.truncate(1 << 30)
     with secure_daemon(tmp_path, tmp_path, "--header-timeout=2s", "--stall-timeout=300ms") as secure:
-        with secure.tcp() as silent, secure.tls() as slow, secure.tls() as stalled:
+        with secure.tcp() as silent, secure.tls() as slow:
             slow.sendall(b"GET /ping HT")
+            assert silent.recv(1) == b""
+            assert slow.recv(12) == b"HTTP/1.1 408"
+        with secure.tls() as stalled:
             request = (
                 f"GET /files/download?path={tmp_path}/big HTTP/1.1\r\nX-EXECD-ACCESS-TOKEN: {TOKEN}\r\n\r\n"
             )
             stalled.sendall(request.encode())
             assert stalled.recv(12) == b"HTTP/1.1 200"
-            assert silent.recv(1) == b""
-            assert slow.recv(12) == b"HTTP/1.1 408"
             alone = 'execd_budget_used{setting="max_connections"} 1\n'
             eventually("all are cut", lambda: alone in secure.call("GET", "/metrics/prometheus").text)
 
