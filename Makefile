@@ -6,6 +6,7 @@ PACKAGE_VENV := target/python-venv
 JS := tests/sdk/js
 IMAGES := target/test-images
 PACKAGES := target/test-packages
+HOSTS := target/test-hosts
 SESSION_TESTS := $(addprefix tests/sdk/test_,isolated.py files.py)
 # These are slow and do not depend on the isolator, so they run once. `make test SLOW_TESTS=` runs them on both.
 SLOW_TESTS := _at_any_step a_thousand_checkpoints five_thousand_levels apt_installs_servers
@@ -17,20 +18,25 @@ CARGO_TEST := cargo test --locked --features audit --no-fail-fast $(AS_ROOT)
 # Many tests wait for a timeout, and so leave their core free.
 export RUST_TEST_THREADS ?= 4
 
-.PHONY: run test lint bench soak schemathesis fuzz dist wheel check-installed check-image build-tools test-tools
+.PHONY: run test test-hosts lint bench soak schemathesis fuzz dist wheel check-installed check-image build-tools test-tools
 
 run: build-tools
 	cargo build --release --locked --bins $(AUDIT_IF_CLANG)
 	cargo run --release --locked $(AUDIT_IF_CLANG) -- $(ARGS)
 
 test: test-tools $(VENV)/installed $(VENV)/bin/promtool $(JS)/node_modules $(IMAGES)/built $(PACKAGES)/Packages
-test: $(VENV)/harbor/installed $(PACKAGE_VENV)/installed $(IMAGES)/jupyter-docker.tar
+test: $(VENV)/harbor/installed $(PACKAGE_VENV)/installed $(IMAGES)/jupyter-docker.tar $(HOSTS)/built
 	$(CARGO_TEST) --workspace
 	TEST_EXECD_ISOLATOR=native $(CARGO_TEST) --workspace --test api -- $(addprefix --skip ,$(SLOW_TESTS))
 	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/sdk tests/deploy
 	$(SUDO) tests/hostile/schemathesis.sh --phases=fuzzing --max-examples=3 --seed=1
 	TEST_EXECD_ISOLATOR=native $(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider $(SESSION_TESTS)
 	$(SUDO) python/tests/run.sh $(PACKAGE_VENV)/bin/pytest -q -p no:cacheprovider python/tests
+	$(SUDO) $(VENV)/bin/pytest -q -p no:cacheprovider tests/hosts -m short
+
+test-hosts: test-tools $(VENV)/installed $(HOSTS)/engines/built
+	cargo build --locked --features audit
+	$(SUDO) $(VENV)/bin/pytest -p no:cacheprovider tests/hosts $(ARGS)
 
 lint: test-tools $(VENV)/installed $(PACKAGE_VENV)/installed
 	cargo fmt --all --check
@@ -109,6 +115,12 @@ $(JS)/node_modules: $(JS)/package-lock.json | test-tools
 
 $(IMAGES)/built: scripts/test-images.sh | test-tools
 	$(SUDO) $< $(IMAGES)
+
+$(HOSTS)/built: tests/hosts/build.sh tests/hosts/packages.sh $(IMAGES)/built
+	$(SUDO) $< $(HOSTS) $(IMAGES)/layout
+
+$(HOSTS)/engines/built: tests/hosts/engines.sh $(HOSTS)/built
+	$(SUDO) env "PATH=$$PATH" $< $(HOSTS)
 
 $(PACKAGES)/Packages: scripts/test-packages.sh | test-tools
 	$< $(PACKAGES)
