@@ -37,7 +37,7 @@ impl Client {
         );
         self.0.get_mut().write_all(request.as_bytes()).unwrap();
         let status = self.line();
-        let mut length = None;
+        let mut length = status.starts_with("http/1.1 204").then_some(0);
         while let Some(header) = Some(self.line()).filter(|header| !header.is_empty()) {
             length = length.or(header.strip_prefix("content-length: ").map(|text| text.parse().unwrap()));
         }

@@ -25,7 +25,7 @@ fn load(daemon: &Daemon, name: &str, count: usize, more_layers: usize) {
             tar -C files -cf layer.tar .; rm -r files; umoci raw add-layer --image layout:debian layer.tar
         done
         for n in $(seq {count}); do umoci config --image layout:debian --tag {name}:$n --config.env N=$n; done
-        umoci rm --image layout:debian; umoci gc --layout layout; tar -C layout -cf images.tar .; rm -r layout"#
+        umoci rm --image layout:debian; tar -C layout -cf images.tar .; rm -r layout"#
     );
     let scratch = daemon.workspace(name, 0);
     succeed(bash(&script).env("LAYOUT", built_image("layout")).current_dir(&scratch));

@@ -3,6 +3,7 @@
 //! The rules are those that the session has now. A file counts as tracked if the index had it before or
 //! has it now, so the answer is the same whether or not the session has run `git add` or `git commit`.
 
+use std::borrow::Cow;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
@@ -71,8 +72,12 @@ impl<'a> GitRules<'a> {
         Ok(git)
     }
 
-    fn path_from_top(&self, path: &Path) -> Vec<u8> {
-        self.repository.prefix.join(path).into_os_string().into_vec()
+    fn path_from_top<'p>(&self, path: &'p Path) -> Cow<'p, [u8]> {
+        let prefix = &self.repository.prefix;
+        if prefix.as_os_str().is_empty() {
+            return path.as_os_str().as_encoded_bytes().into();
+        }
+        prefix.join(path).into_os_string().into_vec().into()
     }
 
     /// `directory` is a path from the top.
@@ -127,12 +132,12 @@ impl<'a> GitRules<'a> {
     }
 
     pub fn selects(&self, path: &Path, is_dir: bool) -> Selected {
-        if path.ends_with(".git") {
+        let path = self.path_from_top(path);
+        if *path == *b".git" || path.ends_with(b"/.git") {
             return Selected::both(false);
         }
-        let path = self.path_from_top(path);
         let before = &self.repository.tracked_before;
-        let (was_tracked, is_tracked) = match self.index_entry(&path) {
+        let (was_tracked, is_tracked) = match (!is_dir).then(|| self.index_entry(&path)).flatten() {
             _ if is_dir => (before.has_below(&path), self.tracks_below(&path)),
             // An edit that was staged first is not hidden by the flag.
             Some(entry)
@@ -140,7 +145,8 @@ impl<'a> GitRules<'a> {
             {
                 return Selected::both(false);
             }
-            entry => (before.get(&path).is_some(), entry.is_some()),
+            Some(_) => (before.get(&path).is_some(), true),
+            None => (false, false),
         };
         let new = is_tracked || !self.is_ignored(&path, is_dir);
         Selected { old: if self.is_since { new } else { was_tracked }, new }
@@ -179,12 +185,7 @@ impl<'a> GitRules<'a> {
         );
         for search in [&self.info_attributes, &self.attributes] {
             if !outcome.is_done() {
-                search.pattern_matching_relative_path(
-                    path.as_slice().into(),
-                    self.case,
-                    Some(false),
-                    &mut outcome,
-                );
+                search.pattern_matching_relative_path((*path).into(), self.case, Some(false), &mut outcome);
             }
         }
         let states: Vec<_> = outcome.iter_selected().map(|found| found.assignment.state).collect();

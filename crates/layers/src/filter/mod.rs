@@ -134,7 +134,11 @@ pub struct Selector<'a> {
 impl Selector<'_> {
     /// `path` from the chosen directory, if it lies strictly below that.
     fn below<'p>(&self, path: &'p Path) -> Option<&'p Path> {
-        path.strip_prefix(&self.filters.directory).ok().filter(|below| !below.as_os_str().is_empty())
+        // This runs for each ignored file, and comparing components would be the largest part of that.
+        let directory = &self.filters.directory;
+        let below =
+            if directory.as_os_str().is_empty() { path } else { path.strip_prefix(directory).ok()? };
+        (!below.as_os_str().is_empty()).then_some(below)
     }
 
     pub fn selects(&self, path: &Path, meta: &Meta) -> Selected {
@@ -170,6 +174,9 @@ impl Selector<'_> {
     }
 
     fn is_excluded(&self, below: &Path, is_dir: bool) -> bool {
+        if self.filters.exclude.is_empty() {
+            return false;
+        }
         let excludes = |path: &Path, is_dir| {
             self.filters.exclude.excludes(path.as_os_str().as_encoded_bytes(), is_dir, Case::Sensitive)
                 == Some(true)

@@ -31,16 +31,18 @@ impl Tracked {
         Ok(Self(entries))
     }
 
-    fn first_from(&self, name: &[u8]) -> Option<&IndexEntry> {
-        self.0.get(self.0.partition_point(|entry| entry.name.as_slice() < name))
-    }
-
     pub fn get(&self, path: &[u8]) -> Option<&IndexEntry> {
-        self.first_from(path).filter(|entry| entry.name == path)
+        self.0
+            .get(self.0.partition_point(|entry| entry.name.as_slice() < path))
+            .filter(|entry| entry.name == path)
     }
 
     pub fn has_below(&self, directory: &[u8]) -> bool {
-        let prefix = [directory, b"/"].concat();
-        self.first_from(&prefix).is_some_and(|entry| entry.name.starts_with(&prefix))
+        let is_before = |entry: &IndexEntry| match entry.name.strip_prefix(directory) {
+            Some(rest) => rest.first().is_none_or(|next| *next < b'/'),
+            None => entry.name.as_slice() < directory,
+        };
+        let first = self.0.get(self.0.partition_point(is_before));
+        first.and_then(|entry| entry.name.strip_prefix(directory)).is_some_and(|rest| rest.starts_with(b"/"))
     }
 }
