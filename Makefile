@@ -9,7 +9,8 @@ PACKAGES := target/test-packages
 HOSTS := target/test-hosts
 SESSION_TESTS := $(addprefix tests/sdk/test_,isolated.py files.py)
 # These are slow and do not depend on the isolator, so they run once. `make test SLOW_TESTS=` runs them on both.
-SLOW_TESTS := _at_any_step a_thousand_checkpoints five_thousand_levels apt_installs_servers
+SLOW_TESTS := _at_any_step a_thousand_checkpoints five_thousand_levels
+SLOW_TESTS += image_store:: registries:: sandbox::container::
 # The tests switch users and make mount namespaces, so they run as root.
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo -E)
 AS_ROOT := $(if $(SUDO),--config 'target."cfg(all())".runner="$(SUDO)"')

@@ -168,7 +168,7 @@ elif [ "$1" = -c ]; then
     IFS=' '
     case $1 in
     # Code that reads its parameters takes the other words as those.
-    *'$'[0-9@*#]* | *'${'[0-9@*#]*) set -- "$(workload_shell)" -c "$@" ;;
+    *\$[0-9@*#]* | *\$\{[0-9@*#]*) set -- "$(workload_shell)" -c "$@" ;;
     *) set -- "$(workload_shell)" -c "$*" ;;
     esac
 elif [ $# = 0 ]; then

@@ -1,6 +1,6 @@
 """Draws the README's chart from the benchmark's tables.
 
-make bench >figures.md && python3 scripts/chart.py <figures.md >docs/speed.svg
+python3 scripts/chart.py <docs/performance.md >docs/speed.svg
 """
 
 import sys
@@ -12,7 +12,19 @@ OURS, THEIRS, TEXT = "#2a78d6", "#9a9a94", "#222"
 # A title, the column with the figure, and each bar's label and row.
 PANELS = [
     (
-        "Median time, ms (less is better)",
+        "A first command from an image: median time, ms (less is better)",
+        2,
+        [
+            ("An image that was used before", "Create and a first `true` on an image used before, one layer"),
+            (
+                "A stored image that was not",
+                "Create and a first `true` on an image not used before, one layer",
+            ),
+            ("podman running true", "`podman run --rm`, with no network (baseline)"),
+        ],
+    ),
+    (
+        "On a directory: median time, ms (less is better)",
         2,
         [
             ("Create, from the warm pool", "Warm create"),

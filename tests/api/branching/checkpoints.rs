@@ -201,7 +201,10 @@ fn a_reset_gives_a_fresh_session_under_the_same_id() {
 
 #[test]
 fn checkpoints_count_against_the_cap_until_they_are_deleted() {
-    let daemon = Daemon::builder().args(["--upper-max-bytes", "10MiB", "--max-checkpoints", "2"]).start();
+    let daemon = Daemon::builder()
+        .with_own_disk()
+        .args(["--upper-max-bytes", "10MiB", "--max-checkpoints", "2"])
+        .start();
     let (session, _) = daemon.session("");
     let (empty, fill) = (session.checkpoint(), "head -c 6M /dev/zero >big");
     session.ok(fill);

@@ -24,7 +24,8 @@ impl Screen {
         unlockpt(&master).unwrap();
         let slave = ioctl_tiocgptpeer(&master, flags).unwrap();
         resize(&master, 100, 30);
-        let mut command = user.command("setsid --ctty", code);
+        // Tests that run as a background job inherit an ignored SIGINT.
+        let mut command = user.command("env --default-signal=INT setsid --ctty", code);
         command.stdin(slave.try_clone().unwrap()).stdout(slave.try_clone().unwrap()).stderr(slave);
         Self { master, child: command.spawn().unwrap(), unread: String::new() }
     }

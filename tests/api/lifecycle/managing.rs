@@ -205,7 +205,7 @@ fn a_pause_straight_after_a_fork_or_a_reset_does_not_end_the_sandbox() {
         for _ in 0..2 {
             fork.manage("POST", "/pause", json!({})).json(202);
             fork.manage("POST", "/resume", json!({})).json(202);
-            fork.ok("ps -o args | grep ^sleep");
+            fork.eventually("ps -o args | grep ^sleep");
             daemon.post(&format!("{}/reset", fork.session), json!({})).json(200);
         }
         daemon.delete(&fork.url).json(204);

@@ -22,10 +22,7 @@ fn sessions_share_no_process_scratch_directory_or_layer() {
         let body = json!({ "workspace": { "path": daemon.workspace("") }, "uid_mode": uid_mode, "profile": profile });
         let (first, second) = (daemon.create(body.clone()), daemon.create(body));
         first.ok("touch mine /tmp/mine /var/tmp/mine /dev/shm/mine ~/mine; sleep 300 &");
-        assert_eq!(
-            second.ok("ps -eo comm= | xargs; hostname; echo $$"),
-            second.ok("echo execd-init bash ps xargs; echo sandbox; echo 2")
-        );
+        assert_eq!(second.ok("ps -eo comm=; hostname; echo $$"), "execd-init\nbash\nps\nsandbox\n2\n");
         assert_eq!(second.ok("find . /tmp /var/tmp /dev/shm ~ -name mine"), "");
         let namespaces = "readlink /proc/self/ns/{pid,mnt,ipc,uts}";
         let (ours, hosts) =

@@ -160,7 +160,7 @@ fn retained_layers_outlive_their_session_for_a_time() {
 
 #[test]
 fn a_session_over_its_cap_is_stopped_alone() {
-    let daemon = Daemon::builder().args(["--upper-max-bytes", "32MiB"]).start();
+    let daemon = Daemon::builder().with_own_disk().args(["--upper-max-bytes", "32MiB"]).start();
     let (neighbour, path) = daemon.session("");
     for persist in [true, false] {
         for code in ["head -c 45M /dev/zero >big", "head -c 45M /dev/zero >big; sleep 300"] {
@@ -181,9 +181,7 @@ fn a_session_over_its_cap_is_stopped_alone() {
 
 #[test]
 fn a_deleted_sessions_files_do_not_hide_anothers_growth() {
-    // A disk of its own, which no other test fills or empties.
-    let builder = Daemon::builder().prelude("mkdir -p state; mount -t tmpfs -o size=1G disk state");
-    let daemon = builder.args(["--upper-max-bytes", "100MiB"]).start();
+    let daemon = Daemon::builder().with_own_disk().args(["--upper-max-bytes", "100MiB"]).start();
     let (deleted, path) = daemon.session("");
     deleted.ok("head -c 80M /dev/zero | split -a 4 -b 4096");
     deleted.delete("").json(200);

@@ -47,6 +47,16 @@ impl Builder {
         Self { prelude: Some(code.into()), ..self }
     }
 
+    /// Adds to the prelude a disk for the state, which no other test fills or empties. The end of a run finds
+    /// a passed cap by the disk's growth, and otherwise only a later walk does.
+    pub fn with_own_disk(self) -> Self {
+        let owner = if self.unprivileged { UNPRIVILEGED } else { 0 };
+        let mount =
+            format!("mkdir -p state; mount -t tmpfs -o size=1G,mode=700,uid={owner},gid={owner} disk state");
+        let code = format!("{}\n{mount}", self.prelude.as_deref().unwrap_or_default());
+        self.prelude(&code)
+    }
+
     pub fn unprivileged(self, unprivileged: bool) -> Self {
         Self { unprivileged, ..self }
     }

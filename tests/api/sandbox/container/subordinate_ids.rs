@@ -66,7 +66,7 @@ fn other_users_files_go_through_every_operation() {
 
 #[test]
 fn other_users_files_count_against_the_cap() {
-    let daemon = with_ranges(allowing()).args(["--upper-max-bytes", "4MiB"]).start();
+    let daemon = with_ranges(allowing()).with_own_disk().args(["--upper-max-bytes", "4MiB"]).start();
     let session = container(&daemon, json!({}));
     session.ok(PRIVATE_FILES);
     assert_eq!(session.run(&format!("{AS_NOBODY} fallocate -l 6M d/big")).last()["reason"], "quota");

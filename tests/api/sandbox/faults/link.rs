@@ -111,8 +111,8 @@ fn a_swap_that_init_refuses_leaves_the_session_as_it_was() {
     let (session, _) = daemon.session("");
     let body = json!({ "checkpoint_id": session.checkpoint() });
     session.ok("touch f");
-    let fault = Fault::inject_into(only_init(&daemon), "fsopen", "error=EIO", 1);
-    session.post("/rollback", body).assert_error(500, "RUNTIME_ERROR", "Input/output error");
+    let fault = Fault::inject_into(only_init(&daemon), "fsopen", "error=ENOMEM", 1);
+    session.post("/rollback", body).assert_error(500, "RUNTIME_ERROR", "Cannot allocate memory");
     assert!(fault.end());
     session.ok("touch g");
     assert_eq!(session.changes(), ["added f", "added g"]);
