@@ -120,8 +120,8 @@ $(IMAGES)/built: scripts/test-images.sh | test-tools
 $(HOSTS)/built: tests/hosts/build.sh tests/hosts/packages.sh $(IMAGES)/built
 	$(SUDO) $< $(HOSTS) $(IMAGES)/layout
 
-$(HOSTS)/engines/built: tests/hosts/engines.sh $(HOSTS)/built
-	$(SUDO) env "PATH=$$PATH" $< $(HOSTS)
+$(HOSTS)/engines/built: tests/hosts/engines.sh $(HOSTS)/built | $(VENV)/installed
+	$(SUDO) env "PATH=$$PATH" $< $(HOSTS) $(VENV)/bin/pip
 
 $(PACKAGES)/Packages: scripts/test-packages.sh | test-tools
 	$< $(PACKAGES)

@@ -1,4 +1,4 @@
-"""The deployment files under the real systemd, Docker and kubelet, on Linux 6.12."""
+"""The deployment files under the real systemd, Docker, OpenSandbox server and kubelet, on Linux 6.12."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from client import TOKEN, Client, main_job
 from guest import BUILT, HERE, REPOSITORY, Guest, eventually, make_payload
 
 FILES = [
-    *(BUILT / "engines", HERE / "make_images.sh"),
+    *(BUILT / "engines", HERE / "make_images.sh", HERE / "through_sdk.py"),
     *(REPOSITORY / name for name in ("Dockerfile", "LICENSE", "conf/execd.example.yaml")),
 ]
 CONTAINERD = """version = 2
@@ -114,6 +114,23 @@ def test_the_image_in_docker_by_the_manuals_command(docker):
     with client.create(workspace={"path": "/workspace"}, network={}) as session:
         assert session.ok("ls /sys/class/net") == "lo\n"
     assert docker.sh("docker stop -t 300 execd >/dev/null; docker wait execd") in ("0\n", "143\n")
+
+
+def test_opensandboxs_server_through_the_official_sdk(docker):
+    ours = (REPOSITORY / "deploy/opensandbox.toml").read_text()
+    settings = re.sub('execd_image = ".*"', 'execd_image = "execd"', ours)
+    settings += f'[server]\nhost = "127.0.0.1"\napi_key = "{TOKEN}"\n[docker]\nnetwork_mode = "bridge"\n'
+    write(docker, "/etc/sandbox.toml", settings)
+    python = "env HOME=/root PYTHONPATH=/payload/engines/python python3"
+    server = f"{python} /payload/engines/python/bin/opensandbox-server --config /etc/sandbox.toml"
+    start_service(docker, "server", server, "curl -fs 127.0.0.1:8080/health")
+    status, output = docker.call(script=f"{python} /payload/through_sdk.py 2>/var/log/sdk")
+    log = docker.sh("systemctl stop test-server; cat /var/log/server")
+    assert (status, output.split()) == (0, ["execd", "old", "new", "old"]), docker.sh(
+        "tail -n 30 /var/log/{sdk,server}"
+    )
+    # It warns of what it grants, and must find nothing missing from the image.
+    assert [line for line in log.splitlines() if "WARNING" in line and "granting" not in line] == []
 
 
 def static_pod(guest):
