@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use execd_bwrap::{Access, Controller, Limits, Policy, Root, SandboxConfig, Workspace};
+use execd_bwrap::{Access, Controller, Limits, Policy, SandboxConfig, Workspace};
 use execd_conf::{Settings, UidMode};
 use execd_network::RelaySockets;
 use execd_shell::{Ending, Script};
@@ -13,10 +13,10 @@ use rustix::fs::statfs;
 use tokio::task::{block_in_place, spawn_blocking};
 
 use super::factory::{Factory, ReadySandbox, SessionPlan};
-use super::key::SandboxKey;
+use super::key::{self, SandboxKey};
 use super::obstacle;
 use crate::error::Error;
-use crate::spec::{EnvSpec, SessionSpec, identity};
+use crate::spec::{EnvSpec, SessionSpec};
 
 const OVERLAYFS_MAGIC: rustix::fs::FsWord = 0x794c_7630;
 const NOBODY: u32 = 65534;
@@ -300,22 +300,10 @@ async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Re
         map_owner: false,
     };
     let host = factory.host.clone();
-    let scratch_bytes = settings.scratch_max_bytes.0;
+    let usual =
+        block_in_place(|| key::sandbox_config(settings, trial.uid, trial.uid, trial.mode, trial.limits));
+    let sandbox_config = SandboxConfig { share_net: trial.share_net, ..usual };
     let plan = spawn_blocking(move || {
-        let root = Root::Host;
-        let (identity, home) = identity::resolve(&root, trial.uid, trial.uid, trial.mode);
-        let sandbox_config = SandboxConfig {
-            root,
-            share_net: trial.share_net,
-            name_server: None,
-            share_tmp: false,
-            container: false,
-            identity,
-            groups: Vec::new(),
-            home,
-            scratch_bytes,
-            limits: trial.limits,
-        };
         let layout = host.lay_out(
             &Policy { workspaces: None, writable: &[], volumes: None, hidden: &[] },
             &sandbox_config,

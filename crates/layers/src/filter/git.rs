@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use gix_attributes::search::{MetadataCollection, Outcome};
 use gix_attributes::{Search, StateRef};
 
-use super::Selected;
 use super::patterns::{Case, Patterns};
 use super::repository::{Repository, RuleFiles, is_git_directory};
 use super::staging::{LineEndings, Staging};
+use super::{GIT_DIRECTORY, Selected};
 use crate::error::LayerError;
 use crate::git_index::IndexEntry;
 use crate::merged::MergedDir;
@@ -133,20 +133,20 @@ impl<'a> GitRules<'a> {
 
     pub fn selects(&self, path: &Path, is_dir: bool) -> Selected {
         let path = self.path_from_top(path);
-        if *path == *b".git" || path.ends_with(b"/.git") {
+        if path.rsplit(|byte| *byte == b'/').next() == Some(GIT_DIRECTORY.as_bytes()) {
             return Selected::both(false);
         }
         let before = &self.repository.tracked_before;
-        let (was_tracked, is_tracked) = match (!is_dir).then(|| self.index_entry(&path)).flatten() {
-            _ if is_dir => (before.has_below(&path), self.tracks_below(&path)),
+        let (was_tracked, is_tracked) = match (!is_dir).then(|| self.index_entry(&path)) {
+            None => (before.has_below(&path), self.tracks_below(&path)),
             // An edit that was staged first is not hidden by the flag.
-            Some(entry)
+            Some(Some(entry))
                 if entry.is_assumed_unchanged && before.get(&path).is_some_and(|old| old.id == entry.id) =>
             {
                 return Selected::both(false);
             }
-            Some(_) => (before.get(&path).is_some(), true),
-            None => (false, false),
+            Some(Some(_)) => (before.get(&path).is_some(), true),
+            Some(None) => (false, false),
         };
         let new = is_tracked || !self.is_ignored(&path, is_dir);
         Selected { old: if self.is_since { new } else { was_tracked }, new }
@@ -156,8 +156,10 @@ impl<'a> GitRules<'a> {
     pub fn enter(&mut self, path: &Path, directory: &MergedDir) -> Result<bool, LayerError> {
         let from_top = self.path_from_top(path);
         if !self.tracks_below(&from_top) {
-            let has_git = match directory.entry(".git".as_ref())? {
-                Some((_, meta)) if meta.is_dir() => is_git_directory(&directory.child(".git".as_ref())?)?,
+            let has_git = match directory.entry(GIT_DIRECTORY.as_ref())? {
+                Some((_, meta)) if meta.is_dir() => {
+                    is_git_directory(&directory.child(GIT_DIRECTORY.as_ref())?)?
+                }
                 Some((_, meta)) => meta.size > 0,
                 None => false,
             };

@@ -105,7 +105,7 @@ impl CheckedFilters {
     pub fn selector(&self) -> Result<Selector<'_>, LayerError> {
         let is_since = self.filters.since.is_some();
         let git = self.repository.as_ref().map(|repository| GitRules::new(repository, is_since));
-        Ok(Selector { filters: &self.filters, checked: self, git: git.transpose()? })
+        Ok(Selector { checked: self, git: git.transpose()? })
     }
 }
 
@@ -126,7 +126,6 @@ impl Selected {
 /// Follows a walk. Its paths are relative to the overlay's root, and name entries of the directory that it
 /// entered last.
 pub struct Selector<'a> {
-    filters: &'a Filters,
     checked: &'a CheckedFilters,
     git: Option<GitRules<'a>>,
 }
@@ -135,14 +134,14 @@ impl Selector<'_> {
     /// `path` from the chosen directory, if it lies strictly below that.
     fn below<'p>(&self, path: &'p Path) -> Option<&'p Path> {
         // This runs for each ignored file, and comparing components would be the largest part of that.
-        let directory = &self.filters.directory;
+        let directory = &self.checked.filters.directory;
         let below =
             if directory.as_os_str().is_empty() { path } else { path.strip_prefix(directory).ok()? };
         (!below.as_os_str().is_empty()).then_some(below)
     }
 
     pub fn selects(&self, path: &Path, meta: &Meta) -> Selected {
-        if self.filters.git && !meta.is_dir() && git_mode(meta).is_none() {
+        if self.checked.filters.git && !meta.is_dir() && git_mode(meta).is_none() {
             return Selected::both(false);
         }
         self.selects_kind(path, meta.is_dir())
@@ -157,11 +156,11 @@ impl Selector<'_> {
     }
 
     fn selects_kind(&self, path: &Path, is_dir: bool) -> Selected {
-        if self.filters.git && self.git.is_none() {
+        if self.checked.filters.git && self.git.is_none() {
             return Selected::both(false);
         }
         let Some(below) = self.below(path) else {
-            return Selected::both(is_dir && self.filters.directory.starts_with(path));
+            return Selected::both(is_dir && self.checked.filters.directory.starts_with(path));
         };
         if self.is_excluded(below, is_dir) {
             return Selected::both(false);
@@ -174,12 +173,15 @@ impl Selector<'_> {
     }
 
     fn is_excluded(&self, below: &Path, is_dir: bool) -> bool {
-        if self.filters.exclude.is_empty() {
+        if self.checked.filters.exclude.is_empty() {
             return false;
         }
         let excludes = |path: &Path, is_dir| {
-            self.filters.exclude.excludes(path.as_os_str().as_encoded_bytes(), is_dir, Case::Sensitive)
-                == Some(true)
+            self.checked.filters.exclude.excludes(
+                path.as_os_str().as_encoded_bytes(),
+                is_dir,
+                Case::Sensitive,
+            ) == Some(true)
         };
         if self.checked.is_git_directory {
             let git_directory = Path::new(GIT_DIRECTORY);
