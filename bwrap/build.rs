@@ -1,11 +1,15 @@
-//! Prepares the bubblewrap that the crate embeds, if one is named.
+//! Prepares the bubblewrap that the crate embeds, if one is named, and identifies the source of init.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
 use std::process::ExitCode;
-use std::{env, fs};
+use std::{env, fs, io};
+
+/// All of the project that init is built from.
+const INIT_SOURCES: [&str; 3] = ["src", "../crates/layers/src", "../crates/sys/src"];
 
 fn main() -> ExitCode {
-    match stage_bubblewrap() {
+    match stage_bubblewrap().and_then(|()| hash_sources()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("{error}");
@@ -27,4 +31,24 @@ fn stage_bubblewrap() -> Result<(), String> {
     }
     let copy = Path::new(&env::var("OUT_DIR").expect("cargo sets this for build scripts")).join("bwrap");
     fs::write(&copy, program).map_err(|error| format!("cannot write {copy:?}: {error}"))
+}
+
+fn hash_sources() -> Result<(), String> {
+    let mut hasher = DefaultHasher::new();
+    for directory in INIT_SOURCES {
+        println!("cargo::rerun-if-changed={directory}");
+        hash_tree(Path::new(directory), &mut hasher)
+            .map_err(|error| format!("cannot read {directory}: {error}"))?;
+    }
+    println!("cargo::rustc-env=SOURCE_HASH={:016x}", hasher.finish());
+    Ok(())
+}
+
+fn hash_tree(path: &Path, hasher: &mut DefaultHasher) -> io::Result<()> {
+    if !path.is_dir() {
+        return fs::read(path).map(|text| hasher.write(&text));
+    }
+    let mut paths = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.sort();
+    paths.iter().try_for_each(|path| hash_tree(path, hasher))
 }

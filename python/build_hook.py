@@ -13,8 +13,6 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-PROGRAMS = ("execd", "execctl")
-
 
 def build_with_cargo(root: Path) -> Path:
     cargo = shutil.which("cargo") or shutil.which("cargo", path=Path.home() / ".cargo/bin")
@@ -33,6 +31,7 @@ class BinariesHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
             return
+        programs = ["execd", "execctl"]
         if static := os.getenv("WHEEL_BINARIES"):
             binaries = Path(static).resolve()
             machine = os.getenv("DIST_ARCH") or platform.machine()
@@ -41,5 +40,7 @@ class BinariesHook(BuildHookInterface[Any]):
         else:
             binaries = build_with_cargo(Path(self.root))
             platforms = f"linux_{platform.machine()}"
-        build_data["shared_scripts"].update({str(binaries / program): program for program in PROGRAMS})
+            # A static execd has it inside.
+            programs.append("execd-init")
+        build_data["shared_scripts"].update({str(binaries / program): program for program in programs})
         build_data.update(pure_python=False, tag=f"py3-none-{platforms}")

@@ -1,23 +1,20 @@
 //! Checks the paths of a create request against the host, and lays out their mounts.
 
+mod host_state;
 mod implied;
 
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
 
 use execd_layers::{DirectoryId, Layers, LostWorkspace};
 use execd_sys::Failure;
-use execd_sys::accounts::{GROUP, PASSWD};
-use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
+use self::host_state::{HostState, HostWatcher};
 pub use self::implied::{git_directory_of, usable_cache};
 use crate::config::{Access, Mount, MountPlan, MountSource, RUNTIME_DIR, SandboxConfig};
-use crate::init::etc::{HOSTS, RESOLVER};
 use crate::mount_points;
 use crate::mount_table::{MountTable, rebase};
 use crate::owner_map::OwnerMap;
@@ -85,7 +82,8 @@ pub struct Layout {
     links: Vec<(PathBuf, PathBuf)>,
     /// Changes when a mounted or masked path is replaced, or an overlay's root or git index is edited.
     fingerprint: Vec<(u64, u64, [i64; 3])>,
-    /// Changes when the host's mounts do, or its files that name hosts and users. Any sandbox from before is stale.
+    /// Changes with those of the host's mounts that concern it, and with the host's files that name hosts and
+    /// users. Any sandbox from before is stale.
     pub epoch: u64,
 }
 
@@ -168,43 +166,23 @@ fn relative_to<'a>(directory: &Path, paths: impl Iterator<Item = &'a PathBuf>) -
 pub struct Host {
     /// The daemon's own files, which no session may see.
     private: Vec<PathBuf>,
-    /// Polls as urgent when the mount table changes.
-    changes: Option<File>,
-    state: Mutex<State>,
-}
-
-#[derive(Clone)]
-struct State {
-    epoch: u64,
-    mounts: Arc<MountTable>,
-    etc: EtcVersion,
+    watcher: HostWatcher,
 }
 
 impl Host {
-    /// Without `/proc` this knows no mounts. No sandbox starts there either, and the probe says so.
     pub fn new(private: Vec<PathBuf>) -> Self {
-        let changes = File::open(MountTable::PATH).ok();
-        let state =
-            State { epoch: 0, mounts: Arc::new(MountTable::read().unwrap_or_default()), etc: etc_version() };
-        Self { private, changes, state: Mutex::new(state) }
+        Self { private, watcher: HostWatcher::new() }
     }
 
-    fn state(&self) -> State {
-        let etc = etc_version();
-        let mut state = self.state.lock();
-        let is_urgent =
-            |file| poll(&mut [PollFd::new(file, PollFlags::PRI)], Some(&Timespec::default())) != Ok(0);
-        if self.changes.as_ref().is_some_and(is_urgent) || etc != state.etc {
-            let mounts = MountTable::read().map_or_else(|_| state.mounts.clone(), Arc::new);
-            *state = State { epoch: state.epoch + 1, mounts, etc };
-        }
-        state.clone()
+    fn state(&self) -> HostState {
+        self.watcher.state()
     }
 
-    /// The present epoch, and the mount points that `directory` has in it.
-    pub(crate) fn mounts_inside(&self, directory: Option<&Path>) -> (u64, Vec<PathBuf>) {
-        let State { epoch, mounts, .. } = self.state();
-        (epoch, directory.map(|directory| mounts.children(directory)).unwrap_or_default())
+    /// The epoch that a sandbox with this home needs, and the mount points in that home.
+    pub(crate) fn mounts_inside(&self, home: Option<&Path>) -> (u64, Vec<PathBuf>) {
+        let state = self.state();
+        let epoch = state.epoch_for(self.private.iter().map(AsRef::as_ref).chain(home));
+        (epoch, home.map(|home| state.mounts.children(home)).unwrap_or_default())
     }
 
     /// The paths inside `workspace`, relative to it, that a commit must leave alone right now.
@@ -221,8 +199,9 @@ impl Host {
         workspaces: &[Workspace],
         binds: &[Bind],
     ) -> Result<Layout, PathError> {
-        let State { epoch, mounts, .. } = self.state();
-        let private = all_aliases(&mounts, &self.private);
+        let state = self.state();
+        let mounts = &state.mounts;
+        let private = all_aliases(mounts, &self.private);
         let hidden = policy
             .hidden
             .iter()
@@ -230,7 +209,7 @@ impl Host {
             .collect::<Result<Vec<_>, _>>()?;
         // A hidden path that is missing is masked too, since it may be made below as a workspace's parent.
         let missing = hidden.iter().filter(|path| !path.exists()).cloned().collect();
-        let masked = [private.clone(), all_aliases(&mounts, &hidden), missing].concat();
+        let masked = [private.clone(), all_aliases(mounts, &hidden), missing].concat();
         let mut layout = Layout {
             workspaces: Vec::new(),
             binds: Vec::new(),
@@ -241,7 +220,7 @@ impl Host {
             masks: masked.clone(),
             links: Vec::new(),
             fingerprint: Vec::new(),
-            epoch,
+            epoch: 0,
         };
         let is_image = config.root == Root::Image;
         for Workspace { path: given, access, map_owner } in workspaces {
@@ -328,6 +307,12 @@ impl Host {
         }
         let others = layout.binds.iter().flat_map(|bind| [&bind.source, &bind.target]).chain(&masked);
         layout.fingerprint.extend(others.flat_map(fs::metadata).map(|meta| (meta.dev(), meta.ino(), [0; 3])));
+        let from_host = layout.workspaces.iter().filter(|workspace| workspace.access != Access::Stored);
+        let sources = layout.binds.iter().map(|bind| &bind.source);
+        let home = config.home.iter().filter(|_| !is_image);
+        let paths =
+            from_host.map(|workspace| &workspace.path).chain(sources).chain(home).chain(&self.private);
+        layout.epoch = state.epoch_for(paths);
         Ok(layout)
     }
 }
@@ -342,14 +327,6 @@ fn all_aliases(mounts: &MountTable, paths: &[PathBuf]) -> Vec<PathBuf> {
         names.push(real);
     }
     names
-}
-
-/// The inode and ctime of each file of which a sandbox may show a copy.
-type EtcVersion = [Option<(u64, i64, i64)>; 4];
-
-fn etc_version() -> EtcVersion {
-    let version = |path| fs::metadata(path).map(|meta| (meta.ino(), meta.ctime(), meta.ctime_nsec())).ok();
-    [RESOLVER, HOSTS, PASSWD, GROUP].map(version)
 }
 
 /// Finds the real path of `path` in `root`, and checks that a request may use it.

@@ -4,8 +4,11 @@
 mod backend;
 mod cgroup;
 mod config;
+mod engine_mounts;
+mod fd_cache;
 mod fork_server;
 mod init;
+mod init_handle;
 mod layout;
 mod mount_points;
 mod mount_table;
@@ -21,6 +24,8 @@ mod usage;
 pub use self::backend::{Bubblewrap, Isolator, Native};
 pub use self::cgroup::{Cgroups, Controller, Group, Limits, Usage, container, restore_cgroup};
 pub use self::config::{Access, HOST_NAME, Mount, MountPlan, NewDirectory, SandboxConfig};
+pub use self::fd_cache::Cached;
+pub use self::fork_server::embed_small_program;
 pub use self::layout::{
     Bind, Host, Layout, PathError, Policy, Workspace, git_directory_of, is_path_conflict, usable_cache,
 };
@@ -30,4 +35,4 @@ pub use self::peers::Peers;
 pub use self::protocol::{Reply, Request};
 pub use self::root::Root;
 pub use self::sandbox::{Sandbox, Spool, unexpected};
-pub use self::subcommand::run_if_asked;
+pub use self::subcommand::{run_as_small_program, run_if_asked};

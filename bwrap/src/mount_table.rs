@@ -6,9 +6,15 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+
+/// A mount's line in the table and, for a bind, its inode.
+pub type MountIdentity = (Vec<u8>, Option<u64>);
 
 #[derive(Debug)]
 struct MountInfo {
+    /// Its whole line, with its id and its options.
+    line: Vec<u8>,
     device: Vec<u8>,
     /// The directory of the filesystem that is mounted.
     root: PathBuf,
@@ -30,12 +36,24 @@ impl MountTable {
         let entry = |line: &[u8]| {
             let mut fields = line.split(|byte| *byte == b' ').skip(2);
             Some(MountInfo {
+                line: line.to_vec(),
                 device: fields.next()?.to_vec(),
                 root: unescape(fields.next()?),
                 point: unescape(fields.next()?),
             })
         };
         Self(text.split(|byte| *byte == b'\n').filter_map(entry).collect())
+    }
+
+    /// What tells the mounts at the `chosen` points from any others. This blocks.
+    pub fn identities(&self, chosen: impl Fn(&Path) -> bool) -> Vec<MountIdentity> {
+        let identify = |entry: &MountInfo| {
+            // A new bind of a file that has been replaced can have the same line as the old one.
+            let flags = AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT;
+            let inode = || statx(CWD, &entry.point, flags, StatxFlags::INO).ok().map(|stat| stat.stx_ino);
+            (entry.line.clone(), entry.root.parent().and_then(|_| inode()))
+        };
+        self.0.iter().filter(|entry| chosen(&entry.point)).map(identify).collect()
     }
 
     /// The mount points strictly inside `directory` that lie in no other such mount.

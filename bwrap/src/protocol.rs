@@ -14,8 +14,8 @@ use crate::init::etc::AccountNames;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Always first. Carries the files through which a process joins the sandbox's cgroups, and
-    /// then those of its freezer. The reply is `Home`, with init's pidfd, the two spool directories and
+    /// Always first. Carries the files through which a process joins the sandbox's cgroups, those of its
+    /// freezer, and the cgroups' locked directories. The reply is `Prepared`, with init's pidfd, the two spool directories and
     /// a private network's namespace.
     Prepare(Setup),
     /// The reply is `Mounted`.
@@ -91,12 +91,18 @@ pub struct Setup {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done,
-    Home(PathBuf),
+    Prepared {
+        home: PathBuf,
+        /// Init keeps the two spool directories at these numbers.
+        spools: [RawFd; 2],
+    },
     /// Carries the root directory, each mount, and the tmpfs of each of those `in_memory`.
     /// After a swap or a rotation it carries none if init could not open them.
     Mounted {
         in_memory: Vec<usize>,
         changed: bool,
+        /// Init keeps those fds at these numbers, until the next request that may change the mounts.
+        numbers: Vec<RawFd>,
     },
     Pid(i32),
     /// The errno with which a process failed to enter its directory.

@@ -1,7 +1,7 @@
 //! The daemon's handle on a running sandbox.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -13,28 +13,28 @@ use execd_sys::process::{BoxFuture, Executor, Process, ProcessSpec, Seccomp, Spa
 use execd_sys::socket::SocketKind;
 use execd_sys::{IoContext, before_any_change, is_out_of_fds};
 use parking_lot::{Mutex, MutexGuard};
-use rustix::process::{Signal, pidfd_send_signal};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::backend::Isolator;
 use crate::cgroup::{Cgroups, Group, affinity};
 use crate::config::{Mount, MountPlan, SandboxConfig};
+use crate::fd_cache::Cached;
 use crate::fork_server::{Launch, explain};
 use crate::init::etc::AccountNames;
+use crate::init_handle::InitHandle;
 use crate::layout::Host;
 use crate::protocol::{Reply, Request, Setup};
+use crate::root::Root;
 use crate::rpc::{Answer, Rpc};
 
 /// How often to ask for the view again while the daemon is out of fds. No event says when that ends.
 const DESCRIBE_RETRY: Duration = Duration::from_millis(20);
-/// The socket closes with init, unless a child that has not reached its exec holds a copy of the socket.
-const SOCKET_CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// A directory that the daemon and the workload both reach.
 pub struct Spool {
-    pub handle: OwnedFd,
+    pub handle: Cached<OwnedFd>,
     /// Where the workload finds it.
     pub path: PathBuf,
 }
@@ -42,11 +42,12 @@ pub struct Spool {
 /// A sandbox. Dropping it kills every process inside.
 pub struct Sandbox {
     rpc: Rpc,
-    init: OwnedFd,
+    init: Arc<InitHandle>,
     home: PathBuf,
     inbound: Spool,
     outbound: Spool,
-    view: Mutex<Option<Arc<View>>>,
+    /// Locked while it is opened again, so that the mounts do not change meanwhile.
+    view: Mutex<Option<Cached<View>>>,
     group: Weak<Group>,
     discarded_layers: Option<PathBuf>,
     gone: watch::Receiver<()>,
@@ -54,24 +55,28 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// Layers that belong in memory go to `layer_store` if a tmpfs cannot hold them.
+    /// It sees the host's mounts as of `epoch` or later. Layers that belong in memory go to `layer_store` if a
+    /// tmpfs cannot hold them.
     pub async fn start(
         isolator: Arc<dyn Isolator>,
         config: SandboxConfig,
         seccomp: Seccomp,
         cgroups: Arc<Cgroups>,
         host: Arc<Host>,
+        epoch: u64,
         layer_store: Option<Arc<LayerStore>>,
     ) -> io::Result<Self> {
         let millicpus = config.limits.millicpus;
         let launch = move || {
-            let group = (!config.limits.is_empty()).then(|| cgroups.create(config.limits)).transpose()?;
+            let mut group = (!config.limits.is_empty()).then(|| cgroups.create(config.limits)).transpose()?;
             let mut procs_files = group.as_ref().map(Group::procs_files).transpose()?.unwrap_or_default();
             let freezer = group.as_ref().and_then(Group::open_freezer).transpose()?;
             let has_freezer = freezer.is_some();
             procs_files.extend(freezer.into_iter().flatten());
-            let (epoch, in_home) = host.mounts_inside(config.home.as_deref());
-            let launch = isolator.launch(config.share_net, epoch)?;
+            procs_files.extend(group.iter_mut().flat_map(Group::take_locks));
+            let home = config.home.as_deref().filter(|_| config.root == Root::Host);
+            let (own_epoch, in_home) = host.mounts_inside(home);
+            let launch = isolator.launch(config.share_net, epoch.max(own_epoch))?;
             let fd_limit = execd_sys::fd::raise_fd_limit();
             let account_names = AccountNames::of(&config);
             let cgroups = group.as_ref().map(Group::directories).unwrap_or_default();
@@ -90,17 +95,17 @@ impl Sandbox {
                 fd_limit,
                 has_freezer,
             };
-            io::Result::Ok((launch, setup, epoch, group.map(Arc::new), procs_files, discarded))
+            io::Result::Ok((launch, setup, group.map(Arc::new), procs_files, discarded))
         };
-        let (Launch { socket, errors, process }, setup, epoch, group, procs_files, discarded) =
+        let (Launch { socket, errors, process, is_init, epoch }, setup, group, procs_files, discarded) =
             spawn_blocking(launch).await??;
         let discarded_layers = setup.discarded_layers.clone();
         let (rpc, relay) = Rpc::new(socket)?;
 
         let prepared = rpc.call(Request::Prepare(setup), procs_files, None).await;
-        let (home, mut fds) = match prepared {
-            Ok((Reply::Home(home), fds)) => {
-                (home, fds.context("receive the sandbox's descriptors")?.into_iter())
+        let (home, spools, mut fds) = match prepared {
+            Ok((Reply::Prepared { home, spools }, fds)) => {
+                (home, spools, fds.context("receive the sandbox's descriptors")?.into_iter())
             }
             Ok(_) => return Err(unexpected()),
             Err(error) if rpc.fatal().is_some() => return Err(error),
@@ -111,18 +116,24 @@ impl Sandbox {
         else {
             return Err(unexpected());
         };
+        let init = Arc::new(match is_init {
+            true => InitHandle::Child(Mutex::new(process.pid())),
+            false => InitHandle::Pidfd(init),
+        });
         if let (Some(group), Some(millicpus)) = (&group, millicpus) {
             // The limit holds without it.
-            if let Err(error) = pid_of(&init).and_then(|init| affinity::pin(group, init, millicpus)) {
+            if let Err(error) = init.pid().and_then(|init| affinity::pin(group, init, millicpus)) {
                 tracing::warn!(%error, "a sandbox with a CPU limit sees every processor");
             }
         }
         let weak_group = group.as_ref().map_or_else(Weak::new, Arc::downgrade);
         let (alive, gone) = watch::channel(());
+        let watched = init.clone();
         tokio::spawn(async move {
+            // The socket closes when init ends, so waiting for that takes no further fd.
+            let _ = relay.await;
+            watched.release();
             process.wait().await;
-            // Whoever hears of the end asks for `init_error`, which the relay task may not have read yet.
-            let _ = timeout(SOCKET_CLOSE_TIMEOUT, relay).await;
             // A private network stays pinned, and the cgroups stay, for as long as any process does.
             if network.is_some() || group.is_some() {
                 let _ = spawn_blocking(move || drop((network, group))).await;
@@ -130,8 +141,13 @@ impl Sandbox {
             drop(discarded);
             drop(alive);
         });
-        let inbound = Spool { handle: inbound, path: crate::init::inbound_path() };
-        let outbound = Spool { handle: outbound, path: crate::init::outbound_path() };
+        let spool = |number, fd, path| {
+            let handle =
+                Cached::new(&init, vec![number], vec![fd], |mut fds| fds.pop().ok_or_else(unexpected));
+            handle.map(|handle| Spool { handle, path })
+        };
+        let inbound = spool(spools[0], inbound, crate::init::inbound_path())?;
+        let outbound = spool(spools[1], outbound, crate::init::outbound_path())?;
         Ok(Self {
             rpc,
             init,
@@ -176,17 +192,23 @@ impl Sandbox {
         &self.outbound
     }
 
-    /// `None` until mounts are attached.
-    pub fn view(&self) -> Option<Arc<View>> {
-        self.lock_view().clone()
+    /// It has none until mounts are attached.
+    pub fn view(&self) -> io::Result<Arc<View>> {
+        self.lock_view().as_ref().ok_or_else(|| io::Error::other("the sandbox has no filesystem"))?.get()
     }
 
-    fn lock_view(&self) -> MutexGuard<'_, Option<Arc<View>>> {
+    fn lock_view(&self) -> MutexGuard<'_, Option<Cached<View>>> {
         self.view.lock()
     }
 
-    fn set_view(&self, view: Option<View>) {
-        let old = std::mem::replace(&mut *self.lock_view(), view.map(Arc::new));
+    fn receive_view(&self, in_memory: Vec<usize>, numbers: Vec<RawFd>, fds: Vec<OwnedFd>) -> io::Result<()> {
+        let view = Cached::new(&self.init, numbers, fds, move |fds| View::new(in_memory.clone(), fds))?;
+        self.set_view(Some(view));
+        Ok(())
+    }
+
+    fn set_view(&self, view: Option<Cached<View>>) {
+        let old = std::mem::replace(&mut *self.lock_view(), view);
         if let (Some(old), Ok(runtime)) = (old, tokio::runtime::Handle::try_current()) {
             // Closing the last handle on a mount tears its filesystem down, which can take long.
             runtime.spawn_blocking(move || drop(old));
@@ -205,7 +227,7 @@ impl Sandbox {
     /// unless `kill` ends every process first. `shell` is one that is idle. After an error,
     /// ask [`execd_sys::mounts_unchanged`].
     pub async fn swap(&self, mounts: Vec<(usize, Mount)>, kill: bool, shell: Option<i32>) -> io::Result<()> {
-        self.check_room_for_view()?;
+        self.prepare_for_new_view()?;
         match self.rpc.exchange(Request::Swap { mounts, kill, shell }, Vec::new(), None).await? {
             (Reply::Failed(failure), _) => Err(before_any_change(&failure.into())),
             answer => self.replace_view(answer).await.map(drop),
@@ -215,25 +237,32 @@ impl Sandbox {
     /// Replaces the overlay `old`, so that nothing can write to its layer again. Returns false if
     /// that cannot be done. After an error, ask [`execd_sys::mounts_unchanged`].
     pub async fn rotate_upper(&self, index: usize, new: Mount, old: Mount) -> io::Result<bool> {
-        self.check_room_for_view()?;
+        self.prepare_for_new_view()?;
         // Init cannot release the old overlay while the daemon's view has an fd on it.
         drop(self.lock_view().take());
         self.replace_view(self.call(Request::RotateUpper { index, new, old }).await?).await
     }
 
-    /// Fails before a change of mounts if the daemon has too few free fds to receive the new view.
-    fn check_room_for_view(&self) -> io::Result<()> {
-        let count = self.view().map_or(0, |view| 1 + view.mounts.len() + view.memory.len());
-        let spares: io::Result<Vec<_>> = (0..count).map(|_| self.init.try_clone()).collect();
-        spares.map(drop).context("open the sandbox's mounts").map_err(|error| before_any_change(&error))
+    /// Comes before a change of mounts, and fails if the daemon has too few free fds to receive the new view.
+    fn prepare_for_new_view(&self) -> io::Result<()> {
+        let mut slot = self.lock_view();
+        let mut prepare = || {
+            let Some(view) = slot.as_ref().map(Cached::get).transpose()? else { return Ok(()) };
+            let count = 1 + view.mounts.len() + view.memory.len();
+            let spares = (0..count).map(|_| view.root.try_clone()).collect::<io::Result<Vec<_>>>();
+            spares.context("open the sandbox's mounts")?;
+            // Init is about to give the numbers of its fds to other files.
+            *slot = Some(Cached::pinned(view));
+            Ok(())
+        };
+        prepare().map_err(|error| before_any_change(&error))
     }
 
     /// Takes the reply to a swap or a rotation, and returns whether the mounts changed.
     async fn replace_view(&self, answer: Answer) -> io::Result<bool> {
-        let (Reply::Mounted { in_memory, changed }, fds) = answer else { return Err(unexpected()) };
+        let (Reply::Mounted { in_memory, changed, numbers }, fds) = answer else { return Err(unexpected()) };
         if let Some(fds) = fds.ok().filter(|fds| !fds.is_empty()) {
-            self.set_view(Some(View::new(in_memory, fds)?));
-            return Ok(changed);
+            return self.receive_view(in_memory, numbers, fds).map(|()| changed);
         }
         // The change cannot be taken back, and the session cannot go on without a view, so this waits.
         tracing::warn!("waiting for descriptors to open a sandbox's new mounts");
@@ -247,11 +276,10 @@ impl Sandbox {
     }
 
     async fn fetch_view(&self, request: Request) -> io::Result<()> {
-        let (Reply::Mounted { in_memory, .. }, fds) = self.call(request).await? else {
+        let (Reply::Mounted { in_memory, numbers, .. }, fds) = self.call(request).await? else {
             return Err(unexpected());
         };
-        self.set_view(Some(View::new(in_memory, fds.context("receive the sandbox's mounts")?)?));
-        Ok(())
+        self.receive_view(in_memory, numbers, fds.context("receive the sandbox's mounts")?)
     }
 
     /// Makes the overlays show what has changed in the workspaces beneath them.
@@ -299,12 +327,12 @@ impl Sandbox {
 
     /// Init's pid, as the daemon sees it.
     pub fn init_pid(&self) -> io::Result<u32> {
-        pid_of(&self.init)
+        self.init.pid()
     }
 
     /// Kills init, and with it every process inside.
     pub fn kill(&self) {
-        let _ = pidfd_send_signal(&self.init, Signal::KILL);
+        self.init.kill();
     }
 
     /// Resolves once no process of the sandbox remains.
@@ -345,8 +373,7 @@ impl Executor for Sandbox {
     }
 
     fn open_pty(&self) -> io::Result<(OwnedFd, OwnedFd)> {
-        let view = self.view().ok_or_else(|| io::Error::other("the sandbox has no filesystem"))?;
-        terminal::open_pair(Some(view.root.as_fd()))
+        terminal::open_pair(Some(self.view()?.root.as_fd()))
     }
 
     fn control_jobs<'a>(&'a self, leader: &'a Process, control: JobControl) -> BoxFuture<'a, ()> {
@@ -377,18 +404,12 @@ impl Drop for Sandbox {
     }
 }
 
-fn pid_of(pidfd: &OwnedFd) -> io::Result<u32> {
-    let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd()))?;
-    let pid = info.lines().find_map(|line| line.strip_prefix("Pid:")?.trim().parse().ok());
-    pid.ok_or_else(|| io::Error::other("the sandbox has ended"))
-}
-
 pub fn unexpected() -> io::Error {
     io::Error::other("the sandbox gave an unexpected reply")
 }
 
 impl execd_sys::fs::HasView for Sandbox {
-    fn view(&self) -> Option<Arc<View>> {
+    fn view(&self) -> io::Result<Arc<View>> {
         self.view()
     }
 }

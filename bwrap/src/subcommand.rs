@@ -11,6 +11,15 @@ use execd_sys::process::raw::default_signal_dispositions;
 use crate::fork_server;
 use crate::init::{COMMAND, InitContext, serve};
 
+/// The `main` of `execd-init`.
+pub fn run_as_small_program() -> ExitCode {
+    run_if_asked().unwrap_or_else(|| {
+        // This also keeps the text in the program, where the daemon looks for it.
+        eprintln!("{}: only execd runs this program", std::hint::black_box(fork_server::BUILD));
+        ExitCode::FAILURE
+    })
+}
+
 /// Does the work of a fork server, a reader or an init if the arguments ask for it. Returns `None` in
 /// every other process.
 ///

@@ -38,16 +38,19 @@ nss=$target/builtin-nss-$(sha256sum <scripts/dist/builtin-nss.c | cut -c-16).o
 
 rm -rf "$content" "$output"/execd-*.tar.gz*
 mkdir -p "$content/licenses"
-for program in execd execctl; do
+# execd embeds execd-init, so that comes first.
+for program in execd-init execd execctl; do
     # Only the last step is static, so the dependencies are shared with ordinary builds.
-    EMBED_BWRAP=$target/bubblewrap/bwrap cargo rustc --locked --profile "$profile" --features audit \
-        --bin "$program" -- -C target-feature=+crt-static -C "link-args=$nss -l:libc.a"
+    EMBED_BWRAP=$target/bubblewrap/bwrap EMBED_INIT=$content/execd-init \
+        cargo rustc --locked --profile "$profile" --features audit --bin "$program" -- \
+        --cfg embed_init -C target-feature=+crt-static -C "link-args=$nss -l:libc.a"
     if readelf --program-headers --dynamic "$built/$program" | grep -E 'INTERP|NEEDED'; then
         echo "$program is not static" >&2
         exit 1
     fi
     install -s --strip-program "$strip" "$built/$program" "$content"
 done
+rm "$content/execd-init"
 
 # For hosts that forbid running programs from memory.
 cp "$target/bubblewrap/bwrap" "$content"

@@ -31,7 +31,7 @@ def make_payload(directory, files=()):
     """A disk with the agent, the binaries under test, the BusyBox image and `files`."""
     content = directory / "payload"
     content.mkdir()
-    for name in ("execd", "execctl"):
+    for name in ("execd", "execd-init", "execctl"):
         subprocess.run(["strip", "-o", content / name, TARGET / "debug" / name], check=True)
     usual = [HERE / "agent.py", TARGET / "test-images/busybox-docker.tar", REPOSITORY / "deploy"]
     subprocess.run(["cp", "-rH", *usual, *files, content], check=True)

@@ -1,7 +1,6 @@
 //! What a command or a shell session starts with before its request applies. Everything here blocks.
 
 use std::ffi::{CString, OsStr};
-use std::io;
 use std::path::{Path, PathBuf};
 
 use execd_bwrap::Root;
@@ -72,9 +71,7 @@ impl Defaults {
             let gid = gid.or(account.map(|account| account.gid)).unwrap_or(uid);
             user = Some(Credentials { uid, gid, groups: accounts.groups_of(uid, gid) });
         }
-        let view =
-            activity.sandbox().view().ok_or_else(|| io::Error::other("the sandbox has no filesystem"))?;
-        let env = env::load_in(&view.root, env, &envs_file);
+        let env = env::load_in(&activity.sandbox().view()?.root, env, &envs_file);
         Ok(Self { shell, env, directory: Some(session.start_directory()), user })
     }
 

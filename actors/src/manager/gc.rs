@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::periodic::PeriodicJob;
-use crate::session::{Cause, Session, Shared};
+use crate::session::{Cause, Shared};
 
 const TICK: Duration = Duration::from_millis(250);
 
@@ -17,10 +17,7 @@ impl PeriodicJob for Gc {
     }
 
     fn tick(&self) {
-        let now = Instant::now();
-        let registry = &self.0.registry;
-        let is_due = |session: &Session| session.summary().expires.is_some_and(|at| at <= now);
-        for session in registry.monitored().into_iter().chain(registry.expired(now)).filter(is_due) {
+        for session in self.0.registry.expired(Instant::now()) {
             // The session checks again: a run may be ahead of this message.
             session.end(Cause::Expired);
         }

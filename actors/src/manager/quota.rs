@@ -1,4 +1,4 @@
-//! Ends the sessions whose layers outgrow their cap. An idle session costs no scan, and one
+//! Ends the sessions whose layers outgrow their cap. An idle session costs nothing, and one
 //! that has ended is measured once more and then left alone.
 
 use std::collections::HashMap;
@@ -24,10 +24,11 @@ pub enum Message {
     Scanned(Uuid, ScanState),
 }
 
+/// A session that has been found idle has none.
 pub enum ScanState {
+    /// It is scanned unless nothing can have written since its last scan.
+    Unknown,
     Scanning,
-    /// Nothing can have written since the session's `activity` had this value.
-    Idle(u64),
     DueAt(Instant),
 }
 
@@ -40,7 +41,8 @@ impl Actor for Quota {
 
     async fn pre_start(&self, myself: ActorRef<Message>, (): ()) -> Result<Self::State, ActorProcessingErr> {
         myself.send_interval(TICK, || Message::Tick);
-        Ok(HashMap::new())
+        // After a panic, there are sessions already.
+        Ok(self.0.registry.monitored().iter().map(|session| (session.id(), ScanState::Unknown)).collect())
     }
 
     async fn handle(
@@ -54,26 +56,31 @@ impl Actor for Quota {
             return Ok(());
         }
         let registry = &self.0.registry;
-        states.retain(|id, _| registry.is_monitored(id));
-        for session in registry.monitored() {
+        for id in registry.take_changed() {
+            states.entry(id).or_insert(ScanState::Unknown);
+        }
+        states.retain(|id, state| {
+            let Some(session) = registry.get_monitored(id) else { return false };
             let meter = session.meter();
-            let summary = session.summary();
-            let is_due = match states.get(&session.id()).unwrap_or(&ScanState::Idle(0)) {
+            // Read first, so that an end that comes now is not taken as measured.
+            let has_ended = session.summary().status != Status::Active;
+            let is_due = match state {
                 ScanState::Scanning => false,
                 ScanState::DueAt(due) => *due <= Instant::now() || meter.estimate() > meter.max_bytes(),
-                ScanState::Idle(activity) if *activity != summary.activity && meter.has_layers() => true,
-                ScanState::Idle(_) => {
-                    if summary.status != Status::Active {
-                        registry.stop_monitoring(&session.id());
+                ScanState::Unknown if !meter.is_idle() && meter.has_layers() => true,
+                ScanState::Unknown => {
+                    if has_ended {
+                        registry.stop_monitoring(id);
                     }
-                    false
+                    return false;
                 }
             };
             if is_due {
-                states.insert(session.id(), ScanState::Scanning);
+                *state = ScanState::Scanning;
                 tokio::spawn(scan_and_report(session, myself.clone()));
             }
-        }
+            true
+        });
         self.0.stored_bytes.store(self.0.lower_bytes() + registry.stored_bytes(), Ordering::Relaxed);
         if let Some(store) = self.0.store().filter(|store| store.reserve.needs_filling()) {
             tokio::spawn(store.reserve.clone().fill());
@@ -102,7 +109,7 @@ async fn scan(session: &Session) -> Option<ScanState> {
     }
     Some(if is_idle {
         meter.note_idle(summary.activity);
-        ScanState::Idle(summary.activity)
+        ScanState::Unknown
     } else {
         ScanState::DueAt(began + began.elapsed() * SCAN_INTERVAL_FACTOR)
     })

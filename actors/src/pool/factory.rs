@@ -139,7 +139,11 @@ pub struct Factory {
 }
 
 impl Factory {
-    async fn sandbox(&self, config: &SandboxConfig) -> io::Result<(Sandbox, Option<RelaySockets>)> {
+    async fn sandbox(
+        &self,
+        config: &SandboxConfig,
+        epoch: u64,
+    ) -> io::Result<(Sandbox, Option<RelaySockets>)> {
         let (isolator, seccomp) = match config.container {
             true => (&self.container_isolator, &self.container_seccomp),
             false => (&self.isolator, &self.seccomp),
@@ -150,6 +154,7 @@ impl Factory {
             seccomp.clone(),
             self.cgroups.clone(),
             self.host.clone(),
+            epoch,
             self.store.get().map(|store| store.layer_store.clone()),
         )
         .await?;
@@ -184,7 +189,7 @@ impl Factory {
     }
 
     pub async fn warm(&self, key: &SandboxKey) -> io::Result<WarmSandbox> {
-        let (sandbox, relay) = self.sandbox(&key.sandbox_config).await?;
+        let (sandbox, relay) = self.sandbox(&key.sandbox_config, 0).await?;
         if key.sandbox_config.root == Root::Image {
             return Ok(WarmSandbox { started: Started::Bare(sandbox), relay });
         }
@@ -206,7 +211,7 @@ impl Factory {
             match warm {
                 Some(warm) => Ok(warm),
                 None => {
-                    let (sandbox, relay) = self.sandbox(&plan.key.sandbox_config).await?;
+                    let (sandbox, relay) = self.sandbox(&plan.key.sandbox_config, plan.layout.epoch).await?;
                     Ok(WarmSandbox { started: Started::Bare(sandbox), relay })
                 }
             }

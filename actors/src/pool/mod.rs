@@ -29,6 +29,7 @@ use execd_conf::{LiveSettings, Settings};
 use execd_sys::failpoint;
 use futures_util::FutureExt;
 use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
+use tokio::runtime::Handle;
 use tokio::task::spawn_blocking;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -73,8 +74,9 @@ pub enum Stage {
 
 pub enum Message {
     Claim(Arc<SessionPlan>, Stage, RpcReplyPort<Claimed>),
-    MadeWarm(SandboxKey, io::Result<Box<WarmSandbox>>),
-    MadeReady(Arc<SessionPlan>, io::Result<Box<ReadySandbox>>),
+    /// These two begin with the generation in which the refill began.
+    MadeWarm(u64, SandboxKey, io::Result<Box<WarmSandbox>>),
+    MadeReady(u64, Arc<SessionPlan>, io::Result<Box<ReadySandbox>>),
     /// Ends the ready sandboxes on images, which keep those in the store.
     ReleaseImages(RpcReplyPort<()>),
     Expire,
@@ -91,6 +93,8 @@ struct Bucket<K, T> {
     key: K,
     stock: VecDeque<T>,
     wanted: usize,
+    /// How many refills are under way for it.
+    refilling: usize,
     /// Whether it has ever held `pool_size`.
     was_full: bool,
     last_used: Instant,
@@ -124,6 +128,7 @@ impl<K: PartialEq + Clone, T> Buckets<K, T> {
                     key: key.clone(),
                     stock: VecDeque::new(),
                     wanted: size.min(first_wanted),
+                    refilling: 0,
                     was_full: false,
                     last_used: Instant::now(),
                 },
@@ -151,13 +156,18 @@ impl<K: PartialEq + Clone, T> Buckets<K, T> {
         }
     }
 
-    /// The key of the first bucket that holds less than it should.
-    fn first_understocked(&self) -> Option<K> {
-        self.0.iter().find(|bucket| bucket.stock.len() < bucket.wanted).map(|bucket| bucket.key.clone())
+    /// Counts a refill for the first bucket that will hold less than it should, and returns its key.
+    fn begin_refill(&mut self) -> Option<K> {
+        let bucket =
+            self.0.iter_mut().find(|bucket| bucket.stock.len() + bucket.refilling < bucket.wanted)?;
+        bucket.refilling += 1;
+        Some(bucket.key.clone())
     }
 
     fn deliver(&mut self, key: &K, made: io::Result<T>) {
         let Some(bucket) = self.0.iter_mut().find(|bucket| bucket.key == *key) else { return };
+        // The bucket may have been removed and made again meanwhile.
+        bucket.refilling = bucket.refilling.saturating_sub(1);
         match made {
             Ok(item) => bucket.stock.push_back(item),
             Err(error) => {
@@ -169,15 +179,6 @@ impl<K: PartialEq + Clone, T> Buckets<K, T> {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Refill {
-    Idle,
-    /// One at a time, so that refilling never takes more than one core.
-    Busy,
-    /// It began under earlier settings, so what it makes is thrown away.
-    Stale,
-}
-
 pub struct State {
     config: Config,
     /// The settings under which all the stock was built.
@@ -187,7 +188,10 @@ pub struct State {
     warm: Buckets<SandboxKey, Box<WarmSandbox>>,
     ready: Buckets<Arc<SessionPlan>, Box<ReadySandbox>>,
     ready_on_images: Buckets<Arc<SessionPlan>, Box<ReadySandbox>>,
-    refill: Refill,
+    /// How many refills are under way. They never take more than half of the cores.
+    refills: usize,
+    /// What a refill from an earlier generation makes is thrown away.
+    generation: u64,
     _reloads: AbortOnDropHandle<()>,
 }
 
@@ -202,14 +206,15 @@ impl State {
 
     fn release_images(&mut self) {
         self.ready_on_images.0.clear();
-        if self.refill == Refill::Busy {
-            self.refill = Refill::Stale;
-        }
+        self.generation += 1;
+        self.ready.0.iter_mut().for_each(|bucket| bucket.refilling = 0);
+        self.warm.0.iter_mut().for_each(|bucket| bucket.refilling = 0);
     }
 
     /// Whether what the refill made may be used.
-    fn end_refill(&mut self) -> bool {
-        std::mem::replace(&mut self.refill, Refill::Idle) == Refill::Busy
+    fn end_refill(&mut self, generation: u64) -> bool {
+        self.refills -= 1;
+        generation == self.generation
     }
 
     fn claim(&mut self, plan: &Arc<SessionPlan>, stage: Stage) -> Claimed {
@@ -247,15 +252,22 @@ impl State {
         warm.map_or(Claimed::Nothing, Claimed::WarmSandbox)
     }
 
-    fn refill(&mut self, pool: ActorRef<Message>, delay: Duration) {
+    fn refill(&mut self, pool: &ActorRef<Message>, delay: Duration) {
         self.ready_on_images.limit_total(self.settings.pool_size.saturating_mul(IMAGE_TOTAL));
-        let plan = self.ready.first_understocked().or_else(|| self.ready_on_images.first_understocked());
-        let key = self.warm.first_understocked();
-        let factory = self.config.factory.clone();
-        if self.refill != Refill::Idle || plan.is_none() && key.is_none() {
-            return;
+        let max_refills = Handle::current().metrics().num_workers().div_ceil(2);
+        while self.refills < max_refills && self.begin_refill(pool.clone(), delay) {
+            self.refills += 1;
         }
-        self.refill = Refill::Busy;
+    }
+
+    /// Returns false if every bucket has what it should.
+    fn begin_refill(&mut self, pool: ActorRef<Message>, delay: Duration) -> bool {
+        let plan = self.ready.begin_refill().or_else(|| self.ready_on_images.begin_refill());
+        let key = if plan.is_none() { self.warm.begin_refill() } else { None };
+        if plan.is_none() && key.is_none() {
+            return false;
+        }
+        let (factory, generation) = (self.config.factory.clone(), self.generation);
         tokio::spawn(async move {
             if !delay.is_zero() {
                 tokio::time::sleep(delay).await;
@@ -269,16 +281,17 @@ impl State {
                     Ok(ready)
                 };
                 let made = catch_panic(build).await;
-                let _ = pool.cast(Message::MadeReady(plan, made));
+                let _ = pool.cast(Message::MadeReady(generation, plan, made));
             } else if let Some(key) = key {
                 let made = catch_panic(factory.warm(&key)).await;
-                let _ = pool.cast(Message::MadeWarm(key, made));
+                let _ = pool.cast(Message::MadeWarm(generation, key, made));
             }
         });
+        true
     }
 }
 
-/// The pool starts no refill until it has heard how the last one ended, so a panic must become an error.
+/// A refill counts as under way until the pool has heard how it ended, so a panic must become an error.
 async fn catch_panic<T>(make: impl Future<Output = io::Result<T>>) -> io::Result<Box<T>> {
     let make = async {
         failpoint::hit("refill");
@@ -315,11 +328,12 @@ impl Actor for Pool {
             warm: Buckets(Vec::new()),
             ready: Buckets(Vec::new()),
             ready_on_images: Buckets(Vec::new()),
-            refill: Refill::Idle,
+            refills: 0,
+            generation: 0,
             _reloads: AbortOnDropHandle::new(reloads),
         };
         state.clear_buckets();
-        state.refill(myself, Duration::ZERO);
+        state.refill(&myself, Duration::ZERO);
         Ok(state)
     }
 
@@ -344,13 +358,13 @@ impl Actor for Pool {
                 let _ = reply.send(claimed);
                 delay = REFILL_DELAY;
             }
-            Message::MadeWarm(key, made) => {
-                if state.end_refill() {
+            Message::MadeWarm(generation, key, made) => {
+                if state.end_refill(generation) {
                     state.warm.deliver(&key, made);
                 }
             }
-            Message::MadeReady(plan, made) => {
-                if state.end_refill() {
+            Message::MadeReady(generation, plan, made) => {
+                if state.end_refill(generation) {
                     let plans = if plan.uses_store() { &mut state.ready_on_images } else { &mut state.ready };
                     plans.deliver(&plan, made);
                 }
@@ -366,7 +380,7 @@ impl Actor for Pool {
                 state.warm.expire(state.settings.pool_size, Some(&state.default_key));
             }
         }
-        state.refill(myself, delay);
+        state.refill(&myself, delay);
         Ok(())
     }
 }

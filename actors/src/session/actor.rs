@@ -280,7 +280,11 @@ impl State {
             Status::Active => (!idle_timeout.is_zero()).then(|| self.clock + idle_timeout),
             _ => Some(self.clock),
         };
-        self.published.send_replace(self.summary.clone());
+        let previous = self.published.send_replace(self.summary.clone());
+        self.shared.registry.note_expiry(self.summary.expires);
+        if previous.activity != self.summary.activity {
+            self.shared.registry.note_change(self.id);
+        }
     }
 
     fn note_activity(&mut self) {

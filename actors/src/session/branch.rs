@@ -9,8 +9,9 @@ use execd_budget::{Exceeded, SHELL_STATE};
 use execd_bwrap::Sandbox;
 use execd_layers::{Layer, LayerSnapshot, MountContext, SnapshotSpace};
 use execd_shell::SavedState;
-use futures_util::future::OptionFuture;
-use tokio::task::{block_in_place, yield_now};
+use futures_util::future::BoxFuture;
+use tokio::runtime::Handle;
+use tokio::task::block_in_place;
 use tokio::time::timeout;
 use uuid::Uuid;
 
@@ -35,6 +36,24 @@ pub(crate) enum Purpose {
     Fork,
     /// It outlasts the session, so its copies count against the daemon's total, not the session's cap.
     Snapshot,
+}
+
+/// Work that must not delay a reply. The task that sends the reply drops this, and the runtime then starts the
+/// work on the same thread, after that task's turn. If the client has left, it starts all the same.
+struct SpawnOnDrop(Option<BoxFuture<'static, ()>>);
+
+impl SpawnOnDrop {
+    fn new(work: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(Some(Box::pin(work)))
+    }
+}
+
+impl Drop for SpawnOnDrop {
+    fn drop(&mut self) {
+        if let (Some(work), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
+            runtime.spawn(work);
+        }
+    }
 }
 
 impl Session {
@@ -129,12 +148,12 @@ impl Session {
     ) -> Result<Option<LayerSnapshot>, Error> {
         let layer = admission.layer(index)?;
         let store = self.store()?;
-        let view = sandbox.view();
+        let view = sandbox.view()?;
         let host = &self.0.shared.host;
         let meter = self.meter();
         let rotate_upper = move || {
             let context = MountContext {
-                merged: view.as_ref().map(|view| view.mounts[index].as_fd()),
+                merged: Some(view.mounts[index].as_fd()),
                 protected: &host.protected(&layer.origin.workspace),
                 // Forks share these bytes, and a rename can be repeated, so they count.
                 on_growth: &|_| {},
@@ -198,10 +217,9 @@ impl Session {
                 Ok(layer.roll_back(layer_snapshot, &store.layer_store)?)
             };
             let swaps = session.swap_on_disk(&admission, session.overlays(None)?, swap_one)?;
-            session.mount(&mut admission, swaps, true).await?;
-            tokio::spawn(async move {
-                // Lets the reply go out first.
-                yield_now().await;
+            let old_layers = session.mount(&mut admission, swaps, true).await?;
+            let rest = SpawnOnDrop::new(async move {
+                drop(old_layers);
                 let is_lazy = admission.mounts.plan.as_ref().is_some_and(|plan| plan.lazy_shell);
                 let lease = admission.lease.as_mut().expect("preemptive work has the shell");
                 lease.replace(None, saved_state);
@@ -210,10 +228,14 @@ impl Session {
                     let _ = lease.ready_shell().await;
                 }
             });
-            OptionFuture::from(reserve.map(DiskReserve::refill)).await;
-            Ok(())
+            let Some(reserve) = reserve else { return Ok(Some(rest)) };
+            // The reserve needs the room that the old layers take.
+            drop(rest);
+            reserve.refill().await;
+            Ok(None)
         })
         .await
+        .map(drop)
     }
 
     /// Stops the session's runs and transfers, and waits until nothing else is admitted.

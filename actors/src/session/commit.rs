@@ -156,7 +156,7 @@ impl Session {
             began: self.manifest().began,
             has_writers: meter.has_writers().await,
         };
-        let view = sandbox.and_then(|sandbox| sandbox.view());
+        let view = sandbox.map(|sandbox| sandbox.view()).transpose()?;
         let is_container = self.spec().profile == Profile::Container;
         spawn_blocking(move || {
             let protected: Vec<_> =

@@ -26,7 +26,7 @@ impl Session {
     /// Waits for admission beside runs and diffs. It lasts until the target is dropped.
     pub async fn files(&self) -> Result<FsTarget, Error> {
         let admission = self.share().await?;
-        let view = admission.sandbox.as_ref().and_then(|sandbox| sandbox.view());
+        let view = admission.sandbox.as_ref().map(|sandbox| sandbox.view()).transpose()?;
         let (Some(view), Some(plan)) = (view, admission.mounts.plan.clone()) else {
             return Err(self.has_ended());
         };

@@ -142,10 +142,11 @@ impl Meter {
 
     /// This reads the counters of a tmpfs, so it cannot block.
     pub fn memory_used(&self) -> u64 {
-        let sandbox = self.mounts().sandbox.upgrade().filter(|sandbox| sandbox.discarded_layers().is_none());
-        let Some(view) = sandbox.and_then(|sandbox| sandbox.view()) else {
-            return 0;
-        };
+        let mounts = self.mounts();
+        let has_memory = mounts.overlays().any(|(_, layer)| layer.directory().is_none());
+        let sandbox =
+            mounts.sandbox.upgrade().filter(|sandbox| has_memory && sandbox.discarded_layers().is_none());
+        let Some(Ok(view)) = sandbox.map(|sandbox| sandbox.view()) else { return 0 };
         view.memory.values().flat_map(fstatvfs).map(used).sum()
     }
 

@@ -102,13 +102,14 @@ impl Session {
         })
     }
 
-    /// Mounts the new layers and throws the old upper layers away. With `kill`, every process ends first.
+    /// Mounts the new layers. With `kill`, every process ends first. Dropping the result throws the old
+    /// upper layers away.
     pub(super) async fn mount(
         &self,
         admission: &mut Admission,
         swaps: LayerSwaps,
         kill: bool,
-    ) -> Result<(), Error> {
+    ) -> Result<LayerSwaps, Error> {
         let shell = admission.shell().map(|shell| shell.pid());
         if let (Some(sandbox), Some(plan)) = (admission.sandbox.clone(), &admission.mounts.plan) {
             let new_mounts = swaps.iter().map(|(index, swap)| (*index, plan.mount(*index, &swap.new)));
@@ -122,7 +123,7 @@ impl Session {
             discarded_uppers: admission.mounts.discarded_uppers + 1,
             ..admission.mounts.with(&swaps)
         };
-        self.set_mounts(admission, mounts, None).await
+        self.set_mounts(admission, mounts, None).await.map(|()| swaps)
     }
 
     /// Ends the session, unless the remount that failed is known to have changed nothing. Call it

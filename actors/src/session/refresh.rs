@@ -121,7 +121,7 @@ fn locate_cwd(sandbox: &Sandbox, mounts: &SessionMounts, pid: i32) -> Cwd {
     // The kernel answers this from memory, so it does not block.
     let link =
         |view: Arc<View>| rustix::fs::readlinkat(&view.root, format!("proc/{pid}/cwd"), Vec::new()).ok();
-    let Some(link) = sandbox.view().and_then(link) else { return Cwd::Cached };
+    let Some(link) = sandbox.view().ok().and_then(link) else { return Cwd::Cached };
     let directory = Path::new(OsStr::from_bytes(link.as_bytes()));
     // A shell whose directory is missing waits in the placeholder, and must look for it again.
     if directory.ends_with(execd_shell::PLACEHOLDER) {

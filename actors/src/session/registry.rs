@@ -1,4 +1,4 @@
-//! All isolated sessions, indexed so that periodic work does not grow with the number that have ended.
+//! All isolated sessions, indexed so that periodic work does not grow with the number that are idle or have ended.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use dashmap::DashSet;
 use execd_budget::Reservation;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use uuid::Uuid;
 
 use super::{Session, Status};
@@ -18,6 +19,10 @@ pub struct SessionRegistry {
     sessions: Registry<Session>,
     /// The active sessions, and ended ones until their layers have been measured.
     monitored: Registry<Session>,
+    /// The monitored sessions whose activity has grown since the quota actor last asked.
+    changed: DashSet<Uuid>,
+    /// No active session expires before this. It is `None` if none will.
+    earliest_expiry: RwLock<Option<Instant>>,
     retained: Mutex<Retained>,
     stored_bytes: Arc<AtomicU64>,
 }
@@ -42,8 +47,10 @@ impl SessionRegistry {
         session.meter().add_to(self.stored_bytes.clone());
         self.monitored.insert(id, session.clone(), None);
         self.sessions.insert(id, session.clone(), None);
-        // A session that was found on disk, or that died while it started, is retained from the outset.
         let summary = session.summary();
+        self.note_change(id);
+        self.note_expiry(summary.expires);
+        // A session that was found on disk, or that died while it started, is retained from the outset.
         if summary.status != Status::Active {
             self.retain(id, summary.expires.unwrap_or_else(Instant::now));
         }
@@ -85,8 +92,34 @@ impl SessionRegistry {
         self.monitored.list()
     }
 
-    pub fn is_monitored(&self, id: &Uuid) -> bool {
-        self.monitored.contains(id)
+    pub fn get_monitored(&self, id: &Uuid) -> Option<Session> {
+        self.monitored.get(id)
+    }
+
+    /// Call it after publishing a summary whose `activity` has grown.
+    pub fn note_change(&self, id: Uuid) {
+        self.changed.insert(id);
+    }
+
+    pub fn take_changed(&self) -> Vec<Uuid> {
+        let mut ids = Vec::new();
+        self.changed.retain(|id| {
+            ids.push(*id);
+            false
+        });
+        ids
+    }
+
+    /// Call it after publishing a summary with this `expires`.
+    pub fn note_expiry(&self, expires: Option<Instant>) {
+        let is_earliest =
+            |earliest: Option<Instant>| expires.is_some_and(|at| earliest.is_none_or(|other| at < other));
+        if is_earliest(*self.earliest_expiry.read()) {
+            let mut earliest = self.earliest_expiry.write();
+            if is_earliest(*earliest) {
+                *earliest = expires;
+            }
+        }
     }
 
     /// For an ended session whose layers have been measured.
@@ -94,10 +127,19 @@ impl SessionRegistry {
         self.monitored.remove(id);
     }
 
-    /// The ended sessions whose retention is over.
+    /// The sessions that have been idle for too long, and the ended ones whose retention is over.
     pub fn expired(&self, now: Instant) -> Vec<Session> {
+        let may_be_idle = self.earliest_expiry.write().take_if(|at| *at <= now).is_some();
+        let mut expired = if may_be_idle { self.monitored() } else { Vec::new() };
+        expired.retain(|session| {
+            let expires = session.summary().expires;
+            self.note_expiry(expires);
+            expires.is_some_and(|at| at <= now)
+        });
         let retained = self.retained.lock();
-        retained.by_expiry.range(..=(now, Uuid::max())).filter_map(|(_, id)| self.sessions.get(id)).collect()
+        let over = retained.by_expiry.range(..=(now, Uuid::max()));
+        expired.extend(over.filter_map(|(_, id)| self.sessions.get(id)));
+        expired
     }
 
     /// The size of all sessions' upper layers on disk, as last measured.

@@ -39,8 +39,7 @@ impl ActivityGuard {
 
     /// The users and groups in the sandbox's `/etc`, as they are now. This blocks.
     pub fn accounts(&self) -> io::Result<Accounts> {
-        let view = self.sandbox().view().ok_or_else(|| io::Error::other("the sandbox has no filesystem"))?;
-        Accounts::read_in(&view.root)
+        Accounts::read_in(&self.sandbox().view()?.root)
     }
 
     pub(crate) fn launcher(&self) -> &Launcher {

@@ -68,7 +68,7 @@ pub fn pin(group: &Arc<Group>, init: u32, millicpus: u32) -> io::Result<()> {
     sched_setaffinity(Some(init), &mask(&processors))?;
     pinned.sandboxes.push(Arc::new(PinnedSandbox {
         group: Arc::downgrade(group),
-        files: Group { dirs: group.dirs.clone(), held: Vec::new(), ids: Arc::default() },
+        files: Group { dirs: group.dirs.clone(), held: Vec::new(), locks: Vec::new(), ids: Arc::default() },
         init,
         processors: Mutex::new(processors),
         sample: Mutex::new((Instant::now(), 0)),
@@ -99,15 +99,16 @@ fn balance() {
         // The kernel gives no event when a processor becomes crowded.
         std::thread::sleep(pause);
         let began = Instant::now();
+        let is_crowded = may_be_crowded();
         let sandboxes = {
             let mut pinned = PINNED.lock();
             pinned.is_balancing = pinned.live().len() > 1;
             if !pinned.is_balancing {
                 return;
             }
-            pinned.sandboxes.clone()
+            is_crowded.then(|| pinned.sandboxes.clone())
         };
-        if may_be_crowded() {
+        if let Some(sandboxes) = sandboxes {
             let uses =
                 sandboxes.iter().map(|sandbox| (sandbox.processors.lock().clone(), sandbox.cpus_used()));
             for (index, processors) in spread(uses.collect(), &available().unwrap_or_default()) {

@@ -119,14 +119,16 @@ impl Cgroups {
         let name = format!("{}-{}", self.prefix, self.serials.fetch_add(1, Ordering::Relaxed));
         let dir = |parent: &CgroupDir| CgroupDir { path: parent.path.join(&name), unified: parent.unified };
         let dirs = self.parents.each_ref().map(|parent| parent.as_ref().ok().map(dir));
-        let mut group = Group { dirs: dirs.clone(), held: Vec::new(), ids: self.ids.clone() };
+        let mut group =
+            Group { dirs: dirs.clone(), held: Vec::new(), locks: Vec::new(), ids: self.ids.clone() };
         for dir in dirs.into_iter().flatten().chain(self.freezer_parent.as_ref().map(dir)) {
             if !group.held.iter().any(|(held, ..)| held.path == dir.path) {
                 let directory =
                     make_locked(&dir.path).context(format_args!("create the cgroup {:?}", dir.path))?;
                 let id = directory.metadata()?.ino();
                 self.ids.lock().extend(dir.unified.then_some(id));
-                group.held.push((dir, directory, id));
+                group.held.push((dir, id));
+                group.locks.push(directory.into());
             }
         }
         group.limit(limits)?;
@@ -175,8 +177,9 @@ fn is_swap_on() -> bool {
 /// One sandbox's groups. Dropping it removes them, so its processes must be gone by then.
 pub struct Group {
     dirs: [Option<CgroupDir>; 4],
-    /// Each distinct directory, locked, and its inode.
-    held: Vec<(CgroupDir, File, u64)>,
+    /// Each distinct directory, and its inode.
+    held: Vec<(CgroupDir, u64)>,
+    locks: Vec<OwnedFd>,
     ids: Arc<Mutex<HashSet<u64>>>,
 }
 
@@ -238,6 +241,11 @@ impl Group {
         self.held.iter().map(|(dir, ..)| dir.path.clone()).collect()
     }
 
+    /// The directories, open and locked. Whoever takes them must keep them while the groups are in use.
+    pub(crate) fn take_locks(&mut self) -> Vec<OwnedFd> {
+        std::mem::take(&mut self.locks)
+    }
+
     /// A process with one thread joins by writing "0" to each of these.
     pub(crate) fn procs_files(&self) -> io::Result<Vec<OwnedFd>> {
         // Moving only the calling thread spares v1 a lock that takes milliseconds.
@@ -292,11 +300,14 @@ impl Group {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        for (dir, _, id) in &self.held {
+        for (dir, id) in &self.held {
             if dir.unified {
                 self.ids.lock().remove(id);
             }
-            if let Err(error) = fs::remove_dir(&dir.path) {
+            // Once it is unlocked, a daemon that is just starting may remove it first.
+            if let Err(error) = fs::remove_dir(&dir.path)
+                && error.kind() != io::ErrorKind::NotFound
+            {
                 tracing::warn!(%error, path = ?dir.path, "a cgroup stays until the next start");
             }
         }
@@ -314,6 +325,7 @@ mod tests {
         let group = |unified| Group {
             dirs: [Some(CgroupDir { path: directory.path().into(), unified }), None, None, None],
             held: Vec::new(),
+            locks: Vec::new(),
             ids: Arc::default(),
         };
         group(true).limit_swap(1 << 26, || false).unwrap();

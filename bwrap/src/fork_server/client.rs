@@ -1,4 +1,4 @@
-//! The daemon's handle on its fork server, which it starts, and replaces when it is stale or dead.
+//! The daemon's handle on its fork servers, which it starts, and replaces when they are stale or dead.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -6,13 +6,15 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::process::Child;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use execd_sys::IoContext;
 use execd_sys::frames::{Incoming, Outgoing};
 use execd_sys::process::host::Claim;
 use execd_sys::process::{SubordinateIds, subcommand};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::runtime::Handle;
 
 use super::launch::{Launch, SandboxProcess};
 use super::server::{COMMAND, CONTAINERS, ForkReply, ForkRequest, IN_USER_NAMESPACE};
@@ -20,16 +22,29 @@ use super::server::{COMMAND, CONTAINERS, ForkReply, ForkRequest, IN_USER_NAMESPA
 /// A fork takes well under a millisecond. A server that takes this long has been stopped.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
+/// A server does about a twentieth of the work of a session, so one keeps up with this many cores.
+const CORES_PER_SERVER: usize = 8;
+
 pub struct ForkServer {
     is_for_containers: bool,
-    running: Mutex<Option<Running>>,
+    /// Each starts when all before it are busy.
+    servers: Vec<Mutex<Option<Running>>>,
+    /// Spreads the launches that find every server busy.
+    waiters: AtomicUsize,
+}
+
+impl Default for ForkServer {
+    fn default() -> Self {
+        let cores = Handle::try_current().map_or(1, |runtime| runtime.metrics().num_workers());
+        let servers = (0..cores.div_ceil(CORES_PER_SERVER)).map(|_| Mutex::default()).collect();
+        Self { is_for_containers: false, servers, waiters: AtomicUsize::new(0) }
+    }
 }
 
 struct Running {
     child: Child,
     socket: UnixStream,
-    /// The epoch of the host's mounts that its template shows.
+    /// Its template shows the host's mounts as of this epoch or later.
     epoch: u64,
     _claim: Claim,
 }
@@ -57,9 +72,15 @@ impl ForkServer {
         Self { is_for_containers: true, ..Self::default() }
     }
 
+    fn free_server(&self) -> MutexGuard<'_, Option<Running>> {
+        self.servers.iter().find_map(Mutex::try_lock).unwrap_or_else(|| {
+            self.servers[self.waiters.fetch_add(1, Ordering::Relaxed) % self.servers.len()].lock()
+        })
+    }
+
     /// This blocks.
     pub fn launch(&self, request: &ForkRequest, program: Option<&File>, epoch: u64) -> io::Result<Launch> {
-        let mut running = self.running.lock();
+        let mut running = self.free_server();
         running.take_if(|server| server.epoch < epoch);
         let mut attempt = || {
             // This comes first, so that a lack of fds is not taken for a dead server.
@@ -110,8 +131,13 @@ impl Running {
         Outgoing::new(0, request, sent)?.send(&self.socket)?;
         while incoming.fill(&self.socket)? {
             if let Some((_, answer, _)) = incoming.next_frame::<ForkReply>()? {
-                let launch =
-                    |pid| Launch { socket, errors, process: SandboxProcess::new(pid, claim.on(pid)) };
+                let launch = |pid| Launch {
+                    socket,
+                    errors,
+                    process: SandboxProcess::new(pid, claim.on(pid)),
+                    is_init: matches!(request, ForkRequest::Init { .. }),
+                    epoch: self.epoch,
+                };
                 return Ok(answer.map_err(io::Error::from).map(launch));
             }
         }

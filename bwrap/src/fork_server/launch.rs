@@ -20,6 +20,10 @@ pub struct Launch {
     /// The child's standard error, which explains a failed start.
     pub(crate) errors: OwnedFd,
     pub(crate) process: SandboxProcess,
+    /// Whether that process is init itself.
+    pub(crate) is_init: bool,
+    /// It sees the host's mounts as of this epoch or later.
+    pub(crate) epoch: u64,
 }
 
 /// A child of the daemon that lasts as long as any process of the sandbox. Dropping it unreaped
@@ -29,6 +33,10 @@ pub struct SandboxProcess(Option<(Pid, Claim)>);
 impl SandboxProcess {
     pub(super) fn new(pid: i32, claim: Claim) -> Self {
         Self(Pid::from_raw(pid).map(|pid| (pid, claim)))
+    }
+
+    pub fn pid(&self) -> Option<Pid> {
+        self.0.as_ref().map(|(pid, _)| *pid)
     }
 
     pub async fn wait(mut self) {

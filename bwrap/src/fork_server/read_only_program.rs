@@ -1,13 +1,13 @@
-//! This program, as a file through which it cannot be changed.
+//! The program of the fork server and of init, as a file through which it cannot be changed.
 //!
 //! A workload decides what init runs for it, for instance with a script that begins with
 //! `#!/proc/self/exe`. That process's `/proc/PID/exe` then names the file that init was started from,
 //! and root could change its mode, its owner or its capabilities.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use execd_sys::IoContext;
@@ -15,14 +15,30 @@ use execd_sys::fd::fd_path;
 use nix::sched::{CloneFlags, unshare};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 
-use crate::init::mounting::{bind, open_exact};
+use crate::init::mounting::{bind, open_exact, set_read_only, tmpfs};
 
 const RUNNING: &str = "/proc/self/exe";
 
-/// This moves the process into a new mount namespace.
-pub fn open() -> io::Result<OwnedFd> {
+/// Moves the process into a new mount namespace, in which the other functions may mount.
+pub fn prepare() -> io::Result<()> {
     open_exact(Path::new("/")).context("use openat2 (Linux 5.12 is needed)")?;
-    unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")?;
+    unshare(CloneFlags::CLONE_NEWNS).context("create a mount namespace")
+}
+
+/// A file with these bytes, alone on its filesystem.
+pub fn from_bytes(program: &[u8]) -> io::Result<OwnedFd> {
+    let memory = tmpfs("755", 0)?;
+    let path = fd_path(&memory).join("execd-init");
+    let mut file = File::create_new(&path)?;
+    file.write_all(program)?;
+    file.set_permissions(fs::Permissions::from_mode(0o555))?;
+    drop(file);
+    set_read_only(&memory, false)?;
+    Ok(File::open(path)?.into())
+}
+
+/// The program that this process runs.
+pub fn running() -> io::Result<OwnedFd> {
     let identity = |path: &Path| fs::metadata(path).map(|meta| (meta.dev(), meta.ino())).ok();
     let running = Path::new(RUNNING);
     match fs::read_link(running).and_then(|path| bind(&path, false, false)) {

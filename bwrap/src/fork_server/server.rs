@@ -1,4 +1,4 @@
-//! The fork server: this same binary under a hidden command, with one thread and no environment.
+//! The fork server: `execd-init`, or else the daemon's own program under a hidden command, with one thread and no environment.
 //!
 //! It is small, so forking it is cheap. Its children become the daemon's own, so they are not
 //! disturbed when it is replaced. It exits when the daemon closes its socket.
@@ -20,7 +20,7 @@ use nix::sched::{CloneFlags, unshare};
 use rustix::io::fcntl_dupfd_cloexec;
 use serde::{Deserialize, Serialize};
 
-use super::{read_only_program, template};
+use super::{read_only_program, small_program, template};
 use crate::init::{self, InitContext};
 
 pub const COMMAND: &str = "--sandbox-server";
@@ -76,7 +76,7 @@ pub fn serve(arguments: &[OsString]) -> io::Result<()> {
     Ok(())
 }
 
-/// Starts this program again from a read-only mount, and in a user namespace if it may not mount.
+/// Starts the server again from a read-only mount, and in a user namespace if it may not mount.
 /// Without the exec, the children's memory would belong to the outer namespace, and they could not
 /// write their own id maps.
 fn restart(arguments: &[OsString]) -> io::Result<Infallible> {
@@ -84,10 +84,15 @@ fn restart(arguments: &[OsString]) -> io::Result<Infallible> {
     if needs_namespace {
         enter_user_namespace()?;
     }
-    let program = read_only_program::open()?;
-    let mut command = Command::new(fd_path(&program));
-    command.arg0("execd").args([COMMAND, RESTARTED]).args(arguments);
-    Err(command.args(needs_namespace.then_some(IN_USER_NAMESPACE)).exec()).context("restart the fork server")
+    read_only_program::prepare()?;
+    let exec = |program: OwnedFd| {
+        let mut command = Command::new(fd_path(&program));
+        command.arg0("execd").args([COMMAND, RESTARTED]).args(arguments);
+        command.args(needs_namespace.then_some(IN_USER_NAMESPACE)).exec()
+    };
+    // A security module may refuse to run the copy.
+    let _ = small_program::find().map(|program| read_only_program::from_bytes(&program).map(exec));
+    Err(exec(read_only_program::running()?)).context("restart the fork server")
 }
 
 fn enter_user_namespace() -> io::Result<()> {

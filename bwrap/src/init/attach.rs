@@ -6,7 +6,7 @@ mod image_paths;
 use std::cmp::Reverse;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use execd_layers::{Layers, Upper};
@@ -40,6 +40,8 @@ pub struct Mounts<'a> {
     /// In the order of the `MountPlan`.
     attached: Vec<Attached>,
     implied: Vec<Attached>,
+    /// `/` as it was last described to the daemon.
+    described_root: Option<OwnedFd>,
     /// The home's overlay and its path. It is kept because closing its tmpfs would wait for an RCU grace period.
     home: Option<(PathBuf, Attached)>,
     /// The workload's user, and the mounts that give it an account.
@@ -68,6 +70,7 @@ impl<'a> Mounts<'a> {
             own_namespace: File::open("/proc/self/ns/mnt")?,
             attached: Vec::new(),
             implied: Vec::new(),
+            described_root: None,
             home: None,
             account: None,
             id_maps: Vec::new(),
@@ -220,6 +223,7 @@ impl<'a> Mounts<'a> {
         is_rollback: bool,
         successor: impl FnOnce(&Self, Attached) -> Attached,
     ) {
+        self.described_root = None;
         if self.is_image(index) {
             return self.replace_image(index, is_rollback, successor);
         }
@@ -243,17 +247,16 @@ impl<'a> Mounts<'a> {
     }
 
     /// The reply to a request that may have changed the mounts.
-    pub fn describe(&self, changed: bool) -> io::Result<(Reply, Vec<OwnedFd>)> {
+    pub fn describe(&mut self, changed: bool) -> io::Result<(Reply, Vec<OwnedFd>)> {
         let in_memory =
             (0..self.attached.len()).filter(|index| self.attached[*index].memory.is_some()).collect();
         let mounts = self.attached.iter().map(|attached| &attached.mount);
-        let handles =
-            mounts.chain(self.attached.iter().flat_map(|attached| &attached.memory)).map(OwnedFd::try_clone);
-        let root = open_exact(Path::new("/")).map_err(Into::into);
-        Ok((
-            Reply::Mounted { in_memory, changed },
-            std::iter::once(root).chain(handles).collect::<io::Result<_>>()?,
-        ))
+        let memory = self.attached.iter().flat_map(|attached| &attached.memory);
+        let root = &*self.described_root.insert(open_exact(Path::new("/"))?);
+        let handles: Vec<_> = std::iter::once(root).chain(mounts).chain(memory).collect();
+        let numbers = handles.iter().map(|handle| handle.as_raw_fd()).collect();
+        let copies = handles.into_iter().map(OwnedFd::try_clone).collect::<io::Result<_>>()?;
+        Ok((Reply::Mounted { in_memory, changed, numbers }, copies))
     }
 
     pub fn refresh(&self) -> io::Result<()> {

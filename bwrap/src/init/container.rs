@@ -32,20 +32,13 @@ const MASKED: [&str; 12] = [
     "/sys/firmware",
 ];
 
-/// This comes after `/proc` is mounted, and before anything is mounted in `/dev`.
-pub fn mount_kernel_files() -> io::Result<()> {
-    mount_masked_sys()?;
-    mask_under("/proc")?;
-    mount_dev().context("mount /dev")
-}
-
-/// A private network needs this in every profile. The masks make up for any that the host's `/sys` had.
+/// The masks make up for any that the host's `/sys` had.
 pub fn mount_masked_sys() -> io::Result<()> {
     mount_sys().context("mount /sys")?;
     mask_under("/sys")
 }
 
-fn mask_under(directory: &str) -> io::Result<()> {
+pub fn mask_under(directory: &str) -> io::Result<()> {
     for path in MASKED.into_iter().filter(|path| path.starts_with(directory)) {
         let cover = mask(Path::new(path)).context(format_args!("hide {path}"))?;
         cover.iter().try_for_each(|cover| set_read_only(cover, false))?;
@@ -75,8 +68,8 @@ fn mount_sys() -> io::Result<()> {
     cgroups.iter().try_for_each(|cgroups| place(cgroups, path))
 }
 
-/// Root may add to a container's `/dev`, as a syslog daemon does.
-fn mount_dev() -> io::Result<()> {
+/// Root may add to a container's `/dev`, as a syslog daemon does. This comes before any mount in it.
+pub fn mount_dev() -> io::Result<()> {
     let (devices, binds) = make_devices()?;
     unmount("/dev", UnmountFlags::DETACH)?;
     place(&devices, Path::new("/dev"))?;

@@ -1,4 +1,4 @@
-//! PID 1 of a sandbox: this same binary, forked from the fork server or started under a hidden command.
+//! PID 1 of a sandbox: the fork server's program, forked from it or started under a hidden command.
 //!
 //! Init has one thread. It finishes the sandbox's filesystem, starts the workload's processes with
 //! their privileges dropped, reaps them and stops them. It exits when the daemon closes its socket,
@@ -27,11 +27,11 @@ mod workload;
 
 use std::collections::HashMap;
 use std::io::{self, Stdin};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use execd_sys::frames::{Incoming, Outgoing};
-use execd_sys::process::raw::detach;
+use execd_sys::process::raw::{detach, release_freed_memory};
 use execd_sys::process::{Exit, ProcessSpec, SpawnError, Spawned, Stop, signal_group, table};
 use execd_sys::{Failure, IoContext};
 use nix::sys::signal::{SigSet, Signal};
@@ -106,6 +106,8 @@ struct Init<'a> {
     stops: Vec<(u64, Stop)>,
     freezer: Option<Freezer>,
     pause: Option<Pause>,
+    /// Kept open for the daemon, which has many sandboxes and one limit on fds.
+    _held: Vec<OwnedFd>,
 }
 
 impl<'a> Init<'a> {
@@ -116,27 +118,38 @@ impl<'a> Init<'a> {
         setup: Setup,
         mut procs_files: Vec<OwnedFd>,
     ) -> io::Result<Self> {
+        let mut held = procs_files.split_off(procs_files.len().saturating_sub(setup.cgroups.len()));
         let freezer = if setup.has_freezer { Freezer::take_from(&mut procs_files) } else { None };
         let proc = fixtures::mount_proc()?;
         let shows_own_cgroups = own_cgroups::show(&setup.cgroups)?;
         let workload = Workload::new(&setup, context, &proc, procs_files, shows_own_cgroups)?;
+        // A private network needs its own `/sys` in every profile.
+        if setup.config.container || !setup.config.share_net {
+            container::mount_masked_sys()?;
+        }
         if setup.config.container {
-            // Whatever uid it starts with, the workload may become root.
-            proc_covers::install(&proc, 0)?;
-            container::mount_kernel_files()?;
-        } else {
-            proc_covers::install(&proc, workload.owner().0)?;
-            if !setup.config.share_net {
-                container::mount_masked_sys()?;
-            }
+            container::mount_dev().context("mount /dev")?;
         }
         let mut mounts = Mounts::new(context, &setup)?;
         let fixtures = fixtures::install(&mut mounts, &setup, workload.owner())?;
+        // Last, since leaving the host's files copies each mount in `/proc`.
+        if setup.config.container {
+            // Whatever uid it starts with, the workload may become root.
+            proc_covers::install(0)?;
+            container::mask_under("/proc")?;
+        } else {
+            proc_covers::install(workload.owner().0)?;
+        }
         let pidfd =
             pidfd_open(getpid(), PidfdFlags::empty()).context("open a pidfd (Linux 5.12 is needed)")?;
         let exits = SigSet::from(Signal::SIGCHLD);
         exits.thread_block()?;
         let exits = SignalFd::with_flags(&exits, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        let spools = [fixtures.inbound, fixtures.outbound];
+        let mut fds = vec![pidfd, spools[0].try_clone()?, spools[1].try_clone()?];
+        let prepared =
+            Reply::Prepared { home: fixtures.home, spools: spools.each_ref().map(AsRawFd::as_raw_fd) };
+        held.extend(spools);
         let init = Self {
             socket,
             exits,
@@ -147,12 +160,13 @@ impl<'a> Init<'a> {
             stops: Vec::new(),
             freezer,
             pause: None,
+            _held: held,
         };
-        let mut fds = vec![pidfd, fixtures.inbound, fixtures.outbound];
-        if !setup.config.share_net {
+        // The relay's sockets pin the namespace of a network that has a name server.
+        if !setup.config.share_net && setup.config.name_server.is_none() {
             fds.push(std::fs::File::open("/proc/self/ns/net")?.into());
         }
-        init.reply(id, &Reply::Home(fixtures.home), fds)?;
+        init.reply(id, &prepared, fds)?;
         Ok(init)
     }
 
@@ -204,6 +218,7 @@ impl<'a> Init<'a> {
                 self.is_half_attached = true;
                 self.mounts.attach(plan)?;
                 self.is_half_attached = false;
+                release_freed_memory();
                 return self.mounts.describe(true).map(Some);
             }
             Request::Swap { mounts, kill, shell } => {
@@ -279,8 +294,9 @@ impl<'a> Init<'a> {
     }
 
     /// The daemon must hear of a change even without the fds, for which it then asks again.
-    fn describe_change(&self, changed: bool) -> (Reply, Vec<OwnedFd>) {
-        let without_fds = |_| (Reply::Mounted { in_memory: Vec::new(), changed }, Vec::new());
+    fn describe_change(&mut self, changed: bool) -> (Reply, Vec<OwnedFd>) {
+        let without_fds =
+            |_| (Reply::Mounted { in_memory: Vec::new(), changed, numbers: Vec::new() }, Vec::new());
         self.mounts.describe(changed).unwrap_or_else(without_fds)
     }
 

@@ -7,8 +7,8 @@
 //! Each pid namespace has a `/proc` of its own, so the template cannot hold these mounts. Nor can they wait
 //! until the shell has started: a directory that it had opened by then would stay uncovered.
 
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::{fs, io};
 
 use execd_sys::IoContext;
@@ -17,12 +17,13 @@ use rustix::io::Errno;
 use rustix::mount::mount_bind;
 use rustix::process::{chdir, fchdir};
 
-use super::mounting::set_read_only;
+use super::mounting::{open_exact, set_read_only};
 
 /// Mounts the entries of `/proc` on themselves, read-only. Init is the only process yet, so its own
 /// directory is among them. `workload_uid` is in init's view.
-pub fn install(proc: &OwnedFd, workload_uid: u32) -> io::Result<()> {
+pub fn install(workload_uid: u32) -> io::Result<()> {
     let install = || {
+        let proc = &open_exact(Path::new("/proc"))?;
         // A bind takes the flags of its source, which saves a call for each.
         set_read_only(proc, false)?;
         // Anyone else can neither write to a file at the top nor change its mode.

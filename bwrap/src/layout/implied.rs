@@ -79,6 +79,10 @@ impl Host {
                 layout.add_implied(cache, source, None);
             }
         }
+        if !layout.implied.is_empty() {
+            let paths = layout.implied.iter().map(|mount| &mount.host_path);
+            layout.epoch = layout.epoch.max(self.state().epoch_for(paths));
+        }
         is_below_top
     }
 
@@ -90,7 +94,7 @@ impl Host {
         };
         MountSource::Overlay {
             layers: Layers { upper: Upper::Memory { max_bytes }, lower_layers: Vec::new(), stored: None },
-            nested: self.mounts_inside(Some(directory)).1,
+            nested: self.state().mounts.children(directory),
         }
     }
 }

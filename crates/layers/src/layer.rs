@@ -233,7 +233,7 @@ impl Layer {
         match &self.upper {
             UpperLocation::Disk(directory) => Directory::open(directory, need),
             UpperLocation::Memory { owner, index, .. } => {
-                let view = owner.upgrade().and_then(|owner| owner.view());
+                let view = owner.upgrade().map(|owner| owner.view()).transpose()?;
                 let memory = view.as_ref().and_then(|view| view.memory.get(index));
                 Directory::open(
                     &fd_path(memory.ok_or_else(|| io::Error::other("its sandbox has ended"))?),

@@ -5,7 +5,9 @@ use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
+use execd_sys::is_out_of_fds;
 use execd_sys::process::SubordinateIds;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, chmodat, fchmod, mkdirat, mknodat, openat, unlinkat};
 use tokio::net::unix::pipe;
@@ -18,6 +20,8 @@ use crate::saved_state::SavedState;
 
 /// A larger shell state lives on in its shell, but is not saved.
 const MAX_SAVED_STATE_BYTES: u64 = 16 << 20;
+/// No event says when the daemon has a free fd again.
+const OPEN_RETRY: Duration = Duration::from_millis(20);
 /// The size of a text whose write has not finished.
 const UNKNOWN_SIZE: usize = usize::MAX;
 /// These modes give access to whichever user the shell runs as.
@@ -65,8 +69,8 @@ impl<E: ShellExecutor> ShellFiles<E> {
         format!("{}.{extension}", self.serial)
     }
 
-    fn inbound(&self) -> &OwnedFd {
-        &self.executor.inbound().handle
+    fn inbound(&self) -> io::Result<Arc<OwnedFd>> {
+        self.executor.inbound().handle.get()
     }
 
     pub fn has_written(&self, text: Text) -> bool {
@@ -76,13 +80,14 @@ impl<E: ShellExecutor> ShellFiles<E> {
     pub async fn write(&mut self, text: Text, content: impl Into<Vec<u8>>) -> io::Result<()> {
         let name = self.name(TEXT_EXTENSIONS[text as usize]);
         let content = content.into();
+        let inbound = self.inbound()?;
         let mut old_size = self.sizes[text as usize].replace(UNKNOWN_SIZE);
         // A process from an earlier run may still be reading the old input.
         if old_size.take_if(|_| text == Text::Stdin).is_some() {
             self.remove(&name);
         }
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
-        let mut file = File::from(openat(self.inbound(), name, flags, READABLE)?);
+        let mut file = File::from(openat(inbound, name, flags, READABLE)?);
         if matches!(old_size, None | Some(UNKNOWN_SIZE)) {
             fchmod(&file, READABLE)?;
         }
@@ -100,8 +105,9 @@ impl<E: ShellExecutor> ShellFiles<E> {
     /// A FIFO that nothing from an earlier run holds.
     pub fn fifo(&mut self, stream: Stream) -> io::Result<Reader> {
         let name = self.name(STREAM_EXTENSIONS[stream as usize]);
+        let inbound = self.inbound()?;
         let open = || {
-            let fifo = openat(self.inbound(), &name, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+            let fifo = openat(&inbound, &name, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
             // Every time, since a run on the host may have changed the mode.
             fchmod(&fifo, WRITABLE)?;
             pipe::Receiver::from_owned_fd_unchecked(fifo)
@@ -111,7 +117,7 @@ impl<E: ShellExecutor> ShellFiles<E> {
             Some(Ok(pipe)) => pipe,
             _ => {
                 self.remove(&name);
-                mknodat(self.inbound(), &name, FileType::Fifo, Mode::RUSR, 0)?;
+                mknodat(&inbound, &name, FileType::Fifo, Mode::RUSR, 0)?;
                 open().inspect_err(|_| self.remove(&name))?
             }
         };
@@ -123,28 +129,30 @@ impl<E: ShellExecutor> ShellFiles<E> {
     pub fn print(&self, line: &str) {
         let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let name = self.name(STREAM_EXTENSIONS[Stream::Stdout as usize]);
-        if let Ok(fifo) = openat(self.inbound(), name, flags, Mode::empty()) {
+        if let Ok(Ok(fifo)) = self.inbound().map(|inbound| openat(inbound, name, flags, Mode::empty())) {
             let _ = rustix::io::write(fifo, line.as_bytes());
         }
     }
 
     /// All the shells of a session share it, so it may exist already.
     pub fn make_placeholder(&self) {
-        if mkdirat(self.inbound(), PLACEHOLDER, SEARCHABLE).is_ok() {
-            let _ = chmodat(self.inbound(), PLACEHOLDER, SEARCHABLE, AtFlags::empty());
+        if let Ok(inbound) = self.inbound()
+            && mkdirat(&inbound, PLACEHOLDER, SEARCHABLE).is_ok()
+        {
+            let _ = chmodat(inbound, PLACEHOLDER, SEARCHABLE, AtFlags::empty());
         }
     }
 
     fn remove(&self, name: &str) {
-        let _ = unlinkat(self.inbound(), name, AtFlags::empty());
+        let _ = self.inbound().map(|inbound| unlinkat(inbound, name, AtFlags::empty()));
     }
 
-    /// The state that the shell has saved since the last call, if it is whole.
-    pub async fn take_saved_state(&self, previous: Option<SavedState>) -> Option<SavedState> {
-        let outbound = &self.executor.outbound().handle;
+    /// Opens the file in which the shell has saved its state, and takes its name away.
+    fn take_state_file(&self) -> io::Result<File> {
+        let outbound = self.executor.outbound().handle.get()?;
         let name = self.serial.to_string();
         let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let open = || openat(outbound, &name, flags, Mode::empty()).map_err(io::Error::from);
+        let open = || openat(&outbound, &name, flags, Mode::empty()).map_err(io::Error::from);
         let opened = match open() {
             // The umask of a container's user can shut out a daemon without root.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
@@ -152,8 +160,21 @@ impl<E: ShellExecutor> ShellFiles<E> {
             }
             opened => opened,
         };
-        let _ = unlinkat(outbound, &name, AtFlags::empty());
-        let file = File::from(opened.ok()?);
+        if !opened.as_ref().is_err_and(is_out_of_fds) {
+            let _ = unlinkat(&outbound, &name, AtFlags::empty());
+        }
+        opened.map(File::from)
+    }
+
+    /// The state that the shell has saved since the last call, if it is whole.
+    pub async fn take_saved_state(&self, previous: Option<SavedState>) -> Option<SavedState> {
+        let file = loop {
+            match self.take_state_file() {
+                // Giving up would lose the run's changes to the state as soon as the shell is replaced.
+                Err(error) if is_out_of_fds(&error) => tokio::time::sleep(OPEN_RETRY).await,
+                opened => break opened.ok()?,
+            }
+        };
         let size =
             file.metadata().ok().filter(|meta| meta.is_file() && meta.len() <= MAX_SAVED_STATE_BYTES)?.len();
         let read = move || {
@@ -174,8 +195,10 @@ impl<E: ShellExecutor> Drop for ShellFiles<E> {
         for (extension, _) in texts.chain(streams).filter(|(_, exists)| *exists) {
             self.remove(&self.name(extension));
         }
-        if self.has_written(Text::Save) {
-            let _ = unlinkat(&self.executor.outbound().handle, self.serial.to_string(), AtFlags::empty());
+        if self.has_written(Text::Save)
+            && let Ok(outbound) = self.executor.outbound().handle.get()
+        {
+            let _ = unlinkat(outbound, self.serial.to_string(), AtFlags::empty());
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Messages between two of the daemon's processes, over a Unix socket.
 //!
 //! A frame is a length, a count of fds, and a postcard body. The fds travel with the frame's first
-//! byte. Both ends are always the same binary.
+//! byte. Both ends are always built from the same source.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};

@@ -3,7 +3,7 @@
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
-use crate::support::{Daemon, assert_same, eventually};
+use crate::support::{Daemon, assert_same, eventually, host};
 
 /// All that a workload can tell of its confinement, given the daemon's own namespaces as `$HOST`.
 const PORTRAIT: &str = r#"
@@ -95,7 +95,7 @@ fn auto_gives_up_a_bubblewrap_that_starts_no_session() {
 
 #[test]
 fn a_fork_server_that_dies_or_stops_is_replaced() {
-    let daemon = Daemon::builder().env("EXECD_POOL_SIZE", "0").start();
+    let daemon = Daemon::builder().env("EXECD_POOL_SIZE", "0").env("TOKIO_WORKER_THREADS", "2").start();
     let (older, _) = daemon.session("");
     for signal in [Signal::KILL, Signal::STOP] {
         let [server] = daemon.descendants_named("execd-forks")[..] else { panic!("there is not one server") };
@@ -107,5 +107,45 @@ fn a_fork_server_that_dies_or_stops_is_replaced() {
         });
         eventually("the old server is reaped", || !daemon.descendants().contains(&server));
         older.ok("true");
+    }
+}
+
+#[test]
+fn on_many_cores_a_busy_fork_server_holds_up_no_other_create() {
+    let daemon = Daemon::builder().env("EXECD_POOL_SIZE", "0").env("TOKIO_WORKER_THREADS", "16").start();
+    let first = daemon.descendants_named("execd-forks")[0];
+    kill_process(Pid::from_raw(first).unwrap(), Signal::STOP).unwrap();
+    std::thread::scope(|scope| {
+        let creates = [(); 2].map(|()| scope.spawn(|| daemon.session("").0.ok("true")));
+        // A server that does not answer is killed before any other takes its place.
+        eventually("a second server runs beside the first", || {
+            let servers = daemon.descendants_named("execd-forks");
+            servers.len() == 2 && servers.contains(&first)
+        });
+        eventually("a create is served", || creates.iter().any(|create| create.is_finished()));
+        let _ = kill_process(Pid::from_raw(first).unwrap(), Signal::CONT);
+    });
+}
+
+#[test]
+fn init_is_the_small_program_only_if_that_is_of_this_build_and_as_protected_as_the_daemon() {
+    let replace = "cp execd-init copy; mv copy execd-init";
+    let cases = [
+        (String::new(), "execd-init"),
+        ("rm execd-init".into(), "execd"),
+        ("rm execd-init; cp /bin/true execd-init".into(), "execd"),
+        ("rm execd-init; mkfifo execd-init".into(), "execd"),
+        (format!("{replace}; chown 1000 execd-init"), "execd"),
+        (format!("{replace}; chmod o+w execd-init"), "execd"),
+    ];
+    for (change, expected) in cases {
+        let builder = Daemon::builder().env("EXECD_POOL_SIZE", "0");
+        host(&builder.path(""), &change);
+        let daemon = builder.start();
+        daemon.session("").0.ok("true");
+        let size = |path: std::path::PathBuf| path.metadata().map(|meta| meta.len()).ok();
+        let inits = daemon.descendants_named("execd-init").into_iter();
+        let running = inits.filter_map(|init| size(format!("/proc/{init}/exe").into())).next_back();
+        assert_eq!(running, size(daemon.path(expected)), "{change}");
     }
 }

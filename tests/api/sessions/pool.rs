@@ -120,3 +120,50 @@ fn a_warm_sandbox_knows_the_git_index_of_its_own_create() {
     session.commit();
     assert_eq!(host(&workspace, "git status --short --branch"), "## main\n");
 }
+
+#[test]
+fn a_container_engines_mounts_are_not_shown_and_leave_the_pool_alone() {
+    const CONTAINER: &str = "/var/lib/docker/container";
+    let mount = |name| {
+        format!("mkdir {CONTAINER}{name}; mount -t tmpfs t {CONTAINER}{name}; touch {CONTAINER}{name}/f")
+    };
+    let prelude =
+        format!("mount -t tmpfs lib /var/lib; mkdir /var/lib/docker /var/lib/other; {}", mount("1"));
+    let daemon = Daemon::builder().prelude(&prelude).start();
+    let workspace = daemon.workspace("");
+    daemon.session_on(&workspace).delete("").json(200);
+    let servers = daemon.descendants_named("execd-forks");
+    daemon.in_namespace(&format!("{}; mount -t tmpfs t /var/lib/other; umount /var/lib/other", mount("2")));
+    assert_eq!(daemon.session_on(&workspace).ok("find /var/lib -type f"), "");
+    // Whatever empties the pool also replaces the fork server.
+    let present = daemon.descendants_named("execd-forks");
+    assert!(servers.iter().all(|server| present.contains(server)), "{servers:?} {present:?}");
+
+    assert_eq!(daemon.session_on(Path::new(&format!("{CONTAINER}2"))).ok("ls"), "f\n");
+    daemon.in_namespace("mount -t tmpfs t /var/lib/other; touch /var/lib/other/g");
+    assert_eq!(daemon.session_on(&workspace).ok("ls /var/lib/other"), "g\n");
+}
+
+#[test]
+fn a_bind_that_is_made_again_from_a_new_directory_is_seen() {
+    let bind = |text| {
+        format!(
+            "mkdir /var/lib/source; echo {text} >/var/lib/source/f; mount --bind /var/lib/source /var/lib/shown"
+        )
+    };
+    let daemon = Daemon::builder()
+        .prelude(&format!("mount -t tmpfs lib /var/lib; mkdir /var/lib/shown; {}", bind("old")))
+        .start();
+    assert_eq!(daemon.session("").0.ok("cat /var/lib/shown/f"), "old\n");
+    daemon.in_namespace(&format!("umount /var/lib/shown; rm -r /var/lib/source; {}", bind("new")));
+    assert_eq!(daemon.session("").0.ok("cat /var/lib/shown/f"), "new\n");
+}
+
+#[test]
+fn on_many_cores_the_pool_refills_to_its_size_and_no_further() {
+    let daemon = Daemon::builder().args(["--pool-size=6"]).env("TOKIO_WORKER_THREADS", "16").start();
+    let waiting = || daemon.descendants_named("execd-init").len();
+    eventually("the pool is full", || daemon.descendants_named("bash").len() == 6 && waiting() == 6);
+    daemon.session("").0.delete("").json(200);
+    eventually("the pool is full again", || daemon.descendants_named("bash").len() == 6 && waiting() == 6);
+}

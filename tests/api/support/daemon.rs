@@ -63,11 +63,15 @@ impl Builder {
 
     /// An unprivileged daemon whose user has an account and 65,536 subordinate ids, in a private `/etc`.
     pub fn with_subordinate_ids(self) -> Self {
-        self.unprivileged(true).prelude(&format!(
+        self.unprivileged(true).prelude(&Self::subordinate_ids_prelude())
+    }
+
+    pub fn subordinate_ids_prelude() -> String {
+        format!(
             "mkdir -p etc; cp /etc/passwd etc; echo 'tester:x:{UNPRIVILEGED}:{UNPRIVILEGED}::/:/bin/sh' >>etc/passwd
             echo tester:{FIRST_SUBORDINATE_ID}:65536 | tee etc/subuid >etc/subgid
             for file in passwd subuid subgid; do mount --bind etc/$file /etc/$file; done"
-        ))
+        )
     }
 
     pub fn command(&self) -> Command {
@@ -171,10 +175,8 @@ impl Daemon {
         fs::create_dir(directory.path().join("home")).unwrap();
         // The build directory may be closed to other users. A child copies, because a file that
         // this process had open for writing could leak into a parallel test's fork, and be busy.
-        host(
-            directory.path(),
-            &format!("ln '{0}' execd 2>/dev/null || cp '{0}' execd", env!("CARGO_BIN_EXE_execd")),
-        );
+        let programs = format!("'{}' '{}'", env!("CARGO_BIN_EXE_execd"), env!("CARGO_BIN_EXE_execd-init"));
+        host(directory.path(), &format!("ln {programs} . 2>/dev/null || cp {programs} ."));
         Builder {
             directory: Arc::new(directory),
             args: Vec::new(),

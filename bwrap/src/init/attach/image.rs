@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
 use execd_sys::fd::fd_path;
+use execd_sys::fs::stat;
 use rustix::io::Errno;
 use rustix::mount::{UnmountFlags, unmount};
 use rustix::process::{chdir, fchdir, pivot_root};
@@ -19,7 +20,7 @@ use super::{Attached, Mounts, REMOUNT, Trees, depth, is_root, mask, nested_trees
 use crate::config::{Mount, MountPlan, NewDirectory};
 use crate::init::etc::Account;
 use crate::init::mounting::{self, clone_tree, make_directories, open_exact, place_on};
-use crate::mount_table::{MountTable, rebase};
+use crate::mount_table::rebase;
 
 pub struct InImage {
     /// The index of the overlay on `/`, once it is attached.
@@ -181,14 +182,29 @@ impl Mounts<'_> {
     }
 }
 
+/// Adds the outermost mounts in a directory of the empty root. That has few names, and the mount table many lines.
+fn find_mounts(directory: &Path, found: &mut Trees) -> io::Result<()> {
+    let mut paths =
+        std::fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.sort();
+    for path in paths {
+        let opened = open_exact(&path)?;
+        if stat(&opened, "")?.is_mount_point {
+            found.push((path, opened));
+        } else {
+            find_mounts(&path, found)?;
+        }
+    }
+    Ok(())
+}
+
 /// Moves from the empty root to the image, with the fixtures.
 fn enter_image(image: &OwnedFd) -> io::Result<Carried> {
-    let open = |path: PathBuf| Ok((open_exact(&path)?, path));
-    let fixtures = MountTable::read()?.children(Path::new("/")).into_iter().map(open);
-    let fixtures = fixtures.collect::<io::Result<Vec<_>>>()?;
+    let mut fixtures = Vec::new();
+    find_mounts(Path::new("/"), &mut fixtures)?;
     let mut carried = Carried::default();
     switch_root(image, || {
-        for (tree, path) in fixtures {
+        for (path, tree) in fixtures {
             carried.add(carry(&tree, &path)?, Handle::Own(tree));
         }
         Ok(())

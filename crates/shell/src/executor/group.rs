@@ -89,7 +89,7 @@ impl ShellGroup {
 
 /// Whether another process has the pid of a shell that has ended. The kernel answers this from memory.
 fn is_reused(sandbox: &Sandbox, pid: i32) -> bool {
-    sandbox.view().is_some_and(|view| statat(&view.root, format!("proc/{pid}"), AtFlags::empty()).is_ok())
+    sandbox.view().is_ok_and(|view| statat(&view.root, format!("proc/{pid}"), AtFlags::empty()).is_ok())
 }
 
 impl ShellExecutor for ShellGroup {

@@ -5,8 +5,9 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
+use std::sync::Arc;
 
-use execd_bwrap::Spool;
+use execd_bwrap::{Cached, Spool};
 use execd_sys::IoContext;
 use execd_sys::process::{Tag, own_ids};
 use tempfile::TempDir;
@@ -39,7 +40,7 @@ impl HostSpool {
         // Where locking fails, as on some network filesystems, it fails in `remove_abandoned` too.
         let _ = handle.try_lock();
         Ok(Self {
-            spool: Spool { handle: handle.into(), path: directory.path().into() },
+            spool: Spool { handle: Cached::pinned(Arc::new(handle.into())), path: directory.path().into() },
             _directory: directory,
             first_tag: Uuid::new_v4().as_u64_pair().1,
         })
@@ -62,7 +63,10 @@ impl HostSpool {
 
     /// False once a run or a cleaner has removed the directory.
     pub(super) fn is_intact(&self) -> bool {
-        rustix::fs::fstat(&self.spool.handle).is_ok_and(|stat| stat.st_nlink > 0)
+        self.spool
+            .handle
+            .get()
+            .is_ok_and(|handle| rustix::fs::fstat(handle).is_ok_and(|stat| stat.st_nlink > 0))
     }
 
     pub(super) fn tag(&self, serial: u64) -> Tag {

@@ -26,6 +26,5 @@ impl View {
 
 /// Something that has a view, such as a sandbox.
 pub trait HasView: Send + Sync {
-    /// `None` while nothing is mounted.
-    fn view(&self) -> Option<Arc<View>>;
+    fn view(&self) -> io::Result<Arc<View>>;
 }

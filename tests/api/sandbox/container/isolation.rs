@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::{AS_NOBODY, allowing, container, subordinate_ids};
-use crate::support::host;
+use super::{AS_NOBODY, allowing, container};
+use crate::support::{Builder, host};
 
 #[test]
 fn no_user_can_change_the_host_or_reach_init() {
@@ -30,7 +30,7 @@ fn no_user_can_change_the_host_or_reach_init() {
     let refusals = ["permission denied", "not permitted", "read-only", "write-protected", "must be "];
     for (unprivileged, ranges, users) in [
         (false, String::new(), &["", AS_NOBODY][..]),
-        (true, subordinate_ids::ranges_prelude(), &["", AS_NOBODY]),
+        (true, Builder::subordinate_ids_prelude(), &["", AS_NOBODY]),
         (true, String::new(), &[""]),
     ] {
         let daemon = allowing().unprivileged(unprivileged).prelude(&format!("{prelude}\n{ranges}")).start();
@@ -95,7 +95,7 @@ for call in {calls:?}:
 
 #[test]
 fn no_user_can_call_the_daemon() {
-    for builder in [allowing(), subordinate_ids::with_ranges(allowing())] {
+    for builder in [allowing(), allowing().with_subordinate_ids()] {
         let daemon = builder.start();
         let session = container(&daemon, json!({}));
         let call = format!("curl -s -o /dev/null -w '%{{http_code}}' http://{}/command", daemon.address);

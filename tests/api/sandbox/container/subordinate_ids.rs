@@ -5,22 +5,7 @@ use serde_json::json;
 
 use super::{AS_NOBODY, allowing, container};
 use crate::files::client::Files;
-use crate::support::{Builder, UNPRIVILEGED, eventually, host};
-
-const FIRST_ID: u32 = 3_000_000;
-
-/// An unprivileged daemon whose user has an account and 65,536 subordinate ids, in a private `/etc`.
-pub fn with_ranges(builder: Builder) -> Builder {
-    builder.unprivileged(true).prelude(&ranges_prelude())
-}
-
-pub fn ranges_prelude() -> String {
-    format!(
-        "mkdir -p etc; cp /etc/passwd etc; echo 'tester:x:{UNPRIVILEGED}:{UNPRIVILEGED}::/:/bin/sh' >>etc/passwd
-        echo tester:{FIRST_ID}:65536 | tee etc/subuid >etc/subgid
-        for file in passwd subuid subgid; do mount --bind etc/$file /etc/$file; done"
-    )
-}
+use crate::support::{FIRST_SUBORDINATE_ID, UNPRIVILEGED, eventually, host};
 
 /// A directory and a file that only `nobody` can read, and a link to the file.
 const PRIVATE_FILES: &str =
@@ -28,7 +13,7 @@ const PRIVATE_FILES: &str =
 
 #[test]
 fn other_users_files_go_through_every_operation() {
-    let daemon = with_ranges(allowing()).start();
+    let daemon = allowing().with_subordinate_ids().start();
     assert_eq!(daemon.get("/v1/isolated/capabilities").json(200)["container_users"]["state"], "active");
     let workspace = daemon.workspace("echo old >mine");
     let session = container(&daemon, json!({ "overlays": [{ "path": workspace }] }));
@@ -57,7 +42,7 @@ fn other_users_files_go_through_every_operation() {
     session.commit();
     assert_eq!(
         host(&workspace, "stat -c %u d/f d/uploaded"),
-        format!("{}\n{UNPRIVILEGED}\n", FIRST_ID + 65533)
+        format!("{}\n{UNPRIVILEGED}\n", FIRST_SUBORDINATE_ID + 65533)
     );
     session.delete("").json(200);
     let others = format!("find state ! -uid {UNPRIVILEGED} 2>&1 || :");
@@ -66,7 +51,8 @@ fn other_users_files_go_through_every_operation() {
 
 #[test]
 fn other_users_files_count_against_the_cap() {
-    let daemon = with_ranges(allowing()).with_own_disk().args(["--upper-max-bytes", "4MiB"]).start();
+    let daemon =
+        allowing().with_subordinate_ids().with_own_disk().args(["--upper-max-bytes", "4MiB"]).start();
     let session = container(&daemon, json!({}));
     session.ok(PRIVATE_FILES);
     assert_eq!(session.run(&format!("{AS_NOBODY} fallocate -l 6M d/big")).last()["reason"], "quota");
@@ -74,7 +60,7 @@ fn other_users_files_count_against_the_cap() {
 
 #[test]
 fn a_session_may_start_as_any_user_in_the_range() {
-    let daemon = with_ranges(allowing()).start();
+    let daemon = allowing().with_subordinate_ids().start();
     let mount = json!([{ "path": daemon.workspace("chmod 777 .") }]);
     let session = container(&daemon, json!({ "overlays": mount, "uid": 1234 }));
     Files::of(&session).write("uploaded", "");
@@ -89,7 +75,7 @@ fn a_session_may_start_as_any_user_in_the_range() {
 
 #[test]
 fn a_transfer_in_progress_does_not_outlive_the_daemon() {
-    let mut daemon = with_ranges(allowing()).start();
+    let mut daemon = allowing().with_subordinate_ids().start();
     let session =
         container(&daemon, json!({ "overlays": [{ "path": daemon.workspace("chmod 777 .") }], "uid": 7 }));
     let transfer = Files::of(&session).begin_upload("f", &[0; 1 << 20]);

@@ -1,0 +1,79 @@
+//! Follows what a sandbox copies from the host when it starts: its mounts, and the files that name hosts and users.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use execd_sys::accounts::{GROUP, PASSWD};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::engine_mounts;
+use crate::init::etc::{HOSTS, RESOLVER};
+use crate::mount_table::{MountIdentity, MountTable};
+
+/// The inode and ctime of each file of which a sandbox may show a copy.
+type EtcVersion = [Option<(u64, i64, i64)>; 4];
+
+#[derive(Clone)]
+pub struct HostState {
+    pub mounts: Arc<MountTable>,
+    /// Grows with every change.
+    epoch: u64,
+    /// The epoch of the last change that was not to a container engine's mounts.
+    shown_epoch: u64,
+    shown_mounts: Arc<[MountIdentity]>,
+    etc: EtcVersion,
+}
+
+impl HostState {
+    fn new(mounts: Arc<MountTable>, etc: EtcVersion, epoch: u64) -> Self {
+        let shown_mounts = mounts.identities(|point| !engine_mounts::contains(point)).into();
+        Self { mounts, epoch, shown_epoch: epoch, shown_mounts, etc }
+    }
+
+    /// The oldest epoch in which a sandbox that mounts these paths of the host would have been the same as now.
+    pub fn epoch_for(&self, mut paths: impl Iterator<Item = impl AsRef<Path>>) -> u64 {
+        if paths.any(|path| engine_mounts::overlaps(path.as_ref())) { self.epoch } else { self.shown_epoch }
+    }
+}
+
+pub struct HostWatcher {
+    /// Polls as urgent when the mount table changes.
+    changes: Option<File>,
+    state: Mutex<HostState>,
+}
+
+impl HostWatcher {
+    /// Without `/proc` this knows no mounts. No sandbox starts there either, and the probe says so.
+    pub fn new() -> Self {
+        let changes = File::open(MountTable::PATH).ok();
+        let mounts = Arc::new(MountTable::read().unwrap_or_default());
+        Self { changes, state: Mutex::new(HostState::new(mounts, etc_version(), 0)) }
+    }
+
+    /// This blocks.
+    pub fn state(&self) -> HostState {
+        let etc = etc_version();
+        let mut state = self.state.lock();
+        let is_urgent =
+            |file| poll(&mut [PollFd::new(file, PollFlags::PRI)], Some(&Timespec::default())) != Ok(0);
+        if self.changes.as_ref().is_some_and(is_urgent) || etc != state.etc {
+            let mounts = MountTable::read().map(Arc::new);
+            let is_known = mounts.is_ok();
+            let mut new =
+                HostState::new(mounts.unwrap_or_else(|_| state.mounts.clone()), etc, state.epoch + 1);
+            if is_known && (&new.shown_mounts, new.etc) == (&state.shown_mounts, state.etc) {
+                new.shown_epoch = state.shown_epoch;
+            }
+            *state = new;
+        }
+        state.clone()
+    }
+}
+
+fn etc_version() -> EtcVersion {
+    let version = |path| fs::metadata(path).map(|meta| (meta.ino(), meta.ctime(), meta.ctime_nsec())).ok();
+    [RESOLVER, HOSTS, PASSWD, GROUP].map(version)
+}
