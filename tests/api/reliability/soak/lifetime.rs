@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::Write;
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 
 use fastrand::Rng;
@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 use crate::files::client::Files;
 use crate::support::{Daemon, Session, eventually};
 
+pub const IMAGE: &str = "busybox";
 const NAMES: [&str; 3] = ["a", "b", "c"];
-const SHOW: &str = r#"for f in a b c; do [ -e $f ] && echo "$f=$(<$f)"; done; echo "V=$V""#;
+const SHOW: &str = r#"for f in a b c; do [ -e $f ] && echo "$f=$(cat $f)"; done; echo "V=$V""#;
 
 type Contents = BTreeMap<&'static str, u32>;
 
@@ -46,7 +47,12 @@ pub fn live(daemon: &Daemon, workspace: &Path, seed: u64) {
     fs::write(workspace.join("a"), "0").unwrap();
     let model = Model { files: [("a", 0)].into(), ..Model::default() };
     let persist = random.u8(..4) > 0;
-    let body = json!({ "workspace": { "path": workspace, "mode": "overlay", "persist": persist } });
+    let mut body = json!({ "workspace": { "path": workspace, "mode": "overlay", "persist": persist } });
+    match random.u8(..6) {
+        0 | 1 => body["image"] = IMAGE.into(),
+        2 => body["network"] = json!({ "defaultAction": "deny" }),
+        _ => {}
+    }
     match random.u8(..20) {
         0 => {
             let run = daemon.stream("/v1/isolated/run", json!({ "code": SHOW, "session": body }));
@@ -62,6 +68,33 @@ pub fn live(daemon: &Daemon, workspace: &Path, seed: u64) {
     life.end(persist);
 }
 
+/// What `code` prints in a session that starts from a snapshot of this one. Both are then deleted.
+pub fn through_snapshot(session: &Session, code: &str) -> String {
+    let daemon = session.daemon;
+    let id = session.post("/snapshots", json!({})).json(201)["snapshot_id"].as_str().unwrap().to_owned();
+    let copy = daemon.create(json!({ "snapshot_id": id }));
+    let printed = copy.ok(code);
+    copy.delete("").json(200);
+    assert!(daemon.delete(&format!("/v1/snapshots/{id}")).status < 300);
+    printed
+}
+
+/// Connects through the relay to a server on the host's loopback, which answers with `value`.
+fn through_relay(session: &Session, value: u32) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let policy = json!({ "defaultAction": "deny", "host_ports": [port] });
+    let url = format!("{}/network", session.url);
+    session.daemon.request("PUT", &url, &[], policy.to_string().as_bytes()).json(200);
+    let code = match session.created["image"].is_null() {
+        true => format!("cat </dev/tcp/127.0.0.1/{port}"),
+        false => format!("nc 127.0.0.1 {port}"),
+    };
+    let run = session.start(json!({ "code": code }));
+    writeln!(listener.accept().unwrap().0, "{value}").unwrap();
+    assert_eq!(run.finish().stdout(), format!("{value}\n"));
+}
+
 /// Sends a request, and leaves without its reply.
 fn hang_up(daemon: &Daemon, path: &str, body: &Value) {
     let body = body.to_string();
@@ -74,7 +107,7 @@ impl Lifetime<'_> {
     fn step(&mut self) {
         let (session, model) = (&self.session, &mut self.model);
         let (name, value) = (NAMES[self.random.usize(..NAMES.len())], self.random.u32(1..));
-        match self.random.u8(..13) {
+        match self.random.u8(..15) {
             0 | 1 => {
                 session.ok(&format!("printf {value} >{name}; V={value}"));
                 model.files.insert(name, value);
@@ -123,6 +156,8 @@ impl Lifetime<'_> {
                 }
             }
             11 => drop(Files::of(session).begin_upload(name, b"cut off")),
+            12 => assert_eq!(through_snapshot(session, SHOW), model.shown()),
+            13 if !session.created["network"].is_null() => through_relay(session, value),
             _ => {
                 assert_eq!(session.run(&format!("exit {}", value % 100)).exit_code(), i64::from(value % 100))
             }

@@ -9,8 +9,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use serde_json::json;
+
 use super::open_fds;
-use crate::support::{Daemon, TIMEOUT, eventually};
+use crate::support::{Daemon, TIMEOUT, eventually, test_image};
 
 const CLIENTS: usize = 32;
 /// The allocator keeps some freed memory, and how much depends on the busiest moment.
@@ -97,6 +99,11 @@ fn mixed_lifetimes_give_right_answers_and_leave_nothing() {
     let (first, _) = daemon.session("");
     first.ok("sleep 300 &");
     first.delete("").json(200);
+    daemon.load(lifetime::IMAGE, &fs::read(test_image("busybox-docker.tar")).unwrap());
+    // This starts the fork server for images, and makes the directories for snapshots.
+    let on_image = daemon.create(json!({ "image": lifetime::IMAGE }));
+    lifetime::through_snapshot(&on_image, "touch /f");
+    on_image.delete("").json(200);
     let mut last = Vec::new();
     let before = inventory_when(&daemon, |_| {
         last.push(Inventory::take(&daemon));
