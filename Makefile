@@ -3,6 +3,7 @@ export PATH := $(PATH):$(HOME)/.cargo/bin
 VENV := .venv
 # For the Python package and its extras, which are pinned apart from the official SDK.
 PACKAGE_VENV := target/python-venv
+BENCH_VENV := target/bench-venv
 JS := tests/sdk/js
 IMAGES := target/test-images
 PACKAGES := target/test-packages
@@ -49,7 +50,7 @@ lint: test-tools $(VENV)/installed $(PACKAGE_VENV)/installed
 	$(PACKAGE_VENV)/bin/mypy --strict --cache-dir $(PACKAGE_VENV)/mypy python/execd python/*.py examples benches/*.py
 	shellcheck .ci/run scripts/*.sh scripts/*/*.sh deploy/*.sh tests/*/*.sh python/tests/*.sh
 
-bench: $(VENV)/installed $(PACKAGE_VENV)/installed $(IMAGES)/built
+bench: $(BENCH_VENV)/installed $(VENV)/installed $(PACKAGE_VENV)/installed $(IMAGES)/built
 	@scripts/install-tools.sh bench
 	cargo bench --locked --bench bench -- $(ARGS)
 
@@ -92,9 +93,11 @@ build-tools:
 test-tools:
 	@scripts/install-tools.sh test
 
-$(VENV)/installed: tests/sdk/requirements.txt | test-tools
-	python3 -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet -r $<
+$(VENV)/installed: tests/sdk/requirements.txt
+$(BENCH_VENV)/installed: benches/bench/requirements.txt
+$(VENV)/installed $(BENCH_VENV)/installed: | test-tools
+	python3 -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $^
 	touch $@
 
 $(VENV)/harbor/installed: tests/sdk/lifecycle/harbor-requirements.txt | $(VENV)/installed

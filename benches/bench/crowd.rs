@@ -3,40 +3,81 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
+use crate::client::Client;
 use crate::daemon::{Daemon, memory_kb};
+use crate::lifecycle::create_sandbox;
+use crate::podman::debian_archive;
 use crate::report::{Samples, header, row};
 use crate::sessions::PAUSE;
 
 /// For the pool to give up what it stocked during a burst.
 const SETTLING: Duration = Duration::from_secs(26);
 
-fn fill(daemon: &Daemon, count: u64) -> Vec<String> {
-    let (mut client, body) =
-        (daemon.client(), json!({ "workspace": { "path": daemon.workspace("idle", 1000) } }));
-    let create = |_| {
-        let session = client.create(&body);
-        client.run(&session, "true");
-        session
-    };
-    (0..count).map(create).collect()
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    /// A session that has run `true`, under this isolator.
+    Session(&'static str),
+    /// A sandbox of the lifecycle API, which has no shell yet.
+    Sandbox,
+}
+
+/// A daemon that is to hold many of one kind.
+struct Crowd {
+    daemon: Daemon,
+    kind: Kind,
+    body: Value,
+}
+
+impl Crowd {
+    fn start(kind: Kind) -> Self {
+        let isolator = if let Kind::Session(isolator) = kind { isolator } else { "auto" };
+        let daemon =
+            Daemon::start(&["--isolator", isolator, "--max-sessions=8192", "--max-descriptors=20000"]);
+        if kind == Kind::Sandbox {
+            daemon.load(&debian_archive());
+        }
+        Self { body: json!({ "workspace": { "path": daemon.workspace("idle", 1000) } }), daemon, kind }
+    }
+
+    fn name(&self) -> String {
+        match self.kind {
+            Kind::Session(isolator) => format!("Sessions, {isolator}"),
+            Kind::Sandbox => "Sandboxes with no shell".into(),
+        }
+    }
+
+    fn create(&self, client: &mut Client) -> String {
+        if self.kind == Kind::Sandbox { create_sandbox(client) } else { client.create(&self.body) }
+    }
+
+    fn fill(&self, count: u64) {
+        let mut client = self.daemon.client();
+        for _ in 0..count {
+            let created = self.create(&mut client);
+            if self.kind != Kind::Sandbox {
+                client.run(&created, "true");
+            }
+        }
+        sleep(SETTLING);
+    }
 }
 
 pub fn memory() {
-    const SESSIONS: u64 = 200;
+    const COUNT: u64 = 200;
     println!(
-        "| Isolator | Idle daemon, RSS, kB | With its pool, PSS, kB | Each of {SESSIONS} idle sessions, PSS, kB | The daemon then, RSS, kB |\n|---|---|---|---|---|"
+        "| Idle | The daemon at first, RSS, kB | With its pool, PSS, kB | Each of {COUNT}, PSS, kB | The daemon then, RSS, kB |\n|---|---|---|---|---|"
     );
-    for name in ["bwrap", "native"] {
-        let daemon = Daemon::start(&["--isolator", name]);
+    for kind in [Kind::Session("bwrap"), Kind::Session("native"), Kind::Sandbox] {
+        let crowd = Crowd::start(kind);
+        let daemon = &crowd.daemon;
         let pss = || daemon.family().iter().map(|pid| memory_kb(*pid, "smaps_rollup", "Pss:")).sum::<u64>();
         let rss = || memory_kb(daemon.pid(), "status", "VmRSS:");
         sleep(Duration::from_secs(1));
         let (before, idle_rss) = (pss(), rss());
-        fill(&daemon, SESSIONS);
-        sleep(SETTLING);
-        println!("| {name} | {idle_rss} | {before} | {} | {} |", (pss() - before) / SESSIONS, rss());
+        crowd.fill(COUNT);
+        println!("| {} | {idle_rss} | {before} | {} | {} |", crowd.name(), (pss() - before) / COUNT, rss());
     }
 }
 
@@ -89,33 +130,30 @@ pub fn commit() {
     row("`true` after a host command, so with a refresh", &refreshing, Some(&plain));
 }
 
-pub fn thousand() {
-    let [empty, crowded] = [(); 2].map(|()| Daemon::start(&["--isolator", "native"]));
-    let workspace = crowded.workspace("w", 1000);
-    let creates = |daemon: &Daemon| {
-        let (mut client, mut samples) = (daemon.client(), Samples::default());
-        for _ in 0..100 {
+pub fn thousands() {
+    const COUNT: u64 = 5000;
+    println!(
+        "| {COUNT} idle | The daemon's fds | Share of a core | Warm create, alone, ms | Among them, ms | Ratio |\n|---|---|---|---|---|---|"
+    );
+    for kind in [Kind::Session("bwrap"), Kind::Sandbox] {
+        let crowds = [(); 2].map(|()| Crowd::start(kind));
+        let crowded = &crowds[1].daemon;
+        crowds[1].fill(COUNT);
+        let fds = std::fs::read_dir(format!("/proc/{}/fd", crowded.pid())).unwrap().count();
+        let (before, began) = (processor_time(crowded), Instant::now());
+        sleep(Duration::from_secs(20));
+        let elapsed = began.elapsed();
+        let percent = (processor_time(crowded) - before).as_secs_f64() / elapsed.as_secs_f64() * 100.0;
+        let mut clients = crowds.each_ref().map(|crowd| crowd.daemon.client());
+        let mut samples = <[Samples; 2]>::default();
+        // In turns, in case the machine's speed drifts.
+        for side in [0, 1].repeat(100) {
             sleep(PAUSE);
-            let session = samples.time(|| client.create(&json!({ "workspace": { "path": workspace } })));
-            client.call("DELETE", &session, "");
+            let created = samples[side].time(|| crowds[side].create(&mut clients[side]));
+            clients[side].call("DELETE", &created, "");
         }
-        samples
-    };
-    let mut baseline = creates(&empty);
-    let sessions = fill(&crowded, 1000);
-    crowded
-        .client()
-        .run(&sessions[0], "for d in $(seq 100); do mkdir n$d; (cd n$d; seq 1000 | xargs touch); done");
-    sleep(SETTLING);
-    let (began, before) = (Instant::now(), processor_time(&crowded));
-    sleep(Duration::from_secs(10));
-    let share = (processor_time(&crowded) - before).as_secs_f64() / began.elapsed().as_secs_f64();
-    let among = creates(&crowded);
-    drop(crowded);
-    // Before and after, in case the machine's speed drifts.
-    baseline.absorb(creates(&empty));
-    header();
-    row("Warm create, with no other session (baseline)", &baseline, None);
-    row("Among 1,000 sessions, one with 100,000 changed files", &among, Some(&baseline));
-    println!("\nThose sessions, idle, take {:.2}% of a core.", share * 100.0);
+        let [alone, among] = samples.map(|samples| samples.median_ms());
+        let name = crowds[1].name();
+        println!("| {name} | {fds} | {percent:.2}% | {alone:.3} | {among:.3} | {:.2} |", among / alone);
+    }
 }

@@ -80,7 +80,8 @@ fn sdk(daemon: &Daemon) -> (Samples, f64) {
     (samples, own_ms[SDK_ROUNDS / 2])
 }
 
-fn same_requests(client: &mut Client) {
+/// Creates a sandbox as the SDK does by default, and returns its URL.
+pub fn create_sandbox(client: &mut Client) -> String {
     let request = json!({
         "image": { "uri": DEBIAN },
         "timeout": 600,
@@ -89,7 +90,11 @@ fn same_requests(client: &mut Client) {
     });
     let created: Value =
         serde_json::from_str(&client.call("POST", "/v1/sandboxes", &request.to_string())).unwrap();
-    let sandbox = format!("/v1/sandboxes/{}", created["id"].as_str().unwrap());
+    format!("/v1/sandboxes/{}", created["id"].as_str().unwrap())
+}
+
+fn same_requests(client: &mut Client) {
+    let sandbox = create_sandbox(client);
     for suffix in ["endpoints/44772", "endpoints/18080", "proxy/44772/ping"] {
         client.call("GET", &format!("{sandbox}/{suffix}"), "");
     }

@@ -2,42 +2,72 @@
 
 use std::time::{Duration, Instant};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::baselines::{Runc, bare_bwrap, bash, bwrap, succeed};
-use crate::daemon::each_isolator;
+use crate::daemon::{Daemon, each_isolator, is_peer};
+use crate::podman::{DEBIAN, Podman, debian_archive};
 use crate::report::{Samples, header, row};
+use crate::worker::{Floor, Worker};
 
 const CLIENTS: usize = 4;
-const TURNS: u32 = 4;
-const TURN: Duration = Duration::from_secs(2);
+/// The kinds of work take turns, so that a drift in the machine's speed touches all alike.
+const TURNS: u32 = 8;
+const TURN: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
-struct Rate {
+type Cycle<'a> = Box<dyn FnMut() + Send + 'a>;
+
+/// One kind of work, and its times so far.
+struct Rate<'a> {
+    work: String,
+    /// Gives each client the cycle that it repeats.
+    prepare: Box<dyn Fn() -> Cycle<'a> + 'a>,
     cycles: Samples,
     elapsed: Duration,
 }
 
-impl Rate {
-    /// Has each client repeat the cycle that `prepare` gives it, for one turn.
-    fn measure<F: FnMut()>(&mut self, prepare: impl Fn() -> F + Sync) {
+impl<'a> Rate<'a> {
+    fn new<F: FnMut() + Send + 'a>(work: &str, prepare: impl Fn() -> F + 'a) -> Self {
+        let prepare = Box::new(move || Box::new(prepare()) as Cycle);
+        Self { work: work.into(), prepare, cycles: Samples::default(), elapsed: Duration::ZERO }
+    }
+
+    fn of_worker(work: &str, start: impl Fn() -> Worker + 'a) -> Self {
+        Self::new(work, move || {
+            let mut worker = start();
+            move || worker.cycle()
+        })
+    }
+
+    fn of_sessions(work: &str, daemon: &'a Daemon, body: &'a Value) -> Self {
+        Self::new(work, move || {
+            let mut client = daemon.client();
+            move || {
+                let session = client.create(body);
+                client.run(&session, "true");
+                client.call("DELETE", &session, "");
+            }
+        })
+    }
+
+    fn take_turn(&mut self) {
+        let mut cycles = [(); CLIENTS].map(|()| (self.prepare)());
         let began = Instant::now();
-        let client = || {
-            let (mut cycle, mut samples) = (prepare(), Samples::default());
+        let client = |cycle: &mut Cycle| {
+            let mut samples = Samples::default();
             while began.elapsed() < TURN {
-                samples.time(&mut cycle);
+                samples.time(&mut *cycle);
             }
             samples
         };
         std::thread::scope(|scope| {
-            [(); CLIENTS]
-                .map(|()| scope.spawn(client))
-                .into_iter()
-                .for_each(|thread| self.cycles.absorb(thread.join().unwrap()));
+            let threads = cycles.each_mut().map(|cycle| scope.spawn(|| client(cycle)));
+            threads.into_iter().for_each(|thread| self.cycles.absorb(thread.join().unwrap()));
         });
         self.elapsed += began.elapsed();
+        drop(cycles);
         // For the kernel's deferred clean-up, and the pool's refill.
-        std::thread::sleep(TURN / 4);
+        std::thread::sleep(TURN / 2);
     }
 
     fn per_second(&self) -> f64 {
@@ -45,47 +75,68 @@ impl Rate {
     }
 }
 
-pub fn throughput() {
-    let daemons = each_isolator(&[]);
-    let (workspace, runc) = (daemons[0].1.workspace("w", 1000), Runc::new(daemons[0].1.workspace("runc", 0)));
-    let body = json!({ "overlays": [{ "path": workspace, "persist": false }] });
-    let [mut baseline, mut with_shell, mut shell, mut container] = <[Rate; 4]>::default();
-    let mut ours = <[Rate; 2]>::default();
+/// The first is the baseline.
+fn compare(mut rates: Vec<Rate>) {
     for _ in 0..TURNS {
-        baseline.measure(|| || bare_bwrap(&workspace));
-        with_shell.measure(|| || succeed(bwrap(&workspace).args(["/bin/bash", "-c", "true"])));
-        shell.measure(|| || succeed(&mut bash("true")));
-        container.measure(|| || runc.run());
-        for ((_, daemon), rate) in daemons.iter().zip(&mut ours) {
-            rate.measure(|| {
-                let (mut client, body) = (daemon.client(), &body);
-                move || {
-                    let session = client.create(body);
-                    client.run(&session, "true");
-                    client.call("DELETE", &session, "");
-                }
-            });
-        }
+        rates.iter_mut().for_each(Rate::take_turn);
     }
     println!(
         "| Work, {CLIENTS} at a time | Cycles a second | Median, ms | p99, ms | Against the baseline |\n|---|---|---|---|---|"
     );
-    let print = |work: &str, rate: &Rate| {
+    for rate in &rates {
         let (median, p99) = (rate.cycles.median_ms(), rate.cycles.percentile_ms(99));
-        let ratio = rate.per_second() / baseline.per_second();
-        println!(
-            "| {work} | {:.0} | {median:.2} | {p99:.2} | {ratio:.2} times its rate |",
-            rate.per_second()
-        );
-    };
-    print("Bare bwrap, running `true` (baseline)", &baseline);
-    print("Bare bwrap, running `bash -c true`", &with_shell);
-    print("`bash -c true`, with no sandbox", &shell);
-    print("`runc run`, running `true`", &container);
-    daemons
-        .iter()
-        .zip(&ours)
-        .for_each(|((name, _), rate)| print(&format!("Create, `true`, delete; {name}"), rate));
+        let (work, per_second) = (&rate.work, rate.per_second());
+        let ratio = per_second / rates[0].per_second();
+        println!("| {work} | {per_second:.1} | {median:.2} | {p99:.2} | {ratio:.2} times its rate |");
+    }
+}
+
+pub fn throughput() {
+    let daemons = each_isolator(&[]);
+    let first = &daemons[0].1;
+    let (workspace, runc) = (&first.workspace("w", 1000), &Runc::new(first.workspace("runc", 0)));
+    let (podman, floor) = (&Podman::start(), &Floor::compile(&first.workspace("floor", 0)));
+    let on_directory = json!({ "overlays": [{ "path": workspace, "persist": false }] });
+    let on_image = json!({ "image": DEBIAN });
+    let mut rates = vec![Rate::new("Bare bwrap, running `true` (baseline)", || || bare_bwrap(workspace))];
+    for (name, daemon) in &daemons {
+        rates.push(Rate::of_sessions(&format!("Create, `true`, delete; {name}"), daemon, &on_directory));
+    }
+    if !is_peer() {
+        first.load(&debian_archive());
+        rates.push(Rate::of_sessions("Create, `true`, delete; an image with its network", first, &on_image));
+    }
+    rates.extend([
+        Rate::new("Floor for bwrap: bare bwrap, running `bash -c true`", || {
+            || succeed(bwrap(workspace).args(["/bin/bash", "-c", "true"]))
+        }),
+        Rate::of_worker("Floor for native: the same sandbox from a C loop", || floor.start(workspace, &[])),
+        Rate::of_worker("Floor for an image: that loop with a network namespace", || {
+            floor.start(workspace, &["network"])
+        }),
+        Rate::of_worker("Sandlock, running `bash -c true`", || Worker::sandlock(workspace)),
+        Rate::new("`runc run`, running `true`", || || runc.run()),
+        Rate::new("`podman run --rm`, running `bash -c true`", || {
+            || succeed(podman.run().args(["--rm", DEBIAN, "bash", "-c", "true"]))
+        }),
+    ]);
+    compare(rates);
+}
+
+/// What each part of a sandbox costs the kernel.
+pub fn floor() {
+    let daemon = Daemon::start(&[]);
+    let (workspace, floor) = (&daemon.workspace("w", 1000), &Floor::compile(&daemon.workspace("floor", 0)));
+    let kinds: [(&str, &[&str]); 7] = [
+        ("The C loop (baseline)", &[]),
+        ("Without the covers in `/proc`", &["covers"]),
+        ("Without bash's locale", &["locale"]),
+        ("Without the home's overlay", &["home"]),
+        ("Without six of its nine tmpfs", &["scratch"]),
+        ("Without the seccomp filter", &["seccomp"]),
+        ("Without any of those", &["covers", "locale", "home", "scratch", "seccomp"]),
+    ];
+    compare(kinds.map(|(work, parts)| Rate::of_worker(work, move || floor.start(workspace, parts))).into());
 }
 
 const TEST: &str = "import unittest, calc\nclass Calc(unittest.TestCase):\n def test(self): self.assertEqual(calc.add(1, 2), 3)\n";

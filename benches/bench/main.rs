@@ -18,12 +18,14 @@ mod lifecycle;
 mod load;
 mod podman;
 mod python;
+mod real_work;
 mod registry;
 mod relay;
 mod report;
 mod sessions;
 mod snapshots;
 mod terminals;
+mod worker;
 
 /// Whether a section uses only routes that any daemon with this API has.
 const SHARED: bool = true;
@@ -34,9 +36,11 @@ const SECTIONS: &[(&str, fn(), bool)] = &[
     ("image-create", image_sessions::create, OURS),
     ("run", sessions::run, SHARED),
     ("throughput", load::throughput, SHARED),
+    ("floor", load::floor, OURS),
+    ("real-work", real_work::real_work, OURS),
     ("rollout", load::rollout, OURS),
     ("memory", crowd::memory, OURS),
-    ("crowd", crowd::thousand, OURS),
+    ("crowd", crowd::thousands, OURS),
     ("crowd-commit", crowd::commit, OURS),
     ("branch", branching::branch, OURS),
     ("commit", branching::commit, OURS),

@@ -9,8 +9,11 @@ use serde_json::json;
 use crate::baselines::{Runc, bare_bwrap, bash, succeed};
 use crate::daemon::{Daemon, each_isolator, is_peer};
 use crate::report::{Samples, header, row};
+use crate::worker::Worker;
 
 const ROUNDS: usize = 100;
+/// It may change the shell's state, so the shell saves that afterwards.
+const NOT_PLAIN: &str = "cd d0 && echo $A && cd ..";
 /// Comes before every sample, the baseline's too, so that each starts on a quiet machine and a
 /// warm create finds the pool refilled.
 pub const PAUSE: Duration = Duration::from_millis(40);
@@ -58,14 +61,18 @@ pub fn create() {
             client.call("DELETE", &session, "");
         }
     }
-    // Apart, because runc changes the host's mounts for a moment, which empties the pool.
+    let (mut sandlock, mut in_sandlock) = (Worker::sandlock(&workspace), Samples::default());
+    // Apart, because runc changes the host's mounts for a moment, which can empty the pool.
     for _ in 0..ROUNDS / 2 {
         sleep(PAUSE);
         container.time(|| runc.run());
+        sleep(PAUSE);
+        in_sandlock.time(|| sandlock.cycle());
     }
     header();
     row("Bare bwrap (baseline)", &baseline, None);
     row("`runc run`", &container, Some(&baseline));
+    row("Sandlock: start, `bash -c true` and end", &in_sandlock, Some(&baseline));
     let both = |work: &str, [created, first_run]: &[Samples; 2]| {
         row(work, created, Some(&baseline));
         row(&format!("{work}, and a first `true`"), first_run, Some(&baseline));
@@ -84,7 +91,7 @@ pub fn run() {
     let mut ratios = Vec::new();
     header();
     for (pace, pause, rounds) in [("back to back", Duration::ZERO, 2000), ("after a pause", PAUSE, ROUNDS)] {
-        let [mut baseline, mut ping, mut run] = <[Samples; 3]>::default();
+        let [mut baseline, mut ping, mut run, mut not_plain] = <[Samples; 4]>::default();
         let measure = |samples: &mut Samples, work: &mut dyn FnMut()| {
             for _ in 0..rounds / 10 {
                 sleep(pause);
@@ -95,10 +102,12 @@ pub fn run() {
             measure(&mut baseline, &mut || succeed(&mut bash("true")));
             measure(&mut ping, &mut || drop(client.call("GET", "/ping", "")));
             measure(&mut run, &mut || client.run(&session, "true"));
+            measure(&mut not_plain, &mut || client.run(&session, NOT_PLAIN));
         }
         row(&format!("Bare `bash -c true`, {pace} (baseline)"), &baseline, None);
         row(&format!("`/ping`, {pace}"), &ping, None);
         row(&format!("`true` in a live session, {pace}"), &run, Some(&baseline));
+        row(&format!("`{NOT_PLAIN}` there, {pace}"), &not_plain, Some(&baseline));
         ratios.push(format!("{:.2} {pace}", (run.median_ms() - ping.median_ms()) / baseline.median_ms()));
     }
     let (mut beside, is_over) = (Samples::default(), AtomicBool::new(false));
