@@ -1,7 +1,7 @@
-//! The directories in which container engines make and remove mounts for each container.
+//! The mounts that container engines make and remove for each container.
 //!
-//! Sandboxes do not show those mounts, so a busy engine on the host makes no sandbox stale, and none
-//! has to copy them. A request that names a path in one of these directories still gets what is there.
+//! Sandboxes do not show them, so a busy engine on the host makes no sandbox stale, and none has to copy
+//! them. A request that names a path in one still gets what is there.
 
 use std::path::Path;
 
@@ -19,13 +19,15 @@ const DIRECTORIES: [&str; 11] = [
     "/var/lib/rancher",
 ];
 
-pub fn directories() -> impl Iterator<Item = &'static Path> {
+fn directories() -> impl Iterator<Item = &'static Path> {
     DIRECTORIES.into_iter().map(Path::new)
 }
 
-/// Whether a mount at `point` is taken for an engine's.
-pub fn contains(point: &Path) -> bool {
-    directories().any(|directory| point.starts_with(directory) && point != directory)
+/// Whether a mount is a container's root, namespace or `/dev/shm`. Any other kind may be a volume, or
+/// an operator's cover over files that no session should read.
+pub fn is_one(point: &Path, kind: &[u8], source: &[u8]) -> bool {
+    matches!((kind, source), (b"overlay" | b"fuse.fuse-overlayfs" | b"nsfs", _) | (b"tmpfs", b"shm"))
+        && directories().any(|directory| point.starts_with(directory) && point != directory)
 }
 
 /// Whether an engine's mount could change what is at `path` or below it.

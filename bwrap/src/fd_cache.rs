@@ -8,7 +8,7 @@ use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::{Arc, Weak};
 
-use execd_sys::IoContext;
+use execd_sys::{IoContext, is_out_of_fds};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 
@@ -23,7 +23,8 @@ const MAX_ENTRIES: u64 = 4096;
 static OPEN: Mutex<VecDeque<Weak<dyn Close>>> = Mutex::new(VecDeque::new());
 
 trait Close: Send + Sync {
-    fn close(&self);
+    /// Returns false if it must be tried again.
+    fn close(&self) -> bool;
 }
 
 /// A value made of fds. Whoever has got it keeps it open, whatever the cache does.
@@ -82,11 +83,14 @@ impl<T: Send + Sync + 'static> Cached<T> {
 }
 
 impl<T: Send + Sync> Close for Entry<T> {
-    fn close(&self) {
-        // Where the daemon may not trace init, as in a default container, it could not open them again.
-        if self.init.copy_fds(&self.numbers[..1]).is_ok() {
-            self.value.lock().take();
+    fn close(&self) -> bool {
+        match self.init.copy_fds(&self.numbers[..1]) {
+            Ok(_) => drop(self.value.lock().take()),
+            Err(error) if is_out_of_fds(&error) => return false,
+            // Where the daemon may not trace init, as in a default container, it could not open them again.
+            Err(_) => {}
         }
+        true
     }
 }
 
@@ -99,5 +103,7 @@ fn enqueue<T: Send + Sync + 'static>(entry: &Arc<Entry<T>>) {
         let surplus = open.len().saturating_sub(capacity.try_into().unwrap_or(usize::MAX));
         open.drain(..surplus).collect::<Vec<_>>()
     };
-    oldest.iter().filter_map(Weak::upgrade).for_each(|entry| entry.close());
+    for entry in oldest.into_iter().filter(|entry| entry.upgrade().is_some_and(|entry| !entry.close())) {
+        OPEN.lock().push_front(entry);
+    }
 }

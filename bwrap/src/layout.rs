@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use self::host_state::{HostState, HostWatcher};
 pub use self::implied::{git_directory_of, usable_cache};
 use crate::config::{Access, Mount, MountPlan, MountSource, RUNTIME_DIR, SandboxConfig};
+use crate::fork_server::Launch;
 use crate::mount_points;
 use crate::mount_table::{MountTable, rebase};
 use crate::owner_map::OwnerMap;
@@ -85,6 +86,8 @@ pub struct Layout {
     /// Changes with those of the host's mounts that concern it, and with the host's files that name hosts and
     /// users. Any sandbox from before is stale.
     pub epoch: u64,
+    /// The same for a layout that no container engine's mounts concern, so it is at most `epoch`.
+    pub common_epoch: u64,
 }
 
 impl Layout {
@@ -178,11 +181,19 @@ impl Host {
         self.watcher.state()
     }
 
-    /// The epoch that a sandbox with this home needs, and the mount points in that home.
-    pub(crate) fn mounts_inside(&self, home: Option<&Path>) -> (u64, Vec<PathBuf>) {
+    /// Starts a sandbox that sees the host's mounts as of `epoch` or later. Also returns the mount points in `home`.
+    pub(crate) fn launch(
+        &self,
+        epoch: u64,
+        home: Option<&Path>,
+        launch: impl FnOnce(u64) -> io::Result<Launch>,
+    ) -> io::Result<(Launch, Vec<PathBuf>)> {
         let state = self.state();
-        let epoch = state.epoch_for(self.private.iter().map(AsRef::as_ref).chain(home));
-        (epoch, home.map(|home| state.mounts.children(home)).unwrap_or_default())
+        let launch = launch(epoch.max(state.epoch_for(self.private.iter().map(AsRef::as_ref).chain(home))))?;
+        if launch.is_from_new_template {
+            self.watcher.note_copy(state.epoch);
+        }
+        Ok((launch, home.map(|home| state.mounts.children(home)).unwrap_or_default()))
     }
 
     /// The paths inside `workspace`, relative to it, that a commit must leave alone right now.
@@ -221,6 +232,7 @@ impl Host {
             links: Vec::new(),
             fingerprint: Vec::new(),
             epoch: 0,
+            common_epoch: state.shown_epoch,
         };
         let is_image = config.root == Root::Image;
         for Workspace { path: given, access, map_owner } in workspaces {

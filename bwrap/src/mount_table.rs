@@ -1,5 +1,6 @@
 //! The mounts of the calling process's namespace.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
@@ -7,6 +8,8 @@ use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+
+use crate::engine_mounts;
 
 /// A mount's line in the table and, for a bind, its inode.
 pub type MountIdentity = (Vec<u8>, Option<u64>);
@@ -19,6 +22,7 @@ struct MountInfo {
     /// The directory of the filesystem that is mounted.
     root: PathBuf,
     point: PathBuf,
+    is_engines: bool,
 }
 
 #[derive(Debug, Default)]
@@ -35,25 +39,35 @@ impl MountTable {
     fn parse(text: &[u8]) -> Self {
         let entry = |line: &[u8]| {
             let mut fields = line.split(|byte| *byte == b' ').skip(2);
-            Some(MountInfo {
-                line: line.to_vec(),
-                device: fields.next()?.to_vec(),
-                root: unescape(fields.next()?),
-                point: unescape(fields.next()?),
-            })
+            let (device, root, point) =
+                (fields.next()?.to_vec(), unescape(fields.next()?), unescape(fields.next()?));
+            let mut last_fields = fields.skip_while(|field| *field != b"-").skip(1);
+            let is_engines = engine_mounts::is_one(&point, last_fields.next()?, last_fields.next()?);
+            Some(MountInfo { line: line.to_vec(), device, root, point, is_engines })
         };
         Self(text.split(|byte| *byte == b'\n').filter_map(entry).collect())
     }
 
-    /// What tells the mounts at the `chosen` points from any others. This blocks.
-    pub fn identities(&self, chosen: impl Fn(&Path) -> bool) -> Vec<MountIdentity> {
+    /// Where only container engines have mounts. A point is listed once for each.
+    pub fn engine_points(&self) -> impl Iterator<Item = &Path> {
+        let others: HashSet<_> =
+            self.0.iter().filter(|entry| !entry.is_engines).map(|entry| &entry.point).collect();
+        self.0
+            .iter()
+            .map(|entry| &entry.point)
+            .filter(move |point| !others.contains(point))
+            .map(AsRef::as_ref)
+    }
+
+    /// What tells its mounts, less those of container engines, from any others. This blocks.
+    pub fn identities(&self) -> Vec<MountIdentity> {
         let identify = |entry: &MountInfo| {
             // A new bind of a file that has been replaced can have the same line as the old one.
             let flags = AtFlags::STATX_DONT_SYNC | AtFlags::NO_AUTOMOUNT;
             let inode = || statx(CWD, &entry.point, flags, StatxFlags::INO).ok().map(|stat| stat.stx_ino);
             (entry.line.clone(), entry.root.parent().and_then(|_| inode()))
         };
-        self.0.iter().filter(|entry| chosen(&entry.point)).map(identify).collect()
+        self.0.iter().filter(|entry| !entry.is_engines).map(identify).collect()
     }
 
     /// The mount points strictly inside `directory` that lie in no other such mount.

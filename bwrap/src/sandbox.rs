@@ -75,8 +75,8 @@ impl Sandbox {
             procs_files.extend(freezer.into_iter().flatten());
             procs_files.extend(group.iter_mut().flat_map(Group::take_locks));
             let home = config.home.as_deref().filter(|_| config.root == Root::Host);
-            let (own_epoch, in_home) = host.mounts_inside(home);
-            let launch = isolator.launch(config.share_net, epoch.max(own_epoch))?;
+            let (launch, in_home) =
+                host.launch(epoch, home, |epoch| isolator.launch(config.share_net, epoch))?;
             let fd_limit = execd_sys::fd::raise_fd_limit();
             let account_names = AccountNames::of(&config);
             let cgroups = group.as_ref().map(Group::directories).unwrap_or_default();
@@ -97,7 +97,7 @@ impl Sandbox {
             };
             io::Result::Ok((launch, setup, group.map(Arc::new), procs_files, discarded))
         };
-        let (Launch { socket, errors, process, is_init, epoch }, setup, group, procs_files, discarded) =
+        let (Launch { socket, errors, process, is_init, epoch, .. }, setup, group, procs_files, discarded) =
             spawn_blocking(launch).await??;
         let discarded_layers = setup.discarded_layers.clone();
         let (rpc, relay) = Rpc::new(socket)?;

@@ -229,7 +229,7 @@ impl State {
         // These can never match again: the host has changed under them.
         plans.0.retain(|bucket| {
             let old = &bucket.key.layout;
-            old.epoch >= layout.epoch
+            old.common_epoch >= layout.common_epoch
                 && (old == layout
                     || (&bucket.key.image, &bucket.key.snapshot) != (&plan.image, &plan.snapshot)
                     || (&old.workspaces, &old.binds) != (&layout.workspaces, &layout.binds))

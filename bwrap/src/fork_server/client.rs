@@ -81,18 +81,24 @@ impl ForkServer {
     /// This blocks.
     pub fn launch(&self, request: &ForkRequest, program: Option<&File>, epoch: u64) -> io::Result<Launch> {
         let mut running = self.free_server();
-        running.take_if(|server| server.epoch < epoch);
+        if running.take_if(|server| server.epoch < epoch).is_some() {
+            // One that is seldom used would keep filesystems busy that the host has unmounted.
+            for mut other in self.servers.iter().filter_map(Mutex::try_lock) {
+                other.take_if(|server| server.epoch < epoch);
+            }
+        }
         let mut attempt = || {
             // This comes first, so that a lack of fds is not taken for a dead server.
             let channels = match Channels::new(program).context("connect to a new sandbox") {
                 Ok(channels) => channels,
                 Err(error) => return Ok(Err(error)),
             };
+            let is_new = running.is_none();
             let server = match running.take() {
                 Some(server) => server,
                 None => Running::start(epoch, self.is_for_containers).context("start the fork server")?,
             };
-            let launched = server.ask(request, channels).context("reach the fork server")?;
+            let launched = server.ask(request, channels, is_new).context("reach the fork server")?;
             // One that refuses may have no template, so the next launch tries a new one.
             *running = Some(server).filter(|_| launched.is_ok());
             io::Result::Ok(launched)
@@ -124,7 +130,7 @@ impl Running {
     }
 
     /// The outer error means that the server is lost.
-    fn ask(&self, request: &ForkRequest, channels: Channels) -> io::Result<io::Result<Launch>> {
+    fn ask(&self, request: &ForkRequest, channels: Channels, is_new: bool) -> io::Result<io::Result<Launch>> {
         let Channels { socket, errors, sent } = channels;
         let claim = Claim::before_start();
         let mut incoming = Incoming::default();
@@ -137,6 +143,7 @@ impl Running {
                     process: SandboxProcess::new(pid, claim.on(pid)),
                     is_init: matches!(request, ForkRequest::Init { .. }),
                     epoch: self.epoch,
+                    is_from_new_template: is_new,
                 };
                 return Ok(answer.map_err(io::Error::from).map(launch));
             }

@@ -24,6 +24,8 @@ pub struct Launch {
     pub(crate) is_init: bool,
     /// It sees the host's mounts as of this epoch or later.
     pub(crate) epoch: u64,
+    /// Whether its fork server was started for it.
+    pub(crate) is_from_new_template: bool,
 }
 
 /// A child of the daemon that lasts as long as any process of the sandbox. Dropping it unreaped

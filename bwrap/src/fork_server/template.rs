@@ -13,7 +13,6 @@ use rustix::fs::{FileType, Mode, OFlags, makedev, mkdirat, mknodat, open, symlin
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use rustix::process::umask;
 
-use crate::engine_mounts;
 use crate::init::mounting::{bind_flags, clone_tree, open_exact, place_on, tmpfs};
 use crate::init::{InitContext, etc};
 use crate::mount_table::MountTable;
@@ -44,10 +43,8 @@ pub fn enter(in_user_namespace: bool, is_container: bool) -> io::Result<InitCont
     let (devices, binds) = make_devices()?;
     // Every sandbox copies these mounts, so the old /dev and those of container engines are unmounted where the kernel allows.
     let _ = unmount("/dev", UnmountFlags::DETACH);
-    let mounts = MountTable::read()?;
-    for point in engine_mounts::directories().flat_map(|directory| mounts.children(directory)) {
-        // One call removes only the topmost of the mounts at a point.
-        while unmount(&point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
+    for point in MountTable::read()?.engine_points() {
+        let _ = unmount(point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
     }
     set_mount_flags(open_exact(Path::new("/"))?, bind_flags(is_container) | libc::MOUNT_ATTR_RDONLY, 0, true)
         .context("make the host's files read-only with mount_setattr (Linux 5.12 is needed)")?;

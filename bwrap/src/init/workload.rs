@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 
 use execd_sys::IoContext;
@@ -10,6 +10,7 @@ use execd_sys::process::privileges::{
     Ambient, CONTAINER_CAPABILITIES, are_other_ids, keep_capabilities, restore_fd_limit, switch_ids,
     trim_bounding_set,
 };
+use execd_sys::process::raw::close_fds_except;
 use execd_sys::process::terminal::chown_streams;
 use execd_sys::process::{
     Credentials, Exec, FILE_CAPABILITIES, FailurePipe, Identity, ProcessSpec, SHARE_MEMORY, Seccomp,
@@ -166,10 +167,19 @@ impl Workload {
         let exec = Exec::new(&spec.locate()?, spec)?;
         let terminal = has_terminal.then(|| exec.standard_input());
         let failures = FailurePipe::new()?;
+        let mut needed: Vec<_> = exec.needed_fds().chain([failures.needed_fd()]).collect();
+        needed.extend(self.mapping_proc.as_ref().map(AsRawFd::as_raw_fd));
+        needed.sort_unstable();
         #[allow(unsafe_code)]
         let mut child = || {
             if let Err(errno) = self.procs_files.iter().try_for_each(|file| write(file, b"0").map(drop)) {
                 return failures.send(STEP_CGROUP, errno);
+            }
+            // The workload may have made the program a link through `/proc/self/fd`, and exec closes fds
+            // only after it has followed that. Some of init's lead to the host's files.
+            // SAFETY: this is the child, and `needed` has every fd that it uses from here on.
+            if let Err(errno) = unsafe { close_fds_except(&needed) } {
+                return failures.send(STEP_OTHER, errno);
             }
             let confined =
                 self.confine(user, &groups).and_then(|()| Ok(terminal.map_or(Ok(()), ioctl_tiocsctty)?));
@@ -246,7 +256,7 @@ fn has_capability(capability: CapabilitySet) -> bool {
     capabilities(None).is_ok_and(|sets| sets.effective.contains(capability))
 }
 
-/// The child still has init's fds, so a path through `/proc/self/fd` must not be followed.
+/// The child may still have a writable `/proc`, so a path through `/proc/self/fd` must not be followed.
 fn enter_directory(path: &CStr) -> Result<(), Errno> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
     fchdir(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?)

@@ -20,16 +20,16 @@ type EtcVersion = [Option<(u64, i64, i64)>; 4];
 pub struct HostState {
     pub mounts: Arc<MountTable>,
     /// Grows with every change.
-    epoch: u64,
+    pub epoch: u64,
     /// The epoch of the last change that was not to a container engine's mounts.
-    shown_epoch: u64,
+    pub shown_epoch: u64,
     shown_mounts: Arc<[MountIdentity]>,
     etc: EtcVersion,
 }
 
 impl HostState {
     fn new(mounts: Arc<MountTable>, etc: EtcVersion, epoch: u64) -> Self {
-        let shown_mounts = mounts.identities(|point| !engine_mounts::contains(point)).into();
+        let shown_mounts = mounts.identities().into();
         Self { mounts, epoch, shown_epoch: epoch, shown_mounts, etc }
     }
 
@@ -70,6 +70,15 @@ impl HostWatcher {
             *state = new;
         }
         state.clone()
+    }
+
+    /// Notes that the host's mounts were copied at some time after `epoch` was read. If they have changed
+    /// since, the copy may hold one that came and went. This blocks.
+    pub fn note_copy(&self, epoch: u64) {
+        if self.state().epoch != epoch {
+            let mut state = self.state.lock();
+            state.shown_epoch = state.epoch;
+        }
     }
 }
 

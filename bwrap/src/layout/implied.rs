@@ -1,5 +1,5 @@
-//! The mounts that a request does not name but its tools expect: a workspace's git directory, and the
-//! caches that inherited variables point to. Each is an overlay whose writes are discarded, as the home's are.
+//! The mounts that a request does not name but needs: a workspace's git directory, and the caches that
+//! inherited variables point to. Each is an overlay whose writes are discarded, as the home's are.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -11,6 +11,7 @@ use execd_layers::{Layers, Upper};
 
 use super::{Host, Layout, Policy, check_target};
 use crate::config::{Access, Mount, MountSource, SandboxConfig};
+use crate::engine_mounts;
 use crate::owner_map::{OwnerMap, host_ids};
 use crate::root::Root;
 
@@ -43,6 +44,19 @@ impl Host {
                 |list: &[PathBuf]| list.iter().flat_map(fs::canonicalize).any(|top| path.starts_with(top));
             !is_hidden(path) || policy.workspaces.is_none_or(allows)
         };
+        // The template lacks a container engine's mounts, and so any mount point inside one.
+        let targets = layout
+            .workspaces
+            .iter()
+            .map(|mount| &mount.path)
+            .chain(layout.binds.iter().map(|bind| &bind.target));
+        let targets: Vec<_> =
+            targets.filter(|path| engine_mounts::overlaps(path) && !is_hidden(path)).cloned().collect();
+        for target in targets {
+            if let Some(point) = self.state().mounts.engine_points().find(|point| target.starts_with(point)) {
+                layout.add_implied(point.into(), MountSource::Bind { writable: false }, None);
+            }
+        }
         for (workspace, owners) in layout.workspaces.clone().iter().zip(layout.owner_maps.clone()) {
             let Some(Repository { top, git_directory }) = Repository::around(&workspace.path) else {
                 continue;

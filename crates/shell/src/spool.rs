@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use execd_sys::is_out_of_fds;
 use execd_sys::process::SubordinateIds;
@@ -22,6 +22,8 @@ use crate::saved_state::SavedState;
 const MAX_SAVED_STATE_BYTES: u64 = 16 << 20;
 /// No event says when the daemon has a free fd again.
 const OPEN_RETRY: Duration = Duration::from_millis(20);
+/// How long the session's other work may have to wait for that.
+const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
 /// The size of a text whose write has not finished.
 const UNKNOWN_SIZE: usize = usize::MAX;
 /// These modes give access to whichever user the shell runs as.
@@ -168,10 +170,13 @@ impl<E: ShellExecutor> ShellFiles<E> {
 
     /// The state that the shell has saved since the last call, if it is whole.
     pub async fn take_saved_state(&self, previous: Option<SavedState>) -> Option<SavedState> {
+        let began = Instant::now();
         let file = loop {
             match self.take_state_file() {
                 // Giving up would lose the run's changes to the state as soon as the shell is replaced.
-                Err(error) if is_out_of_fds(&error) => tokio::time::sleep(OPEN_RETRY).await,
+                Err(error) if is_out_of_fds(&error) && began.elapsed() < OPEN_TIMEOUT => {
+                    tokio::time::sleep(OPEN_RETRY).await
+                }
                 opened => break opened.ok()?,
             }
         };

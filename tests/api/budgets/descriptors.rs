@@ -99,12 +99,14 @@ fn a_run_that_ends_while_none_are_left_keeps_its_changes_to_the_shell() {
     let session = daemon.create(json!({ "workspace": { "path": workspace, "mode": "rw" } }));
     let run = session.start(json!({ "code": "read -r A <go" }));
     let mut go = fs::File::options().write(true).open(workspace.join("go")).unwrap();
-    let [shell] = daemon.descendants_named("bash")[..] else { panic!("there should be one shell") };
+    let shells = daemon.descendants_named("bash");
     without_descriptors(&daemon, || {
         go.write_all(b"kept\n").unwrap();
         assert_eq!(run.finish().exit_code(), 0);
-        let state = || fs::read_to_string(format!("/proc/{shell}/root/run/execd/out/0")).unwrap_or_default();
-        eventually("the saved state waits to be read", || state().ends_with("# end\n"));
+        let state = |shell| fs::read_to_string(format!("/proc/{shell}/root/run/execd/out/0"));
+        eventually("the saved state waits to be read", || {
+            shells.iter().flat_map(state).any(|state| state.ends_with("# end\n"))
+        });
     });
     assert_eq!(session.run("kill -9 $$").exit_code(), 137);
     assert_eq!(session.ok("echo $A"), "kept\n");

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::{BASE, BASE_LAYER, each_daemon, load, on_image};
 use crate::files::client::Files;
 use crate::support::images::{TestImage, layer};
-use crate::support::{Daemon, Session};
+use crate::support::{Daemon, Session, host};
 
 fn files<'a>(session: &Session<'a>) -> Files<'a> {
     Files { daemon: session.daemon, prefix: session.url.clone(), base: "/".into() }
@@ -192,4 +192,24 @@ fn a_daemon_with_subordinate_ids_keeps_the_images_owners_through_every_operation
     assert!(session.get("/diff?format=patch").text().contains(" secret\n+more\n"));
     let root = &session.fork(json!({ "uid": 0 }))[0];
     assert_eq!(root.ok("whoami; stat -c %U /srv/private/key"), "root\nuser\n");
+}
+
+#[test]
+fn a_shell_that_is_a_link_through_inits_fds_reaches_no_file_of_the_host() {
+    let daemon = Daemon::start();
+    load(&daemon, "base", json!({}), &[BASE]);
+    // A static program, which would run in any root.
+    let outside = daemon.workspace("");
+    std::fs::write(outside.join("layer.tar"), &*BASE_LAYER).unwrap();
+    host(&outside, "tar xf layer.tar");
+    // With a limit, init holds the directories of the session's cgroups.
+    let session = daemon.create(json!({ "image": "base", "limits": { "pids": 64 } }));
+    for number in 3..32 {
+        let target = format!("/proc/self/fd/{number}{}{}/bin/busybox", "/..".repeat(16), outside.display());
+        session.ok(&format!("ln -sf {target} /bin/sh"));
+        let reply = session.post("/run", json!({ "code": "true", "background": true }));
+        assert!(reply.status >= 400, "fd {number}: {}", reply.text());
+    }
+    session.ok("ln -sf busybox /bin/sh");
+    session.background("true");
 }

@@ -125,21 +125,28 @@ fn a_warm_sandbox_knows_the_git_index_of_its_own_create() {
 fn a_container_engines_mounts_are_not_shown_and_leave_the_pool_alone() {
     const CONTAINER: &str = "/var/lib/docker/container";
     let mount = |name| {
-        format!("mkdir {CONTAINER}{name}; mount -t tmpfs t {CONTAINER}{name}; touch {CONTAINER}{name}/f")
+        format!(
+            "mkdir {CONTAINER}{name}; mount -t tmpfs shm {CONTAINER}{name}; mkdir {CONTAINER}{name}/d; touch {CONTAINER}{name}/d/f"
+        )
     };
-    let prelude =
-        format!("mount -t tmpfs lib /var/lib; mkdir /var/lib/docker /var/lib/other; {}", mount("1"));
-    let daemon = Daemon::builder().prelude(&prelude).start();
+    let prelude = format!(
+        "mount -t tmpfs lib /var/lib; mkdir -p /var/lib/docker/keys /var/lib/other; {}
+        touch /var/lib/docker/keys/covered; mount -t tmpfs cover /var/lib/docker/keys",
+        mount("1")
+    );
+    // Whatever empties the pool also replaces the fork server, which is easier to see with no pool.
+    let daemon =
+        Daemon::builder().prelude(&prelude).args(["--pool-size=0"]).env("TOKIO_WORKER_THREADS", "2").start();
     let workspace = daemon.workspace("");
     daemon.session_on(&workspace).delete("").json(200);
-    let servers = daemon.descendants_named("execd-forks");
+    let server = daemon.descendants_named("execd-forks");
     daemon.in_namespace(&format!("{}; mount -t tmpfs t /var/lib/other; umount /var/lib/other", mount("2")));
     assert_eq!(daemon.session_on(&workspace).ok("find /var/lib -type f"), "");
-    // Whatever empties the pool also replaces the fork server.
-    let present = daemon.descendants_named("execd-forks");
-    assert!(servers.iter().all(|server| present.contains(server)), "{servers:?} {present:?}");
+    assert_eq!(daemon.descendants_named("execd-forks"), server);
 
-    assert_eq!(daemon.session_on(Path::new(&format!("{CONTAINER}2"))).ok("ls"), "f\n");
+    for (path, files) in [("2", "./d/f\n"), ("2/d", "./f\n")] {
+        assert_eq!(daemon.session_on(Path::new(&format!("{CONTAINER}{path}"))).ok("find -type f"), files);
+    }
     daemon.in_namespace("mount -t tmpfs t /var/lib/other; touch /var/lib/other/g");
     assert_eq!(daemon.session_on(&workspace).ok("ls /var/lib/other"), "g\n");
 }
@@ -160,7 +167,7 @@ fn a_bind_that_is_made_again_from_a_new_directory_is_seen() {
 }
 
 #[test]
-fn on_many_cores_the_pool_refills_to_its_size_and_no_further() {
+fn on_many_cores_the_pool_fills_and_refills() {
     let daemon = Daemon::builder().args(["--pool-size=6"]).env("TOKIO_WORKER_THREADS", "16").start();
     let waiting = || daemon.descendants_named("execd-init").len();
     eventually("the pool is full", || daemon.descendants_named("bash").len() == 6 && waiting() == 6);

@@ -87,9 +87,9 @@ impl ShellGroup {
     }
 }
 
-/// Whether another process has the pid of a shell that has ended. The kernel answers this from memory.
+/// Whether another process may have the pid of a shell that has ended. The kernel answers this from memory.
 fn is_reused(sandbox: &Sandbox, pid: i32) -> bool {
-    sandbox.view().is_ok_and(|view| statat(&view.root, format!("proc/{pid}"), AtFlags::empty()).is_ok())
+    sandbox.view().ok().is_none_or(|view| statat(&view.root, format!("proc/{pid}"), AtFlags::empty()).is_ok())
 }
 
 impl ShellExecutor for ShellGroup {

@@ -71,6 +71,11 @@ impl Exec {
         })
     }
 
+    /// The numbers of the fds that the child needs for `place_fds`.
+    pub fn needed_fds(&self) -> impl Iterator<Item = RawFd> {
+        self.fds.iter().map(|(_, fd)| fd.as_raw_fd())
+    }
+
     pub fn standard_input(&self) -> &OwnedFd {
         &self.fds.iter().find(|(number, _)| *number == 0).expect("every standard stream is filled in").1
     }
@@ -113,6 +118,11 @@ impl FailurePipe {
     pub fn new() -> Result<Self, Errno> {
         let (reader, writer) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         Ok(Self { reader, writer: fcntl_dupfd_cloexec(writer, FIRST_PRIVATE_FD)? })
+    }
+
+    /// The number of the fd that the child needs for `send`.
+    pub fn needed_fd(&self) -> RawFd {
+        self.writer.as_raw_fd()
     }
 
     /// Runs in the child. `step` is the caller's number for what failed.

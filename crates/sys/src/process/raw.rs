@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::os::fd::RawFd;
 
 use rustix::io::Errno;
 
@@ -34,6 +35,24 @@ pub unsafe fn fork_sibling(namespaces: nix::sched::CloneFlags) -> io::Result<Opt
         0 => Ok(None),
         pid => i32::try_from(pid).ok().filter(|pid| *pid > 0).map(Some).ok_or_else(io::Error::last_os_error),
     }
+}
+
+/// Closes every fd but those in `kept`, which is sorted.
+///
+/// # Safety
+///
+/// The caller must be a new child, with a table of fds of its own, that uses no other fd afterwards.
+pub unsafe fn close_fds_except(kept: &[RawFd]) -> Result<(), Errno> {
+    let mut first = 0;
+    for next_kept in kept.iter().map(|number| number.cast_unsigned()).chain([u32::MAX]) {
+        // SAFETY: by the caller's promise, nothing will use an fd that this closes.
+        if first < next_kept && unsafe { libc::syscall(libc::SYS_close_range, first, next_kept - 1, 0) } != 0
+        {
+            return Err(last_errno());
+        }
+        first = next_kept.saturating_add(1);
+    }
+    Ok(())
 }
 
 /// One step of a classic BPF program, laid out as `sock_filter`.

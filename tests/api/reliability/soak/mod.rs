@@ -90,7 +90,8 @@ fn inventory_when(daemon: &Daemon, mut settled: impl FnMut(&Inventory) -> bool) 
 fn mixed_lifetimes_give_right_answers_and_leave_nothing() {
     let chosen = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
     let (lifetimes, seed): (u64, u64) = (chosen("SOAK_LIFETIMES", 64), chosen("SOAK_SEED", 1));
-    let builder = Daemon::builder().args(["--config={dir}/conf"]);
+    // With more than eight, the load would start further fork servers, which then stay.
+    let builder = Daemon::builder().args(["--config={dir}/conf"]).env("TOKIO_WORKER_THREADS", "4");
     fs::create_dir(builder.path("conf")).unwrap();
     fs::write(builder.path("conf/execd.yaml"), "pool_size: 0\n").unwrap();
     // The file must decide the size of the pool.

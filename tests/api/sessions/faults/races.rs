@@ -18,26 +18,27 @@ fn count_stored(daemon: &Daemon) -> usize {
     daemon.path("state/sessions").read_dir().unwrap().count()
 }
 
-/// Stops the fork server until it is dropped, so that no sandbox can start.
-struct StoppedForkServer(Pid);
+/// Stops the fork servers until it is dropped, so that no sandbox can start.
+struct StoppedForkServers(Vec<Pid>);
 
-impl StoppedForkServer {
+impl StoppedForkServers {
     fn of(daemon: &Daemon) -> Self {
-        let pid = Pid::from_raw(daemon.descendants_named("execd-forks")[0]).unwrap();
-        kill_process(pid, Signal::STOP).unwrap();
-        Self(pid)
+        let pids: Vec<_> =
+            daemon.descendants_named("execd-forks").into_iter().filter_map(Pid::from_raw).collect();
+        pids.iter().for_each(|pid| kill_process(*pid, Signal::STOP).unwrap());
+        Self(pids)
     }
 }
 
-impl Drop for StoppedForkServer {
+impl Drop for StoppedForkServers {
     fn drop(&mut self) {
-        let _ = kill_process(self.0, Signal::CONT);
+        self.0.iter().for_each(|pid| _ = kill_process(*pid, Signal::CONT));
     }
 }
 
 /// Leaves once the daemon has begun to make a layer, and before it can finish.
 fn post_and_leave(daemon: &Daemon, path: &str, body: &Value) {
-    let _stopped = StoppedForkServer::of(daemon);
+    let _stopped = StoppedForkServers::of(daemon);
     let body = body.to_string();
     let mut client = TcpStream::connect(&daemon.address).unwrap();
     write!(client, "POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len())
