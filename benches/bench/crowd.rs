@@ -52,6 +52,11 @@ impl Crowd {
         if self.kind == Kind::Sandbox { create_sandbox(client) } else { client.create(&self.body) }
     }
 
+    /// The PSS of the daemon and all that descends from it.
+    fn memory_kb(&self) -> u64 {
+        self.daemon.family().iter().map(|pid| memory_kb(*pid, "smaps_rollup", "Pss:")).sum()
+    }
+
     fn fill(&self, count: u64) {
         let mut client = self.daemon.client();
         for _ in 0..count {
@@ -72,7 +77,7 @@ pub fn memory() {
     for kind in [Kind::Session("bwrap"), Kind::Session("native"), Kind::Sandbox] {
         let crowd = Crowd::start(kind);
         let daemon = &crowd.daemon;
-        let pss = || daemon.family().iter().map(|pid| memory_kb(*pid, "smaps_rollup", "Pss:")).sum::<u64>();
+        let pss = || crowd.memory_kb();
         let rss = || memory_kb(daemon.pid(), "status", "VmRSS:");
         sleep(Duration::from_secs(1));
         let (before, idle_rss) = (pss(), rss());
@@ -133,12 +138,14 @@ pub fn commit() {
 pub fn thousands() {
     const COUNT: u64 = 5000;
     println!(
-        "| {COUNT} idle | The daemon's fds | Share of a core | Warm create, alone, ms | Among them, ms | Ratio |\n|---|---|---|---|---|---|"
+        "| {COUNT} idle | Each, PSS, kB | The daemon's fds | Share of a core | Warm create, alone, ms | Among them, ms | Ratio |\n|---|---|---|---|---|---|---|"
     );
-    for kind in [Kind::Session("bwrap"), Kind::Sandbox] {
+    for kind in [Kind::Session("bwrap"), Kind::Session("native"), Kind::Sandbox] {
         let crowds = [(); 2].map(|()| Crowd::start(kind));
         let crowded = &crowds[1].daemon;
+        let empty_kb = crowds[1].memory_kb();
         crowds[1].fill(COUNT);
+        let each_kb = (crowds[1].memory_kb() - empty_kb) / COUNT;
         let fds = std::fs::read_dir(format!("/proc/{}/fd", crowded.pid())).unwrap().count();
         let (before, began) = (processor_time(crowded), Instant::now());
         sleep(Duration::from_secs(20));
@@ -154,6 +161,9 @@ pub fn thousands() {
         }
         let [alone, among] = samples.map(|samples| samples.median_ms());
         let name = crowds[1].name();
-        println!("| {name} | {fds} | {percent:.2}% | {alone:.3} | {among:.3} | {:.2} |", among / alone);
+        println!(
+            "| {name} | {each_kb} | {fds} | {percent:.2}% | {alone:.3} | {among:.3} | {:.2} |",
+            among / alone
+        );
     }
 }

@@ -35,7 +35,8 @@ struct Call {
 
 /// Matches init's replies to their callers. Dropping it closes the socket, which ends init.
 pub struct Rpc {
-    calls: mpsc::UnboundedSender<Call>,
+    /// Boxed, because the channel keeps room for 32 for as long as the sandbox lives.
+    calls: mpsc::UnboundedSender<Box<Call>>,
     fatal: Arc<OnceLock<Failure>>,
 }
 
@@ -102,8 +103,12 @@ impl Rpc {
 
     /// Sends `request`, and ignores the reply.
     pub fn cast(&self, request: Request) {
-        let _ =
-            self.calls.send(Call { request, fds: Vec::new(), answer: oneshot::channel().0, exited: None });
+        let _ = self.calls.send(Box::new(Call {
+            request,
+            fds: Vec::new(),
+            answer: oneshot::channel().0,
+            exited: None,
+        }));
     }
 
     /// As `call`, but an error means that init gave no reply.
@@ -114,7 +119,7 @@ impl Rpc {
         exited: Option<watch::Sender<Option<Exit>>>,
     ) -> io::Result<Answer> {
         let (answer, answered) = oneshot::channel();
-        let _ = self.calls.send(Call { request, fds, answer, exited });
+        let _ = self.calls.send(Box::new(Call { request, fds, answer, exited }));
         match timeout(ANSWER_TIMEOUT, answered).await {
             Ok(Ok(answer)) => Ok(answer),
             Ok(Err(_)) => Err(match self.fatal() {
@@ -127,7 +132,7 @@ impl Rpc {
 
     async fn relay(
         socket: AsyncFd<OwnedFd>,
-        mut queue: mpsc::UnboundedReceiver<Call>,
+        mut queue: mpsc::UnboundedReceiver<Box<Call>>,
         replies: &mut Replies,
     ) -> io::Result<()> {
         let mut outgoing: Option<Outgoing> = None;
@@ -136,7 +141,7 @@ impl Rpc {
             let sending = outgoing.is_some();
             tokio::select! {
                 call = queue.recv(), if !sending => {
-                    let Some(Call { request, fds, answer, exited }) = call else { return Ok(()) };
+                    let Some(Call { request, fds, answer, exited }) = call.map(|call| *call) else { return Ok(()) };
                     last_id += 1;
                     match Outgoing::new(last_id, &request, fds) {
                         Ok(frame) => {

@@ -120,8 +120,8 @@ fn an_idle_session_holds_three_and_then_works_as_before() {
         let daemon = builder.args(["--pool-size=0", "--max-descriptors=256"]).start();
         let workspace = daemon.workspace("");
         let create = |number: usize| {
-            let session =
-                daemon.create(json!({ "workspace": { "path": workspace, "persist": number % 2 == 0 } }));
+            let session = daemon
+                .create(json!({ "workspace": { "path": workspace, "persist": number.is_multiple_of(2) } }));
             session.ok(&format!("A={number}; echo $A >f"));
             session
         };
