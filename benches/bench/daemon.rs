@@ -39,6 +39,8 @@ pub struct Daemon {
 impl Daemon {
     pub fn start(args: &[&str]) -> Self {
         let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        // Otherwise each workspace would lie in this project's repository, and its sessions would mount that too.
+        fs::write(directory.path().join(".git"), "").unwrap();
         if let Some(address) = PEER.get() {
             return Self { child: None, address: address.clone(), directory };
         }

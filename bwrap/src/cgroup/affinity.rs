@@ -17,7 +17,7 @@ use super::{Controller, Group};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
 /// The pause after each look at the sandboxes is this many times as long as the look.
-const PAUSE_FACTOR: u32 = 50;
+const PAUSE_FACTOR: u32 = 200;
 /// A sandbox that uses less of a processor than this is idle.
 const IDLE_SHARE: f64 = 0.02;
 /// A sandbox moves only if its present neighbours are busier than its new ones by this factor.

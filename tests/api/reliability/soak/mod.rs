@@ -4,6 +4,7 @@
 
 mod lifetime;
 
+use std::collections::HashSet;
 use std::fs;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,11 +32,15 @@ impl Inventory {
     fn take(daemon: &Daemon) -> Self {
         let descriptors = open_fds(daemon);
         let find = format!("find {} /dev/shm -mindepth 1 2>/dev/null | sort", daemon.path("state").display());
+        let mut stored_files: Vec<String> = daemon.in_namespace(&find).lines().map(Into::into).collect();
+        // The image's layer gets this mark some time after its load.
+        let marks: HashSet<_> = stored_files.iter().map(|path| format!("{path}.flushed")).collect();
+        stored_files.retain(|path| !marks.contains(path));
         Self {
             descriptors,
             mounts: fs::read_to_string(format!("/proc/{}/mountinfo", daemon.pid())).unwrap().lines().count(),
             processes: daemon.descendants().len(),
-            stored_files: daemon.in_namespace(&find).lines().map(Into::into).collect(),
+            stored_files,
             sessions: daemon.get("/v1/isolated/sessions?all=true").json(200)["sessions"]
                 .as_array()
                 .unwrap()
