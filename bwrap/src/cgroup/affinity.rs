@@ -12,11 +12,12 @@ use std::{fs, io};
 use parking_lot::Mutex;
 use rustix::process::{Pid, getpid};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::{Controller, Group};
 
 const MIN_INTERVAL: Duration = Duration::from_millis(250);
-/// The pause after each look at the sandboxes is this many times as long as the look.
+/// The pause after each look at the sandboxes is this many times the CPU time of the look.
 const PAUSE_FACTOR: u32 = 200;
 /// A sandbox that uses less of a processor than this is idle.
 const IDLE_SHARE: f64 = 0.02;
@@ -98,7 +99,7 @@ fn balance() {
     loop {
         // The kernel gives no event when a processor becomes crowded.
         std::thread::sleep(pause);
-        let began = Instant::now();
+        let began = own_cpu_time();
         let is_crowded = may_be_crowded();
         let sandboxes = {
             let mut pinned = PINNED.lock();
@@ -115,8 +116,12 @@ fn balance() {
                 sandboxes[index].move_to(processors);
             }
         }
-        pause = MIN_INTERVAL.max(began.elapsed() * PAUSE_FACTOR);
+        pause = MIN_INTERVAL.max(own_cpu_time().saturating_sub(began) * PAUSE_FACTOR);
     }
+}
+
+fn own_cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 /// Whether at least two threads besides this one want to run. See proc_loadavg(5).
