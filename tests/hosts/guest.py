@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -20,6 +21,7 @@ TARGET = REPOSITORY / "target"
 BUILT = TARGET / "test-hosts"
 # Generous, because it bounds a hang and measures nothing.
 TIMEOUT = 600
+BOOT_TIMEOUTS = (90, 180, TIMEOUT)
 
 SET_UP = """
 ln -s /payload/execd /payload/execctl /usr/local/bin
@@ -55,18 +57,34 @@ class Guest:
             os.truncate(disk, 4 << 30)
 
     def boot(self):
+        # Now and then the emulated root disk stalls early in the boot, before anything under test has run.
+        for patience in BOOT_TIMEOUTS:
+            try:
+                self._start(patience)
+                break
+            except RuntimeError as error:
+                self.cut_power()
+                if patience == BOOT_TIMEOUTS[-1]:
+                    raise
+                warnings.warn(f"BOOTING AGAIN, since {error}", stacklevel=1)
+        self.socket.settimeout(TIMEOUT)
+        self.sh(SET_UP)
+
+    def _start(self, patience):
         qemu = BUILT / "qemu"
         libraries = qemu / "usr/lib/x86_64-linux-gnu"
         self.socket, theirs = socket.socketpair()
-        self.socket.settimeout(TIMEOUT)
+        self.socket.settimeout(patience)
         self.replies = self.socket.makefile()
         # Checks that assume real speed would fail under emulation.
         arguments = (
             "root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet panic=-1 mitigations=off no_timer_check"
-            " nowatchdog cryptomgr.notests nvme_core.io_timeout=600 nvme_core.admin_timeout=600"
+            " nowatchdog cryptomgr.notests nvme_core.admin_timeout=600"
             " init=/lib/systemd/systemd systemd.unit=agent.service systemd.service_watchdogs=no"
             f" systemd.default_timeout_start_sec={TIMEOUT}"
         )
+        # With these, the driver resets a disk that has stalled, and repeats its requests.
+        arguments += " nvme_core.io_timeout=10 nvme_core.max_retries=255"
         # With two processors, one would spin for as long as a busy host keeps the other waiting.
         command = [
             *("setpriv", "--pdeathsig", "KILL", qemu / "usr/bin/qemu-system-x86_64"),
@@ -87,7 +105,6 @@ class Guest:
         with theirs:
             self.process = subprocess.Popen(command, env=os.environ | search, pass_fds=[theirs.fileno()])
         self._reply()
-        self.sh(SET_UP)
 
     def cut_power(self):
         """Whatever the guest's kernel has not written to its disks is lost."""

@@ -22,7 +22,7 @@ use super::server::{COMMAND, CONTAINERS, ForkReply, ForkRequest, IN_USER_NAMESPA
 /// A fork takes well under a millisecond. A server that takes this long has been stopped.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A server does about a twentieth of the work of a session, so one keeps up with this many cores.
+/// A server does at most a tenth of the work of a session, so one keeps up with this many cores.
 const CORES_PER_SERVER: usize = 8;
 
 pub struct ForkServer {
