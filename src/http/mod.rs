@@ -15,6 +15,7 @@ mod reply_body;
 pub mod request;
 mod request_id;
 mod routing;
+mod self_wake;
 mod server;
 mod socket;
 pub mod transfer;

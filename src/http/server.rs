@@ -36,6 +36,7 @@ use super::proxy::{self, Destination, Loopback, Origin, Proxy, ProxyBody};
 use super::reply_body::{self, ReplyBody};
 use super::request_id::RequestId;
 use super::routing::Table;
+use super::self_wake::repoll_on_self_wake;
 use super::socket::Socket;
 use crate::runtime_init::revocation::{self, Revoked};
 use crate::telemetry::RequestTimer;
@@ -211,7 +212,7 @@ impl Server {
                 },
             };
             let mut serving = builder.serve_connection(TokioIo::new(connection), service).with_upgrades();
-            match close.run_until_cancelled(&mut serving).await {
+            match close.run_until_cancelled(repoll_on_self_wake(&mut serving)).await {
                 None if has_asked.is_some_and(|has_asked| !has_asked.load(Relaxed)) => {}
                 None => {
                     Pin::new(&mut serving).graceful_shutdown();
