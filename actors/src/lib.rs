@@ -15,6 +15,7 @@
 //! `gc` and `expiry` are `Periodic` actors. The last five kinds are found by id in a `Registry`.
 
 mod ask;
+mod background_drop;
 mod code;
 mod command;
 mod error;
@@ -29,6 +30,7 @@ mod pool;
 mod registry;
 mod scope;
 mod session;
+mod spawn_on_drop;
 pub mod spec;
 mod store;
 mod supervised;

@@ -63,6 +63,14 @@ impl<T: Send + Sync + 'static> Cached<T> {
         Ok(Self(Place::Entry(entry)))
     }
 
+    /// Itself, unless it is pinned and someone else has the value, who will then be the one to close it.
+    pub fn unless_shared(self) -> Option<Self> {
+        match self.0 {
+            Place::Pinned(value) => Arc::into_inner(value).map(|value| Self::pinned(Arc::new(value))),
+            Place::Entry(_) => Some(self),
+        }
+    }
+
     /// The kernel answers from memory, so this does not block.
     pub fn get(&self) -> io::Result<Arc<T>> {
         let entry = match &self.0 {

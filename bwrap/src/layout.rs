@@ -1,5 +1,6 @@
 //! Checks the paths of a create request against the host, and lays out their mounts.
 
+mod host;
 mod host_state;
 mod implied;
 
@@ -10,12 +11,12 @@ use std::path::{Component, Path, PathBuf};
 
 use execd_layers::{DirectoryId, Layers, LostWorkspace};
 use execd_sys::Failure;
+use execd_sys::fs::lookup;
 use rustix::io::Errno;
 
-use self::host_state::{HostState, HostWatcher};
+pub use self::host::{Host, HostView};
 pub use self::implied::{git_directory_of, usable_cache};
 use crate::config::{Access, Mount, MountPlan, MountSource, RUNTIME_DIR, SandboxConfig};
-use crate::fork_server::Launch;
 use crate::mount_points;
 use crate::mount_table::{MountTable, rebase};
 use crate::owner_map::OwnerMap;
@@ -165,43 +166,7 @@ fn relative_to<'a>(directory: &Path, paths: impl Iterator<Item = &'a PathBuf>) -
     inside.filter(|path| !path.as_os_str().is_empty()).map(Into::into).collect()
 }
 
-/// The host's mount table, and the daemon's own files. Its methods block.
-pub struct Host {
-    /// The daemon's own files, which no session may see.
-    private: Vec<PathBuf>,
-    watcher: HostWatcher,
-}
-
-impl Host {
-    pub fn new(private: Vec<PathBuf>) -> Self {
-        Self { private, watcher: HostWatcher::new() }
-    }
-
-    fn state(&self) -> HostState {
-        self.watcher.state()
-    }
-
-    /// Starts a sandbox that sees the host's mounts as of `epoch` or later. Also returns the mount points in `home`.
-    pub(crate) fn launch(
-        &self,
-        epoch: u64,
-        home: Option<&Path>,
-        launch: impl FnOnce(u64) -> io::Result<Launch>,
-    ) -> io::Result<(Launch, Vec<PathBuf>)> {
-        let state = self.state();
-        let launch = launch(epoch.max(state.epoch_for(self.private.iter().map(AsRef::as_ref).chain(home))))?;
-        if launch.is_from_new_template {
-            self.watcher.note_copy(state.epoch);
-        }
-        Ok((launch, home.map(|home| state.mounts.children(home)).unwrap_or_default()))
-    }
-
-    /// The paths inside `workspace`, relative to it, that a commit must leave alone right now.
-    pub fn protected(&self, workspace: &Path) -> Vec<PathBuf> {
-        let mounts = self.state().mounts;
-        relative_to(workspace, mounts.children(workspace).iter().chain(&all_aliases(&mounts, &self.private)))
-    }
-
+impl HostView<'_> {
     /// Checks every path, and only then creates the workspaces that are missing.
     pub fn lay_out(
         &self,
@@ -210,16 +175,16 @@ impl Host {
         workspaces: &[Workspace],
         binds: &[Bind],
     ) -> Result<Layout, PathError> {
-        let state = self.state();
+        let state = &self.state;
         let mounts = &state.mounts;
-        let private = all_aliases(mounts, &self.private);
+        let private = all_aliases(mounts, self.private);
         let hidden = policy
             .hidden
             .iter()
             .map(|path| resolve(&Root::Host, HIDDEN, path, &[], None))
             .collect::<Result<Vec<_>, _>>()?;
         // A hidden path that is missing is masked too, since it may be made below as a workspace's parent.
-        let missing = hidden.iter().filter(|path| !path.exists()).cloned().collect();
+        let missing = hidden.iter().filter(|path| lookup::metadata(path).is_err()).cloned().collect();
         let masked = [private.clone(), all_aliases(mounts, &hidden), missing].concat();
         let mut layout = Layout {
             workspaces: Vec::new(),
@@ -232,7 +197,7 @@ impl Host {
             links: Vec::new(),
             fingerprint: Vec::new(),
             epoch: 0,
-            common_epoch: state.shown_epoch,
+            common_epoch: state.common_epoch,
         };
         let is_image = config.root == Root::Image;
         for Workspace { path: given, access, map_owner } in workspaces {
@@ -250,7 +215,7 @@ impl Host {
                 policy.workspaces.map(|list| ("allowed_workspaces", list)),
             )?;
             check_target("workspace", &path, &layout)?;
-            if path.exists() && !path.is_dir() {
+            if lookup::metadata(&path).is_ok_and(|meta| !meta.is_dir()) {
                 return refuse("workspace", given, "is not a directory");
             }
             if path != *given {
@@ -312,18 +277,19 @@ impl Host {
             if *access == Access::CopyOnWrite {
                 // A layer records the git index when it is made, as the baseline for a commit. So a pooled
                 // one is stale once the index changes.
-                let index = fs::symlink_metadata(path.join(".git/index"));
+                let index = lookup::symlink_metadata(path.join(".git/index"));
                 let stamp = index.map(|meta| (meta.dev(), meta.ino(), [meta.ctime(), meta.ctime_nsec(), 0]));
                 layout.fingerprint.push(stamp.unwrap_or_default());
             }
         }
         let others = layout.binds.iter().flat_map(|bind| [&bind.source, &bind.target]).chain(&masked);
-        layout.fingerprint.extend(others.flat_map(fs::metadata).map(|meta| (meta.dev(), meta.ino(), [0; 3])));
+        layout
+            .fingerprint
+            .extend(others.flat_map(lookup::metadata).map(|meta| (meta.dev(), meta.ino(), [0; 3])));
         let from_host = layout.workspaces.iter().filter(|workspace| workspace.access != Access::Stored);
         let sources = layout.binds.iter().map(|bind| &bind.source);
         let home = config.home.iter().filter(|_| !is_image);
-        let paths =
-            from_host.map(|workspace| &workspace.path).chain(sources).chain(home).chain(&self.private);
+        let paths = from_host.map(|workspace| &workspace.path).chain(sources).chain(home).chain(self.private);
         layout.epoch = state.epoch_for(paths);
         Ok(layout)
     }
@@ -331,9 +297,9 @@ impl Host {
 
 /// The real path of each of `paths` that exists, and every other at which it is mounted.
 fn all_aliases(mounts: &MountTable, paths: &[PathBuf]) -> Vec<PathBuf> {
-    let identity = |path: &Path| fs::metadata(path).map(|meta| (meta.dev(), meta.ino())).ok();
+    let identity = |path: &Path| lookup::metadata(path).map(|meta| (meta.dev(), meta.ino())).ok();
     let mut names = Vec::new();
-    for real in paths.iter().filter_map(|path| fs::canonicalize(path).ok()) {
+    for real in paths.iter().filter_map(|path| lookup::canonicalize(path).ok()) {
         let aliases = mounts.aliases(&real).into_iter();
         names.extend(aliases.filter(|alias| *alias != real && identity(alias) == identity(&real)));
         names.push(real);
@@ -398,7 +364,7 @@ fn resolve_bind(
         // A sandbox that shares the volume may have made the link.
         return refuse(SOURCE, &bind.source, "leads through a symlink in its volume");
     }
-    let meta = fs::metadata(&source)
+    let meta = lookup::metadata(&source)
         .or_else(|error| refuse(SOURCE, &bind.source, format!("cannot be used: {error}")))?;
     let is_image = config.root == Root::Image;
     let target = resolve(&config.root, TARGET, &bind.target, if is_image { &[] } else { private }, None)?;

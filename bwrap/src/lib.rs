@@ -25,14 +25,15 @@ pub use self::backend::{Bubblewrap, Isolator, Native};
 pub use self::cgroup::{Cgroups, Controller, Group, Limits, Usage, container, restore_cgroup};
 pub use self::config::{Access, HOST_NAME, Mount, MountPlan, NewDirectory, SandboxConfig};
 pub use self::fd_cache::Cached;
-pub use self::fork_server::embed_small_program;
+pub use self::fork_server::{embed_small_program, has_small_program};
 pub use self::layout::{
-    Bind, Host, Layout, PathError, Policy, Workspace, git_directory_of, is_path_conflict, usable_cache,
+    Bind, Host, HostView, Layout, PathError, Policy, Workspace, git_directory_of, is_path_conflict,
+    usable_cache,
 };
 pub use self::mount_points::MountPoints;
 pub use self::peers::Peers;
 #[doc(hidden)]
 pub use self::protocol::{Reply, Request};
 pub use self::root::Root;
-pub use self::sandbox::{Sandbox, Spool, unexpected};
+pub use self::sandbox::{Exiting, Sandbox, Spool, unexpected};
 pub use self::subcommand::{run_as_small_program, run_if_asked};

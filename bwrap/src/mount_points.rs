@@ -5,9 +5,10 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use execd_sys::IoContext;
-use parking_lot::Mutex;
+use execd_sys::fs::lookup;
 
 /// Parents come first.
 const DIRECTORIES: [(&str, u32); 10] = [
@@ -32,20 +33,20 @@ pub(crate) fn covered() -> impl Iterator<Item = &'static str> {
 
 pub struct MountPoints {
     directory: PathBuf,
-    is_made: Mutex<bool>,
+    is_made: AtomicBool,
 }
 
 impl MountPoints {
     pub fn new(directory: PathBuf) -> Self {
-        Self { directory, is_made: Mutex::new(false) }
+        Self { directory, is_made: false.into() }
     }
 
     /// It is made on first use, so that a full disk cannot keep the daemon from starting. This blocks.
     pub fn directory(&self) -> io::Result<&Path> {
-        let mut is_made = self.is_made.lock();
-        if !*is_made {
+        if !self.is_made.load(Ordering::Acquire) {
+            lookup::may_block()?;
             make_missing(&self.directory)?;
-            *is_made = true;
+            self.is_made.store(true, Ordering::Release);
         }
         Ok(&self.directory)
     }

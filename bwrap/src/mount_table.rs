@@ -11,6 +11,10 @@ use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use crate::engine_mounts;
 
+/// The filesystems whose cached attributes no server can outdate.
+const LOCAL_KINDS: [&str; 11] =
+    ["btrfs", "erofs", "ext2", "ext3", "ext4", "f2fs", "overlay", "squashfs", "tmpfs", "xfs", "zfs"];
+
 /// A mount's line in the table and, for a bind, its inode.
 pub type MountIdentity = (Vec<u8>, Option<u64>);
 
@@ -23,6 +27,8 @@ struct MountInfo {
     root: PathBuf,
     point: PathBuf,
     is_engines: bool,
+    /// Its id, if it is of one of the `LOCAL_KINDS`.
+    local_id: Option<u64>,
 }
 
 #[derive(Debug, Default)]
@@ -38,14 +44,25 @@ impl MountTable {
     // The procfs crate would leave escapes in place and fail on names that are not UTF-8.
     fn parse(text: &[u8]) -> Self {
         let entry = |line: &[u8]| {
-            let mut fields = line.split(|byte| *byte == b' ').skip(2);
+            let mut fields = line.split(|byte| *byte == b' ');
+            let id = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+            let mut fields = fields.skip(1);
             let (device, root, point) =
                 (fields.next()?.to_vec(), unescape(fields.next()?), unescape(fields.next()?));
             let mut last_fields = fields.skip_while(|field| *field != b"-").skip(1);
-            let is_engines = engine_mounts::is_one(&point, last_fields.next()?, last_fields.next()?);
-            Some(MountInfo { line: line.to_vec(), device, root, point, is_engines })
+            let kind = last_fields.next()?;
+            let is_engines = engine_mounts::is_one(&point, kind, last_fields.next()?);
+            let local_id = LOCAL_KINDS.iter().any(|local| local.as_bytes() == kind).then_some(id);
+            Some(MountInfo { line: line.to_vec(), device, root, point, is_engines, local_id })
         };
         Self(text.split(|byte| *byte == b'\n').filter_map(entry).collect())
+    }
+
+    /// The ids of the mounts of local filesystems, sorted.
+    pub fn local_ids(&self) -> Vec<u64> {
+        let mut ids: Vec<_> = self.0.iter().filter_map(|entry| entry.local_id).collect();
+        ids.sort_unstable();
+        ids
     }
 
     /// Where only container engines have mounts. A point is listed once for each.
@@ -127,6 +144,12 @@ mod tests {
     #[test]
     fn children_are_the_outermost_mounts() {
         assert_eq!(MountTable::parse(TABLE).children(Path::new("/w")), [Path::new("/w/my data")]);
+    }
+
+    #[test]
+    fn only_filesystems_without_a_server_are_local() {
+        let others = b"9 1 0:7 / /n rw - nfs4 h:/ rw\n8 1 0:8 / /f rw shared:1 - fuse.ext4 ext4 rw\n";
+        assert_eq!(MountTable::parse(&[others, TABLE].concat()).local_ids(), [1, 2, 3, 4]);
     }
 
     #[test]

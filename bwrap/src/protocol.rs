@@ -20,13 +20,15 @@ pub enum Request {
     Prepare(Setup),
     /// The reply is `Mounted`.
     Attach(MountPlan),
-    /// Replaces the mounts at these indices of the `MountPlan`, all or none. The reply is `Mounted`,
-    /// or `Failed` if nothing has changed.
+    /// Mounts an overlay whose layer is on disk, and attaches it nowhere. The reply is `Done`, with the mount.
+    MountDetached(Mount),
+    /// Replaces the mounts at these indices of the `MountPlan`, all or none. It may carry the result of
+    /// `MountDetached` for each. The reply is `Mounted`, or `Failed` if nothing has changed.
     Swap {
         mounts: Vec<(usize, Mount)>,
         /// Whether every process ends first.
         kill: bool,
-        /// An idle shell does nothing on its way out, so the reply does not wait for it.
+        /// An idle shell does nothing on its way out, so it is killed only after the reply.
         shell: Option<i32>,
     },
     /// Replaces an overlay whose layer must never be written again, unless a file on it is open
@@ -48,6 +50,8 @@ pub enum Request {
         leader: i32,
         scope: StopScope,
     },
+    /// Ends every process, and reports none of their exits. Init replies when they are gone, and then exits.
+    Exit,
     /// Sends SIGKILL to this process group.
     KillGroup(i32),
     /// Acts on the jobs under this process, which `Spawn` started.

@@ -1,10 +1,12 @@
-//! What `/` is in a sandbox, and the lookups whose answers depend on that. They all block.
+//! What `/` is in a sandbox, and the lookups whose answers depend on that. Those of a
+//! request block only through `lookup`.
 
-use std::fs::{self, Metadata};
+use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use execd_sys::fs::lookup;
 use execd_sys::process::find_on_path;
 use nix::unistd::User;
 use serde::{Deserialize, Serialize};
@@ -37,7 +39,7 @@ impl Root {
     /// The entry for `uid` in the user database.
     pub fn account(&self, uid: u32) -> Option<User> {
         match self {
-            Self::Host => User::from_uid(uid.into()).ok().flatten(),
+            Self::Host => lookup::may_block().ok().and_then(|()| User::from_uid(uid.into()).ok().flatten()),
             Self::Image => None,
         }
     }
@@ -65,21 +67,21 @@ impl Root {
 
     pub(crate) fn metadata(&self, path: &Path) -> io::Result<Metadata> {
         match self {
-            Self::Host => fs::metadata(path),
+            Self::Host => lookup::metadata(path),
             Self::Image => Err(io::ErrorKind::NotFound.into()),
         }
     }
 
     fn canonicalize(&self, path: &Path) -> io::Result<PathBuf> {
         match self {
-            Self::Host => fs::canonicalize(path),
+            Self::Host => lookup::canonicalize(path),
             Self::Image => Ok(path.components().collect()),
         }
     }
 
     fn is_symlink(&self, path: &Path) -> bool {
         match self {
-            Self::Host => path.is_symlink(),
+            Self::Host => lookup::symlink_metadata(path).is_ok_and(|meta| meta.is_symlink()),
             Self::Image => false,
         }
     }

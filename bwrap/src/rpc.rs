@@ -101,14 +101,11 @@ impl Rpc {
         }
     }
 
-    /// Sends `request`, and ignores the reply.
-    pub fn cast(&self, request: Request) {
-        let _ = self.calls.send(Box::new(Call {
-            request,
-            fds: Vec::new(),
-            answer: oneshot::channel().0,
-            exited: None,
-        }));
+    /// Sends `request` at once, whether or not its answer is awaited.
+    pub fn send(&self, request: Request) -> oneshot::Receiver<Answer> {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.calls.send(Box::new(Call { request, fds: Vec::new(), answer, exited: None }));
+        answered
     }
 
     /// As `call`, but an error means that init gave no reply.

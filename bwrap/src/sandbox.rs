@@ -13,9 +13,9 @@ use execd_sys::process::{BoxFuture, Executor, Process, ProcessSpec, Seccomp, Spa
 use execd_sys::socket::SocketKind;
 use execd_sys::{IoContext, before_any_change, is_out_of_fds};
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::task::spawn_blocking;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::backend::Isolator;
 use crate::cgroup::{Cgroups, Group, affinity};
@@ -31,12 +31,24 @@ use crate::rpc::{Answer, Rpc};
 
 /// How often to ask for the view again while the daemon is out of fds. No event says when that ends.
 const DESCRIBE_RETRY: Duration = Duration::from_millis(20);
+/// Init may be stopped, or waiting for a filesystem, and the processes go on meanwhile.
+const EXIT_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// A directory that the daemon and the workload both reach.
 pub struct Spool {
     pub handle: Cached<OwnedFd>,
     /// Where the workload finds it.
     pub path: PathBuf,
+}
+
+/// Init's answer to `Sandbox::exit`.
+pub struct Exiting(oneshot::Receiver<Answer>);
+
+impl Exiting {
+    /// Whether init has reported in time that the processes are gone. If not, it must be killed.
+    pub async fn wait(self) -> bool {
+        matches!(timeout(EXIT_TIMEOUT, self.0).await, Ok(Ok((Reply::Done, _))))
+    }
 }
 
 /// A sandbox. Dropping it kills every process inside.
@@ -209,7 +221,9 @@ impl Sandbox {
 
     fn set_view(&self, view: Option<Cached<View>>) {
         let old = std::mem::replace(&mut *self.lock_view(), view);
-        if let (Some(old), Ok(runtime)) = (old, tokio::runtime::Handle::try_current()) {
+        if let (Some(old), Ok(runtime)) =
+            (old.and_then(Cached::unless_shared), tokio::runtime::Handle::try_current())
+        {
             // Closing the last handle on a mount tears its filesystem down, which can take long.
             runtime.spawn_blocking(move || drop(old));
         }
@@ -223,12 +237,23 @@ impl Sandbox {
         self.fetch_view(Request::Attach(plan)).await
     }
 
+    /// An overlay whose layer is on disk, for a later `swap`. Closing it unused can block.
+    pub async fn mount_detached(&self, mount: Mount) -> io::Result<OwnedFd> {
+        self.call(Request::MountDetached(mount)).await?.1?.pop().ok_or_else(unexpected)
+    }
+
     /// Puts each mount in place of the one at its index. Whatever still uses an old one keeps it,
-    /// unless `kill` ends every process first. `shell` is one that is idle. After an error,
-    /// ask [`execd_sys::mounts_unchanged`].
-    pub async fn swap(&self, mounts: Vec<(usize, Mount)>, kill: bool, shell: Option<i32>) -> io::Result<()> {
+    /// unless `kill` ends every process first. `detached` is empty, or has each from `mount_detached`.
+    /// `shell` is one that is idle. After an error, ask [`execd_sys::mounts_unchanged`].
+    pub async fn swap(
+        &self,
+        mounts: Vec<(usize, Mount)>,
+        detached: Vec<OwnedFd>,
+        kill: bool,
+        shell: Option<i32>,
+    ) -> io::Result<()> {
         self.prepare_for_new_view()?;
-        match self.rpc.exchange(Request::Swap { mounts, kill, shell }, Vec::new(), None).await? {
+        match self.rpc.exchange(Request::Swap { mounts, kill, shell }, detached, None).await? {
             (Reply::Failed(failure), _) => Err(before_any_change(&failure.into())),
             answer => self.replace_view(answer).await.map(drop),
         }
@@ -335,6 +360,12 @@ impl Sandbox {
         self.init.kill();
     }
 
+    /// Has init end every process, and then exit. Unlike `kill`, this tells when the processes are gone,
+    /// which is well before the kernel has undone the mounts.
+    pub fn exit(&self) -> Exiting {
+        Exiting(self.rpc.send(Request::Exit))
+    }
+
     /// Resolves once no process of the sandbox remains.
     pub fn gone(&self) -> impl Future<Output = ()> + use<> {
         let mut gone = self.gone.clone();
@@ -383,7 +414,7 @@ impl Executor for Sandbox {
     }
 
     fn kill_group(&self, leader: &Process) {
-        self.rpc.cast(Request::KillGroup(leader.pid));
+        self.rpc.send(Request::KillGroup(leader.pid));
     }
 
     fn stop<'a>(&'a self, leader: &'a Process, scope: StopScope) -> BoxFuture<'a, ()> {

@@ -4,7 +4,7 @@ use std::ffi::CString;
 
 use execd_bwrap::{Root, SandboxConfig};
 use execd_conf::{Settings, UidMode};
-use execd_sys::fs::may_mount;
+use execd_sys::fs::{lookup, may_mount};
 use execd_sys::process::{Identity, SubordinateIds, own_ids};
 use nix::unistd::getgrouplist;
 
@@ -24,6 +24,7 @@ pub fn configure(config: &mut SandboxConfig, spec: &SessionSpec, settings: &Sett
             let cause = "on the host's root, the container profile needs the setting allow_container_profile";
             return Err(Error::NotSupported(cause.into()));
         }
+        lookup::may_block().map_err(std::io::Error::from)?;
         if !may_mount() && !config.identity.mapped {
             choose_ids_without_root(config, spec)?;
         }

@@ -7,8 +7,6 @@ use std::sync::atomic::Ordering;
 
 use execd_api::isolated::CreateRequest;
 use execd_budget::Reservation;
-use execd_bwrap::{Access, Policy, SandboxConfig, Workspace};
-use execd_conf::{Profile, WorkspaceMode};
 use execd_sys::Failure;
 use execd_sys::process::own_ids;
 use futures_util::future::OptionFuture;
@@ -18,15 +16,13 @@ use tokio::task::block_in_place;
 use uuid::Uuid;
 
 use super::Sessions;
+use super::plan::plan;
 use crate::ask::ask;
 use crate::error::Error;
 use crate::metrics;
-use crate::pool::{
-    self, Checkpoint, Claimed, Factory, ImagePlan, ReadySandbox, SandboxKey, SessionPlan, SnapshotPlan,
-    Stage, image_config, sandbox_config,
-};
-use crate::session::{Cause, Purpose, Session, Shared};
-use crate::spec::{self, EnvSpec, RequestError, SessionImage, SessionSpec, caches};
+use crate::pool::{self, Claimed, Factory, Fork, ReadySandbox, SessionPlan, Stage};
+use crate::session::{Cause, Purpose, Session};
+use crate::spec::{self, RequestError, SessionImage, SessionSpec};
 use crate::store::{DiskReserve, Manifest};
 
 /// How many forks of one request are built at a time.
@@ -36,8 +32,11 @@ const PARALLEL_FORKS: usize = 4;
 struct Unclaimed(Option<Session>);
 
 impl Unclaimed {
+    /// The task that sends the reply calls this, so the session is recorded while that is on its way.
     fn claim(mut self) -> Session {
-        self.0.take().expect("only this takes the session")
+        let session = self.0.take().expect("only this takes the session");
+        session.finish_start();
+        session
     }
 }
 
@@ -133,18 +132,16 @@ impl Sessions {
                     lowers.map(|lower| lower.directory().join(execd_layers::UPPER)).collect();
                 plan = sessions.plan(&spec, &own_layers)?;
             }
-            let builds = stream::iter(0..count).map(|_| sessions.obtain(&plan, Some(&checkpoint)));
-            let ready: Vec<ReadySandbox> = builds.buffered(PARALLEL_FORKS).try_collect().await?;
-            // A fork starts with changes that a crash could lose, so its manifest is written before the
-            // reply. That can fail, so all manifests are written before any fork starts.
-            let record = |ready: ReadySandbox| {
+            let build = async |_| {
                 let manifest = parent.manifest().for_fork(spec.clone());
-                ready.directory.iter().try_for_each(|directory| directory.record(&manifest))?;
-                Ok((ready, manifest))
+                let ready =
+                    sessions.obtain(&plan, Some(Fork { checkpoint: &checkpoint, manifest: &manifest })).await;
+                ready.map(|ready| (ready, manifest))
             };
-            let recorded = block_in_place(|| ready.into_iter().map(record).collect::<io::Result<Vec<_>>>())?;
+            let built: Vec<_> =
+                stream::iter(0..count).map(build).buffered(PARALLEL_FORKS).try_collect().await?;
             let mut forks = Vec::new();
-            for ((ready, manifest), slot) in recorded.into_iter().zip(slots) {
+            for ((ready, manifest), slot) in built.into_iter().zip(slots) {
                 forks.push(sessions.start_session(manifest, plan.clone(), ready, slot).await?);
             }
             Ok(forks)
@@ -230,7 +227,7 @@ impl Sessions {
 
     /// `own_layers` is as for `ImagePlan::new`.
     fn plan(&self, spec: &SessionSpec, own_layers: &[PathBuf]) -> Result<Arc<SessionPlan>, Error> {
-        let plan = block_in_place(|| plan(&self.shared, spec, own_layers))?;
+        let plan = self.shared.host.inspect(|host| plan(&self.shared, host, spec, own_layers))?;
         if spec.share_net && plan.key.sandbox_config.container {
             self.peers().watch_every_uid();
         } else if spec.share_net {
@@ -240,14 +237,10 @@ impl Sessions {
         Ok(Arc::new(plan))
     }
 
-    async fn obtain(
-        &self,
-        plan: &Arc<SessionPlan>,
-        parent: Option<&Arc<Checkpoint>>,
-    ) -> Result<ReadySandbox, Error> {
+    async fn obtain(&self, plan: &Arc<SessionPlan>, fork: Option<Fork<'_>>) -> Result<ReadySandbox, Error> {
         let factory = self.factory()?;
         let pool = self.pool.borrow().clone();
-        let stage = if parent.is_some() { Stage::WarmSandbox } else { Stage::ReadySandbox };
+        let stage = if fork.is_some() { Stage::WarmSandbox } else { Stage::ReadySandbox };
         if let Some(pool) = pool.filter(|_| self.shared.settings.get().pool_size > 0)
             && let Ok(claimed) = ask(&pool, |reply| pool::Message::Claim(plan.clone(), stage, reply)).await
         {
@@ -255,14 +248,14 @@ impl Sessions {
                 Claimed::ReadySandbox(ready) => return Ok(*ready),
                 // If it fails, a cold start either works or gives the true cause.
                 Claimed::WarmSandbox(warm) => {
-                    if let Ok(ready) = factory.build(plan, Some(*warm), parent).await {
+                    if let Ok(ready) = factory.build(plan, Some(*warm), fork).await {
                         return Ok(ready);
                     }
                 }
                 Claimed::Nothing => {}
             }
         }
-        factory.build(plan, None, parent).await.map_err(|error| match error {
+        factory.build(plan, None, fork).await.map_err(|error| match error {
             // Only init can find out whether the kernel and the filesystems have idmapped mounts.
             Error::Io(error)
                 if Failure::from(&error).errno == Some(Errno::OPNOTSUPP.raw_os_error())
@@ -281,81 +274,4 @@ fn refuse_override(error: Error) -> Error {
         Error::NotSupported(cause) => Error::Invalid(format!("the fork is refused: {cause}")),
         other => other,
     }
-}
-
-/// Checks a request against the host and the allowlists. This blocks.
-fn plan(shared: &Shared, spec: &SessionSpec, own_layers: &[PathBuf]) -> Result<SessionPlan, Error> {
-    let settings = &shared.settings.get();
-    let (image, usual) = match &spec.image {
-        Some(image) => {
-            let store = shared.store().ok_or_else(|| io::Error::other("there is no state directory"))?;
-            let image = image.stored().ok_or_else(|| io::Error::other("the session's image is missing"))?;
-            let (plan, user) = ImagePlan::new(&store, spec, image, own_layers)?;
-            (Some(plan), image_config(settings, user, spec.uid_mode, spec.limits))
-        }
-        None => (None, sandbox_config(settings, spec.uid, spec.gid, spec.uid_mode, spec.limits)),
-    };
-    let mut sandbox_config =
-        SandboxConfig { share_net: spec.share_net, share_tmp: spec.profile == Profile::Balanced, ..usual };
-    sandbox_config.name_server = spec.network.as_ref().map(|_| execd_network::NAME_SERVER);
-    if spec.profile == Profile::Container {
-        super::container::configure(&mut sandbox_config, spec, settings)?;
-    }
-    let access = |mode| match mode {
-        WorkspaceMode::Rw => Access::ReadWrite,
-        WorkspaceMode::Overlay => Access::CopyOnWrite,
-        WorkspaceMode::Ro => Access::ReadOnly,
-    };
-    let workspaces: Vec<_> = spec
-        .mounts
-        .iter()
-        .enumerate()
-        .map(|(index, mount)| Workspace {
-            path: mount.path.clone(),
-            access: if spec.is_stored(index) { Access::Stored } else { access(mount.mode) },
-            map_owner: mount.map_owner,
-        })
-        .collect();
-    let binds: Vec<_> = spec.host_binds().map(|(bind, _)| bind).collect();
-    let hidden = [&settings.tenant_roots[..], &spec.hide].concat();
-    let volumes = shared.store().map(|store| store.volumes());
-    let policy = Policy {
-        volumes: volumes.as_deref(),
-        workspaces: settings.allowed_workspaces.as_deref(),
-        writable: &settings.allowed_writable,
-        hidden: &hidden,
-    };
-    let mut layout = shared.host.lay_out(&policy, &sandbox_config, &workspaces, &binds)?;
-    let snapshot = SnapshotPlan::of(spec)?;
-    for (index, _) in spec.mounts.iter().enumerate().filter(|(_, mount)| mount.map_owner) {
-        if let Some([top, ..]) = snapshot.as_ref().and_then(|snapshot| snapshot.directories(index)) {
-            layout.map_stored_owner(index, &top.metadata()?, &sandbox_config);
-        }
-    }
-    let is_hosts_root = || execd_sys::fs::may_mount() && execd_sys::user_namespace::is_initial();
-    if let Some(path) = layout.first_mapped().filter(|_| !is_hosts_root()) {
-        return Err(Error::NotSupported(format!(
-            "map_owner is unavailable for {path:?}, which has another owner: the daemon is not root with \
-             CAP_SYS_ADMIN on the host"
-        )));
-    }
-    let key = if image.is_some() {
-        layout.hide_in_image(&spec.hide);
-        // The variables are in the image's plan, so that one warm sandbox serves every image.
-        SandboxKey { sandbox_config, env: EnvSpec::default(), moves_cache: false, in_repository: false }
-    } else {
-        let caches = caches::to_overlay(&sandbox_config, &spec.env);
-        let in_repository = shared.host.imply(&mut layout, &policy, &sandbox_config, &caches);
-        let moves_cache = caches::must_move_to_home(&sandbox_config, &spec.env, Some(&layout));
-        SandboxKey { sandbox_config, env: spec.env.clone(), moves_cache, in_repository }
-    };
-    Ok(SessionPlan {
-        layout,
-        key,
-        lazy_shell: spec.lazy_shell || image.as_ref().is_some_and(|image| image.shell.is_none()),
-        image,
-        snapshot,
-        persist: spec.mounts.iter().map(|mount| mount.persist).collect(),
-        layer_max_bytes: spec.layer_max_bytes,
-    })
 }

@@ -5,6 +5,7 @@ mod create;
 mod gc;
 mod one_shot;
 mod persist;
+mod plan;
 mod quota;
 mod snapshots;
 
@@ -147,7 +148,7 @@ impl Sessions {
         let registry = &self.shared.registry;
         LayerBytes {
             on_disk: self.shared.lower_bytes() + registry.stored_bytes(),
-            in_memory: registry.monitored().iter().map(|session| session.meter().memory_used()).sum(),
+            in_memory: registry.monitored().iter().map(|session| session.meter().recent_memory_used()).sum(),
         }
     }
 
@@ -233,6 +234,11 @@ fn find_parts(settings: &Settings) -> Parts {
     // First, since the stored layers may hold files with subordinate ids.
     if let Err(cause) = container::users() {
         tracing::info!(cause, "sessions with the container profile will have one user");
+    }
+    if !execd_bwrap::has_small_program() {
+        tracing::info!(
+            "sandboxes will cost more, since no execd-init of this build and owner lies beside execd"
+        );
     }
     let store_slot = StoreSlot::default();
     let host = Arc::new(Host::new(private_paths(settings)));

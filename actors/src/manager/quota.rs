@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 
 use execd_sys::failpoint;
 use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use ractor::{Actor, ActorProcessingErr, ActorRef};
+use tokio::sync::Semaphore;
 use uuid::Uuid;
 
 use crate::session::{Cause, Session, Shared, Status};
@@ -18,6 +20,9 @@ const TICK: Duration = Duration::from_millis(250);
 /// The time between scans of a layer, as a multiple of how long its last scan took. A layer whose
 /// estimate passes its cap is scanned sooner.
 const SCAN_INTERVAL_FACTOR: u32 = 10;
+/// A restart finds all its retained sessions at once, and each scan takes a thread. Nothing writes to
+/// their layers, so they can wait.
+static SCANS_OF_ENDED: Semaphore = Semaphore::const_new(4);
 
 pub enum Message {
     Tick,
@@ -98,6 +103,8 @@ async fn scan_and_report(session: Session, quota: ActorRef<Message>) {
 
 async fn scan(session: &Session) -> Option<ScanState> {
     failpoint::hit("scan");
+    let has_ended = session.summary().status != Status::Active;
+    let _permit = OptionFuture::from(has_ended.then(|| SCANS_OF_ENDED.acquire())).await;
     let summary = session.summary();
     let meter = session.meter();
     let is_idle = !summary.working && !meter.has_writers().await;

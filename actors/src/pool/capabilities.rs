@@ -299,30 +299,22 @@ async fn try_session(factory: &Factory, settings: &Settings, trial: Trial) -> Re
         access: trial.access,
         map_owner: false,
     };
-    let host = factory.host.clone();
     let usual =
         block_in_place(|| key::sandbox_config(settings, trial.uid, trial.uid, trial.mode, trial.limits));
     let sandbox_config = SandboxConfig { share_net: trial.share_net, ..usual };
-    let plan = spawn_blocking(move || {
-        let layout = host.lay_out(
-            &Policy { workspaces: None, writable: &[], volumes: None, hidden: &[] },
-            &sandbox_config,
-            &[workspace],
-            &[],
-        )?;
-        let key =
-            SandboxKey { sandbox_config, env: EnvSpec::default(), moves_cache: false, in_repository: false };
-        Ok::<_, Error>(SessionPlan {
-            key,
-            layout,
-            persist: vec![trial.persist],
-            layer_max_bytes: 1 << 20,
-            image: None,
-            snapshot: None,
-            lazy_shell: false,
-        })
-    });
-    let mut ready = factory.build(&Arc::new(plan.await??), None, None).await?;
+    let policy = Policy { workspaces: None, writable: &[], volumes: None, hidden: &[] };
+    let workspaces = [workspace];
+    let layout = factory.host.inspect(|host| host.lay_out(&policy, &sandbox_config, &workspaces, &[]))?;
+    let plan = SessionPlan {
+        key: SandboxKey { sandbox_config, env: EnvSpec::default(), moves_cache: false, in_repository: false },
+        layout,
+        persist: vec![trial.persist],
+        layer_max_bytes: 1 << 20,
+        image: None,
+        snapshot: None,
+        lazy_shell: false,
+    };
+    let mut ready = factory.build(&Arc::new(plan), None, None).await?;
     let code = if trial.access == Access::CopyOnWrite { ": >execd-probe" } else { ":" };
     let shell = ready.shell.as_mut().expect("the trial's shell is not lazy");
     shell.settle().await;

@@ -17,6 +17,10 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
+    pub(crate) fn layer_snapshot(&self, overlay: usize) -> &LayerSnapshot {
+        self.layer_snapshots[overlay].as_ref().expect("each overlay is in the checkpoint")
+    }
+
     pub(crate) fn lower_layers(&self) -> impl Iterator<Item = &Arc<LowerLayer>> {
         self.layer_snapshots.iter().flatten().flat_map(|layers| &layers.lower_layers)
     }

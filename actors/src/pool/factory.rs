@@ -20,8 +20,7 @@ use super::image::ImagePlan;
 use super::key::SandboxKey;
 use super::snapshot::SnapshotPlan;
 use crate::error::Error;
-use crate::spec::{caches, identity};
-use crate::store::{SessionDirectory, Store, StoreSlot};
+use crate::store::{Manifest, SessionDirectory, Store, StoreSlot};
 
 /// A layer in memory has this much room past its cap, so that going over can be told from filling it.
 const MEMORY_SLACK_BYTES: u64 = 1 << 20;
@@ -65,6 +64,14 @@ impl SessionPlan {
     pub fn mount(&self, index: usize, layer: &Layer) -> Mount {
         self.layout.mount(index, || layer.layers())
     }
+}
+
+/// What a fork starts with.
+#[derive(Clone, Copy)]
+pub struct Fork<'a> {
+    pub checkpoint: &'a Checkpoint,
+    /// A fork starts with changes that a crash could lose, so this is written with its layers.
+    pub manifest: &'a Manifest,
 }
 
 /// A sandbox with no workspace yet.
@@ -171,20 +178,7 @@ impl Factory {
             let shell = shell.clone().unwrap_or_else(|| "/bin/sh".into());
             return Arc::new(Launcher::new(sandbox, shell, env.clone()));
         }
-        let uid = key.sandbox_config.identity.uid;
-        let mut env = identity::environment(
-            execd_sys::environment::variables().into_iter(),
-            &key.env,
-            uid,
-            sandbox.home(),
-        );
-        if key.in_repository {
-            // The workspace is a mount, and git would look no further than its top.
-            env.push(("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into()));
-        }
-        if key.moves_cache {
-            caches::move_to_home(&mut env, sandbox.home());
-        }
+        let env = super::variables::for_key(key, sandbox.home());
         Arc::new(Launcher::new(sandbox, self.shell.clone(), env))
     }
 
@@ -198,12 +192,12 @@ impl Factory {
         Ok(WarmSandbox { started: Started::WithShell(launcher, shell), relay })
     }
 
-    /// Finishes `warm`, or else starts from nothing. A fork has a `parent`.
+    /// Finishes `warm`, or else starts from nothing.
     pub async fn build(
         &self,
         plan: &Arc<SessionPlan>,
         warm: Option<WarmSandbox>,
-        parent: Option<&Arc<Checkpoint>>,
+        fork: Option<Fork<'_>>,
     ) -> Result<ReadySandbox, Error> {
         let id = Uuid::new_v4();
         let generation = crate::host_writes::generation();
@@ -216,7 +210,7 @@ impl Factory {
                 }
             }
         };
-        let layers = async { block_in_place(|| self.layers(id, plan, parent)) };
+        let layers = async { block_in_place(|| self.layers(id, plan, fork)) };
         let (WarmSandbox { started, relay }, (directory, mut layers)) =
             tokio::try_join!(biased; warm, layers)?;
         let (launcher, shell) = match started {
@@ -231,7 +225,7 @@ impl Factory {
         let layers_of = |index: usize| layers[index].as_ref().expect("each overlay has a layer").layers();
         // A fork has its parent's directories, unless that has removed them. Only its user may be new.
         let directories = plan.image.iter().flat_map(|image| &image.new_directories);
-        let directories = directories.filter(|new| parent.is_none() || new.is_owned).cloned().collect();
+        let directories = directories.filter(|new| fork.is_none() || new.is_owned).cloned().collect();
         let mount_plan = MountPlan { directories, ..plan.layout.mount_plan(layers_of) };
         let attach = async {
             launcher.executor().attach(mount_plan).await.map_err(|error| match plan.image {
@@ -241,8 +235,8 @@ impl Factory {
         };
 
         let workspace = plan.workspace();
-        let saved_state = match (parent, plan.snapshot.as_ref().zip(self.store.get())) {
-            (Some(parent), _) => parent.saved_state.as_ref().map(|state| launcher.adopt(state)),
+        let saved_state = match (fork, plan.snapshot.as_ref().zip(self.store.get())) {
+            (Some(fork), _) => fork.checkpoint.saved_state.as_ref().map(|state| launcher.adopt(state)),
             (None, Some((snapshot, store))) => block_in_place(|| snapshot.saved_state(store, &launcher))?,
             (None, None) => None,
         };
@@ -268,7 +262,7 @@ impl Factory {
         &self,
         id: Uuid,
         plan: &SessionPlan,
-        parent: Option<&Arc<Checkpoint>>,
+        fork: Option<Fork<'_>>,
     ) -> Result<(Option<SessionDirectory>, Vec<Option<Layer>>), Error> {
         let SessionPlan { layout, persist, layer_max_bytes, .. } = plan;
         let store = || self.store.get().ok_or_else(|| io::Error::other("there is no state directory"));
@@ -281,7 +275,7 @@ impl Factory {
                 Some(directory) => UpperLocation::Disk(directory.layer(index)),
                 None => UpperLocation::Memory { max_bytes, owner: Weak::<Sandbox>::new(), index },
             };
-            layers.push(match parent.and_then(|parent| parent.layer_snapshots[index].as_ref()) {
+            layers.push(match fork.and_then(|fork| fork.checkpoint.layer_snapshots[index].as_ref()) {
                 _ if !workspace.access.is_overlay() => None,
                 Some(layers) => Some(layers.fork(upper, &workspace.path, &store()?.layer_store)?),
                 None if workspace.access == Access::Stored => {
@@ -291,7 +285,9 @@ impl Factory {
                 None => Some(Layer::create(upper, &workspace.path, layout.covered(index))?),
             });
         }
-        directory.iter().try_for_each(SessionDirectory::prepare)?;
+        if let Some(directory) = &directory {
+            directory.prepare(fork.map(|fork| fork.manifest))?;
+        }
         Ok((directory, layers))
     }
 }

@@ -11,6 +11,7 @@ use execd_conf::EnvMode;
 use execd_images::Image;
 use execd_layers::{Resolver, Stored};
 use execd_sys::accounts::{Accounts, parse_id};
+use execd_sys::fs::lookup;
 use parking_lot::Mutex;
 
 use crate::error::Error;
@@ -64,7 +65,7 @@ struct Contents {
 
 impl ImagePlan {
     /// `own_layers` are the directories that a fork starts with, top first, since its parent may have added
-    /// accounts. This blocks.
+    /// accounts. This blocks only through `lookup`.
     pub fn new(
         store: &Store,
         spec: &SessionSpec,
@@ -81,6 +82,7 @@ impl ImagePlan {
         let contents = Contents::of(image, &layers, &directory).map_err(unreadable)?;
         let mut own_accounts = None;
         if !own_layers.is_empty() {
+            lookup::may_block().map_err(io::Error::from)?;
             let files = Stored::new([own_layers, layers.directories()].concat(), image.clone()).resolver()?;
             own_accounts = Some(Accounts::read(|path| files.open_file(path)).map_err(unreadable)?);
         }
@@ -125,6 +127,7 @@ impl Contents {
         let contents = match cached {
             Some((_, contents)) => contents,
             None => {
+                lookup::may_block()?;
                 let files = layers.resolver()?;
                 Arc::new(Self {
                     accounts: Accounts::read(|path| files.open_file(path))?,

@@ -18,6 +18,7 @@ mod image;
 mod key;
 mod obstacle;
 mod snapshot;
+mod variables;
 
 use std::collections::VecDeque;
 use std::io;
@@ -36,7 +37,7 @@ use tokio_util::task::AbortOnDropHandle;
 pub use self::capabilities::{Capabilities, persist, probe};
 pub use self::checkpoint::Checkpoint;
 use self::factory::WarmSandbox;
-pub use self::factory::{Factory, ReadySandbox, SessionPlan};
+pub use self::factory::{Factory, Fork, ReadySandbox, SessionPlan};
 pub use self::image::ImagePlan;
 pub use self::key::SandboxKey;
 use self::key::default_key;
@@ -277,6 +278,7 @@ impl State {
                     let mut ready = factory.build(&plan, None, None).await.map_err(io::Error::other)?;
                     if let Some(shell) = &mut ready.shell {
                         shell.settle().await;
+                        shell.prepare_first_run().await;
                     }
                     Ok(ready)
                 };
@@ -350,13 +352,14 @@ impl Actor for Pool {
             state.default_key = spawn_blocking(move || default_key(&settings)).await?;
             state.clear_buckets();
         }
-        let mut delay = Duration::ZERO;
         match message {
             Message::Claim(plan, stage, reply) => {
                 let claimed = state.claim(&plan, stage);
                 metrics::count_pool_claim(!matches!(claimed, Claimed::Nothing));
+                state.refill(&myself, REFILL_DELAY);
+                // Last, since the task that was woken last is the next to run on this thread.
                 let _ = reply.send(claimed);
-                delay = REFILL_DELAY;
+                return Ok(());
             }
             Message::MadeWarm(generation, key, made) => {
                 if state.end_refill(generation) {
@@ -380,7 +383,7 @@ impl Actor for Pool {
                 state.warm.expire(state.settings.pool_size, Some(&state.default_key));
             }
         }
-        state.refill(&myself, delay);
+        state.refill(&myself, Duration::ZERO);
         Ok(())
     }
 }

@@ -1,29 +1,24 @@
-//! Checkpoint, rollback and reset. Each has the session to itself, and answers as soon as the files
-//! are right: the shell catches up before the next work is admitted.
+//! Takes a checkpoint. It has the session to itself, and answers as soon as the files are right: the shell
+//! catches up before the next work is admitted.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use execd_budget::{Exceeded, SHELL_STATE};
 use execd_bwrap::Sandbox;
 use execd_layers::{Layer, LayerSnapshot, MountContext, SnapshotSpace};
 use execd_shell::SavedState;
-use futures_util::future::BoxFuture;
-use tokio::runtime::Handle;
 use tokio::task::block_in_place;
-use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::Session;
 use super::admission::{Admission, Work};
-use super::mounts::{SessionMounts, revert};
+use super::mounts::revert;
 use crate::error::Error;
-use crate::pool::{Checkpoint, ReadySandbox, SessionPlan};
-use crate::store::DiskReserve;
+use crate::pool::Checkpoint;
+use crate::spawn_on_drop::SpawnOnDrop;
 
-/// How long a reset waits for the old processes to go.
-const RESET_TIMEOUT: Duration = Duration::from_secs(2);
 /// A saved state up to this size is ordinary, and is not what has used up `SHELL_STATE`.
 const SMALL_STATE_BYTES: usize = 16 << 10;
 
@@ -38,31 +33,22 @@ pub(crate) enum Purpose {
     Snapshot,
 }
 
-/// Work that must not delay a reply. The task that sends the reply drops this, and the runtime then starts the
-/// work on the same thread, after that task's turn. If the client has left, it starts all the same.
-struct SpawnOnDrop(Option<BoxFuture<'static, ()>>);
-
-impl SpawnOnDrop {
-    fn new(work: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self(Some(Box::pin(work)))
-    }
-}
-
-impl Drop for SpawnOnDrop {
-    fn drop(&mut self) {
-        if let (Some(work), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
-            runtime.spawn(work);
-        }
-    }
-}
-
 impl Session {
     pub async fn checkpoint(&self) -> Result<Arc<Checkpoint>, Error> {
         let session = self.clone();
-        self.run_operation("checkpoint", async move { session.capture(Purpose::Checkpoint).await }).await
+        let capture = async move { session.capture_and_hold(Purpose::Checkpoint).await };
+        self.run_operation("checkpoint", capture).await.map(|(checkpoint, _resume)| checkpoint)
     }
 
     pub(crate) async fn capture(&self, purpose: Purpose) -> Result<Arc<Checkpoint>, Error> {
+        self.capture_and_hold(purpose).await.map(|(checkpoint, _resume)| checkpoint)
+    }
+
+    /// The session goes on once the second value is dropped.
+    async fn capture_and_hold(
+        &self,
+        purpose: Purpose,
+    ) -> Result<(Arc<Checkpoint>, Option<SpawnOnDrop>), Error> {
         let listed = purpose == Purpose::Checkpoint;
         self.0.shared.check_room()?;
         let mut admission = self.exclude(Work::Exclusive).await?;
@@ -90,19 +76,28 @@ impl Session {
                 .await
                 .map(|_| checkpoint)
         };
+        // Before the steps that block, so that one hand-off of this thread serves them all.
+        let is_quiet = is_quiet(&mut admission, &sandbox).await?;
         let ready = self.ready_snapshots(&admission)?;
         if admission.mounts.overlays().all(|(index, _)| ready[index].is_some()) {
-            return keep(ready).await;
+            return Ok((keep(ready).await?, None));
         }
         if let Some(shell) = admission.shell() {
             shell.step_out().await;
         }
-        let kept = match self.take_snapshots(&mut admission, &sandbox, ready, purpose).await {
+        let kept = match self.take_snapshots(&mut admission, &sandbox, ready, is_quiet, purpose).await {
             Ok(snapshots) => keep(snapshots).await,
             Err(error) => Err(error),
         };
-        tokio::spawn(admission.resume());
-        kept
+        let session = self.clone();
+        let likely_target = kept.as_ref().ok().filter(|_| listed && self.restarts() > 0).cloned();
+        let resume = SpawnOnDrop::after_reply(async move {
+            admission.resume().await;
+            if let Some(checkpoint) = likely_target {
+                session.prepare_rollback(checkpoint).await;
+            }
+        });
+        Ok((kept?, Some(resume)))
     }
 
     /// Snapshots that need no pause: one for each overlay whose upper layer is empty.
@@ -119,10 +114,12 @@ impl Session {
         admission: &mut Admission,
         sandbox: &Arc<Sandbox>,
         mut snapshots: Vec<Option<LayerSnapshot>>,
+        is_quiet: bool,
         purpose: Purpose,
     ) -> Result<Vec<Option<LayerSnapshot>>, Error> {
         let indices = self.overlays(None)?;
-        let is_in_use = pause_and_list_users(admission, sandbox, &indices).await?;
+        // A quiet shell goes on stepping out while the layers are prepared.
+        let is_in_use = !is_quiet && pause_and_list_users(admission, sandbox, &indices).await?;
         if snapshots.iter().any(Option::is_some) {
             // Processes ran until the pause, so the earlier ones may be out of date.
             snapshots = self.ready_snapshots(admission)?;
@@ -193,106 +190,6 @@ impl Session {
         let budget = SnapshotSpace { layer_store: &self.store()?.layer_store, room };
         Ok(block_in_place(|| layer.snapshot_by_copy(&host.protected(&layer.origin.workspace), budget))?)
     }
-
-    /// Ends every process, and goes back to the files and the shell state of a checkpoint.
-    pub async fn roll_back(&self, checkpoint_id: String) -> Result<(), Error> {
-        let session = self.clone();
-        self.run_operation("rollback", async move {
-            let checkpoint = session.find_checkpoint(&checkpoint_id).await?;
-            let store = session.store()?;
-            // First, so that a refusal stops nothing.
-            block_in_place(|| {
-                checkpoint.layer_snapshots.iter().flatten().try_for_each(LayerSnapshot::check)
-            })?;
-            let mut admission = session.preempt().await?;
-            let reserve = if session.is_disk_full() {
-                session.release_disk_reserve(&mut admission).await?
-            } else {
-                None
-            };
-            let saved_state = checkpoint.saved_state.clone();
-            let swap_one = move |index: usize, layer: &Layer| {
-                let layer_snapshot =
-                    checkpoint.layer_snapshots[index].as_ref().expect("each overlay is in the checkpoint");
-                Ok(layer.roll_back(layer_snapshot, &store.layer_store)?)
-            };
-            let swaps = session.swap_on_disk(&admission, session.overlays(None)?, swap_one)?;
-            let old_layers = session.mount(&mut admission, swaps, true).await?;
-            let rest = SpawnOnDrop::new(async move {
-                drop(old_layers);
-                let is_lazy = admission.mounts.plan.as_ref().is_some_and(|plan| plan.lazy_shell);
-                let lease = admission.lease.as_mut().expect("preemptive work has the shell");
-                lease.replace(None, saved_state);
-                if !is_lazy {
-                    // If it does not start now, the next run tries again and says why.
-                    let _ = lease.ready_shell().await;
-                }
-            });
-            let Some(reserve) = reserve else { return Ok(Some(rest)) };
-            // The reserve needs the room that the old layers take.
-            drop(rest);
-            reserve.refill().await;
-            Ok(None)
-        })
-        .await
-        .map(drop)
-    }
-
-    /// Stops the session's runs and transfers, and waits until nothing else is admitted.
-    pub(crate) async fn preempt(&self) -> Result<Admission, Error> {
-        self.exclude(Work::Preemptive).await
-    }
-
-    /// Whether the session's layers lie on a disk that may have no room for new ones.
-    pub(crate) fn is_disk_full(&self) -> bool {
-        self.spec().persists() && self.store().is_ok_and(|store| store.reserve.is_disk_full())
-    }
-
-    /// Makes room for new layers. Returns the reserve if it was held, for the caller to refill.
-    pub(crate) async fn release_disk_reserve(
-        &self,
-        admission: &mut Admission,
-    ) -> Result<Option<Arc<DiskReserve>>, Error> {
-        // The processes end first, since the one that filled the disk would take this space too.
-        self.mount(admission, Vec::new(), true).await?;
-        admission.lease.as_mut().expect("preemptive work has the shell").discard_shell();
-        let reserve = self.store()?.reserve.clone();
-        Ok(block_in_place(|| reserve.release())?.then_some(reserve))
-    }
-
-    /// Moves the session into a new sandbox, whose layers take the place of its own.
-    pub(crate) async fn renew(
-        &self,
-        mut admission: Admission,
-        plan: Arc<SessionPlan>,
-        mut built: ReadySandbox,
-    ) -> Result<(), Error> {
-        if let Some(network) = &self.0.network {
-            super::network::attach(network, &mut built).await?;
-        }
-        let ReadySandbox { launcher, shell, saved_state, directory, mut layers, .. } = built;
-        let swap_one = move |index: usize, layer: &Layer| {
-            Ok(layer.replace_with(layers[index].take().expect("each overlay has a layer"))?)
-        };
-        let swaps = self.swap_on_disk(&admission, self.overlays(None)?, swap_one)?;
-        let sandbox = launcher.executor().clone();
-        let mounts = SessionMounts {
-            discarded_uppers: admission.mounts.discarded_uppers + 1,
-            sandbox: Arc::downgrade(&sandbox),
-            plan: Some(plan),
-            ..admission.mounts.with(&swaps)
-        };
-        execd_audit::label(self.id(), || Ok((sandbox.init_pid()?, sandbox.gone())));
-        self.set_mounts(&mut admission, mounts, Some(launcher)).await?;
-
-        let old = admission.sandbox.replace(sandbox).expect("preemptive work has a sandbox");
-        let mut lease = admission.lease.take().expect("preemptive work has the shell");
-        lease.replace(shell, saved_state);
-        let _ = tokio::join!(timeout(RESET_TIMEOUT, old.gone()), lease.save_and_give_back());
-        // The swap has put the old layers in this directory, which is removed when it is dropped.
-        drop(directory);
-        Ok(())
-    }
 }
 
 /// Refuses to keep a saved state past the total. A small one may pass it by a quarter, so that one
@@ -305,6 +202,12 @@ fn check_room_for(state: Option<&SavedState>) -> Result<(), Exceeded> {
     if SHELL_STATE.used() > limit.saturating_add(limit / 4) { Err(SHELL_STATE.refuse()) } else { Ok(()) }
 }
 
+/// Whether no code of the user's can run, even without a pause.
+async fn is_quiet(admission: &mut Admission, sandbox: &Sandbox) -> Result<bool, Error> {
+    let Some(shell) = admission.shell().filter(|shell| shell.has_no_traps()) else { return Ok(false) };
+    Ok(sandbox.process_count(Some(shell.pid())).await? == 0)
+}
+
 /// Makes sure that no code of the user's runs. Returns whether a paused process uses one of these mounts.
 async fn pause_and_list_users(
     admission: &mut Admission,
@@ -312,10 +215,6 @@ async fn pause_and_list_users(
     mounts: &[usize],
 ) -> Result<bool, Error> {
     if let Some(shell) = admission.shell() {
-        // Then it can go on stepping out while the layers are prepared.
-        if shell.has_no_traps() && sandbox.process_count(Some(shell.pid())).await? == 0 {
-            return Ok(false);
-        }
         shell.settle().await;
     }
     let shell = admission.shell().map(|shell| shell.pid());

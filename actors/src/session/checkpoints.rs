@@ -8,6 +8,7 @@ use uuid::Uuid;
 use super::Session;
 use super::message::Message;
 use super::mounts::SessionMounts;
+use super::next_uppers::NextUppers;
 use crate::error::Error;
 use crate::pool::Checkpoint;
 
@@ -21,6 +22,7 @@ pub struct Checkpoints {
     /// How many of them use each lower layer.
     users: HashMap<String, usize>,
     bytes: u64,
+    next_uppers: Option<NextUppers>,
 }
 
 impl Checkpoints {
@@ -39,7 +41,10 @@ impl Checkpoints {
     }
 
     fn remove(&mut self, id: &str) -> Result<(), Error> {
-        for lower in self.list.remove(self.position(id)?).lower_layers() {
+        let removed = self.list.remove(self.position(id)?);
+        // They lie on its layers.
+        self.take_next_uppers(removed.id);
+        for lower in removed.lower_layers() {
             let users = self.users.get_mut(lower.name()).expect("it was counted when it was added");
             *users -= 1;
             if *users == 0 {
@@ -48,6 +53,17 @@ impl Checkpoints {
             }
         }
         Ok(())
+    }
+
+    /// They replace any others, unless their checkpoint has been deleted meanwhile.
+    pub fn keep_next_uppers(&mut self, next: NextUppers) {
+        if self.list.iter().rev().any(|kept| kept.id == next.checkpoint) {
+            self.next_uppers = Some(next);
+        }
+    }
+
+    pub fn take_next_uppers(&mut self, checkpoint: Uuid) -> Option<NextUppers> {
+        self.next_uppers.take_if(|next| next.checkpoint == checkpoint)
     }
 
     pub fn count(&self) -> usize {

@@ -184,7 +184,7 @@ impl Session {
         let store = self.store()?;
         let swaps =
             self.swap_on_disk(admission, indices, move |_, layer| Ok(layer.empty(&store.layer_store)?))?;
-        self.mount(admission, swaps, false).await?;
+        self.mount(admission, swaps, Vec::new(), false).await?;
         self.meter().scan().await;
         Ok(())
     }

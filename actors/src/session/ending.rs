@@ -1,5 +1,6 @@
 //! How a session ends, and what becomes of its layers.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,9 +8,11 @@ use execd_budget::RETAINED_SESSIONS;
 use execd_bwrap::Sandbox;
 use execd_layers::LayerError;
 use execd_shell::{Ending, StopReason};
+use futures_util::future::OptionFuture;
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
+use super::live::EndingSandbox;
 use super::message::Reply;
 use super::{Session, Status};
 use crate::error::Error;
@@ -152,37 +155,53 @@ impl Session {
     }
 }
 
-/// Disposes of an ended session's directory. It answers `reply` once that is done and the sandbox is
-/// `gone`, or after `TEARDOWN_TIMEOUT`.
+/// Disposes of an ended session's sandbox and directory. It answers `reply` once the processes have ended and
+/// the directory is as `disposal` says, or after `TEARDOWN_TIMEOUT`. The rest of the teardown follows that.
 pub fn tear_down(
-    gone: Option<impl Future<Output = ()> + Send + 'static>,
-    directory: Option<Arc<SessionDirectory>>,
+    mut sandbox: Option<EndingSandbox>,
+    mut directory: Option<Arc<SessionDirectory>>,
     disposal: Disposal,
     reply: Reply<()>,
 ) {
-    let removed = match (&directory, &disposal) {
-        (Some(directory), Disposal::Discard { ample_bytes }) => Some(directory.discard(*ample_bytes)),
-        _ => None,
-    };
-    let teardown = tokio::spawn(async move {
-        if let Some(gone) = gone {
-            gone.await;
-        }
-        match (directory, disposal) {
-            (Some(directory), Disposal::Retain(manifest)) => {
-                if let Ok(Err(error)) = spawn_blocking(move || directory.record_again(&manifest)).await {
-                    tracing::warn!(%error, "the retention will start again at the next restart");
-                }
+    let removed = directory
+        .as_ref()
+        .filter(|_| matches!(disposal, Disposal::Discard { .. }))
+        .map(|directory| directory.discard());
+    let awaited = async move {
+        let forgotten = match (directory.clone(), &disposal) {
+            (Some(directory), &Disposal::Discard { ample_bytes }) => {
+                Some(spawn_blocking(move || directory.forget(ample_bytes)))
             }
-            // The removal begins when the last reference to the directory is dropped.
-            (directory, _) => drop(directory),
+            _ => None,
+        };
+        OptionFuture::from(sandbox.as_mut().map(EndingSandbox::processes_ended)).await;
+        if let (Some(directory), Disposal::Retain(manifest)) = (directory.clone(), disposal)
+            && let Ok(Err(error)) = spawn_blocking(move || directory.record_again(&manifest)).await
+        {
+            tracing::warn!(%error, "the retention will start again at the next restart");
         }
-        if let Some(removed) = removed {
+        if let Some((forgotten, removed)) = forgotten.zip(removed)
+            && !forgotten.await.unwrap_or(false)
+        {
+            release(sandbox.take(), directory.take()).await;
             removed.await;
         }
-    });
+        (sandbox, directory)
+    };
     tokio::spawn(async move {
-        let _ = timeout(TEARDOWN_TIMEOUT, teardown).await;
+        let mut awaited = pin!(awaited);
+        let in_time = timeout(TEARDOWN_TIMEOUT, &mut awaited).await;
         let _ = reply.send(Ok(()));
+        let (sandbox, directory) = match in_time {
+            Ok(rest) => rest,
+            Err(_) => awaited.await,
+        };
+        release(sandbox, directory).await;
     });
+}
+
+/// The removal of a directory begins when its last reference is dropped, which must follow the unmount.
+async fn release(sandbox: Option<EndingSandbox>, directory: Option<Arc<SessionDirectory>>) {
+    OptionFuture::from(sandbox.map(EndingSandbox::gone)).await;
+    drop(directory);
 }

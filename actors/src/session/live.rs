@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use execd_budget::Reservation;
-use execd_bwrap::Sandbox;
+use execd_bwrap::{Exiting, Sandbox};
 use execd_shell::{Launcher, LeaseEnd, MainShell, ShellLease};
 use ractor::ActorRef;
 use tokio_util::task::AbortOnDropHandle;
@@ -17,13 +17,16 @@ pub struct Live {
     launcher: Arc<Launcher>,
     /// Where new shells start.
     workspace: Arc<Path>,
+    /// Runs in progress hold the sandbox too, so dropping a reference would not end it.
+    sandbox: KillOnDrop,
     death_watch: Option<AbortOnDropHandle<()>>,
     _slot: Reservation,
 }
 
 impl Live {
     pub fn new(launcher: Arc<Launcher>, workspace: &Path, main_shell: MainShell, slot: Reservation) -> Self {
-        Self { main_shell, launcher, workspace: workspace.into(), death_watch: None, _slot: slot }
+        let sandbox = KillOnDrop(launcher.executor().clone());
+        Self { main_shell, launcher, sandbox, workspace: workspace.into(), death_watch: None, _slot: slot }
     }
 
     pub fn launcher(&self) -> &Arc<Launcher> {
@@ -45,11 +48,22 @@ impl Live {
 
     /// Moves to the sandbox of `launcher`, and kills the old one.
     pub fn replace_sandbox(&mut self, launcher: Arc<Launcher>, workspace: &Path, actor: ActorRef<Message>) {
-        let old = std::mem::replace(&mut self.launcher, launcher);
+        self.launcher = launcher;
         self.workspace = workspace.into();
         // Before the kill, which the old watch would report as a crash.
         self.watch_for_death(actor);
-        old.executor().kill();
+        self.sandbox = KillOnDrop(self.sandbox().clone());
+    }
+
+    /// Begins to end the sandbox.
+    pub fn end(self, cause: Cause) -> EndingSandbox {
+        let Self { main_shell, sandbox, .. } = self;
+        // Only after a delete does a client wait for the processes, and for nothing else.
+        let exit = (cause == Cause::Deleted).then(|| sandbox.0.exit());
+        if exit.is_none() {
+            sandbox.0.kill();
+        }
+        EndingSandbox { sandbox, exit, _main_shell: main_shell }
     }
 
     /// The main shell if it is idle, and otherwise a spare.
@@ -71,9 +85,37 @@ fn report_to(actor: ActorRef<Message>) -> impl FnOnce(LeaseEnd) + Send + Sync {
     }
 }
 
-impl Drop for Live {
+struct KillOnDrop(Arc<Sandbox>);
+
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
-        // Runs in progress hold the sandbox too, so dropping our reference would not end it.
-        self.sandbox().kill();
+        self.0.kill();
+    }
+}
+
+/// The sandbox of a session that has ended.
+pub struct EndingSandbox {
+    sandbox: KillOnDrop,
+    exit: Option<Exiting>,
+    /// Kept so that it does not wake, and spend time on an orderly exit.
+    _main_shell: MainShell,
+}
+
+impl EndingSandbox {
+    /// Resolves once none of the session's own processes remains.
+    pub async fn processes_ended(&mut self) {
+        if let Some(exit) = self.exit.take()
+            && exit.wait().await
+        {
+            return;
+        }
+        self.sandbox.0.kill();
+        self.sandbox.0.gone().await;
+    }
+
+    /// Resolves once its mounts and cgroups are gone too. It must come after `processes_ended`.
+    pub async fn gone(self) {
+        self.sandbox.0.kill();
+        self.sandbox.0.gone().await;
     }
 }

@@ -20,6 +20,11 @@ static LOOKUPS: Semaphore = Semaphore::const_new(64);
 /// Each session's first lost workspace. A look-up keeps its permit until its thread returns.
 async fn look_up(sessions: &[Session]) -> Result<Vec<Option<LostWorkspace>>, JoinError> {
     let all_mounts: Vec<Arc<SessionMounts>> = sessions.iter().map(Session::mounts).collect();
+    if let [session] = sessions
+        && let Some(lost) = session.0.shared.host.try_inspect(|_| all_mounts[0].first_lost_workspace())
+    {
+        return Ok(vec![lost]);
+    }
     let permit = LOOKUPS.acquire().await.expect("the semaphore is never closed");
     let look = move || {
         let _permit = permit;
@@ -29,7 +34,7 @@ async fn look_up(sessions: &[Session]) -> Result<Vec<Option<LostWorkspace>>, Joi
 }
 
 impl SessionMounts {
-    /// Each lost workspace, with its index. This blocks.
+    /// Each lost workspace, with its index. This blocks only through `lookup`.
     pub(super) fn lost_workspaces(&self) -> impl Iterator<Item = (usize, LostWorkspace)> {
         // Only a mount ties a session to a workspace without a layer.
         let mounted = self.plan.as_ref().filter(|_| self.sandbox.strong_count() > 0);

@@ -25,6 +25,8 @@ pub enum Message {
     Leave,
     /// A waiter has given up, so those behind it may be able to go ahead.
     WaiterLeft,
+    /// The session's id is going to its client.
+    Claimed,
     /// The manifest's write has finished.
     Recorded(io::Result<()>),
     Refreshed(Refreshed),

@@ -27,6 +27,7 @@ pub struct Meter {
     reserved: AtomicU64,
     /// The session's `activity` when it was last found with no process but its idle shell.
     idle_at: AtomicU64,
+    last_memory_used: AtomicU64,
 }
 
 /// The upper layers' size on disk.
@@ -64,6 +65,7 @@ impl Meter {
             disk_baseline: 0.into(),
             reserved: 0.into(),
             idle_at: 0.into(),
+            last_memory_used: 0.into(),
         };
         meter.disk_baseline = meter.disk_level().into();
         meter
@@ -146,8 +148,20 @@ impl Meter {
         let has_memory = mounts.overlays().any(|(_, layer)| layer.directory().is_none());
         let sandbox =
             mounts.sandbox.upgrade().filter(|sandbox| has_memory && sandbox.discarded_layers().is_none());
-        let Some(Ok(view)) = sandbox.map(|sandbox| sandbox.view()) else { return 0 };
-        view.memory.values().flat_map(fstatvfs).map(used).sum()
+        let bytes = match sandbox.map(|sandbox| sandbox.view()) {
+            Some(Ok(view)) => view.memory.values().flat_map(fstatvfs).map(used).sum(),
+            // The daemon may be out of fds.
+            Some(Err(_)) => return self.last_memory_used.load(Relaxed),
+            None => 0,
+        };
+        self.last_memory_used.store(bytes, Relaxed);
+        bytes
+    }
+
+    /// The same, but it does not open an idle session's directories again.
+    pub fn recent_memory_used(&self) -> u64 {
+        let may_change = !self.is_idle() || self.summary.borrow().working;
+        if may_change { self.memory_used() } else { self.last_memory_used.load(Relaxed) }
     }
 
     /// A quick estimate that charges the session for all growth of the disk since the last scan. It

@@ -26,9 +26,11 @@ mod message;
 mod meter;
 mod mounts;
 mod network;
+mod next_uppers;
 mod pause;
 mod refresh;
 mod registry;
+mod rollback;
 mod run;
 mod shared;
 mod snapshot;
@@ -137,6 +139,11 @@ impl Session {
         execd_audit::label(built.id, || Ok((sandbox.init_pid()?, sandbox.gone())));
         tracing::debug!(id = %built.id, workspace = ?plan.workspace(), "session created");
         Ok(actor::start(shared, manifest, plan, built, network, slot).await?)
+    }
+
+    /// This must follow `start`, unless the session is ended instead.
+    pub(crate) fn finish_start(&self) {
+        let _ = self.0.actor.cast(Message::Claimed);
     }
 
     /// Serves the layers of a session whose sandbox is gone.

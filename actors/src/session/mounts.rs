@@ -1,6 +1,7 @@
 //! The session's current layers and sandbox. Checkpoint, commit, rollback and reset swap them.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use execd_bwrap::Sandbox;
@@ -102,18 +103,19 @@ impl Session {
         })
     }
 
-    /// Mounts the new layers. With `kill`, every process ends first. Dropping the result throws the old
-    /// upper layers away.
+    /// Mounts the new layers, or attaches their `overlays` if they have been mounted. With `kill`, every process
+    /// ends first. Dropping the result throws the old upper layers away.
     pub(super) async fn mount(
         &self,
         admission: &mut Admission,
         swaps: LayerSwaps,
+        overlays: Vec<OwnedFd>,
         kill: bool,
     ) -> Result<LayerSwaps, Error> {
         let shell = admission.shell().map(|shell| shell.pid());
         if let (Some(sandbox), Some(plan)) = (admission.sandbox.clone(), &admission.mounts.plan) {
             let new_mounts = swaps.iter().map(|(index, swap)| (*index, plan.mount(*index, &swap.new)));
-            if let Err(error) = sandbox.swap(new_mounts.collect(), kill, shell).await {
+            if let Err(error) = sandbox.swap(new_mounts.collect(), overlays, kill, shell).await {
                 self.end_unless_unchanged(&sandbox, &error).await;
                 block_in_place(|| revert(swaps, Some(&sandbox)));
                 return Err(error.into());

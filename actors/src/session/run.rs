@@ -18,6 +18,7 @@ use super::message::Message;
 use super::{Session, Status};
 use crate::error::Error;
 use crate::metrics::{self, Timer};
+use crate::spawn_on_drop::SpawnOnDrop;
 
 /// What a session's logs keep even when its layers fill its cap, so that a run can still say what went wrong.
 const MIN_LOG_BYTES: u64 = 128 << 10;
@@ -118,11 +119,14 @@ impl Session {
         let session = self.clone();
         let slot = execd_budget::RUNS.try_reserve(1)?;
         let body_charge = BodyCharge::current();
-        tokio::spawn(async move {
+        let work = SpawnOnDrop::new(async move {
             let run = OutcomeGuard(run);
             session.run_to_end(&run.0, request, body_charge, slot, started).await;
         });
-        match (start.await.unwrap_or_else(|_| Err(Error::no_session(self.id()))), self.summary()) {
+        match (
+            work.run_until(start).await.unwrap_or_else(|_| Err(Error::no_session(self.id()))),
+            self.summary(),
+        ) {
             (Err(Error::Io(_)), summary) if summary.status != Status::Active => Err(self.has_ended()),
             (started, _) => started,
         }

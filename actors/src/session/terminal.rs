@@ -48,7 +48,7 @@ impl ActivityGuard {
 
     /// The program and the environment of the session's shells.
     pub fn shell(&self) -> (PathBuf, Vec<(OsString, OsString)>) {
-        (self.launcher.program.clone(), self.launcher.env.clone())
+        (self.launcher.program.clone(), self.launcher.env.to_vec())
     }
 }
 

@@ -13,6 +13,7 @@ use super::EnvSpec;
 /// These describe the daemon's own shell, or name places that a sandbox hides.
 const MISLEADING_INSIDE: [&str; 6] = ["PWD", "OLDPWD", "SHLVL", "_", "TMPDIR", "XDG_RUNTIME_DIR"];
 
+/// The start-up probes come to it first, so it is never found under `lookup::without_blocking`.
 static OWN_HOST_HOME: LazyLock<Option<PathBuf>> = LazyLock::new(|| {
     let (uid, _) = own_ids();
     let from_variable = std::env::var_os("HOME").and_then(|home| Root::Host.usable_home(home.as_ref(), uid));

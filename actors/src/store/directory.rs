@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use execd_layers::{LayerStore, usage as tree_usage};
@@ -23,10 +23,11 @@ const RECORD_RETRY_DELAY: Duration = Duration::from_millis(500);
 pub struct SessionDirectory {
     path: PathBuf,
     keep: AtomicBool,
-    /// Dropped to tell `discard` that it need wait no longer.
+    is_recorded: AtomicBool,
+    /// Dropped when its files are gone.
     removed: Option<watch::Sender<()>>,
-    /// With this much free space, no one need wait for its files to go.
-    ample_bytes: AtomicU64,
+    /// Whether its removal will free space while no one waits for that.
+    is_unawaited: AtomicBool,
 }
 
 impl SessionDirectory {
@@ -34,8 +35,9 @@ impl SessionDirectory {
         Self {
             path,
             keep: AtomicBool::new(false),
+            is_recorded: false.into(),
             removed: Some(watch::Sender::new(())),
-            ample_bytes: u64::MAX.into(),
+            is_unawaited: false.into(),
         }
     }
 
@@ -51,9 +53,14 @@ impl SessionDirectory {
         Ok(())
     }
 
-    /// Makes the manifest's file ahead of time, which is most of the cost of writing it.
-    pub fn prepare(&self) -> io::Result<()> {
-        File::create(self.path.join(MANIFEST)).map(drop).context("record the session")
+    /// Makes the manifest's file, which is most of the cost of writing it, and writes a `manifest` that is known already.
+    pub fn prepare(&self, manifest: Option<&Manifest>) -> io::Result<()> {
+        let file = File::create(self.path.join(MANIFEST)).context("record the session")?;
+        manifest.map_or(Ok(()), |manifest| self.write_first(file, manifest)).context("record the session")
+    }
+
+    pub fn is_recorded(&self) -> bool {
+        self.is_recorded.load(Ordering::Relaxed)
     }
 
     /// Keeps the directory when this is dropped.
@@ -62,16 +69,18 @@ impl SessionDirectory {
     }
 
     /// Writes the first manifest, unless there is one already.
-    pub fn record(&self, manifest: &Manifest) -> io::Result<()> {
-        let mut file = File::options().write(true).open(self.path.join(MANIFEST))?;
-        if file.metadata()?.len() > 0 {
-            return Ok(());
-        }
+    fn record(&self, manifest: &Manifest) -> io::Result<()> {
+        let file = File::options().write(true).open(self.path.join(MANIFEST))?;
+        if file.metadata()?.len() > 0 { Ok(()) } else { self.write_first(file, manifest) }
+    }
+
+    fn write_first(&self, mut file: File, manifest: &Manifest) -> io::Result<()> {
         let written = file.write_all(&serde_json::to_vec(manifest)?);
         if written.is_err() {
             // Half a manifest would pass for a whole one at the next attempt.
             file.set_len(0)?;
         }
+        self.is_recorded.store(written.is_ok(), Ordering::Relaxed);
         written
     }
 
@@ -113,10 +122,18 @@ impl SessionDirectory {
             .context("record the session")
     }
 
-    /// Has the directory removed once its last user drops it. The future resolves when it is gone
-    /// or, if its disk has `ample_bytes` free, as soon as a restart would not find the session.
-    pub fn discard(&self, ample_bytes: u64) -> impl Future<Output = ()> + use<> {
-        self.ample_bytes.store(ample_bytes, Ordering::Relaxed);
+    /// Keeps a restart from finding the session. Returns whether that is done and its disk has more than
+    /// `ample_bytes` free, so that no one need wait for its files to go. This blocks.
+    pub fn forget(&self, ample_bytes: u64) -> bool {
+        let is_unawaited = fs::remove_file(self.path.join(MANIFEST)).is_ok()
+            && rustix::fs::statvfs(&self.path)
+                .is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) > ample_bytes);
+        self.is_unawaited.store(is_unawaited, Ordering::Relaxed);
+        is_unawaited
+    }
+
+    /// Has the directory removed once its last user drops it. The future resolves when it is gone.
+    pub fn discard(&self) -> impl Future<Output = ()> + use<> {
         self.keep.store(false, Ordering::Relaxed);
         let removed = self.removed.as_ref().map(watch::Sender::subscribe);
         async move {
@@ -134,18 +151,12 @@ impl Drop for SessionDirectory {
         }
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         let path = std::mem::take(&mut self.path);
-        let mut removed = self.removed.take();
-        let ample_bytes = *self.ample_bytes.get_mut();
+        let removed = self.removed.take();
+        let is_unawaited = *self.is_unawaited.get_mut();
         runtime.spawn_blocking(move || {
             // First, so that a half-removed layer is never taken for a session.
             let _ = fs::remove_file(path.join(MANIFEST));
-            let mut unawaited_bytes = 0;
-            if rustix::fs::statvfs(&path)
-                .is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) > ample_bytes)
-            {
-                removed = None;
-                unawaited_bytes = tree_usage(&path);
-            }
+            let unawaited_bytes = if is_unawaited { tree_usage(&path) } else { 0 };
             removals::count(unawaited_bytes, || LayerStore::remove_discarded(path));
             drop(removed);
         });

@@ -11,5 +11,5 @@ mod template;
 pub use self::client::ForkServer;
 pub use self::launch::{Launch, explain};
 pub use self::server::{COMMAND, ForkRequest, serve};
-pub use self::small_program::{BUILD, embed as embed_small_program};
+pub use self::small_program::{BUILD, embed as embed_small_program, is_present as has_small_program};
 pub use self::template::make_devices;

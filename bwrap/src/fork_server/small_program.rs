@@ -22,6 +22,11 @@ pub fn embed(program: &'static [u8]) {
     EMBEDDED.get_or_init(|| program);
 }
 
+/// This blocks.
+pub fn is_present() -> bool {
+    EMBEDDED.get().is_some() || find().is_some()
+}
+
 /// The embedded program, or else the one beside this.
 pub fn find() -> Option<Cow<'static, [u8]>> {
     let program = EMBEDDED.get().map(|program| Cow::Borrowed(*program));

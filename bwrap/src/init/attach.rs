@@ -149,6 +149,12 @@ impl<'a> Mounts<'a> {
             Ok(built)
         })?;
         built.sort_by_key(|(_, mount, ..)| depth(&mount.target));
+        let points: Vec<_> = built.iter().map(|(_, mount, ..)| &mount.target).chain(&masks).collect();
+        let holds_point = |target: &Path| points.iter().filter(|point| point.starts_with(target)).count() > 1;
+        let leaves: Vec<_> = built
+            .iter()
+            .map(|(_, mount, _, nested)| nested.is_empty() && !holds_point(&mount.target))
+            .collect();
         masks.sort_by_key(|path| Reverse(depth(path)));
         let mut placed = Vec::new();
         let mut covers = Vec::new();
@@ -158,12 +164,13 @@ impl<'a> Mounts<'a> {
             }
             io::Result::Ok(())
         };
-        for (index, mount, tree, nested) in built {
+        for ((index, mount, tree, nested), is_leaf) in built.into_iter().zip(leaves) {
             mask_above(depth(&mount.target))?;
             // A new root takes along /proc, /dev and all else that the sandbox has.
             let inside = if is_root(&mount.target) { clone_children(&mount.target)? } else { nested };
             install(&tree.mount, &mount.target, inside).context(format_args!("mount {:?}", mount.target))?;
-            placed.push((index, tree));
+            // The accounts of a new root are mounted later.
+            placed.push((index, Attached { is_leaf: is_leaf && root.is_none(), ..tree }));
         }
         mask_above(usize::MAX)?;
         placed.sort_by_key(|(index, _)| *index);
@@ -178,10 +185,25 @@ impl<'a> Mounts<'a> {
         covers.iter().try_for_each(|cover| mounting::set_read_only(cover, false))
     }
 
+    /// As `Request::MountDetached`.
+    pub fn detached(&self, mount: &Mount) -> io::Result<OwnedFd> {
+        Ok(self.on_host(|| self.build(mount))?.mount)
+    }
+
     /// Replaces these mounts, keeping those inside them. `prepare` runs once nothing can fail.
-    pub fn swap(&mut self, mounts: &[(usize, Mount)], prepare: impl FnOnce()) -> io::Result<()> {
-        let built = self
-            .on_host(|| mounts.iter().map(|(_, mount)| self.build(mount)).collect::<io::Result<Vec<_>>>())?;
+    pub fn swap(
+        &mut self,
+        mounts: &[(usize, Mount)],
+        detached: Vec<OwnedFd>,
+        prepare: impl FnOnce(),
+    ) -> io::Result<()> {
+        let on_disk =
+            |mount| Attached { mount, is_overlay: true, memory: None, _discarded: None, is_leaf: false };
+        let built: Vec<_> = if detached.len() == mounts.len() {
+            detached.into_iter().map(on_disk).collect()
+        } else {
+            self.on_host(|| mounts.iter().map(|(_, mount)| self.build(mount)).collect())?
+        };
         prepare();
         for ((index, _), new) in mounts.iter().zip(built) {
             // Only a rollback swaps an image.
@@ -198,7 +220,7 @@ impl<'a> Mounts<'a> {
         }
         let MountSource::Overlay { layers: Layers { upper: Upper::Disk(directory), .. }, .. } = &old.source
         else {
-            let swapped = self.swap(&[(index, new.clone())], || {});
+            let swapped = self.swap(&[(index, new.clone())], Vec::new(), || {});
             let reopen = |_| mounting::reconfigure(&self.attached[index].mount, Some("rw")).expect(REMOUNT);
             return swapped.map_err(reopen).is_ok();
         };

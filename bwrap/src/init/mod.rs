@@ -187,6 +187,9 @@ impl<'a> Init<'a> {
                 return Ok(());
             }
             while let Some((id, request, fds)) = incoming.next_frame()? {
+                if matches!(request, Request::Exit) {
+                    return self.end_processes(id);
+                }
                 match fds.and_then(|fds| self.handle(id, request, fds)) {
                     Ok(Some((reply, fds))) => self.reply(id, &reply, fds)?,
                     Ok(None) => {}
@@ -205,7 +208,7 @@ impl<'a> Init<'a> {
         }
     }
 
-    /// Returns the reply, or `None` if it comes later.
+    /// Returns the reply, or `None` if it is sent apart.
     fn handle(
         &mut self,
         id: u64,
@@ -213,7 +216,9 @@ impl<'a> Init<'a> {
         fds: Vec<OwnedFd>,
     ) -> io::Result<Option<(Reply, Vec<OwnedFd>)>> {
         let reply = match request {
-            Request::Prepare(_) => return Err(io::Error::other("the sandbox is prepared already")),
+            Request::Prepare(_) | Request::Exit => {
+                return Err(io::Error::other("the request is out of order"));
+            }
             Request::Attach(plan) => {
                 self.is_half_attached = true;
                 self.mounts.attach(plan)?;
@@ -221,18 +226,26 @@ impl<'a> Init<'a> {
                 release_freed_memory();
                 return self.mounts.describe(true).map(Some);
             }
+            Request::MountDetached(mount) => {
+                return Ok(Some((Reply::Done, vec![self.mounts.detached(&mount)?])));
+            }
             Request::Swap { mounts, kill, shell } => {
                 let must_wait = kill && processes::count_besides(shell) > 0;
-                self.mounts.swap(&mounts, || {
-                    if kill {
+                self.mounts.swap(&mounts, fds, || {
+                    if must_wait {
                         processes::kill_all()
                     }
                 })?;
+                // A failure from here on would tell the daemon that nothing has changed.
                 if must_wait {
-                    // A failure now would tell the daemon that nothing has changed.
                     let _ = self.reap_all();
                 }
-                return Ok(Some(self.describe_change(true)));
+                let (reply, fds) = self.describe_change(true);
+                self.reply_before_work(id, &reply, fds).expect("the daemon hears of a swap");
+                if kill && !must_wait {
+                    processes::kill_all();
+                }
+                return Ok(None);
             }
             Request::RotateUpper { index, new, old } => {
                 let changed = self.mounts.rotate_upper(index, &new, &old);
@@ -316,16 +329,22 @@ impl<'a> Init<'a> {
         Ok(Reply::Names(self.workload.as_inspector(|| processes::mount_users(&mount_ids, shell))))
     }
 
-    /// Waits, for a bounded time, until no process is left.
-    fn reap_all(&mut self) -> io::Result<()> {
+    /// As `Request::Exit`.
+    fn end_processes(&mut self, id: u64) -> io::Result<()> {
+        self.children.clear();
+        processes::kill_all();
+        if self.reap_all()? { self.reply_before_work(id, &Reply::Done, Vec::new()) } else { Ok(()) }
+    }
+
+    /// Waits, for a bounded time, until no process is left. Returns whether that is so.
+    fn reap_all(&mut self) -> io::Result<bool> {
         let deadline = Instant::now() + table::SIGNAL_TIMEOUT;
-        while self.reap()?
-            && let Some(left) = deadline.checked_duration_since(Instant::now())
-        {
+        while self.reap()? {
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else { return Ok(false) };
             let _ =
                 poll(&mut [PollFd::new(&self.exits, PollFlags::IN)], Timespec::try_from(left).ok().as_ref());
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Returns whether any child remains.
@@ -350,6 +369,11 @@ impl<'a> Init<'a> {
                 )?;
             }
         }
+    }
+
+    /// The kernel tends to wake the daemon on this core, where it would wait for the work that follows.
+    fn reply_before_work(&self, id: u64, reply: &Reply, fds: Vec<OwnedFd>) -> io::Result<()> {
+        self.reply(id, reply, fds).map(|()| std::thread::yield_now())
     }
 
     fn reply(&self, id: u64, reply: &Reply, fds: Vec<OwnedFd>) -> io::Result<()> {

@@ -114,6 +114,11 @@ pub fn tmpfs(mode: &str, max_bytes: u64) -> io::Result<OwnedFd> {
 /// change the current directory. With more than `MAX_SHORT_LOWERS`, call it only in a namespace that
 /// nothing else uses.
 pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd) -> io::Result<OwnedFd> {
+    // Without this, unmounting syncs the whole filesystem under the layer.
+    overlay_with(lowers, layer, &[("volatile", "")])
+}
+
+fn overlay_with(lowers: &[OwnedFd], layer: &OwnedFd, more_options: &[(&str, &str)]) -> io::Result<OwnedFd> {
     // An option has little room, so the names are as short as can be.
     chdir("/proc/self/fd")?;
     let lower = lowers.iter().map(|lower| lower.as_raw_fd().to_string()).collect::<Vec<_>>().join(":");
@@ -128,14 +133,13 @@ pub fn overlay(lowers: &[OwnedFd], layer: &OwnedFd) -> io::Result<OwnedFd> {
         ("metacopy", "off"),
         // Some kernels turn it on by default, and it forbids any change to the workspace underneath.
         ("xino", "off"),
-        // Without this, unmounting syncs the whole filesystem under the layer.
-        ("volatile", ""),
         // Redirects let a lower directory be renamed; the kernel allows them only to real root.
         match Markers::of_this_daemon() {
             Markers::Trusted => ("redirect_dir", "on"),
             Markers::User => ("userxattr", ""),
         },
     ];
+    let options = [&options, more_options].concat();
     let attempt = || match lowers.len() {
         ..=MAX_SHORT_LOWERS => new_filesystem("overlay", &options),
         _ => overlay_with_long_options(&options),
@@ -182,11 +186,13 @@ pub fn layers_must_be_attached() -> bool {
 /// `layers_must_be_attached`, call it only in a namespace that nothing else uses.
 pub fn overlay_in_memory(lowers: &[OwnedFd], memory: OwnedFd) -> io::Result<(OwnedFd, OwnedFd)> {
     execd_layers::init_memory_layer(&fd_path(&memory), &fd_path(&lowers[0]))?;
+    // A tmpfs has nothing to sync, and `volatile` would make three more files in it.
+    let mount = || overlay_with(lowers, &memory, &[]);
     if !layers_must_be_attached() {
-        return Ok((overlay(lowers, &memory)?, memory));
+        return Ok((mount()?, memory));
     }
     place_on(&memory, open_exact(Path::new(STAGING))?)?;
-    let merged = overlay(lowers, &memory);
+    let merged = mount();
     detach(&memory)?;
     Ok((merged?, memory))
 }

@@ -13,8 +13,12 @@ use rustix::io::Errno;
 const MAX_NAMED_USERS: usize = 8;
 pub const EVERYONE: Pid = Pid::from_raw(-1);
 
+/// Init does not count either.
 pub fn count_besides(pid: Option<i32>) -> usize {
-    all().filter(|process| Some(process.pid) != pid).count()
+    // `all` would open each process's directory.
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter(|found| *found != 1 && Some(*found) != pid).count()
 }
 
 pub fn signal(pid: i32, signal: Signal) {

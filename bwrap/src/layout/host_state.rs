@@ -1,11 +1,12 @@
 //! Follows what a sandbox copies from the host when it starts: its mounts, and the files that name hosts and users.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use execd_sys::accounts::{GROUP, PASSWD};
+use execd_sys::fs::lookup;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -22,20 +23,24 @@ pub struct HostState {
     /// Grows with every change.
     pub epoch: u64,
     /// The epoch of the last change that was not to a container engine's mounts.
-    pub shown_epoch: u64,
+    pub common_epoch: u64,
     shown_mounts: Arc<[MountIdentity]>,
+    local_mounts: Arc<[u64]>,
     etc: EtcVersion,
+    /// Set when the kernel has reported a change to the mounts, which it does only once.
+    is_outdated: bool,
 }
 
 impl HostState {
     fn new(mounts: Arc<MountTable>, etc: EtcVersion, epoch: u64) -> Self {
         let shown_mounts = mounts.identities().into();
-        Self { mounts, epoch, shown_epoch: epoch, shown_mounts, etc }
+        let local_mounts = mounts.local_ids().into();
+        Self { mounts, epoch, common_epoch: epoch, shown_mounts, local_mounts, etc, is_outdated: false }
     }
 
     /// The oldest epoch in which a sandbox that mounts these paths of the host would have been the same as now.
     pub fn epoch_for(&self, mut paths: impl Iterator<Item = impl AsRef<Path>>) -> u64 {
-        if paths.any(|path| engine_mounts::overlaps(path.as_ref())) { self.epoch } else { self.shown_epoch }
+        if paths.any(|path| engine_mounts::overlaps(path.as_ref())) { self.epoch } else { self.common_epoch }
     }
 }
 
@@ -53,19 +58,37 @@ impl HostWatcher {
         Self { changes, state: Mutex::new(HostState::new(mounts, etc_version(), 0)) }
     }
 
+    fn note_mount_changes(&self, state: &mut HostState) {
+        let is_urgent =
+            |file| poll(&mut [PollFd::new(file, PollFlags::PRI)], Some(&Timespec::default())) != Ok(0);
+        state.is_outdated |= self.changes.as_ref().is_some_and(is_urgent);
+    }
+
+    /// The result of `work` on the present state, unless that state or one of its look-ups would block.
+    pub fn without_blocking<T>(&self, work: impl FnOnce(HostState) -> T) -> Option<T> {
+        let state = {
+            // Whoever holds the lock for long is reading a new state.
+            let mut state = self.state.try_lock()?;
+            self.note_mount_changes(&mut state);
+            (!state.is_outdated).then(|| state.clone())?
+        };
+        lookup::without_blocking(state.local_mounts.clone(), || {
+            (etc_version() == state.etc).then(|| work(state))
+        })?
+    }
+
     /// This blocks.
     pub fn state(&self) -> HostState {
         let etc = etc_version();
         let mut state = self.state.lock();
-        let is_urgent =
-            |file| poll(&mut [PollFd::new(file, PollFlags::PRI)], Some(&Timespec::default())) != Ok(0);
-        if self.changes.as_ref().is_some_and(is_urgent) || etc != state.etc {
+        self.note_mount_changes(&mut state);
+        if state.is_outdated || etc != state.etc {
             let mounts = MountTable::read().map(Arc::new);
             let is_known = mounts.is_ok();
             let mut new =
                 HostState::new(mounts.unwrap_or_else(|_| state.mounts.clone()), etc, state.epoch + 1);
             if is_known && (&new.shown_mounts, new.etc) == (&state.shown_mounts, state.etc) {
-                new.shown_epoch = state.shown_epoch;
+                new.common_epoch = state.common_epoch;
             }
             *state = new;
         }
@@ -77,12 +100,13 @@ impl HostWatcher {
     pub fn note_copy(&self, epoch: u64) {
         if self.state().epoch != epoch {
             let mut state = self.state.lock();
-            state.shown_epoch = state.epoch;
+            state.common_epoch = state.epoch;
         }
     }
 }
 
 fn etc_version() -> EtcVersion {
-    let version = |path| fs::metadata(path).map(|meta| (meta.ino(), meta.ctime(), meta.ctime_nsec())).ok();
+    let version =
+        |path| lookup::metadata(path).map(|meta| (meta.ino(), meta.ctime(), meta.ctime_nsec())).ok();
     [RESOLVER, HOSTS, PASSWD, GROUP].map(version)
 }

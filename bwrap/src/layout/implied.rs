@@ -8,8 +8,9 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use execd_layers::{Layers, Upper};
+use execd_sys::fs::lookup;
 
-use super::{Host, Layout, Policy, check_target};
+use super::{HostView, Layout, Policy, check_target};
 use crate::config::{Access, Mount, MountSource, SandboxConfig};
 use crate::engine_mounts;
 use crate::owner_map::{OwnerMap, host_ids};
@@ -20,7 +21,7 @@ const PRIVATE: [&str; 4] = ["/tmp", "/var/tmp", "/run", "/dev/shm"];
 /// Room for a path and the word before it.
 const MAX_POINTER_BYTES: u64 = 8192;
 
-impl Host {
+impl HostView<'_> {
     /// Adds the implied mounts to `layout`. `caches` are results of [`usable_cache`]. Returns whether
     /// a workspace lies below the top of a repository, which git must then leave its mount to find.
     pub fn imply(
@@ -40,8 +41,9 @@ impl Host {
         };
         // What a private directory hides is shown only if the request could have asked for it.
         let may_show = |path: &Path| {
-            let allows =
-                |list: &[PathBuf]| list.iter().flat_map(fs::canonicalize).any(|top| path.starts_with(top));
+            let allows = |list: &[PathBuf]| {
+                list.iter().flat_map(lookup::canonicalize).any(|top| path.starts_with(top))
+            };
             !is_hidden(path) || policy.workspaces.is_none_or(allows)
         };
         // The template lacks a container engine's mounts, and so any mount point inside one.
@@ -53,7 +55,7 @@ impl Host {
         let targets: Vec<_> =
             targets.filter(|path| engine_mounts::overlaps(path) && !is_hidden(path)).cloned().collect();
         for target in targets {
-            if let Some(point) = self.state().mounts.engine_points().find(|point| target.starts_with(point)) {
+            if let Some(point) = self.state.mounts.engine_points().find(|point| target.starts_with(point)) {
                 layout.add_implied(point.into(), MountSource::Bind { writable: false }, None);
             }
         }
@@ -95,7 +97,7 @@ impl Host {
         }
         if !layout.implied.is_empty() {
             let paths = layout.implied.iter().map(|mount| &mount.host_path);
-            layout.epoch = layout.epoch.max(self.state().epoch_for(paths));
+            layout.epoch = layout.epoch.max(self.state.epoch_for(paths));
         }
         is_below_top
     }
@@ -108,7 +110,7 @@ impl Host {
         };
         MountSource::Overlay {
             layers: Layers { upper: Upper::Memory { max_bytes }, lower_layers: Vec::new(), stored: None },
-            nested: self.state().mounts.children(directory),
+            nested: self.state.mounts.children(directory),
         }
     }
 }
@@ -132,7 +134,7 @@ impl Layout {
     fn add_implied(&mut self, path: PathBuf, source: MountSource, owner_map: Option<OwnerMap>) {
         if self.is_free(&path)
             && self.implied.iter().all(|mount| mount.target != path)
-            && let Ok(meta) = fs::metadata(&path)
+            && let Ok(meta) = lookup::metadata(&path)
         {
             self.fingerprint.push((meta.dev(), meta.ino(), [0; 3]));
             self.implied.push(Mount { host_path: path.clone(), target: path, source, owner_map });
@@ -142,8 +144,8 @@ impl Layout {
 
 /// The real path of `path`, if it is a directory of the host that the workload could write to. This blocks.
 pub fn usable_cache(path: &Path, config: &SandboxConfig) -> Option<PathBuf> {
-    let real = fs::canonicalize(path).ok().filter(|real| path.is_absolute() && !holds_private(real))?;
-    let meta = fs::metadata(&real).ok()?;
+    let real = lookup::canonicalize(path).ok().filter(|real| path.is_absolute() && !holds_private(real))?;
+    let meta = lookup::metadata(&real).ok()?;
     let (uid, gid) = host_ids(config.identity);
     let is_writable =
         uid == 0 || meta.uid() == uid || meta.mode() & if meta.gid() == gid { 0o020 } else { 0o002 } != 0;
@@ -170,17 +172,18 @@ struct Repository {
 
 impl Repository {
     fn around(directory: &Path) -> Option<Self> {
-        let has_git = |top: &&Path| top.join(".git").symlink_metadata().is_ok();
+        let has_git = |top: &&Path| lookup::symlink_metadata(top.join(".git")).is_ok();
         let top = directory.ancestors().find(has_git).filter(|top| !holds_private(top))?;
         // On the host, git stops looking at the edge of a filesystem.
-        let device = |path: &Path| fs::metadata(path).ok().map(|meta| meta.dev());
+        let device = |path: &Path| lookup::metadata(path).ok().map(|meta| meta.dev());
         if top != directory && device(top) != device(directory) {
             return None;
         }
         let dot_git = top.join(".git");
         let git_directory =
             if is_real_directory(&dot_git) { dot_git } else { follow_git_file(top, &dot_git)? };
-        let is_repository = !holds_private(&git_directory) && git_directory.join("HEAD").is_file();
+        let is_repository = !holds_private(&git_directory)
+            && lookup::metadata(git_directory.join("HEAD")).is_ok_and(|meta| meta.is_file());
         is_repository.then(|| Self { top: top.into(), git_directory })
     }
 }
@@ -198,16 +201,17 @@ fn follow_git_file(top: &Path, dot_git: &Path) -> Option<PathBuf> {
 }
 
 fn is_real_directory(path: &Path) -> bool {
-    path.symlink_metadata().is_ok_and(|meta| meta.is_dir())
+    lookup::symlink_metadata(path).is_ok_and(|meta| meta.is_dir())
 }
 
 /// The real path that the regular file `file` names after `prefix`.
 fn read_pointer(file: &Path, prefix: &str) -> Option<PathBuf> {
+    lookup::may_block().ok()?;
     file.symlink_metadata().ok().filter(fs::Metadata::is_file)?;
     // A FIFO that has just taken its place must not block.
     let opened = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(file);
     let mut text = Vec::new();
     opened.ok()?.take(MAX_POINTER_BYTES).read_to_end(&mut text).ok()?;
     let path = std::ffi::OsStr::from_bytes(text.strip_prefix(prefix.as_bytes())?.trim_ascii_end());
-    fs::canonicalize(file.parent()?.join(path)).ok()
+    lookup::canonicalize(file.parent()?.join(path)).ok()
 }

@@ -72,7 +72,7 @@ pub use self::layer::{Layer, UpperLocation, init_memory_layer};
 pub use self::markers::Markers;
 pub use self::overlay::{Layers, UPPER, Upper, WORK};
 pub use self::rename::MountContext;
-pub use self::snapshot::{LayerSnapshot, LayerSwap, SnapshotSpace, allow_remount};
+pub use self::snapshot::{LayerSnapshot, LayerSwap, NextUpper, SnapshotSpace, allow_remount};
 pub use self::stack::merge_layers;
 pub use self::store::{LayerStore, LowerLayer};
 pub use self::stored::{Resolver, Stored};

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use execd_sys::IoContext;
+use execd_sys::fs::Time;
 use execd_sys::process::SubordinateIds;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
@@ -59,14 +60,34 @@ impl LayerSwap {
     }
 }
 
+/// The upper layer with which a rollback starts again. Dropping it removes it.
+pub struct NextUpper {
+    layer: Layer,
+    reserved: Arc<LowerLayer>,
+    /// That of the workspace's root before the layer was made.
+    root_ctime: Time,
+}
+
+impl NextUpper {
+    pub fn layer(&self) -> &Layer {
+        &self.layer
+    }
+
+    /// Whether a new one would be the same. It may have taken its root's attributes from the workspace.
+    pub fn is_current(&self) -> bool {
+        let Ok(root) = self.layer.origin.lower.open() else { return false };
+        !self.layer.lower_layers.is_empty() || root.meta().is_ok_and(|meta| meta.ctime == self.root_ctime)
+    }
+}
+
 fn exchange(a: &Path, b: &Path) -> io::Result<()> {
     renameat_with(CWD, a, CWD, b, RenameFlags::EXCHANGE).context("replace the layer")
 }
 
 impl LayerSnapshot {
-    /// Refuses if its workspace has gone.
+    /// Refuses if its workspace has gone. It blocks only through `lookup`.
     pub fn check(&self) -> Result<(), LayerError> {
-        self.origin.lower.open().map(drop)
+        self.origin.lower.lost().map_or(Ok(()), |lost| Err(lost.into()))
     }
 
     /// A layer for another session, which is about to mount `workspace`.
@@ -94,7 +115,29 @@ impl LayerSnapshot {
         self.ledger.as_ref().map(|link| File::open(link.directory())).transpose().context("read the ledger")
     }
 
+    /// An empty upper layer for a later rollback to this snapshot. There is none if the snapshot would have to
+    /// be copied into it.
+    pub fn next_upper(&self, layer_store: &Arc<LayerStore>) -> Result<Option<NextUpper>, LayerError> {
+        if !self.origin.lower.allows_layers_from(layer_store.path()) {
+            return Ok(None);
+        }
+        self.make_upper(layer_store).map(Some)
+    }
+
+    fn make_upper(&self, layer_store: &Arc<LayerStore>) -> Result<NextUpper, LayerError> {
+        let root_ctime = self.origin.lower.open()?.meta()?.ctime;
+        let reserved = layer_store.reserve().share(0);
+        let layer = self.start_unrecorded(UpperLocation::Disk(reserved.directory()), layer_store)?;
+        Ok(NextUpper { layer, reserved, root_ctime })
+    }
+
     fn start(&self, upper: UpperLocation, layer_store: &LayerStore) -> Result<Layer, LayerError> {
+        let layer = self.start_unrecorded(upper, layer_store)?;
+        layer.record()?;
+        Ok(layer)
+    }
+
+    fn start_unrecorded(&self, upper: UpperLocation, layer_store: &LayerStore) -> Result<Layer, LayerError> {
         let mut layer = Layer { origin: self.origin.clone(), upper, lower_layers: self.lower_layers.clone() };
         let root = layer.origin.lower.open()?;
         let Some(directory) = layer.directory().map(Path::to_owned) else { return Ok(layer) };
@@ -107,7 +150,6 @@ impl LayerSnapshot {
             squash(walk, layer.origin.markers, &directory, u64::MAX)?;
             layer.lower_layers.clear();
         }
-        layer.record()?;
         Ok(layer)
     }
 }
@@ -236,18 +278,21 @@ impl Layer {
         Ok([&[reserved.share(tree::usage(&upper))], rest].concat())
     }
 
-    /// Starts again from `snapshot`, and remembers what was committed since.
+    /// Starts again from `snapshot`, and remembers what was committed since. `next` must be of that snapshot.
     pub fn roll_back(
         &self,
         snapshot: &LayerSnapshot,
+        next: Option<NextUpper>,
         layer_store: &Arc<LayerStore>,
     ) -> Result<LayerSwap, LayerError> {
         let Some(directory) = self.directory() else {
             let new = snapshot.start(self.upper.clone(), layer_store)?;
             return Ok(LayerSwap { new, old: self.clone(), _displaced: None });
         };
-        let reserved = layer_store.reserve().share(0);
-        let new = snapshot.start(UpperLocation::Disk(reserved.directory()), layer_store)?;
+        let NextUpper { layer: new, reserved, .. } =
+            next.map_or_else(|| snapshot.make_upper(layer_store), Ok)?;
+        // Only now, since what the origin knows of the git index may have changed.
+        new.record()?;
         new.check_git_index();
         let mut ledger = Ledger::load(directory)?;
         if !ledger.is_blank() {

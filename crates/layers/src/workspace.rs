@@ -8,9 +8,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
-use execd_sys::fs::{Time, stat};
+use execd_sys::fs::{Time, lookup, stat};
 use nix::sys::statfs;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, mkdirat, openat2};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, mkdirat};
 use rustix::io::Errno;
 
 use crate::directory::{Directory, Need};
@@ -83,14 +83,13 @@ impl DirectoryId {
 
 /// An `O_PATH` fd of the directory at `path`.
 pub(super) fn open_path(parent: impl AsFd, path: &Path) -> Result<OwnedFd, Errno> {
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    openat2(parent, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+    lookup::open(parent, path, OFlags::DIRECTORY, ResolveFlags::NO_SYMLINKS)
 }
 
 /// An `O_PATH` fd of the workspace at an absolute path. Missing directories are made.
 pub fn open_or_create(path: &Path) -> Result<OwnedFd, Errno> {
     match open_path(CWD, path) {
-        Err(Errno::NOENT) => {}
+        Err(Errno::NOENT) => lookup::may_block()?,
         opened => return opened,
     }
     path.iter().skip(1).try_fold(open_path(CWD, Path::new("/"))?, |parent, name| {

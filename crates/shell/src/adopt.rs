@@ -25,7 +25,7 @@ impl<E: ShellExecutor> Launcher<E> {
         let changed = changed_names(theirs, &self.env);
         let mut adopted = state.extended(&assignments(&changed, &self.env, self.dialect()));
         adopted.adopted = state.adopted.iter().cloned().chain(changed.into_iter().map(Into::into)).collect();
-        adopted.start_env = Some(self.start_env());
+        adopted.start_env = Some(self.env.clone());
         adopted
     }
 }

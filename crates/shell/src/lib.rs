@@ -28,7 +28,7 @@ pub use self::lease::{LeaseEnd, LeaseId, MainShell, ReturnedShell, ShellLease};
 pub use self::output::{Ending, Outcome, Output, OutputEvent, StopReason};
 pub use self::portable::PortableState;
 pub use self::run::{RunHooks, StopSignal};
-pub use self::saved_state::SavedState;
+pub use self::saved_state::{SavedState, StartEnv};
 pub use self::script::Script;
 pub use self::shell::{Launcher, Shell};
 pub use self::spool::PLACEHOLDER;

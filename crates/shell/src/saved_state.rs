@@ -28,7 +28,8 @@ pub struct SavedState {
     pub(super) start_env: Option<StartEnv>,
 }
 
-pub(super) type StartEnv = Arc<[(OsString, OsString)]>;
+/// The variables that a shell starts with. Sessions and saved states share them.
+pub type StartEnv = Arc<[(OsString, OsString)]>;
 
 struct Chunk {
     bytes: Box<[u8]>,

@@ -104,6 +104,15 @@ impl<E: ShellExecutor> ShellFiles<E> {
         Ok(())
     }
 
+    /// Puts a new FIFO in place of any that there is.
+    pub fn make_fifo(&mut self, stream: Stream) -> io::Result<()> {
+        let name = self.name(STREAM_EXTENSIONS[stream as usize]);
+        self.remove(&name);
+        mknodat(self.inbound()?, &name, FileType::Fifo, Mode::RUSR, 0)?;
+        self.unused[stream as usize] = Some(Arc::new(true.into()));
+        Ok(())
+    }
+
     /// A FIFO that nothing from an earlier run holds.
     pub fn fifo(&mut self, stream: Stream) -> io::Result<Reader> {
         let name = self.name(STREAM_EXTENSIONS[stream as usize]);
@@ -118,8 +127,7 @@ impl<E: ShellExecutor> ShellFiles<E> {
         let pipe = match earlier.as_ref().filter(|unused| unused.load(Ordering::Acquire)).map(|_| open()) {
             Some(Ok(pipe)) => pipe,
             _ => {
-                self.remove(&name);
-                mknodat(&inbound, &name, FileType::Fifo, Mode::RUSR, 0)?;
+                self.make_fifo(stream)?;
                 open().inspect_err(|_| self.remove(&name))?
             }
         };

@@ -1,6 +1,7 @@
 //! The variables that the daemon passes on: its own, and on top of them those of the latest runtime init.
 
 use std::ffi::{OsStr, OsString};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::RwLock;
 
@@ -18,6 +19,7 @@ const ALSO_RESERVED: [&str; 4] = ["JUPYTER_HOST", "JUPYTER_TOKEN", "EXECD_ISOLAT
 
 /// Changing the real environment is unsound once there are threads.
 static BOUND: RwLock<Environment> = RwLock::new(Environment::new());
+static VERSION: AtomicU64 = AtomicU64::new(0);
 
 /// Whether a runtime init may not set this variable, and a hook does not get it.
 pub fn is_reserved(name: &OsStr) -> bool {
@@ -31,6 +33,12 @@ fn is_private(name: &OsStr) -> bool {
 /// Replaces the variables of the last call as a whole.
 pub fn bind(variables: Environment) {
     *BOUND.write() = variables;
+    VERSION.fetch_add(1, Ordering::SeqCst);
+}
+
+/// Changes after `variables` has.
+pub fn version() -> u64 {
+    VERSION.load(Ordering::SeqCst)
 }
 
 pub fn variables() -> Environment {

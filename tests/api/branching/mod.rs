@@ -7,6 +7,7 @@ mod extremes;
 mod faults;
 mod forks;
 mod model;
+mod next_uppers;
 mod one_shot;
 mod overrides;
 mod recovery;

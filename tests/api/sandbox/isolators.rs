@@ -147,5 +147,21 @@ fn init_is_the_small_program_only_if_that_is_of_this_build_and_as_protected_as_t
         let inits = daemon.descendants_named("execd-init").into_iter();
         let running = inits.filter_map(|init| size(format!("/proc/{init}/exe").into())).next_back();
         assert_eq!(running, size(daemon.path(expected)), "{change}");
+        assert_eq!(daemon.log().contains("no execd-init of this build"), expected == "execd", "{change}");
     }
+}
+
+#[test]
+fn init_loads_no_library_and_its_addresses_are_random() {
+    let [first, second] = [(); 2].map(|()| {
+        let daemon = Daemon::builder().env("EXECD_POOL_SIZE", "0").start();
+        daemon.session("").0.ok("true");
+        let inits = daemon.descendants_named("execd-init").into_iter();
+        let mut maps = inits.flat_map(|init| std::fs::read_to_string(format!("/proc/{init}/maps")));
+        maps.rfind(|maps| !maps.is_empty()).unwrap()
+    });
+    assert!(!first.contains(".so"), "THIS TEST NEEDS THE C LIBRARY'S STATIC ARCHIVES: {first}");
+    let program =
+        |maps: &str| maps.lines().find(|line| line.contains("execd-init")).unwrap()[..12].to_owned();
+    assert_ne!(program(&first), program(&second));
 }

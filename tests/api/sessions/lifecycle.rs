@@ -336,3 +336,40 @@ fn a_delete_forgets_the_session_at_once_and_its_files_too_if_asked_or_short_of_r
         eventually("the layer is removed", || find("-mindepth 1").is_empty());
     }
 }
+
+#[test]
+fn no_process_of_the_session_is_left_when_a_delete_is_answered_even_if_its_init_is_stopped() {
+    for is_stopped in [false, true] {
+        let daemon = unpooled().start();
+        let (session, _) = daemon.session("");
+        // A process with much memory is slow to exit.
+        let hold = "import time; memory = b'x' * (200 << 20); open('/tmp/held', 'w'); time.sleep(300)";
+        session.ok(&format!("trap '' TERM; setsid sleep 300 & python3 -c \"{hold}\" &"));
+        session.ok("until test -e /tmp/held; do sleep .01; done");
+        let workload = ["bash", "sleep", "python3"].map(|name| daemon.descendants_named(name)).concat();
+        assert_eq!(workload.len(), 3);
+        for init in daemon.descendants_named("execd-init").into_iter().filter(|_| is_stopped) {
+            let _ = kill_process(Pid::from_raw(init).unwrap(), Signal::STOP);
+        }
+        session.delete("").json(200);
+        assert!(workload.iter().all(|pid| !fs::exists(format!("/proc/{pid}")).unwrap()), "{is_stopped}");
+    }
+}
+
+#[test]
+fn a_restart_measures_its_retained_sessions_a_few_at_a_time() {
+    const SESSIONS: usize = 150;
+    let mut daemon = unpooled().env("TOKIO_WORKER_THREADS", "2").start();
+    let workspace = daemon.workspace("");
+    (0..SESSIONS).for_each(|_| drop(daemon.session_on(&workspace).ok("head -c 4096 /dev/zero >f")));
+    daemon.signal(Signal::TERM);
+    let daemon = daemon.builder.clone().start();
+    eventually("every layer is measured", || {
+        let metrics = daemon.get("/metrics/prometheus").text();
+        let line =
+            metrics.lines().find(|line| line.starts_with("execd_layer_bytes") && line.contains("disk"));
+        line.unwrap().rsplit(' ').next().unwrap().parse::<usize>().unwrap() >= SESSIONS * 4096
+    });
+    let threads = fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap().count();
+    assert!(threads < 30, "{threads} threads");
+}

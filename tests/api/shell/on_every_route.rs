@@ -60,6 +60,27 @@ fn code_is_parsed_on_its_own() {
 }
 
 #[test]
+fn bash_gives_the_same_messages_and_options_before_and_after_its_first_code_that_is_not_plain() {
+    for route in STATEFUL {
+        let daemon = Daemon::builder().start_with(Shell::Bash);
+        let runner = daemon.runner(*route);
+        let message = |code: &str| {
+            let run = runner.run(code);
+            run.stdout() + &run.texts("stderr").concat()
+        };
+        let plain = message("true\nno-such-tool");
+        assert!(plain.starts_with("bash: line 2: no-such-tool"), "{plain}");
+        let probe = "echo $LINENO $-; set -x; : traced; { set +x; } 2>/dev/null\nno-such-tool";
+        let first = message(probe);
+        assert!(first.starts_with("1 hBc\n") && first.contains("bash: line 2: no-such-tool"), "{first}");
+        assert_eq!(message("true\nno-such-tool"), plain);
+        // The next shell starts from the saved state.
+        runner.run("exit 1");
+        assert_eq!(message(probe), first);
+    }
+}
+
+#[test]
 fn state_survives_runs_and_the_shells_death() {
     each(STATEFUL, |runner, _| {
         runner.ok("mkdir d; export A=1; B='x\n\"y'\\'; cd d; umask 027; set -f; unset HOME; echo kept >file");

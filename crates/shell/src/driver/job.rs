@@ -28,6 +28,11 @@ __execd_flags=$-
         format!("{}{work}__execd_code= __execd_begin=\n{}", self.prologue(), self.restore_allexport())
     }
 
+    /// The same for `Order::Internal`. The status of `work` does not count.
+    pub fn plain_internal_job(&self, work: &str) -> String {
+        format!("{work}{} true\n", self.builtin())
+    }
+
     fn restore_allexport(&self) -> String {
         let b = self.builtin();
         format!("case ${{__execd_all-}} in 1) {b} unset __execd_all; {b} set -a;; esac\n")

@@ -18,6 +18,8 @@ pub enum Order {
     Plain {
         separate_stderr: bool,
     },
+    /// Source the job file, which has only the daemon's own work, and skip `recover` too.
+    Internal,
     Save,
 }
 
@@ -28,14 +30,27 @@ impl Order {
             Self::Job => b"jo\n",
             Self::Plain { separate_stderr: false } => b"\n",
             Self::Plain { separate_stderr: true } => b"ap\n",
+            Self::Internal => b"in\n",
             Self::Save => b"sa\n",
         }
     }
 }
 
+/// The loop with which a shell starts.
+#[derive(Clone, Copy, PartialEq)]
+pub enum MainLoop {
+    Full,
+    /// It takes one job, and the shell exits with that.
+    SingleUse,
+    /// For a bash with no definitions. It takes only plain and internal jobs, and needs no guards, since those
+    /// cannot change the shell. At an `Order::Job` it goes on to the full loop, which reports an exit and waits
+    /// for its first order.
+    Plain,
+}
+
 impl Driver {
-    /// The argument of `-c`. It is one line, so that messages give the run's own line numbers.
-    pub fn command(&self, single_use: bool) -> String {
+    /// The argument of `-c`. Each loop is on line 1, so that messages give the run's own line numbers.
+    pub fn command(&self, main_loop: MainLoop) -> String {
         let b = self.builtin();
         let control = self.control_fd();
         let out = control - 2;
@@ -66,9 +81,17 @@ impl Driver {
             self.exec(),
             self.take_orders()
         );
-        if single_use {
-            return format!("{b} . {start}; {advance}; {evaluate}");
-        }
+        let beginning = match main_loop {
+            MainLoop::SingleUse => return format!("{b} . {start}; {advance}; {evaluate}"),
+            MainLoop::Full => format!("{b} . {start}; "),
+            // bash parses a line only when it gets there, and the full loop takes it as long as the rest of its
+            // start. Only the redirection of a group can set the line number for the parser.
+            MainLoop::Plain => format!(
+                "{b} . {start}; {b} set +e; {b} echo \"exit 0 $-\" >&{control}; while {} || {b} exit 0; do case $__execd_go in {}*) {b} break;; esac; done; {{ {b} true; }} <&$((LINENO=0))\n",
+                self.read_order(),
+                self.plain_orders()
+            ),
+        };
         // Inside a function, its local variables would be saved as global ones.
         let on_exit = quote(&format!(
             "{{ {}{b} set +e; case ${{FUNCNAME-}} in '') {b} . {save};; esac; }} >/dev/null 2>&1",
@@ -77,7 +100,7 @@ impl Driver {
         // Two loops, so that a stray `break` ends only its run. They are `until` loops because
         // under `set -n` every command keeps the last status, 0, and `while` would spin for ever.
         format!(
-            "{b} . {start}; {b} trap {on_exit} EXIT; until {b} false; do {b} true; until {advance}; {b} false; do {evaluate}; done; done"
+            "{beginning}{b} trap {on_exit} EXIT; until {b} false; do {b} true; until {advance}; {b} false; do {evaluate}; done; done"
         )
     }
 
@@ -106,29 +129,44 @@ impl Driver {
     /// Carries out each `Order`, until one is for a job. Like the other loops, it ends under `set -n`.
     fn take_orders(&self) -> String {
         let b = self.builtin();
+        format!(
+            "until {read} || {{ {b} trap - EXIT; {b} exit 0; }}; case $__execd_go in j*) ;; *) {b} false;; esac; do case $__execd_go in {plain_orders}*) {restore_xtrace}; {b} . {save} || {b} exit; {b} echo saved >&{control};; esac; done",
+            read = self.read_order(),
+            plain_orders = self.plain_orders(),
+            restore_xtrace = self.restore_xtrace(),
+            save = self.file("save"),
+            control = self.control_fd(),
+        )
+    }
+
+    fn read_order(&self) -> String {
+        let b = self.builtin();
         let control = self.control_fd();
-        let job = self.file("job");
-        let save = self.file("save");
-        let out = self.file("out");
-        let (read, plain_runs) = match self.dialect {
+        match self.dialect {
             Dialect::Bash => {
                 let read = format!("{b} read -ru{control} __execd_go");
-                let run = |stderr: &str| {
-                    format!(
-                        r#"{b} . {job} || {b} exit 126; {b} eval " $__execd_code" >|{out} 2>{stderr} {control}>&-; {b} echo "plain $? $__execd_go" >&{control}"#
-                    )
-                };
-                (
-                    format!("case ${{TMOUT-}} in '') {read};; *) TMOUT=0 {read};; esac"),
-                    format!("'') {};; a*) {};; ", run("&1"), run(&format!("|{}", self.file("err")))),
-                )
+                format!("case ${{TMOUT-}} in '') {read};; *) TMOUT=0 {read};; esac")
             }
-            Dialect::Posix => (format!("TMOUT=0 {b} read -r __execd_go <&{control}"), String::new()),
+            Dialect::Posix => format!("TMOUT=0 {b} read -r __execd_go <&{control}"),
+        }
+    }
+
+    /// The branches of a `case` for `Order::Plain` and `Order::Internal`, which only bash gets.
+    fn plain_orders(&self) -> String {
+        if self.dialect != Dialect::Bash {
+            return String::new();
+        }
+        let b = self.builtin();
+        let control = self.control_fd();
+        let source_job = format!("{b} . {} || {b} exit 126", self.file("job"));
+        let run = |stderr: &str| {
+            format!(
+                r#"{source_job}; {b} eval " $__execd_code" >|{} 2>{stderr} {control}>&-; {b} echo "plain $? $__execd_go" >&{control}"#,
+                self.file("out")
+            )
         };
-        format!(
-            "until {read} || {{ {b} trap - EXIT; {b} exit 0; }}; case $__execd_go in j*) ;; *) {b} false;; esac; do case $__execd_go in {plain_runs}*) {}; {b} . {save} || {b} exit; {b} echo saved >&{control};; esac; done",
-            self.restore_xtrace()
-        )
+        let (merged, apart) = (run("&1"), run(&format!("|{}", self.file("err"))));
+        format!("'') {merged};; a*) {apart};; i*) {source_job}; {b} echo exit 0 >&{control};; ")
     }
 }
 
@@ -145,6 +183,6 @@ mod tests {
             workspace: "/".into(),
             placeholder: "/2".into(),
         };
-        assert!(driver.command(false).contains(&format!("trap '{EXIT_TRAP_START}")));
+        assert!(driver.command(MainLoop::Full).contains(&format!("trap '{EXIT_TRAP_START}")));
     }
 }

@@ -16,7 +16,7 @@ mod save;
 use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
 
-pub use self::main_loop::{EXIT_TRAP_START, Order};
+pub use self::main_loop::{EXIT_TRAP_START, MainLoop, Order};
 pub use self::save::SAVED_STATE_END;
 
 /// The variables that the driver sets for every job.

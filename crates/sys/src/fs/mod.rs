@@ -1,6 +1,7 @@
 //! Files, directories and mounts.
 
 mod copy;
+pub mod lookup;
 mod meta;
 mod mount;
 mod project;

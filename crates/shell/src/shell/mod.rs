@@ -1,29 +1,30 @@
 //! Drives a shell in a sandbox or on the host. Code, control and output each have their own channel.
 
-use std::ffi::OsString;
+mod launcher;
+
 use std::io;
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Error;
 use execd_bwrap::Sandbox;
-use execd_sys::process::{Exit, Process, ProcessSpec, StopScope, Tag};
+use execd_sys::process::{Exit, Process, StopScope, Tag};
 use rustix::buffer::spare_capacity;
-use rustix::net::{AddressFamily, SendFlags, SocketFlags, SocketType, socketpair};
+use rustix::net::SendFlags;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use crate::driver::{Dialect, Driver, Order};
-use crate::executor::{ShellExecutor, ShellGroup};
+pub use self::launcher::Launcher;
+use crate::Error;
+use crate::driver::{Dialect, Driver, MainLoop, Order};
+use crate::executor::ShellExecutor;
 use crate::output::{Ending, Outcome, Output};
 use crate::plain_code::Definitions;
-use crate::saved_state::{SavedState, StartEnv};
+use crate::saved_state::SavedState;
 use crate::script::Script;
-use crate::spool::{PLACEHOLDER, ShellFiles, Stream, Text};
+use crate::spool::{ShellFiles, Stream, Text};
 
 /// Limits each step that the daemon asks for itself, such as saving the state. A shell that takes longer is replaced.
 const INTERNAL_JOB_TIMEOUT: Duration = Duration::from_secs(5);
@@ -34,141 +35,6 @@ const NOT_RUN_MESSAGE: &str =
     "execd: the code was not run, because the shell failed before it; the next run gets a new shell\n";
 /// The letters of `$-` that neither trace nor export what the driver does.
 const PLAIN_OPTIONS: &str = "BCEHPTbcefhu";
-
-/// Starts the shells of one session.
-pub struct Launcher<E: ShellExecutor = Sandbox> {
-    executor: Arc<E>,
-    pub program: PathBuf,
-    pub env: Vec<(OsString, OsString)>,
-    /// A copy of `env` that all saved states share.
-    start_env: OnceLock<StartEnv>,
-    /// Shared by all launchers whose shells use the same spool.
-    serials: Arc<AtomicU64>,
-}
-
-impl Launcher {
-    /// Starts another group of shells in the same sandbox.
-    pub fn for_group(&self, env: Vec<(OsString, OsString)>) -> Launcher<ShellGroup> {
-        let group = ShellGroup::in_sandbox(self.executor.clone());
-        Launcher { serials: self.serials.clone(), ..Launcher::new(group, self.program.clone(), env) }
-    }
-}
-
-impl<E: ShellExecutor> Launcher<E> {
-    pub fn new(executor: E, program: PathBuf, env: Vec<(OsString, OsString)>) -> Self {
-        Self {
-            executor: Arc::new(executor),
-            program,
-            env,
-            start_env: OnceLock::new(),
-            serials: Arc::default(),
-        }
-    }
-
-    pub fn executor(&self) -> &Arc<E> {
-        &self.executor
-    }
-
-    pub(crate) fn dialect(&self) -> Dialect {
-        if self.program.file_name().is_some_and(|name| name == "bash") {
-            Dialect::Bash
-        } else {
-            Dialect::Posix
-        }
-    }
-
-    pub(crate) fn start_env(&self) -> StartEnv {
-        self.start_env.get_or_init(|| self.env.as_slice().into()).clone()
-    }
-
-    fn serial(&self) -> u64 {
-        self.serials.fetch_add(1, Ordering::Relaxed)
-    }
-
-    fn new_tag(&self) -> Tag {
-        self.executor.tag(self.serial())
-    }
-
-    /// A shell that is ready for a run, started from `saved_state` unless that breaks it.
-    /// A `single_use` shell exits when its run does.
-    pub async fn resume(
-        self: &Arc<Self>,
-        workspace: &Path,
-        saved_state: Option<&SavedState>,
-        single_use: bool,
-    ) -> io::Result<Shell<E>> {
-        for saved_state in saved_state.map(Some).into_iter().chain([None]) {
-            let mut shell = self.start(workspace, saved_state, single_use).await?;
-            shell.settle().await;
-            if shell.is_ready() {
-                return Ok(shell);
-            }
-            if saved_state.is_some() {
-                tracing::warn!("a shell does not start with its saved state, so it starts without");
-            }
-        }
-        Err(io::Error::other(format!("the shell {:?} does not start", self.program)))
-    }
-
-    /// As `resume`, without waiting for it. `settle` must follow.
-    pub async fn start(
-        self: &Arc<Self>,
-        workspace: &Path,
-        saved_state: Option<&SavedState>,
-        single_use: bool,
-    ) -> io::Result<Shell<E>> {
-        let executor = self.executor();
-        let serial = self.serial();
-        let is_bash = self.dialect() == Dialect::Bash;
-        let driver = Driver {
-            dialect: self.dialect(),
-            files: executor.inbound().path.join(serial.to_string()),
-            state_file: executor.outbound().path.join(serial.to_string()),
-            workspace: workspace.into(),
-            placeholder: executor.inbound().path.join(PLACEHOLDER),
-        };
-        let mut files = ShellFiles::new(executor.clone(), serial);
-        // A saved state holds the whole environment, and leaves out what was unset.
-        let (start, env) = match saved_state {
-            Some(saved_state) => (saved_state.followed_by(&driver.after_restore()), Vec::new()),
-            None => (driver.enter_workspace().into(), self.env.clone()),
-        };
-        files.write(Text::Start, start).await?;
-
-        let (control, theirs) =
-            socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
-        rustix::io::ioctl_fionbio(&control, true)?;
-        let name = if is_bash { "bash" } else { "sh" };
-        let argv =
-            vec![self.program.clone().into(), "-c".into(), driver.command(single_use).into(), name.into()];
-        let fds = vec![(driver.control_fd(), theirs)];
-        let spec = ProcessSpec { env: env.into_iter().collect(), fds, ..ProcessSpec::new(argv) };
-        let process = executor.spawn(spec).await?;
-        let control = Receiver::from_owned_fd_unchecked(control)?;
-        let tag = executor.tag(serial);
-        Ok(Shell {
-            launcher: self.clone(),
-            driver,
-            files,
-            process,
-            control,
-            received: Vec::new(),
-            tag,
-            phase: Phase::Working,
-            must_save: false,
-            has_reached_code: false,
-            has_stepped_out: false,
-            saved: saved_state.cloned(),
-            single_use,
-            has_plain_options: false,
-            definitions: if is_bash {
-                Definitions::at_start(saved_state, &self.env)
-            } else {
-                Definitions::Unknown
-            },
-        })
-    }
-}
 
 /// One line from the shell's control socket.
 enum Report {
@@ -209,7 +75,9 @@ pub struct Shell<E: ShellExecutor = Sandbox> {
     has_stepped_out: bool,
     /// The state that it last saved or started from. The next saved state shares unchanged chunks with it.
     saved: Option<SavedState>,
-    single_use: bool,
+    main_loop: MainLoop,
+    /// Whether its next report will be that with which the full loop begins.
+    is_changing_loop: bool,
     has_plain_options: bool,
     definitions: Definitions,
 }
@@ -254,6 +122,7 @@ impl<E: ShellExecutor> Shell<E> {
                     _ => None,
                 };
                 match report {
+                    Some(_) if std::mem::take(&mut self.is_changing_loop) => continue,
                     Some(report) => {
                         if matches!(report, Report::Exit(_)) && self.phase == Phase::Working {
                             self.phase = if self.must_save { Phase::Done } else { Phase::Ready };
@@ -291,12 +160,23 @@ impl<E: ShellExecutor> Shell<E> {
         self.phase = Phase::Working;
         self.must_save = must_save;
         self.has_reached_code = false;
+        if matches!(order, Order::Job) && self.main_loop == MainLoop::Plain {
+            self.main_loop = MainLoop::Full;
+            self.is_changing_loop = true;
+            self.send_order(order)?;
+        }
         self.send_order(order)
     }
 
-    /// The socket is never full, since the shell answers each order before it gets another.
+    /// The socket is never full, since at most two orders are unanswered.
     fn send_order(&self, order: Order) -> io::Result<()> {
         Ok(rustix::net::send(&self.control, order.line(), SendFlags::NOSIGNAL).map(drop)?)
+    }
+
+    /// Makes the files of its first run ahead of time. That run reports any failure.
+    pub async fn prepare_first_run(&mut self) {
+        let _ = self.files.make_fifo(Stream::Stdout);
+        let _ = self.files.write(Text::Job, "\n").await;
     }
 
     /// Starts a run on a ready shell. Whatever this returns, `settle` must follow.
@@ -308,15 +188,18 @@ impl<E: ShellExecutor> Shell<E> {
         let output = Output::from_readers(self.files.fifo(Stream::Stdout)?, stderr);
         self.tag = self.launcher.new_tag();
         let must_save = script.has_conditions() || self.definitions.may_change_state(&script.code);
-        let (order, job) =
-            if must_save || script.stdin.is_some() || self.single_use || !self.has_plain_options {
-                (Order::Job, self.driver.job(script, self.tag))
-            } else {
-                (
-                    Order::Plain { separate_stderr: script.separate_stderr },
-                    self.driver.plain_job(&script.code, self.tag),
-                )
-            };
+        let (order, job) = if must_save
+            || script.stdin.is_some()
+            || self.main_loop == MainLoop::SingleUse
+            || !self.has_plain_options
+        {
+            (Order::Job, self.driver.job(script, self.tag))
+        } else {
+            (
+                Order::Plain { separate_stderr: script.separate_stderr },
+                self.driver.plain_job(&script.code, self.tag),
+            )
+        };
         self.send_job(order, job, must_save).await?;
         if script.has_conditions() {
             match timeout(INTERNAL_JOB_TIMEOUT, self.report()).await {
@@ -386,7 +269,7 @@ impl<E: ShellExecutor> Shell<E> {
         }
         let mut saved_state = self.files.take_saved_state(self.saved.clone()).await;
         if let Some(saved_state) = &mut saved_state {
-            saved_state.start_env = Some(self.launcher.start_env());
+            saved_state.start_env = Some(self.launcher.env.clone());
             self.saved = Some(saved_state.clone());
         }
         if self.driver.dialect == Dialect::Bash {
@@ -403,18 +286,25 @@ impl<E: ShellExecutor> Shell<E> {
         saved_state: Option<&SavedState>,
     ) -> io::Result<()> {
         self.driver.workspace = workspace.into();
-        let work = match saved_state {
-            Some(saved_state) => {
-                if self.driver.dialect == Dialect::Bash {
-                    self.definitions = Definitions::at_start(Some(saved_state), &self.launcher.env);
-                }
-                self.saved = Some(saved_state.clone());
-                self.files.write(Text::Start, saved_state.followed_by(&self.driver.after_restore())).await?;
-                self.driver.start_again(self.launcher.env.iter().flat_map(|(name, _)| name.to_str()))
-            }
-            None => self.driver.enter_workspace(),
+        let Some(saved_state) = saved_state else {
+            return self.send_move(self.driver.enter_workspace()).await;
         };
+        if self.driver.dialect == Dialect::Bash {
+            self.definitions = Definitions::at_start(Some(saved_state), &self.launcher.env);
+        }
+        self.saved = Some(saved_state.clone());
+        self.files.write(Text::Start, saved_state.followed_by(&self.driver.after_restore())).await?;
+        let work = self.driver.start_again(self.launcher.env.iter().flat_map(|(name, _)| name.to_str()));
         self.send_job(Order::Job, self.driver.internal_job(&work), false).await
+    }
+
+    /// Sends `work` that changes only the shell's directory. It needs no guards where plain code needs none.
+    async fn send_move(&mut self, work: String) -> io::Result<()> {
+        if self.has_plain_options && self.has_no_traps() {
+            self.send_job(Order::Internal, self.driver.plain_internal_job(&work), false).await
+        } else {
+            self.send_job(Order::Job, self.driver.internal_job(&work), false).await
+        }
     }
 
     /// Whether an internal job is sure to run no code of the user's.
@@ -441,9 +331,7 @@ impl<E: ShellExecutor> Shell<E> {
     }
 
     async fn begin_internal_job(&mut self, work: String) {
-        if !self.is_ready()
-            || self.send_job(Order::Job, self.driver.internal_job(&work), false).await.is_err()
-        {
+        if !self.is_ready() || self.send_move(work).await.is_err() {
             self.abandon().await;
         }
     }

@@ -1,8 +1,10 @@
-//! The session's actor. Its state is private to this file, and no handler waits for anything.
+//! The session's actor. Its state is private to this module, and no handler waits for anything.
+
+mod end;
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use execd_budget::Reservation;
 use execd_network::Network;
@@ -15,10 +17,10 @@ use uuid::Uuid;
 use super::admission::{Admission, Gate, Waiter, Work};
 use super::cancel::Cancel;
 use super::checkpoints::Checkpoints;
-use super::ending::{self, Cause, Disposal, EndPlan};
+use super::ending::Cause;
 use super::finished::FinishedRuns;
 use super::live::Live;
-use super::message::{Message, Reply};
+use super::message::Message;
 use super::meter::Meter;
 use super::mounts::SessionMounts;
 use super::refresh::{self, Refreshed};
@@ -27,9 +29,9 @@ use super::shared::Shared;
 use super::terminal::ActivityGuard;
 use super::{Inner, Session, Status, Summary};
 use crate::error::Error;
+use crate::host_writes;
 use crate::pool::{ReadySandbox, SessionPlan};
 use crate::store::{Manifest, SessionDirectory, Stored};
-use crate::{host_writes, metrics};
 
 struct State {
     id: Uuid,
@@ -41,7 +43,7 @@ struct State {
     damage: Option<String>,
     /// `None` once the session has ended.
     live: Option<Live>,
-    /// Whether the manifest is being written.
+    /// Whether the first attempt to write the manifest has yet to end.
     recording: bool,
     refreshing: bool,
     /// Present while the session may have processes besides its idle shell.
@@ -133,16 +135,11 @@ impl Actor for SessionActor {
                 live.main_shell.mark_saving(lease.id());
                 tokio::spawn(lease.save_and_give_back());
             }
-            if let Some(directory) = state.directory.clone() {
-                // Work waits for this, so that nothing is written to a layer that a restart would not find.
-                state.recording = true;
+            if let Some(directory) = &state.directory {
                 directory.claim();
-                let myself = myself.clone();
-                directory.record_in_background(state.manifest.clone(), move |written| {
-                    let _ = myself.cast(Message::Recorded(written));
-                });
+                // Work waits for this, so that nothing is written to a layer that a restart would not find.
+                state.recording = !directory.is_recorded();
             }
-            live.watch_for_death(myself);
         }
         state.publish();
         Ok(state)
@@ -169,6 +166,7 @@ impl Actor for SessionActor {
             // An idle session catches up before its next work instead.
             Message::HostWritten(_) if state.meter.is_idle() => state.host_write_follower = None,
             Message::HostWritten(generation) => state.follow_host_writes(&myself, generation),
+            Message::Claimed => state.finish_start(&myself),
             Message::Recorded(written) => {
                 state.recording = false;
                 if let Err(error) = written {
@@ -284,6 +282,19 @@ impl State {
         self.shared.registry.note_expiry(self.summary.expires);
         if previous.activity != self.summary.activity {
             self.shared.registry.note_change(self.id);
+        }
+    }
+
+    /// The part of a session's start that its client need not wait for.
+    fn finish_start(&mut self, myself: &ActorRef<Message>) {
+        if let Some(live) = &mut self.live {
+            live.watch_for_death(myself.clone());
+        }
+        if let Some(directory) = self.directory.clone().filter(|_| self.recording) {
+            let myself = myself.clone();
+            directory.record_in_background(self.manifest.clone(), move |written| {
+                let _ = myself.cast(Message::Recorded(written));
+            });
         }
     }
 
@@ -457,82 +468,6 @@ impl State {
     fn interrupt_all(&mut self) {
         self.stop_runs(&Ending::Stopped(StopReason::Interrupted));
         self.cancel.cancel_and_reset("the session is being reset or rolled back");
-    }
-}
-
-/// The end of the session.
-impl State {
-    fn mark_ended(&mut self, status: Status, reason: &str, kept_for: Duration) {
-        if status == Status::Dead {
-            tracing::warn!(id = %self.id, cause = reason, "session died");
-        } else {
-            tracing::debug!(id = %self.id, cause = reason, "session ended");
-        }
-        self.summary.status = status;
-        self.summary.ended_by = Some(reason.into());
-        self.summary.activity += 1;
-        self.clock = Instant::now() + kept_for;
-    }
-
-    /// Returns true if nothing is left of the session, so that its actor should stop.
-    fn end(&mut self, cause: Cause, reply: Reply<()>) -> bool {
-        let old_status = self.summary.status;
-        if cause == Cause::Deleted && old_status == Status::Destroyed {
-            let message =
-                format!("session {} is deleted already; `?purge=true` removes its retained layers", self.id);
-            let _ = reply.send(Err(Error::NotFound(message)));
-            return false;
-        }
-        if cause == Cause::Expired && self.summary.expires.is_none_or(|at| at > Instant::now()) {
-            return false;
-        }
-        let Some(EndPlan { reason, retention }) = cause.plan(
-            old_status,
-            &self.manifest.spec,
-            self.directory.is_some(),
-            self.shared.settings.get().retain.0,
-            self.live.as_ref().map(|live| &**live.sandbox()),
-        ) else {
-            return false;
-        };
-        let is_retained = retention.is_some();
-        let (status, kept_for) = retention.unwrap_or((Status::Destroyed, Duration::ZERO));
-
-        if old_status == Status::Active {
-            metrics::count_session_kill(cause.label());
-        }
-        // Before the sandbox is killed, so that its runs know why.
-        self.stop_runs(&cause.run_ending());
-        let gone = self.live.take().map(|live| live.sandbox().gone());
-        self.mark_ended(status, &reason, kept_for);
-        // A dead session still serves diffs, and keeps its checkpoints so that its work can go on in a fork.
-        if status == Status::Destroyed {
-            self.cancel.cancel_and_reset(cause.cancel_reason());
-        }
-        if is_retained {
-            for layer in Arc::make_mut(&mut self.summary.mounts).layers.iter_mut().flatten() {
-                *layer = layer.unmounted();
-            }
-        } else {
-            self.shared.registry.remove(&self.id);
-            // Handles on the session may outlive it, and must not keep its lower layers.
-            self.summary.mounts = Arc::default();
-        }
-        if status == Status::Destroyed {
-            self.checkpoints = Checkpoints::default();
-        }
-        self.update_lower_bytes();
-        self.publish();
-
-        if is_retained {
-            self.shared.registry.retain(self.id, self.clock);
-            let mut manifest = self.manifest.clone();
-            manifest.retained_until = Some(SystemTime::now() + kept_for);
-            ending::tear_down(gone, self.directory.clone(), Disposal::Retain(Box::new(manifest)), reply);
-        } else {
-            ending::tear_down(gone, self.directory.take(), cause.disposal(&self.manifest.spec), reply);
-        }
-        !is_retained
     }
 }
 
