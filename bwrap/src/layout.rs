@@ -143,7 +143,8 @@ impl Layout {
         covered
     }
 
-    /// Why the workspace at `index` is lost, if it is. This blocks.
+    /// Why the workspace at `index` is lost, if it is.
+    /// This blocks only through `lookup`.
     pub fn lost_workspace(&self, index: usize) -> Option<LostWorkspace> {
         self.ids[index]?.lost_at(&self.workspaces[index].path)
     }

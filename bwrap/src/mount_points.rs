@@ -41,7 +41,8 @@ impl MountPoints {
         Self { directory, is_made: false.into() }
     }
 
-    /// It is made on first use, so that a full disk cannot keep the daemon from starting. This blocks.
+    /// It is made on first use, so that a full disk cannot keep the daemon from starting.
+    /// This blocks only through `lookup`.
     pub fn directory(&self) -> io::Result<&Path> {
         if !self.is_made.load(Ordering::Acquire) {
             lookup::may_block()?;

@@ -7,13 +7,13 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use execd_sys::IoContext;
+use execd_sys::fs::lookup::RemoteMounts;
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use crate::engine_mounts;
 
-/// The filesystems whose cached attributes no server can outdate.
-const LOCAL_KINDS: [&str; 11] =
-    ["btrfs", "erofs", "ext2", "ext3", "ext4", "f2fs", "overlay", "squashfs", "tmpfs", "xfs", "zfs"];
+/// The filesystems that have no server.
+const LOCAL_KINDS: &str = "btrfs devtmpfs erofs ext2 ext3 ext4 f2fs ramfs rootfs squashfs tmpfs xfs zfs";
 
 /// A mount's line in the table and, for a bind, its inode.
 pub type MountIdentity = (Vec<u8>, Option<u64>);
@@ -27,8 +27,7 @@ struct MountInfo {
     root: PathBuf,
     point: PathBuf,
     is_engines: bool,
-    /// Its id, if it is of one of the `LOCAL_KINDS`.
-    local_id: Option<u64>,
+    is_local: bool,
 }
 
 #[derive(Debug, Default)]
@@ -44,25 +43,25 @@ impl MountTable {
     // The procfs crate would leave escapes in place and fail on names that are not UTF-8.
     fn parse(text: &[u8]) -> Self {
         let entry = |line: &[u8]| {
-            let mut fields = line.split(|byte| *byte == b' ');
-            let id = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
-            let mut fields = fields.skip(1);
+            let mut fields = line.split(|byte| *byte == b' ').skip(2);
             let (device, root, point) =
                 (fields.next()?.to_vec(), unescape(fields.next()?), unescape(fields.next()?));
             let mut last_fields = fields.skip_while(|field| *field != b"-").skip(1);
             let kind = last_fields.next()?;
             let is_engines = engine_mounts::is_one(&point, kind, last_fields.next()?);
-            let local_id = LOCAL_KINDS.iter().any(|local| local.as_bytes() == kind).then_some(id);
-            Some(MountInfo { line: line.to_vec(), device, root, point, is_engines, local_id })
+            // An overlay may lie on anything. If a container's root stalls, the daemon's own code does.
+            let is_local = LOCAL_KINDS.split(' ').any(|local| local.as_bytes() == kind)
+                || kind == b"overlay" && point.parent().is_none();
+            Some(MountInfo { line: line.to_vec(), device, root, point, is_engines, is_local })
         };
         Self(text.split(|byte| *byte == b'\n').filter_map(entry).collect())
     }
 
-    /// The ids of the mounts of local filesystems, sorted.
-    pub fn local_ids(&self) -> Vec<u64> {
-        let mut ids: Vec<_> = self.0.iter().filter_map(|entry| entry.local_id).collect();
-        ids.sort_unstable();
-        ids
+    /// In a chroot the table lacks `/`, which then counts too.
+    pub fn remote_mounts(&self) -> RemoteMounts {
+        let points = self.0.iter().filter(|entry| !entry.is_local).map(|entry| entry.point.clone().into());
+        let lacks_root = self.0.iter().all(|entry| entry.point.parent().is_some());
+        points.chain(lacks_root.then(|| "/".into())).collect()
     }
 
     /// Where only container engines have mounts. A point is listed once for each.
@@ -148,8 +147,12 @@ mod tests {
 
     #[test]
     fn only_filesystems_without_a_server_are_local() {
-        let others = b"9 1 0:7 / /n rw - nfs4 h:/ rw\n8 1 0:8 / /f rw shared:1 - fuse.ext4 ext4 rw\n";
-        assert_eq!(MountTable::parse(&[others, TABLE].concat()).local_ids(), [1, 2, 3, 4]);
+        let remote = |table: &[u8]| Vec::from_iter(MountTable::parse(table).remote_mounts());
+        let others = b"9 1 0:7 / /n rw - nfs4 h:/ rw\n8 1 0:8 / /f rw shared:1 - fuse.ext4 ext4 rw\n\
+            7 1 0:9 / /o rw - overlay o rw\n";
+        assert_eq!(remote(&[others, TABLE].concat()), ["/f", "/n", "/o"]);
+        assert_eq!(remote(others), ["/", "/f", "/n", "/o"]);
+        assert_eq!(remote(b"1 0 0:9 / / rw - overlay o rw\n"), [""; 0]);
     }
 
     #[test]

@@ -28,7 +28,7 @@ pub enum Request {
         mounts: Vec<(usize, Mount)>,
         /// Whether every process ends first.
         kill: bool,
-        /// An idle shell does nothing on its way out, so it is killed only after the reply.
+        /// If this idle shell is the only process, it is stopped first and killed after the reply.
         shell: Option<i32>,
     },
     /// Replaces an overlay whose layer must never be written again, unless a file on it is open

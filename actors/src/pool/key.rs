@@ -33,7 +33,8 @@ pub fn default_key(settings: &Settings) -> SandboxKey {
     }
 }
 
-/// The default configuration, for this identity and these limits. This blocks.
+/// The default configuration, for this identity and these limits.
+/// This blocks only through `lookup`.
 pub fn sandbox_config(
     settings: &Settings,
     uid: Option<u32>,

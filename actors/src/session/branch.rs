@@ -9,6 +9,8 @@ use execd_budget::{Exceeded, SHELL_STATE};
 use execd_bwrap::Sandbox;
 use execd_layers::{Layer, LayerSnapshot, MountContext, SnapshotSpace};
 use execd_shell::SavedState;
+use execd_sys::fs::View;
+use execd_sys::process::table::pids;
 use tokio::task::block_in_place;
 use uuid::Uuid;
 
@@ -76,8 +78,7 @@ impl Session {
                 .await
                 .map(|_| checkpoint)
         };
-        // Before the steps that block, so that one hand-off of this thread serves them all.
-        let is_quiet = is_quiet(&mut admission, &sandbox).await?;
+        let is_quiet = is_quiet(&mut admission, &sandbox);
         let ready = self.ready_snapshots(&admission)?;
         if admission.mounts.overlays().all(|(index, _)| ready[index].is_some()) {
             return Ok((keep(ready).await?, None));
@@ -203,9 +204,11 @@ fn check_room_for(state: Option<&SavedState>) -> Result<(), Exceeded> {
 }
 
 /// Whether no code of the user's can run, even without a pause.
-async fn is_quiet(admission: &mut Admission, sandbox: &Sandbox) -> Result<bool, Error> {
-    let Some(shell) = admission.shell().filter(|shell| shell.has_no_traps()) else { return Ok(false) };
-    Ok(sandbox.process_count(Some(shell.pid())).await? == 0)
+fn is_quiet(admission: &mut Admission, sandbox: &Sandbox) -> bool {
+    let Some(shell) = admission.shell().filter(|shell| shell.has_no_traps()) else { return false };
+    // Quicker than asking init.
+    let is_alone = |view: Arc<View>| Ok(pids(&view.root, "proc")?.all(|pid| pid == shell.pid()));
+    sandbox.view().and_then(is_alone).unwrap_or(false)
 }
 
 /// Makes sure that no code of the user's runs. Returns whether a paused process uses one of these mounts.

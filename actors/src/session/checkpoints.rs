@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use execd_bwrap::Sandbox;
 use uuid::Uuid;
 
 use super::Session;
@@ -60,6 +61,11 @@ impl Checkpoints {
         if self.list.iter().rev().any(|kept| kept.id == next.checkpoint) {
             self.next_uppers = Some(next);
         }
+    }
+
+    /// Drops those of any other sandbox, which would keep the workspace's filesystem busy.
+    pub fn follow_sandbox(&mut self, sandbox: Option<&Arc<Sandbox>>) {
+        self.next_uppers.take_if(|next| !sandbox.is_some_and(|sandbox| next.are_in(sandbox)));
     }
 
     pub fn take_next_uppers(&mut self, checkpoint: Uuid) -> Option<NextUppers> {

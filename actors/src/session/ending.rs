@@ -145,7 +145,7 @@ impl Session {
         let was_active = is_active();
         let result = metrics::spawn_timed(operation, work).await;
         if was_active && matches!(result, Err(Error::Io(_) | Error::Layer(LayerError::Io(_)))) {
-            // The actor kills the sandbox before it publishes the end. Its next answer comes after both.
+            // The actor ends the sandbox before it publishes the end. Its next answer comes after both.
             let _ = self.use_checkpoints(|_| Ok(())).await;
             if !is_active() {
                 return Err(self.has_ended());
@@ -180,8 +180,10 @@ pub fn tear_down(
         {
             tracing::warn!(%error, "the retention will start again at the next restart");
         }
+        // A commit that is in progress holds the directory, and still writes to the workspace.
+        let is_in_use = || directory.as_ref().is_some_and(|directory| Arc::strong_count(directory) > 1);
         if let Some((forgotten, removed)) = forgotten.zip(removed)
-            && !forgotten.await.unwrap_or(false)
+            && (!forgotten.await.unwrap_or(false) || is_in_use())
         {
             release(sandbox.take(), directory.take()).await;
             removed.await;

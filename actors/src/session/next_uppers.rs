@@ -1,13 +1,15 @@
 //! Makes and mounts the upper layers for a session's next rollback ahead of time.
 //!
-//! Only a session that has been rolled back or reset gets them, for the checkpoint that it last took or went back to. Their
-//! overlays are attached nowhere, so they have cached nothing and show the workspace as it is when they are used.
+//! They are made after each rollback and, once a session has been rolled back or reset, after each checkpoint.
+//! Their overlays are attached nowhere, so they have cached nothing and show the workspace as it is when they
+//! are used.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use execd_bwrap::Sandbox;
 use execd_layers::NextUpper;
+use rustix::fs::{Mode, OFlags, fsync, openat};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::block_in_place;
 use uuid::Uuid;
@@ -37,13 +39,22 @@ pub struct Overlays {
 }
 
 impl NextUppers {
-    /// `None` if they differ from what a rollback in `sandbox` would make now. This blocks.
-    pub fn take_if_current(self, sandbox: &Arc<Sandbox>) -> Option<Overlays> {
+    pub fn are_in(&self, sandbox: &Arc<Sandbox>) -> bool {
+        self.sandbox.as_ptr() == Arc::as_ptr(sandbox)
+    }
+
+    /// `None` if they differ from what a rollback would make now. This blocks.
+    pub fn take_if_current(self) -> Option<Overlays> {
         let overlays = self.overlays.into_inner();
-        let is_current = self.sandbox.as_ptr() == Arc::as_ptr(sandbox)
-            && overlays.layers.iter().all(NextUpper::is_current);
+        let is_current =
+            overlays.layers.iter().all(NextUpper::is_current) && overlays.mounts.iter().all(can_sync);
         is_current.then_some(overlays)
     }
+}
+
+/// An overlay that was mounted before a failed write to its disk fails every `fsync`. Otherwise that is free.
+fn can_sync(mount: &OwnedFd) -> bool {
+    openat(mount, c".", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).and_then(fsync).is_ok()
 }
 
 impl Session {

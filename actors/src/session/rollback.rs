@@ -40,16 +40,11 @@ impl Session {
         let store = self.store()?;
         let mut admission = self.preempt().await?;
         let id = checkpoint.id;
-        let mut next = self.use_checkpoints(move |checkpoints| Ok(checkpoints.take_next_uppers(id))).await?;
-        let mut reserve = None;
+        let next = self.use_checkpoints(move |checkpoints| Ok(checkpoints.take_next_uppers(id))).await?;
         let was_disk_full = self.is_disk_full();
-        if was_disk_full {
-            // An overlay that was mounted before a failed write to its disk fails every `fsync`.
-            next = None;
-            reserve = self.release_disk_reserve(&mut admission).await?;
-        }
+        let reserve = if was_disk_full { self.release_disk_reserve(&mut admission).await? } else { None };
         let sandbox = admission.sandbox.clone().expect("preemptive work has a sandbox");
-        let next = next.and_then(|next| block_in_place(|| next.take_if_current(&sandbox)));
+        let next = next.and_then(|next| block_in_place(|| next.take_if_current()));
         let mut next = BackgroundDrop::new(next.unwrap_or_default());
         let mut next_layers = std::mem::take(&mut next.layers).into_iter();
         let swap_one = |index: usize, layer: &Layer| {

@@ -46,12 +46,14 @@ fn inherited<'a>(config: &SandboxConfig, env: &'a EnvSpec) -> impl Iterator<Item
     OWN.iter().map(|(name, path)| (*name, path.as_path())).filter(move |(name, _)| passes(name))
 }
 
-/// The directories to overlay, so that a session finds what the host has cached and can add to it. This blocks.
+/// The directories to overlay, so that a session finds what the host has cached and can add to it.
+/// This blocks only through `lookup`.
 pub fn to_overlay(config: &SandboxConfig, env: &EnvSpec) -> Vec<PathBuf> {
     inherited(config, env).filter_map(|(_, path)| usable_cache(path, config)).collect()
 }
 
-/// Whether the session could not write where `XDG_CACHE_HOME` points, even with an overlay. This blocks.
+/// Whether the session could not write where `XDG_CACHE_HOME` points, even with an overlay.
+/// This blocks only through `lookup`.
 pub fn must_move_to_home(config: &SandboxConfig, env: &EnvSpec, layout: Option<&Layout>) -> bool {
     inherited(config, env).any(|(name, path)| {
         name == XDG_CACHE_HOME

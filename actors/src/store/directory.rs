@@ -24,7 +24,7 @@ pub struct SessionDirectory {
     path: PathBuf,
     keep: AtomicBool,
     is_recorded: AtomicBool,
-    /// Dropped when its files are gone.
+    /// Dropped to tell `discard` that it need wait no longer.
     removed: Option<watch::Sender<()>>,
     /// Whether its removal will free space while no one waits for that.
     is_unawaited: AtomicBool,
@@ -132,7 +132,8 @@ impl SessionDirectory {
         is_unawaited
     }
 
-    /// Has the directory removed once its last user drops it. The future resolves when it is gone.
+    /// Has the directory removed once its last user drops it. The future resolves when it is gone
+    /// or, if `forget` has returned true, when it is dropped.
     pub fn discard(&self) -> impl Future<Output = ()> + use<> {
         self.keep.store(false, Ordering::Relaxed);
         let removed = self.removed.as_ref().map(watch::Sender::subscribe);
@@ -151,8 +152,8 @@ impl Drop for SessionDirectory {
         }
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         let path = std::mem::take(&mut self.path);
-        let removed = self.removed.take();
         let is_unawaited = *self.is_unawaited.get_mut();
+        let removed = self.removed.take().filter(|_| !is_unawaited);
         runtime.spawn_blocking(move || {
             // First, so that a half-removed layer is never taken for a session.
             let _ = fs::remove_file(path.join(MANIFEST));

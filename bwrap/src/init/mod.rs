@@ -233,7 +233,10 @@ impl<'a> Init<'a> {
                 let must_wait = kill && processes::count_besides(shell) > 0;
                 self.mounts.swap(&mounts, fds, || {
                     if must_wait {
-                        processes::kill_all()
+                        processes::kill_all();
+                    } else if kill {
+                        // A trap could write to the new layers, and an exit now would slow the unmount.
+                        processes::stop_all();
                     }
                 })?;
                 // A failure from here on would tell the daemon that nothing has changed.

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-use execd_sys::process::table::{all, thread_states};
+use execd_sys::process::table::{all, pids, thread_states};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::Process;
@@ -13,17 +13,18 @@ use rustix::io::Errno;
 const MAX_NAMED_USERS: usize = 8;
 pub const EVERYONE: Pid = Pid::from_raw(-1);
 
-/// Init does not count either.
+/// Init does not count either. If they cannot be listed, there may be any number.
 pub fn count_besides(pid: Option<i32>) -> usize {
-    // `all` would open each process's directory.
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    pids.filter(|found| *found != 1 && Some(*found) != pid).count()
+    pids(CWD, "/proc").map_or(usize::MAX, |pids| pids.filter(|found| Some(*found) != pid).count())
 }
 
 pub fn signal(pid: i32, signal: Signal) {
     // It fails only if the process has just exited.
     let _ = kill(Pid::from_raw(pid), signal);
+}
+
+pub fn stop_all() {
+    let _ = kill(EVERYONE, Signal::SIGSTOP);
 }
 
 pub fn kill_all() {

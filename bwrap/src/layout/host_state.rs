@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use execd_sys::accounts::{GROUP, PASSWD};
-use execd_sys::fs::lookup;
+use execd_sys::fs::lookup::{self, RemoteMounts};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -25,7 +25,7 @@ pub struct HostState {
     /// The epoch of the last change that was not to a container engine's mounts.
     pub common_epoch: u64,
     shown_mounts: Arc<[MountIdentity]>,
-    local_mounts: Arc<[u64]>,
+    remote_mounts: Arc<RemoteMounts>,
     etc: EtcVersion,
     /// Set when the kernel has reported a change to the mounts, which it does only once.
     is_outdated: bool,
@@ -34,8 +34,8 @@ pub struct HostState {
 impl HostState {
     fn new(mounts: Arc<MountTable>, etc: EtcVersion, epoch: u64) -> Self {
         let shown_mounts = mounts.identities().into();
-        let local_mounts = mounts.local_ids().into();
-        Self { mounts, epoch, common_epoch: epoch, shown_mounts, local_mounts, etc, is_outdated: false }
+        let remote_mounts = mounts.remote_mounts().into();
+        Self { mounts, epoch, common_epoch: epoch, shown_mounts, remote_mounts, etc, is_outdated: false }
     }
 
     /// The oldest epoch in which a sandbox that mounts these paths of the host would have been the same as now.
@@ -72,7 +72,7 @@ impl HostWatcher {
             self.note_mount_changes(&mut state);
             (!state.is_outdated).then(|| state.clone())?
         };
-        lookup::without_blocking(state.local_mounts.clone(), || {
+        lookup::without_blocking(state.remote_mounts.clone(), || {
             (etc_version() == state.etc).then(|| work(state))
         })?
     }

@@ -1,7 +1,7 @@
 //! The mounts that a request does not name but needs: a workspace's git directory, and the caches that
 //! inherited variables point to. Each is an overlay whose writes are discarded, as the home's are.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -142,7 +142,8 @@ impl Layout {
     }
 }
 
-/// The real path of `path`, if it is a directory of the host that the workload could write to. This blocks.
+/// The real path of `path`, if it is a directory of the host that the workload could write to.
+/// This blocks only through `lookup`.
 pub fn usable_cache(path: &Path, config: &SandboxConfig) -> Option<PathBuf> {
     let real = lookup::canonicalize(path).ok().filter(|real| path.is_absolute() && !holds_private(real))?;
     let meta = lookup::metadata(&real).ok()?;
@@ -206,8 +207,8 @@ fn is_real_directory(path: &Path) -> bool {
 
 /// The real path that the regular file `file` names after `prefix`.
 fn read_pointer(file: &Path, prefix: &str) -> Option<PathBuf> {
+    lookup::symlink_metadata(file).ok().filter(|meta| meta.is_file() && meta.len() > prefix.len() as u64)?;
     lookup::may_block().ok()?;
-    file.symlink_metadata().ok().filter(fs::Metadata::is_file)?;
     // A FIFO that has just taken its place must not block.
     let opened = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW).open(file);
     let mut text = Vec::new();

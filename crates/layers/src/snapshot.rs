@@ -85,9 +85,12 @@ fn exchange(a: &Path, b: &Path) -> io::Result<()> {
 }
 
 impl LayerSnapshot {
-    /// Refuses if its workspace has gone. It blocks only through `lookup`.
+    /// Refuses if its workspace has gone, or cannot be reached. It blocks only through `lookup`.
     pub fn check(&self) -> Result<(), LayerError> {
-        self.origin.lower.lost().map_or(Ok(()), |lost| Err(lost.into()))
+        self.origin
+            .lower
+            .host_dir()
+            .map_or(Ok(()), |directory| directory.id().check(directory.path()).map(drop))
     }
 
     /// A layer for another session, which is about to mount `workspace`.

@@ -75,9 +75,13 @@ impl DirectoryId {
         self.find(path).ok()?.err()
     }
 
+    /// An `O_PATH` fd of the directory, if it is still at `path`.
+    pub(super) fn check(self, path: &Path) -> Result<OwnedFd, LayerError> {
+        Ok(self.find(path).context(format_args!("open {path:?}"))??)
+    }
+
     pub(super) fn open(self, path: &Path, need: Need) -> Result<Directory, LayerError> {
-        let found = self.find(path).context(format_args!("open {path:?}"))??;
-        Ok(Directory::reopen(found, need).context(format_args!("open {path:?}"))?)
+        Ok(Directory::reopen(self.check(path)?, need).context(format_args!("open {path:?}"))?)
     }
 }
 

@@ -104,11 +104,32 @@ fn it_serves_only_its_own_checkpoint_and_sandbox() {
 }
 
 #[test]
-fn it_goes_with_its_checkpoint() {
+fn it_goes_with_its_checkpoint_and_with_its_sandbox() {
+    let daemon = Daemon::builder().args(["--upper-max-bytes=1MiB"]).start();
+    let ends: [&dyn Fn(&Session, &str); 3] = [
+        &|session, start| drop(session.delete(&format!("/checkpoints/{start}")).json(200)),
+        &|session, _| drop(session.post("/reset", json!({})).json(200)),
+        &|session, _| {
+            assert_eq!(session.run("head -c 3M /dev/zero >big; sleep 300").last()["reason"], "quota")
+        },
+    ];
+    for end in ends {
+        let (session, _) = daemon.session("");
+        let start = session.checkpoint();
+        roll_back_and_wait(&daemon, &session, &start);
+        end(&session, &start);
+        eventually("no layer is left in the store", || lower_layers(&daemon) == 0);
+    }
+}
+
+#[test]
+fn a_trap_of_the_old_shell_cannot_write_to_it() {
     let daemon = Daemon::start();
-    let (session, _) = daemon.session("");
+    let (session, workspace) = daemon.session("");
     let start = session.checkpoint();
-    roll_back_and_wait(&daemon, &session, &start);
-    session.delete(&format!("/checkpoints/{start}")).json(200);
-    eventually("no layer is left in the store", || lower_layers(&daemon) == 0);
+    for _ in 0..20 {
+        session.ok(&format!("trap 'echo late >>{}/log' DEBUG", workspace.display()));
+        session.roll_back(&start);
+        assert_eq!(session.ok("ls"), "");
+    }
 }

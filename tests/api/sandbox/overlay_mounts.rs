@@ -106,6 +106,14 @@ fn after_a_failed_write_to_the_layers_disk_new_sessions_start_and_can_sync() {
     let daemon = Daemon::builder().prelude(prelude).args(["--pool-size", "0"]).start();
     let earlier = daemon.session("").0;
     earlier.ok("touch a; sync a");
+    let rolled_back = daemon.session("").0;
+    let start = rolled_back.checkpoint();
+    rolled_back.roll_back(&start);
+    let look = format!(
+        "cd {}; ls */origin.json */work/work/incompat/volatile/dirty 2>&- | cut -d/ -f2",
+        daemon.path("state/frozen").display()
+    );
+    eventually("only its next upper layer is in the store", || daemon.in_namespace(&look) == "work\n");
     // An fsync reports the error for its own file, and leaves that of the filesystem unseen.
     daemon.in_namespace(&format!(
         "cd {}; head -c 32M /dev/zero >state/big; if sync state/big; then exit 1; fi; mount -o remount,size=256M thin",
@@ -115,4 +123,6 @@ fn after_a_failed_write_to_the_layers_disk_new_sessions_start_and_can_sync() {
     earlier.fails("sync a");
     earlier.checkpoint();
     earlier.ok("touch b; sync b");
+    rolled_back.roll_back(&start);
+    rolled_back.ok("touch b; sync b");
 }

@@ -71,7 +71,7 @@ impl State {
         if status == Status::Destroyed {
             self.checkpoints = Checkpoints::default();
         }
-        self.update_lower_bytes();
+        self.note_layer_change();
         self.publish();
 
         if is_retained {

@@ -43,8 +43,9 @@ struct State {
     damage: Option<String>,
     /// `None` once the session has ended.
     live: Option<Live>,
-    /// Whether the first attempt to write the manifest has yet to end.
-    recording: bool,
+    /// Set until the first attempt to write the manifest has ended. Work waits for that, so that nothing is
+    /// written to a layer that a restart would not find.
+    is_starting: bool,
     refreshing: bool,
     /// Present while the session may have processes besides its idle shell.
     host_write_follower: Option<AbortOnDropHandle<()>>,
@@ -78,6 +79,8 @@ pub async fn start(
     }
     let main_shell = MainShell::new(built.shell, built.saved_state);
     state.live = Some(Live::new(built.launcher, plan.workspace(), main_shell, slot));
+    state.is_starting = true;
+    state.directory.iter().for_each(|directory| directory.claim());
     spawn(state, network).await
 }
 
@@ -124,23 +127,7 @@ impl Actor for SessionActor {
     type State = State;
     type Arguments = State;
 
-    async fn pre_start(
-        &self,
-        myself: ActorRef<Message>,
-        mut state: State,
-    ) -> Result<State, ActorProcessingErr> {
-        if let Some(live) = &mut state.live {
-            if live.main_shell.is_starting() {
-                let lease = live.lend(&myself);
-                live.main_shell.mark_saving(lease.id());
-                tokio::spawn(lease.save_and_give_back());
-            }
-            if let Some(directory) = &state.directory {
-                directory.claim();
-                // Work waits for this, so that nothing is written to a layer that a restart would not find.
-                state.recording = !directory.is_recorded();
-            }
-        }
+    async fn pre_start(&self, _: ActorRef<Message>, mut state: State) -> Result<State, ActorProcessingErr> {
         state.publish();
         Ok(state)
     }
@@ -168,7 +155,7 @@ impl Actor for SessionActor {
             Message::HostWritten(generation) => state.follow_host_writes(&myself, generation),
             Message::Claimed => state.finish_start(&myself),
             Message::Recorded(written) => {
-                state.recording = false;
+                state.is_starting = false;
                 if let Err(error) = written {
                     tracing::warn!(id = %state.id, %error, "the session is not recorded yet; trying again");
                 }
@@ -197,7 +184,7 @@ impl Actor for SessionActor {
                 // A dead session keeps its checkpoints, for forks.
                 let ended = (state.summary.status == Status::Destroyed).then(|| state.summary.ended_error());
                 operation(ended.map_or(Ok(&mut state.checkpoints), Err));
-                state.update_lower_bytes();
+                state.note_layer_change();
             }
             Message::AddTerminal(reply) => {
                 let _ = reply.send(state.add_terminal(&myself));
@@ -255,7 +242,7 @@ impl State {
             checkpoints: Checkpoints::default(),
             damage: None,
             live: None,
-            recording: false,
+            is_starting: false,
             refreshing: false,
             host_write_follower: None,
             meter: Arc::new(Meter::new(published.subscribe(), max_bytes)),
@@ -288,13 +275,21 @@ impl State {
     /// The part of a session's start that its client need not wait for.
     fn finish_start(&mut self, myself: &ActorRef<Message>) {
         if let Some(live) = &mut self.live {
+            if live.main_shell.is_starting() {
+                let lease = live.lend(myself);
+                live.main_shell.mark_saving(lease.id());
+                tokio::spawn(lease.save_and_give_back());
+            }
             live.watch_for_death(myself.clone());
         }
-        if let Some(directory) = self.directory.clone().filter(|_| self.recording) {
-            let myself = myself.clone();
-            directory.record_in_background(self.manifest.clone(), move |written| {
-                let _ = myself.cast(Message::Recorded(written));
-            });
+        match self.directory.clone().filter(|directory| !directory.is_recorded()) {
+            Some(directory) => {
+                let myself = myself.clone();
+                directory.record_in_background(self.manifest.clone(), move |written| {
+                    let _ = myself.cast(Message::Recorded(written));
+                });
+            }
+            None => self.is_starting = false,
         }
     }
 
@@ -305,7 +300,9 @@ impl State {
         }
     }
 
-    fn update_lower_bytes(&mut self) {
+    /// Follows any change to the checkpoints, the mounts or the sandbox.
+    fn note_layer_change(&mut self) {
+        self.checkpoints.follow_sandbox(self.live.as_ref().map(Live::sandbox));
         self.summary.lower_bytes = self.checkpoints.bytes_with(&self.summary.mounts);
     }
 
@@ -320,7 +317,7 @@ impl State {
             live.replace_sandbox(launcher, plan.workspace(), myself.clone());
         }
         self.summary.mounts = Arc::new(mounts);
-        self.update_lower_bytes();
+        self.note_layer_change();
         self.publish();
     }
 
@@ -360,7 +357,7 @@ impl State {
     }
 
     fn is_admission_paused(&self) -> bool {
-        self.recording
+        self.is_starting
             || self.live.as_ref().is_some_and(|live| self.refreshing || live.main_shell.is_saving())
     }
 

@@ -4,17 +4,24 @@
 //! work is first tried inside [`without_blocking`]. Anywhere else, these functions block as those of `std` do.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, openat2, statx};
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::io::Errno;
 
+use crate::fd::fd_path;
+
+/// The mount points under which even a cached look-up may wait for a server, or give what that has outdated.
+pub type RemoteMounts = BTreeSet<OsString>;
+
 struct Attempt {
-    local_mounts: Arc<[u64]>,
+    remote_mounts: Arc<RemoteMounts>,
     has_failed: bool,
 }
 
@@ -32,9 +39,9 @@ impl Drop for EndOnDrop {
 }
 
 /// The result of `work`, unless it would have had to block. It has then met errors that were not real, so it
-/// must store nothing. `local_mounts` are the sorted ids of the mounts whose cached attributes are never stale.
-pub fn without_blocking<T>(local_mounts: Arc<[u64]>, work: impl FnOnce() -> T) -> Option<T> {
-    ATTEMPT.set(Some(Attempt { local_mounts, has_failed: false }));
+/// must store nothing.
+pub fn without_blocking<T>(remote_mounts: Arc<RemoteMounts>, work: impl FnOnce() -> T) -> Option<T> {
+    ATTEMPT.set(Some(Attempt { remote_mounts, has_failed: false }));
     let _end = EndOnDrop;
     let result = work();
     ATTEMPT.take().filter(|attempt| !attempt.has_failed).map(|_| result)
@@ -59,23 +66,32 @@ fn is_attempting() -> bool {
 pub fn open(parent: impl AsFd, path: &Path, flags: OFlags, resolve: ResolveFlags) -> Result<OwnedFd, Errno> {
     let open =
         |resolve| openat2(&parent, path, flags | OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve);
-    if is_attempting() {
-        match open(resolve | ResolveFlags::CACHED) {
-            Ok(found) if is_local(&found) => return Ok(found),
-            Err(Errno::NOENT) => return Err(Errno::NOENT),
-            _ => may_block()?,
+    if is_known_local(path) {
+        match open(resolve | ResolveFlags::CACHED | ResolveFlags::NO_SYMLINKS) {
+            found @ (Ok(_) | Err(Errno::NOENT)) => return found,
+            Err(Errno::LOOP) => {
+                if let Ok(found) = open(resolve | ResolveFlags::CACHED)
+                    && fs::read_link(fd_path(&found)).is_ok_and(|real| is_known_local(&real))
+                {
+                    return Ok(found);
+                }
+            }
+            Err(_) => {}
         }
     }
+    may_block()?;
     open(resolve)
 }
 
-fn is_local(file: &OwnedFd) -> bool {
-    let status = statx(file, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID);
-    status.is_ok_and(|status| {
-        let is_listed = |attempt: &Attempt| attempt.local_mounts.binary_search(&status.stx_mnt_id).is_ok();
-        !status.stx_attributes.contains(StatxAttributes::AUTOMOUNT)
-            && ATTEMPT.with_borrow(|attempt| attempt.as_ref().is_some_and(is_listed))
-    })
+/// Whether this is inside `without_blocking`, and `path` lies under no remote mount unless it has a symlink.
+fn is_known_local(path: &Path) -> bool {
+    let is_local = |attempt: &Attempt| {
+        let normal: PathBuf = path.components().collect();
+        path.is_absolute()
+            && path.components().all(|part| part != Component::ParentDir)
+            && !normal.ancestors().any(|point| attempt.remote_mounts.contains(point.as_os_str()))
+    };
+    ATTEMPT.with_borrow(|attempt| attempt.as_ref().is_some_and(is_local))
 }
 
 pub fn metadata(path: impl AsRef<Path>) -> io::Result<Metadata> {
@@ -95,11 +111,10 @@ pub fn symlink_metadata(path: impl AsRef<Path>) -> io::Result<Metadata> {
 /// Without blocking, this works only for a path that is real already.
 pub fn canonicalize(path: impl AsRef<Path>) -> io::Result<PathBuf> {
     let path = path.as_ref();
-    if is_attempting() && path.is_absolute() && path.components().all(|part| part != Component::ParentDir) {
+    if is_attempting() {
         open(CWD, path, OFlags::empty(), ResolveFlags::NO_SYMLINKS)?;
         return Ok(path.components().collect());
     }
-    may_block()?;
     fs::canonicalize(path)
 }
 
@@ -108,10 +123,9 @@ mod tests {
     use std::os::unix::fs::{MetadataExt, symlink};
 
     use super::*;
-    use crate::fs::stat;
 
-    fn mount_of(path: &Path) -> Arc<[u64]> {
-        [stat(CWD, path).unwrap().mount_id].into()
+    fn remote() -> Arc<RemoteMounts> {
+        Arc::new(["/dev".into()].into())
     }
 
     #[test]
@@ -130,7 +144,7 @@ mod tests {
         };
         let expected = (top.join("real"), fs::metadata(top.join("real")).unwrap().ino(), true);
         assert_eq!(look(), expected);
-        assert_eq!(without_blocking(mount_of(&top), look), Some(expected));
+        assert_eq!(without_blocking(remote(), look), Some(expected));
     }
 
     #[test]
@@ -138,18 +152,22 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let top = directory.path().canonicalize().unwrap();
         symlink(".", top.join("link")).unwrap();
-        let attempt = |work: &dyn Fn() -> bool| without_blocking(mount_of(&top), work);
+        symlink("/dev/null", top.join("null")).unwrap();
+        let attempt = |work: &dyn Fn() -> bool| without_blocking(remote(), work);
         assert_eq!(attempt(&|| metadata(top.join("never-looked-up")).is_ok()), None);
         assert_eq!(attempt(&|| canonicalize(top.join("link")).is_ok()), None);
         assert_eq!(attempt(&|| canonicalize(top.join("..")).is_ok()), None);
-        assert_eq!(attempt(&|| metadata("/proc").is_ok()), None, "its mount is not listed");
+        for remote in [PathBuf::from("//dev/./null"), top.join("null")] {
+            metadata(&remote).unwrap();
+            assert_eq!(attempt(&|| metadata(&remote).is_ok()), None, "{remote:?}");
+        }
         assert_eq!(attempt(&|| may_block().is_ok()), None);
         assert_eq!(canonicalize(top.join("link")).unwrap(), top);
     }
 
     #[test]
     fn a_panic_ends_the_attempt() {
-        std::panic::catch_unwind(|| without_blocking([].into(), || panic!("asked to panic"))).unwrap_err();
+        std::panic::catch_unwind(|| without_blocking(remote(), || panic!("asked to panic"))).unwrap_err();
         assert_eq!(may_block(), Ok(()));
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::support::{Daemon, TIMEOUT, eventually};
+use crate::support::{Daemon, Fault, TIMEOUT, eventually, host};
 
 fn count_sessions(daemon: &Daemon) -> usize {
     daemon.get("/v1/isolated/sessions?all=true").json(200)["sessions"].as_array().unwrap().len()
@@ -95,4 +95,19 @@ fn a_request_that_races_a_delete_succeeds_or_gets_404_or_409() {
             assert!([200, 201, 404, 409].contains(&reply.status), "{route} {persist}: {}", reply.text());
         }
     }
+}
+
+#[test]
+fn a_delete_is_not_answered_while_a_commit_still_writes() {
+    let daemon = Daemon::start();
+    let (session, workspace) = daemon.session("");
+    session.ok("touch a b");
+    let delay = Fault::inject(&daemon, "renameat2", "delay_enter=500ms", 1);
+    thread::scope(|scope| {
+        scope.spawn(|| session.post("/commit", json!({})));
+        eventually("the commit stages its files", || workspace.read_dir().unwrap().next().is_some());
+        session.delete("").json(200);
+        assert_eq!(host(&workspace, "ls -A | xargs"), "a b\n");
+    });
+    delay.end();
 }
