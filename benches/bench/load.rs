@@ -50,6 +50,17 @@ impl<'a> Rate<'a> {
         })
     }
 
+    fn of_one_shots(work: &str, daemon: &'a Daemon, session: &Value) -> Self {
+        let body = json!({ "session": session, "code": "true" }).to_string();
+        Self::new(work, move || {
+            let (mut client, body) = (daemon.client(), body.clone());
+            move || {
+                let events = client.call("POST", "/v1/isolated/run", &body);
+                assert!(events.contains("execution_complete"), "{events}");
+            }
+        })
+    }
+
     fn take_turn(&mut self) {
         let mut cycles = [(); CLIENTS].map(|()| (self.prepare)());
         let began = Instant::now();
@@ -103,6 +114,7 @@ pub fn throughput() {
         rates.push(Rate::of_sessions(&format!("Create, `true`, delete; {name}"), daemon, &on_directory));
     }
     if !is_peer() {
+        rates.push(Rate::of_one_shots("A one-shot `true`; native", &daemons[1].1, &on_directory));
         first.load(&debian_archive());
         rates.push(Rate::of_sessions("Create, `true`, delete; an image with its network", first, &on_image));
     }
