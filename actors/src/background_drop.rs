@@ -2,11 +2,11 @@
 
 use std::ops::{Deref, DerefMut};
 
-use tokio::runtime::Handle;
+use execd_bwrap::close_in_background;
 
 const PRESENT: &str = "the value is taken only with its holder";
 
-/// For handles on mounts, since closing the last one tears its filesystem down.
+/// Holds handles on mounts, and passes them to `close_in_background` however it is dropped.
 pub struct BackgroundDrop<T: Send + 'static>(Option<T>);
 
 impl<T: Send + 'static> BackgroundDrop<T> {
@@ -35,8 +35,6 @@ impl<T: Send + 'static> DerefMut for BackgroundDrop<T> {
 
 impl<T: Send + 'static> Drop for BackgroundDrop<T> {
     fn drop(&mut self) {
-        if let (Some(value), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
-            runtime.spawn_blocking(move || drop(value));
-        }
+        self.0.take().into_iter().for_each(close_in_background);
     }
 }

@@ -12,8 +12,10 @@ use crate::worker::{Floor, Worker};
 
 const CLIENTS: usize = 4;
 /// The kinds of work take turns, so that a drift in the machine's speed touches all alike.
-const TURNS: u32 = 8;
+const TURNS: u32 = 12;
 const TURN: Duration = Duration::from_secs(1);
+/// Comes before each turn and does not count, so that what the pool has stocked is used up.
+const WARM_UP: Duration = Duration::from_millis(250);
 
 type Cycle<'a> = Box<dyn FnMut() + Send + 'a>;
 
@@ -23,13 +25,14 @@ struct Rate<'a> {
     /// Gives each client the cycle that it repeats.
     prepare: Box<dyn Fn() -> Cycle<'a> + 'a>,
     cycles: Samples,
-    elapsed: Duration,
+    /// Summed over the clients.
+    client_time: Duration,
 }
 
 impl<'a> Rate<'a> {
     fn new<F: FnMut() + Send + 'a>(work: &str, prepare: impl Fn() -> F + 'a) -> Self {
         let prepare = Box::new(move || Box::new(prepare()) as Cycle);
-        Self { work: work.into(), prepare, cycles: Samples::default(), elapsed: Duration::ZERO }
+        Self { work: work.into(), prepare, cycles: Samples::default(), client_time: Duration::ZERO }
     }
 
     fn of_worker(work: &str, start: impl Fn() -> Worker + 'a) -> Self {
@@ -65,24 +68,29 @@ impl<'a> Rate<'a> {
         let mut cycles = [(); CLIENTS].map(|()| (self.prepare)());
         let began = Instant::now();
         let client = |cycle: &mut Cycle| {
-            let mut samples = Samples::default();
-            while began.elapsed() < TURN {
+            while began.elapsed() < WARM_UP {
+                cycle();
+            }
+            let (mut samples, warmed_up) = (Samples::default(), Instant::now());
+            while began.elapsed() < WARM_UP + TURN {
                 samples.time(&mut *cycle);
             }
-            samples
+            (samples, warmed_up.elapsed())
         };
         std::thread::scope(|scope| {
-            let threads = cycles.each_mut().map(|cycle| scope.spawn(|| client(cycle)));
-            threads.into_iter().for_each(|thread| self.cycles.absorb(thread.join().unwrap()));
+            for thread in cycles.each_mut().map(|cycle| scope.spawn(|| client(cycle))) {
+                let (samples, elapsed) = thread.join().unwrap();
+                self.cycles.absorb(samples);
+                self.client_time += elapsed;
+            }
         });
-        self.elapsed += began.elapsed();
         drop(cycles);
         // For the kernel's deferred clean-up, and the pool's refill.
         std::thread::sleep(TURN / 2);
     }
 
     fn per_second(&self) -> f64 {
-        self.cycles.count() as f64 / self.elapsed.as_secs_f64()
+        (self.cycles.count() * CLIENTS) as f64 / self.client_time.as_secs_f64()
     }
 }
 

@@ -63,6 +63,14 @@ impl<T: Send + Sync + 'static> Cached<T> {
         Ok(Self(Place::Entry(entry)))
     }
 
+    /// Takes the value out of the cache, if it is open there.
+    pub fn take_open(&self) -> Option<Arc<T>> {
+        match &self.0 {
+            Place::Pinned(_) => None,
+            Place::Entry(entry) => entry.value.lock().take(),
+        }
+    }
+
     /// Itself, unless it is pinned and someone else has the value, who will then be the one to close it.
     pub fn unless_shared(self) -> Option<Self> {
         match self.0 {

@@ -35,5 +35,5 @@ pub use self::peers::Peers;
 #[doc(hidden)]
 pub use self::protocol::{Reply, Request};
 pub use self::root::Root;
-pub use self::sandbox::{Exiting, Sandbox, Spool, unexpected};
+pub use self::sandbox::{Exiting, Sandbox, Spool, close_in_background, unexpected};
 pub use self::subcommand::{run_as_small_program, run_if_asked};

@@ -221,12 +221,7 @@ impl Sandbox {
 
     fn set_view(&self, view: Option<Cached<View>>) {
         let old = std::mem::replace(&mut *self.lock_view(), view);
-        if let (Some(old), Ok(runtime)) =
-            (old.and_then(Cached::unless_shared), tokio::runtime::Handle::try_current())
-        {
-            // Closing the last handle on a mount tears its filesystem down, which can take long.
-            runtime.spawn_blocking(move || drop(old));
-        }
+        old.and_then(Cached::unless_shared).into_iter().for_each(close_in_background);
     }
 
     async fn call(&self, request: Request) -> io::Result<Answer> {
@@ -431,7 +426,15 @@ impl Executor for Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         self.kill();
-        self.set_view(None);
+        let spools = [&self.inbound, &self.outbound].map(|spool| spool.handle.take_open());
+        close_in_background((self.view.get_mut().take(), spools));
+    }
+}
+
+/// Closing the last handle on a mount tears its filesystem down, which can take long.
+pub fn close_in_background(handles: impl Send + 'static) {
+    if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+        runtime.spawn_blocking(move || drop(handles));
     }
 }
 

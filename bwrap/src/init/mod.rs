@@ -53,6 +53,8 @@ use crate::protocol::{Reply, Request, Setup};
 pub(crate) const COMMAND: &str = "--sandbox-init";
 /// How often a stop is advanced after its grace period, if no child exits.
 const STOP_POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// Init gives freed memory back once it has been idle for this long, so that no request waits for that.
+const RELEASE_DELAY: Duration = Duration::from_millis(200);
 
 pub(crate) fn serve(context: &InitContext) -> io::Result<()> {
     // Outside a pid namespace of its own, pausing "every process" would reach the host's.
@@ -171,15 +173,21 @@ impl<'a> Init<'a> {
     }
 
     fn serve(mut self, mut incoming: Incoming) -> io::Result<()> {
+        let mut has_released_memory = false;
         loop {
             let kill_time = self.stops.iter().map(|(_, stop)| stop.kill_time()).min();
             let timeout = kill_time
                 .map(|at| at.saturating_duration_since(Instant::now()).max(STOP_POLL_INTERVAL))
+                .or((!has_released_memory).then_some(RELEASE_DELAY))
                 .and_then(|timeout| Timespec::try_from(timeout).ok());
             let mut ready =
                 [PollFd::new(&self.socket, PollFlags::IN), PollFd::new(&self.exits, PollFlags::IN)];
             rustix::io::retry_on_intr(|| poll(&mut ready, timeout.as_ref()))?;
             let [has_request, has_signal] = ready.map(|fd| !fd.revents().is_empty());
+            has_released_memory = !has_request && !has_signal && self.stops.is_empty();
+            if has_released_memory {
+                release_freed_memory();
+            }
             if has_signal {
                 self.reap()?;
             }
@@ -223,7 +231,6 @@ impl<'a> Init<'a> {
                 self.is_half_attached = true;
                 self.mounts.attach(plan)?;
                 self.is_half_attached = false;
-                release_freed_memory();
                 return self.mounts.describe(true).map(Some);
             }
             Request::MountDetached(mount) => {
