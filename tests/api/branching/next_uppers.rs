@@ -106,10 +106,10 @@ fn it_serves_only_its_own_checkpoint_and_sandbox() {
 #[test]
 fn it_goes_with_its_checkpoint_and_with_its_sandbox() {
     let daemon = Daemon::builder().args(["--upper-max-bytes=1MiB"]).start();
-    let ends: [&dyn Fn(&Session, &str); 3] = [
-        &|session, start| drop(session.delete(&format!("/checkpoints/{start}")).json(200)),
-        &|session, _| drop(session.post("/reset", json!({})).json(200)),
-        &|session, _| {
+    let ends: [fn(&Session, &str); 3] = [
+        |session, start| drop(session.delete(&format!("/checkpoints/{start}")).json(200)),
+        |session, _| drop(session.post("/reset", json!({})).json(200)),
+        |session, _| {
             assert_eq!(session.run("head -c 3M /dev/zero >big; sleep 300").last()["reason"], "quota")
         },
     ];
