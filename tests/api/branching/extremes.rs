@@ -22,8 +22,9 @@ fn clean_up(session: Session, most_mib: u64) {
     assert!(peak_mib < most_mib, "the daemon took {peak_mib} MiB");
 }
 
+/// With more arenas, the peak would depend on which thread happened to take each step, since each keeps what it frees.
 fn unpooled() -> Daemon {
-    Daemon::builder().args(["--pool-size", "0"]).start()
+    Daemon::builder().env("MALLOC_ARENA_MAX", "1").args(["--pool-size", "0"]).start()
 }
 
 #[test]
